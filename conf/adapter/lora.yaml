@@ -1,0 +1,1 @@
+kind: lora  # train a low-rank update; exported merged and as an adapter

@@ -1,0 +1,1 @@
+kind: auto  # chosen from the devices and the memory estimate

@@ -1,0 +1,1 @@
+kind: ddp  # a whole model on every rank

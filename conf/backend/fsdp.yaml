@@ -1,0 +1,1 @@
+kind: fsdp  # weights, gradients and optimizer sharded by FSDP2

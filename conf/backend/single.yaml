@@ -1,0 +1,1 @@
+kind: single  # one process

@@ -1,0 +1,1 @@
+kind: local  # on this machine

@@ -1,0 +1,1 @@
+kind: sagemaker  # on SageMaker Batch Transform

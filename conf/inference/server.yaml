@@ -1,0 +1,1 @@
+kind: server  # on an OpenAI-compatible server

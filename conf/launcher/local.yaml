@@ -1,0 +1,1 @@
+kind: local  # ranks on this machine, or those of an outside torchrun or Slurm

@@ -1,0 +1,1 @@
+kind: ray  # ranks on Ray Train

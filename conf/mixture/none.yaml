@@ -1,0 +1,1 @@
+# No sources: for an experiment or a command that lists its own.

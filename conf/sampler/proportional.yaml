@@ -1,0 +1,1 @@
+kind: proportional  # shares follow size

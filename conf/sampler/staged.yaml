@@ -1,0 +1,1 @@
+kind: staged  # weights that change during the run

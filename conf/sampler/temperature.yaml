@@ -1,0 +1,1 @@
+kind: temperature  # shares follow size to the power alpha

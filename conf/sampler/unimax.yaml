@@ -1,0 +1,1 @@
+kind: unimax  # equal shares, and no source past max_epochs

@@ -1,0 +1,1 @@
+kind: weights  # shares follow each source's weight

@@ -1,0 +1,2 @@
+# @package _global_
+task: cache  # show or clear the token cache

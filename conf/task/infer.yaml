@@ -1,0 +1,2 @@
+# @package _global_
+task: infer  # score a model on inference.data

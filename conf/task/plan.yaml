@@ -1,0 +1,2 @@
+# @package _global_
+task: plan  # show what a run would train on, without loading weights

@@ -1,0 +1,2 @@
+# @package _global_
+task: prepare  # tokenize every source into the cache

@@ -1,0 +1,2 @@
+# @package _global_
+task: run  # prepare, train, then infer

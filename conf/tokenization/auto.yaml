@@ -1,0 +1,1 @@
+kind: auto  # chosen from the tokenizer, the data and the CPUs

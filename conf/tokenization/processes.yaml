@@ -1,0 +1,1 @@
+kind: processes  # worker processes, for Python tokenizers

@@ -1,0 +1,1 @@
+kind: ray  # Ray Data, for a cluster

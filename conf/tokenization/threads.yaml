@@ -1,0 +1,1 @@
+kind: threads  # threads in one process, for Rust tokenizers

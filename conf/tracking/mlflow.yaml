@@ -1,0 +1,1 @@
+# MLflow, with the defaults of the tracking keys.

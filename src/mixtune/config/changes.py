@@ -1,0 +1,24 @@
+"""Compare a config with the one that a run folder recorded."""
+
+import dataclasses
+from typing import Any
+
+from mixtune.config import keys
+
+
+def changes(recorded: Any, now: Any, where: str) -> list[str]:
+    """One line per key that differs and can alter a result. Both sides are sections or plain values."""
+    if isinstance(now, keys.Section) and isinstance(recorded, keys.Section):
+        names = [field.name for field in dataclasses.fields(now) if not keys.rules(field).free]
+        pairs = [(name, getattr(recorded, name), getattr(now, name)) for name in names]
+    elif isinstance(now, dict) and isinstance(recorded, dict):
+        pairs = [(name, recorded.get(name), now.get(name)) for name in {**recorded, **now}]
+    else:
+        return [] if recorded == now else [f"{where}: was {_show(recorded)}, now {_show(now)}"]
+    return [line for name, old, new in pairs for line in changes(old, new, keys.join(where, name))]
+
+
+def _show(value: Any) -> str:
+    if value is None:
+        return "unset"
+    return "set" if isinstance(value, keys.Section) else repr(value)

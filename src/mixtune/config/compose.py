@@ -1,0 +1,116 @@
+"""From Hydra's composition to a checked `Config`."""
+
+import dataclasses
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from mixtune import console
+from mixtune.config import keys, overrides, yaml_text
+from mixtune.config.schema import Config
+from mixtune.errors import UserError
+
+PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel has conf/ inside the package; a checkout has it at the top level.
+CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parents[1] / "conf"
+PRIMARY = "mixtune"
+
+
+def _register() -> None:
+    yaml_text.install()
+    OmegaConf.register_new_resolver("mixtune.sample", lambda name: str(PACKAGE / "sample" / name))
+    OmegaConf.register_new_resolver("mixtune.unique", lambda: secrets.token_hex(2), use_cache=True)
+    defaults = OmegaConf.create(Config().to_dict())
+    for name in defaults:
+        # Open sections let an override set any key without a `+`. `keys.build` refuses the wrong ones.
+        if isinstance(defaults[name], DictConfig):
+            OmegaConf.set_struct(defaults[name], False)
+    ConfigStore.instance().store("mixtune_schema", defaults)
+    # Stored under its own name, so that the user's folder can be searched first without a config.yaml
+    # of theirs replacing ours.
+    primary = OmegaConf.load(CONF / "config.yaml")
+    OmegaConf.update(primary, "hydra.searchpath", [f"file://{CONF}"])
+    ConfigStore.instance().store(PRIMARY, primary)
+
+
+# At import, because the workers of a parallel launcher compose too.
+_register()
+
+
+def search_folders(config_dir: str | Path | None) -> list[Path]:
+    """Where options are looked up. The user's come first, so that they win over a shipped name."""
+    if config_dir is None:
+        return [CONF]
+    folder = Path(config_dir).expanduser().resolve()
+    if not folder.is_dir():
+        raise UserError(f"--config-dir: there is no folder {folder}.")
+    return [folder, CONF]
+
+
+@contextmanager
+def readable_errors() -> Iterator[None]:
+    """Report Hydra's, OmegaConf's and YAML's complaints as the user's mistakes that they are."""
+    try:
+        yield
+    except yaml.YAMLError as error:
+        raise UserError(
+            f"invalid YAML: {error}\nText that starts with '{{' or has ': ' needs quotes."
+        ) from None
+    except (HydraException, OmegaConfBaseException) as error:
+        lines = f"{error}\n{error.__cause__ or ''}".partition("Config search path:")[0].splitlines()
+        kept = dict.fromkeys(line for line in lines if line.strip() and "_type=" not in line)
+        raise UserError("\n".join(kept)) from None
+
+
+def compose(arguments: Sequence[str] = (), config_dir: str | Path | None = None) -> Config:
+    """The config that the command would run with these overrides."""
+    folders = search_folders(config_dir)
+    cleaned = [overrides.clean(argument, folders) for argument in arguments]
+    with readable_errors(), hydra.initialize_config_dir(str(folders[0]), version_base="1.3"):
+        return resolve(hydra.compose(PRIMARY, cleaned))
+
+
+def resolve(composed: DictConfig) -> Config:
+    with readable_errors():
+        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    if "experiment" in values:
+        raise UserError("an experiment's YAML file must start with the line: # @package _global_")
+    _refuse_credentials(values, "")
+    config = keys.build(Config, values)
+    if config.mixture.score and config.inference.data == type(config.inference.data)():
+        config.inference.data = config.mixture.score
+    _reset_unused(config)
+    keys.check(config)
+    return config
+
+
+def _refuse_credentials(value: Any, where: str) -> None:
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _refuse_credentials(item, keys.join(where, name))
+    elif isinstance(value, str) and ".values." not in where:
+        overrides.refuse_credential(where, value)
+
+
+def _reset_unused(config: Config) -> None:
+    """An option ignores the keys it has no use for, so that one sweep can span a group's options."""
+    for group in dataclasses.fields(config):
+        section = getattr(config, group.name)
+        for field in dataclasses.fields(section) if hasattr(section, "kind") else ():
+            used_by = keys.rules(field).used_by
+            if (
+                used_by
+                and section.kind not in used_by
+                and getattr(section, field.name) != keys.default(field)
+            ):
+                console.notice(f"{group.name}={section.kind} ignores {group.name}.{field.name}.")
+                setattr(section, field.name, keys.default(field))

@@ -1,0 +1,101 @@
+"""Check command-line overrides before Hydra writes them anywhere, and quote the text in them."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from mixtune.config import keys
+from mixtune.config.schema import Config
+from mixtune.config.yaml_text import LABEL_KEYS, TEXT_KEYS, escape_dollars
+from mixtune.errors import UserError, suggest
+from mixtune.imports import require_extra
+from mixtune.redaction import is_credential
+
+
+def options(group: str, folders: Sequence[Path]) -> list[str]:
+    found = (
+        file.relative_to(folder / group) for folder in folders for file in (folder / group).rglob("*.yaml")
+    )
+    return sorted({str(file.with_suffix("")) for file in found})
+
+
+def refuse_credential(key: str, value: str) -> None:
+    if is_credential(key, value):
+        raise UserError(
+            f"{key} holds a credential, and arguments and configs are printed and stored. Pass it in the "
+            "environment instead (HF_TOKEN, MLFLOW_TRACKING_URI, OPENAI_API_KEY, AWS_SECRET_ACCESS_KEY)."
+        )
+
+
+def clean(override: str, folders: Sequence[Path]) -> str:
+    """`override` as Hydra should see it. A wrong key, option or a credential is refused."""
+    left, equals, value = override.partition("=")
+    key = left.lstrip("+~")
+    refuse_credential(key, value)
+    if left.startswith("~"):
+        return override
+    if not equals:
+        raise UserError(f"'{override}' is not an override. Write key=value, such as task=plan; see --help.")
+    if key in ("hydra/sweeper", "hydra/launcher") and value in ("optuna", "joblib"):
+        require_extra(value, override)
+    if "@" in key or re.match(r"hydra[./]", key):
+        return f"{left}={_quote(value) if key.endswith('.dir') and not _is_one_value(value) else value}"
+    if known := options(key, folders):
+        for option in value.split(",") if re.fullmatch(r"[\w./,-]+", value) else ():
+            if option.removesuffix(".yaml") not in known:
+                hint = f"For any other model, set model.name={option}." if key == "model" else ""
+                hint = hint or "Your own files need --config-dir DIR." * (len(folders) == 1)
+                raise UserError(f"{key} has no option '{option}'. {suggest(option, known)} {hint}")
+        return f"{key}={value}"
+    try:
+        annotation = keys.annotation_of(Config, key)
+    except UserError:
+        groups = [group.name for folder in folders for group in folder.iterdir() if group.is_dir()]
+        if "." not in key and (hint := suggest(key, groups)).startswith("Did"):
+            raise UserError(f"unknown key '{key}'. {hint}") from None
+        raise
+    value = _as_text(key, value, annotation)
+    if _parse(value) is None:
+        raise UserError(
+            f"cannot read the value in {override}. Text with spaces or punctuation needs quotes inside the "
+            f"""shell's own, as in: "{key}='some text'" """
+        )
+    # Every key exists already, so the `+` that Hydra users type by habit must not be an error.
+    return f"{key}={value}"
+
+
+def _quote(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _parse(value: str) -> Any:
+    try:
+        return OverridesParser.create().parse_overrides([f"key={value}"])[0]
+    except HydraException:
+        return None
+
+
+def _is_one_value(value: str) -> bool:
+    parsed = _parse(value)
+    return parsed is not None and not parsed.is_sweep_override()
+
+
+def _as_text(key: str, value: str, annotation: Any) -> str:
+    parsed = _parse(value)
+    name = key.rpartition(".")[2]
+    quoted = parsed is not None and value.startswith(("'", '"'))
+    if value == "null":
+        return value
+    if annotation is str and name in TEXT_KEYS:
+        return escape_dollars(value if quoted else _quote(value))
+    if annotation is str and not quoted:
+        is_sweep = parsed is not None and parsed.is_sweep_override()
+        return value if is_sweep or (parsed and isinstance(parsed.value(), str)) else _quote(value)
+    if name in LABEL_KEYS and re.fullmatch(r"""\[[^\[\]'"\\$]+\]""", value):
+        return "[" + ",".join(_quote(item.strip()) for item in value[1:-1].split(",")) + "]"
+    return value

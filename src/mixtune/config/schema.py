@@ -1,0 +1,49 @@
+"""The whole config: one tree of dataclasses, where each default is stated once."""
+
+import dataclasses
+from typing import Any
+
+from mixtune.config import keys
+from mixtune.config.experiments import Report, Search
+from mixtune.config.inference import Inference
+from mixtune.config.keys import Section, key
+from mixtune.config.sampler import Sampler
+from mixtune.config.sources import Mixture, Tokenization
+from mixtune.config.tracking import Tracking
+from mixtune.config.training import Adapter, Backend, Launcher, Model, Train
+from mixtune.errors import UserError, suggest
+
+TASKS = ("run", "plan", "prepare", "train", "infer", "search", "report", "cache")
+
+
+@dataclasses.dataclass
+class Config(Section):
+    task: str = key("run", "Set by the `task` group.", choices=TASKS)
+    seed: int = key(0, "Seeds the order of rows, new weights and dropout.", minimum=0, maximum=2**32 - 1)
+    cache_dir: str = key("~/.cache/mixtune", "Where token shards are kept.", path=True)
+    mixture: Mixture = key(Mixture(), "The sources.")
+    sampler: Sampler = key(Sampler(), "How often each source is drawn.")
+    tokenization: Tokenization = key(Tokenization(), "How sources are tokenized.")
+    model: Model = key(Model(), "The model and its tokenizer.")
+    adapter: Adapter = key(Adapter(), "Which weights are trained.")
+    train: Train = key(Train(), "The training loop.")
+    backend: Backend = key(Backend(), "How the model is spread over devices.")
+    launcher: Launcher = key(Launcher(), "Where the ranks start.")
+    inference: Inference = key(Inference(), "Batch inference.")
+    tracking: Tracking = key(Tracking(), "MLflow.")
+    report: Report = key(Report(), "Comparing runs.")
+    search: Search = key(Search(), "The mixture search.")
+
+    def check(self, where: str) -> None:
+        for name in self.train.eval_sources or ():
+            if name not in self.mixture.sources:
+                hint = suggest(name, self.mixture.sources)
+                raise UserError(f"train.eval_sources: there is no source '{name}'. {hint}")
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @staticmethod
+    def from_dict(values: dict[str, Any]) -> "Config":
+        """Rebuild a config that was already checked, as a child process does."""
+        return keys.build(Config, values)

@@ -1,0 +1,116 @@
+"""Keys that say what is trained, how, and where."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from mixtune.config.keys import Section, key
+from mixtune.errors import UserError
+
+
+@dataclass
+class TokenizerConfig(Section):
+    name: str | None = key(None, "A hub id or folder; else the model's own tokenizer.")
+    _target_: str | None = key(None, "A class or function that builds your own tokenizer.")
+    args: dict[str, Any] = key({}, "Keyword arguments of `_target_`.")
+
+
+@dataclass
+class Model(Section):
+    name: str = key("", "A hub id or a folder.")
+    revision: str | None = key(None, "A hub branch, tag or commit.")
+    init: str = key("pretrained", "Where the first weights come from.", choices=("pretrained", "random"))
+    chat_template: str | None = key(None, "A Jinja chat template, or a file with one; else the model's own.")
+    trust_remote_code: bool = key(False, "Run code that ships with the model.", free=True)
+    tokenizer: TokenizerConfig = key(TokenizerConfig(), "The tokenizer.")
+
+    def __post_init__(self) -> None:
+        self.name = absolute_if_local(self.name)
+        if self.tokenizer.name:
+            self.tokenizer.name = absolute_if_local(self.tokenizer.name)
+        if self.chat_template:
+            self.chat_template = absolute_if_local(self.chat_template)
+
+    def check(self, where: str) -> None:
+        if not self.name:
+            raise UserError(f"{where}.name is empty. Set it to a hub id or a folder.")
+        for dotted, name in (("name", self.name), ("tokenizer.name", self.tokenizer.name or "")):
+            if (name.startswith(("/", ".", "~")) or name.count("/") > 1) and not os.path.isdir(name):
+                raise UserError(f"{where}.{dotted}: there is no folder {name}. Give a folder or a hub id.")
+
+
+def absolute_if_local(name: str) -> str:
+    """Make `name` absolute if it is on disk, since workers may start in another folder."""
+    expanded = os.path.expanduser(name)
+    return os.path.abspath(expanded) if name and os.path.exists(expanded) else name
+
+
+@dataclass
+class Adapter(Section):
+    kind: str = key("none", "Set by the `adapter` group.", choices=("none", "lora"))
+    rank: int = key(16, "The rank of the update.", minimum=1, used_by=("lora",))
+    alpha: float = key(32.0, "The update is scaled by alpha / rank.", above=0, used_by=("lora",))
+    dropout: float = key(0.0, "Dropout on the adapter's input.", minimum=0, maximum=1, used_by=("lora",))
+    targets: list[str] = key(["all-linear"], "Names of the modules to adapt.", used_by=("lora",))
+
+
+@dataclass
+class Train(Section):
+    epochs: float = key(1.0, "One epoch is as many rows as the trained sources hold together.", above=0)
+    steps: int | None = key(None, "The run's length; wins over `epochs`.", minimum=1)
+    until: str | None = key(
+        None,
+        "Last until the first or the last source is used up; wins over `epochs`.",
+        choices=("first_exhausted", "all_exhausted"),
+    )
+    batch_size: int = key(64, "Rows per step, over all ranks.", minimum=1)
+    micro_batch_size: int | None = key(
+        None, "Rows per forward pass on one rank; else chosen to fit.", minimum=1, free=True
+    )
+    seq_len: int = key(2048, "Tokens per row.", minimum=2)
+    packing: bool = key(True, "Fill each row with several examples of one source.")
+    lr: float = key(2e-5, "The peak learning rate of AdamW.", minimum=0)
+    schedule: str = key("cosine", "Its decay after warm-up.", choices=("cosine", "linear", "constant"))
+    warmup: float = key(0.03, "Below 1 a fraction of the run, else steps.", minimum=0)
+    weight_decay: float = key(0.0, "Applied to matrices, not to biases or norms.", minimum=0)
+    max_grad_norm: float = key(1.0, "Clip gradients to this norm; 0 turns clipping off.", minimum=0)
+    precision: str = key(
+        "auto", "Of the matrix products; weights stay fp32.", choices=("auto", "fp32", "bf16", "fp16")
+    )
+    activation_checkpointing: bool = key(False, "Recompute activations to save memory.", free=True)
+    compile: bool | None = key(None, "Use `torch.compile`; else when the run is long enough.", free=True)
+    eval_every: int = key(100, "Steps between evaluations; 0 keeps the first and last.", minimum=0, free=True)
+    eval_sources: list[str] | None = key(None, "The sources averaged in `eval/loss`; else all held out.")
+    checkpoint_every: int = key(500, "Steps between checkpoints; 0 keeps the last.", minimum=0, free=True)
+    keep_last: int = key(2, "How many of the newest checkpoints stay.", minimum=1, free=True)
+    keep_best: int = key(
+        0, "How many checkpoints with the lowest `eval/loss` stay too.", minimum=0, free=True
+    )
+    checkpoint_uri: str | None = key(
+        None, "A folder or URL (s3://...) for checkpoints; else the run folder.", path=True, free=True
+    )
+    profile: bool = key(False, "Write a profiler trace of one step to profile/.", free=True)
+
+
+_PARALLEL = ("auto", "ddp", "fsdp", "deepspeed")
+
+
+@dataclass
+class Backend(Section):
+    kind: str = key("auto", "Set by the `backend` group.", choices=("single", *_PARALLEL))
+    processes: int | None = key(None, "Ranks over all nodes; else one per GPU.", minimum=1, used_by=_PARALLEL)
+    stage: int = key(2, "The ZeRO stage.", choices=(1, 2, 3), used_by=("deepspeed",))
+    offload: bool = key(False, "Keep optimizer state in host memory.", used_by=("fsdp", "deepspeed"))
+    shard_size: int | None = key(
+        None, "Hybrid sharding: shard within groups of this many ranks.", minimum=1, used_by=("fsdp",)
+    )
+    deepspeed: dict[str, Any] = key({}, "Further DeepSpeed settings.", used_by=("deepspeed",))
+
+
+@dataclass
+class Launcher(Section):
+    kind: str = key("local", "Set by the `launcher` group.", choices=("local", "ray"))
+    address: str | None = key(
+        None, "A Ray cluster; else RAY_ADDRESS, else a new local one.", used_by=("ray",)
+    )
+    max_restarts: int = key(3, "Restarts after a worker dies.", minimum=0, used_by=("ray",))

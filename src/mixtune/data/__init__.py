@@ -1,0 +1,1 @@
+"""Files, hubs and streams -> examples -> token shards -> packed rows."""

@@ -1,0 +1,66 @@
+"""Files that appear whole or not at all."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mixtune.errors import UserError
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path; the file or folder made there becomes `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    replaced = scratch.with_suffix(".replaced")
+    try:
+        yield scratch
+        for written in [scratch, *scratch.rglob("*")]:
+            _sync(written)
+        if path.is_dir():
+            path.rename(replaced)  # A rename cannot replace a folder that has content.
+        scratch.replace(path)
+        shutil.rmtree(replaced, ignore_errors=True)
+    finally:
+        if scratch.is_dir():
+            shutil.rmtree(scratch, ignore_errors=True)
+        else:
+            scratch.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Restore or remove it.") from None
+
+
+def check_version(stored: dict[str, Any], supported: int, where: object) -> None:
+    """Refuse a format from a later release rather than misread it."""
+    if stored["format_version"] > supported:
+        raise UserError(
+            f"{where} has format version {stored['format_version']}, and this mixtune reads up to "
+            f"{supported}. Upgrade mixtune."
+        )

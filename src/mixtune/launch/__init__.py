@@ -1,0 +1,1 @@
+"""Run a function in several processes. Knows nothing of models."""

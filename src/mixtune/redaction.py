@@ -1,0 +1,37 @@
+"""Keep credentials out of arguments, the console and everything stored."""
+
+import os
+import re
+from urllib.parse import unquote
+
+_SECRET_NAME = re.compile(
+    r"(^|[._-])(token|secret|password|passwd|api_?key|secret_(access_)?key|access_key(_id)?)$", re.IGNORECASE
+)
+# Tokenizers name their special tokens this way, and those are not secrets.
+_SPECIAL_TOKEN = re.compile(r"(^|\.)(bos|eos|pad|unk|sep|cls|mask|end|start|stop)_token$")
+_URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]*):([^/\s]+)@")
+_KNOWN_SHAPES = re.compile(r"\b(hf_[A-Za-z0-9]{30,}|(AKIA|ASIA)[A-Z0-9]{16}|sk-[A-Za-z0-9_-]{32,})\b")
+# Shorter values, such as the dummy key "testing", would match ordinary text.
+_SHORTEST = 8
+
+
+def _environment_secrets() -> list[str]:
+    found = []
+    for name, value in os.environ.items():
+        if _SECRET_NAME.search(name):
+            found.append(value)
+        for _, password in _URL_PASSWORD.findall(value):
+            found += [password, unquote(password)]
+    return sorted((value for value in found if len(value) >= _SHORTEST), key=len, reverse=True)
+
+
+def redact(text: str) -> str:
+    """`text` with the environment's secrets, passwords in URLs and well-known token shapes masked."""
+    for secret in _environment_secrets():
+        text = text.replace(secret, "***")
+    return _KNOWN_SHAPES.sub("***", _URL_PASSWORD.sub(r"\1:***@", text))
+
+
+def is_credential(key: str, value: str) -> bool:
+    named = _SECRET_NAME.search(key) and not _SPECIAL_TOKEN.search(key) and value not in ("", "null")
+    return bool(named) or redact(value) != value

@@ -1,0 +1,1 @@
+"""What each task does, stage by stage. Wiring only."""

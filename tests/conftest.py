@@ -1,0 +1,56 @@
+import os
+
+import pytest
+from support import SHARED, TINY_ARCHITECTURES, Command, make_tiny_model
+
+# Tests talk to loopback only.
+os.environ.update(
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_SECRET_ACCESS_KEY="testing",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    RAY_USAGE_STATS_ENABLED="0",
+)
+# Tests run side by side, and spinning threads would only slow each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Real public data, where it lies beside the checkout."""
+    if not SHARED.is_dir():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{SHARED} is absent")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    """A function from an architecture's name to the folder of a tiny random model and its tokenizer."""
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(architecture):
+        if not (root / architecture).exists():
+            make_tiny_model(root / architecture, architecture, **TINY_ARCHITECTURES[architecture])
+        return root / architecture
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tiny_models):
+    return tiny_models("llama")
+
+
+@pytest.fixture(scope="session")
+def shared_store(tmp_path_factory):
+    """One MLflow database for most tests, as making one takes seconds."""
+    return f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/mlflow.db"
+
+
+@pytest.fixture
+def mixtune(tmp_path, tiny_model, shared_store):
+    """The real command, run in `tmp_path` on the tiny model."""
+    return Command(tmp_path, tiny_model, shared_store)
