@@ -69,6 +69,12 @@ def clean(override: str, folders: Sequence[Path]) -> str:
     return f"{key}={value}"
 
 
+def last_wins(overrides: Sequence[str]) -> list[str]:
+    """Drop each override whose key is set again later, so that a command can be extended at its end."""
+    latest = {override.partition("=")[0].lstrip("+"): override for override in overrides}
+    return list(latest.values())
+
+
 def _quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 

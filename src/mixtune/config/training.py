@@ -81,13 +81,14 @@ class Train(Section):
     compile: bool | None = key(None, "Use `torch.compile`; else when the run is long enough.", free=True)
     eval_every: int = key(100, "Steps between evaluations; 0 keeps the first and last.", minimum=0, free=True)
     eval_sources: list[str] | None = key(None, "The sources averaged in `eval/loss`; else all held out.")
+    eval_part: str = key("all", "Which held-out rows are evaluated.", choices=("all", "even", "odd"))
     checkpoint_every: int = key(500, "Steps between checkpoints; 0 keeps the last.", minimum=0, free=True)
     keep_last: int = key(2, "How many of the newest checkpoints stay.", minimum=1, free=True)
     keep_best: int = key(
         0, "How many checkpoints with the lowest `eval/loss` stay too.", minimum=0, free=True
     )
     checkpoint_uri: str | None = key(
-        None, "A folder or URL (s3://...) for checkpoints; else the run folder.", path=True, free=True
+        None, "A folder or URL (s3://...) for checkpoints; else the run folder.", path=True
     )
     profile: bool = key(False, "Write a profiler trace of one step to profile/.", free=True)
 

@@ -70,6 +70,14 @@ class RunFolder:
                 summary[name] = {**summary.get(name, {}), **value} if isinstance(value, dict) else value
             files.write_json(self.summary_file, summary)
 
+    def setup(self) -> dict[str, Any]:
+        """The backend and sizes that the ranks last reported."""
+        return files.read_json(self.training_file).get("setup", {})
+
+    def write_setup(self, **setup: Any) -> None:
+        # Rank 0 writes here and not to summary.json, which the parent may be writing.
+        files.write_json(self.training_file, {**files.read_json(self.training_file), "setup": setup})
+
     def metrics(self) -> list[dict[str, Any]]:
         return MetricsTail(self.metrics_file).read()
 

@@ -1,0 +1,144 @@
+"""The one entrypoint: arguments in, a task run, an exit status out."""
+
+import argparse
+import errno
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from mixtune import console
+from mixtune.config import compose, overrides, reference
+from mixtune.errors import JobFailed, UserError, suggest
+from mixtune.launch import outside, stop
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See mixtune --help.")
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("overrides", nargs="*")
+    flags = [
+        parser.add_argument("--help", "-h", nargs="?", const=""),
+        parser.add_argument("--version", action="store_true"),
+        parser.add_argument("--multirun", "-m", action="store_true"),
+        parser.add_argument("--config-dir", "-cd"),
+        parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"]),
+        parser.add_argument("--package", "-p"),
+        parser.add_argument("--resolve", action="store_true"),
+        parser.add_argument("--info", "-i", nargs="?", const="all"),
+    ]
+    # Hydra's own parser rejects a flag between two overrides.
+    arguments, unknown = parser.parse_known_intermixed_args(argv)
+    for flag in (word.partition("=")[0] for word in unknown if word.startswith("-")):
+        hint = suggest(flag, [action.option_strings[0] for action in flags])
+        raise UserError(f"unknown flag {flag}. {hint} Config keys take no dashes: train.lr=1e-4.")
+    arguments.overrides += unknown
+    return arguments
+
+
+def main() -> None:
+    stop.install()
+    try:
+        _run(_parse(sys.argv[1:]))
+    except KeyboardInterrupt as error:
+        _exit(130, "interrupted.", error)
+    except UserError as error:
+        _exit(2, str(error), error)
+    except Exception as error:
+        expected = isinstance(error, JobFailed) or getattr(error, "errno", 0) in (errno.ENOSPC, errno.EACCES)
+        _exit(1, str(error) if expected else traceback.format_exc(), error)
+
+
+def _exit(status: int, message: str, error: BaseException) -> NoReturn:
+    console.error("\n".join([message.rstrip(), *getattr(error, "__notes__", ())]))
+    sys.exit(status)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    folders = compose.search_folders(arguments.config_dir)
+    if arguments.help is not None:
+        console.say(reference.help_text(arguments.help, folders))
+        return
+    if arguments.version:
+        from importlib.metadata import version
+
+        console.say(f"mixtune {version('mixtune')}")
+        return
+    cleaned = [overrides.clean(override, folders) for override in arguments.overrides]
+    cleaned = overrides.last_wins(cleaned)
+    command = ["mixtune", *["--multirun"] * arguments.multirun]
+    command += ["--config-dir", str(folders[0])] if arguments.config_dir else []
+    command += overrides.last_wins(arguments.overrides)
+    if arguments.cfg or arguments.info:
+        flags = [
+            f"--{name}={value}" for name in ("cfg", "package", "info") if (value := getattr(arguments, name))
+        ]
+        _hydra(lambda composed: None, folders, [*flags, *["--resolve"] * arguments.resolve, *cleaned])
+    elif arguments.multirun:
+        _multirun(command, cleaned, folders)
+    else:
+        _single_run(command, cleaned, folders)
+
+
+def _hydra(function: Callable[[DictConfig], Any], folders: Sequence[Path], argv: Sequence[str]) -> None:
+    # Hydra then raises errors instead of printing a traceback and exiting.
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    sys.argv = ["mixtune", "--config-path", str(folders[0]), *argv]
+    with compose.readable_errors():
+        hydra.main(config_path=None, config_name=compose.PRIMARY, version_base="1.3")(function)()
+
+
+def _single_run(command: list[str], cleaned: list[str], folders: Sequence[Path]) -> None:
+    has_folder = any(override.lstrip("+").startswith("hydra.run.dir=") for override in cleaned)
+    if outside.rank() is not None and not has_folder:
+        raise UserError("under torchrun or Slurm, set hydra.run.dir to a folder that all nodes share.")
+    if outside.rank():
+        outside.follow()
+        return
+
+    def job(composed: DictConfig) -> None:
+        path = Path(HydraConfig.get().runtime.output_dir)
+        try:
+            _task(composed, path, command if has_folder else [*command, f"hydra.run.dir={path}"])
+        finally:
+            with suppress(OSError):
+                path.rmdir()  # Hydra made it; it stays only if something was written.
+
+    with nullcontext() if outside.rank() is None else outside.lead():
+        _hydra(job, folders, cleaned)
+
+
+def _task(composed: DictConfig, path: Path, command: list[str]) -> None:
+    config = compose.resolve(composed)
+    # Imported only now, so that a config error is quick.
+    from mixtune.tracking.folder import RunFolder
+
+    if config.task == "cache":
+        importlib.import_module("mixtune.tasks.cache").run(config)
+    elif config.task in ("search", "report"):
+        importlib.import_module(f"mixtune.tasks.{config.task}").run(config, RunFolder(path), command)
+    else:
+        from mixtune.tasks.job import run_job
+
+        run_job(config, RunFolder(path), command)
+
+
+def _multirun(command: list[str], cleaned: list[str], folders: Sequence[Path]) -> None:
+    if outside.rank() is not None:
+        raise UserError("a sweep starts its own ranks. Run it once, without torchrun or srun.")
+    from mixtune.tasks.sweep import Sweep, run_sweep_job
+
+    with Sweep(command, cleaned) as sweep:
+        _hydra(run_sweep_job, folders, ["--multirun", *cleaned, *sweep.hydra_overrides()])

@@ -1,0 +1,59 @@
+"""Count GPUs, and keep jobs that run side by side off each other's."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+from mixtune import console
+
+
+def gpu_count() -> int:
+    # Importing torch takes seconds, so look for a driver first.
+    if not (shutil.which("nvidia-smi") or os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd")):
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def visible_gpus() -> list[str]:
+    count = gpu_count()
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [name.strip() for name in listed.split(",")][:count] if listed else list(map(str, range(count)))
+
+
+def cpu_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def claim_gpus(gpus: Sequence[str], count: int) -> Iterator[list[str]]:
+    """Hold `count` of `gpus`, waiting while this user's other jobs have them."""
+    # Slurm numbers every job's GPUs from 0, so its jobs must not share locks.
+    locks = Path(tempfile.gettempdir()) / f"mixtune-gpus-{os.getuid()}{os.environ.get('SLURM_JOB_ID', '')}"
+    locks.mkdir(exist_ok=True)
+    waiting = False
+    while True:
+        with ExitStack() as held:
+            claimed: list[str] = []
+            with filelock.FileLock(locks / "claiming"):
+                for gpu in gpus:
+                    if len(claimed) < count:
+                        with suppress(filelock.Timeout):
+                            held.enter_context(filelock.FileLock(locks / gpu.replace("/", "_"), timeout=0))
+                            claimed.append(gpu)
+                if len(claimed) < count:
+                    held.close()
+            if len(claimed) == count:
+                yield claimed
+                return
+        if not waiting:
+            console.notice(f"waiting for {count} GPU(s) that other mixtune jobs are using.")
+            waiting = True
+        time.sleep(1)

@@ -1,0 +1,119 @@
+"""Run a function on Ray Train's workers."""
+
+import logging
+import os
+import queue
+import threading
+import time
+import uuid
+from concurrent.futures import Future
+from typing import Any
+
+from mixtune import console
+from mixtune.errors import Interrupted, JobFailed, UserError
+from mixtune.launch import devices, local, outcome, stop
+
+
+def run_ranks(
+    target: str, payload: Any, processes: int | None, address: str | None, max_restarts: int, storage: str
+) -> Any:
+    """Like `local.run_ranks`. When a worker dies, `target` is called again on a fresh set of workers."""
+    job = {"target": target, "payload": payload, "processes": processes, "max_restarts": max_restarts}
+    job |= {"address": address or os.environ.get("RAY_ADDRESS"), "storage": storage}
+    # Ray's driver state is global too, so it gets a process of its own.
+    return local.run_ranks(f"{__name__}:_drive", job, use_gpus=False)
+
+
+def _drive(job: dict[str, Any]) -> Any:
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", local.RENDEZVOUS):
+        del os.environ[name]
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    import ray
+
+    options: dict[str, Any] = {"address": job["address"]}
+    if not job["address"]:
+        cpus = max(devices.cpu_count(), job["processes"] or 1)
+        options = {"address": "local", "num_cpus": cpus, "include_dashboard": False}
+    try:
+        ray.init(logging_level=logging.ERROR, **options)
+    except ConnectionError as error:
+        raise UserError(f"launcher.address: no Ray cluster answers at {job['address']} ({error}).") from None
+    stop.install()  # Ray took over SIGTERM.
+    try:
+        with stop.deferred():
+            return _fit(job)
+    finally:
+        ray.shutdown()
+
+
+def _fit(job: dict[str, Any]) -> Any:
+    import ray
+    from ray.train import FailureConfig, RunConfig, ScalingConfig
+    from ray.train.torch import TorchConfig, TorchTrainer
+    from ray.util.queue import Queue
+
+    resources = ray.cluster_resources()
+    gpus = int(resources.get("GPU", 0))
+    workers = job["processes"] or max(gpus, 1)
+    if workers > (gpus or resources.get("CPU", 0)):
+        console.notice(f"the Ray cluster has too few devices for {workers} workers; waiting for it to grow.")
+    outcomes, stops = (Queue(actor_options={"num_cpus": 0}) for _ in range(2))
+    trainer = TorchTrainer(
+        _work,
+        train_loop_config={"job": job, "outcomes": outcomes, "stops": stops},
+        torch_config=TorchConfig(backend="cpu:gloo,cuda:nccl" if gpus else "gloo"),
+        scaling_config=ScalingConfig(num_workers=workers, use_gpu=gpus > 0),
+        run_config=RunConfig(
+            name=uuid.uuid4().hex,
+            storage_path=job["storage"],
+            failure_config=FailureConfig(max_failures=job["max_restarts"]),
+        ),
+    )
+    fitted: Future[None] = Future()
+
+    def fit() -> None:
+        try:
+            trainer.fit()
+            fitted.set_result(None)
+        except BaseException as error:
+            fitted.set_exception(error)
+
+    # Off the main thread, where Ray would turn Ctrl-C into an abort without a checkpoint.
+    threading.Thread(target=fit, daemon=True).start()
+    started, result = False, None
+    while not (fitted.done() and outcomes.empty()):
+        if stop.requested.is_set() and stops.empty():
+            if not started:
+                raise Interrupted
+            stops.put(True)
+        try:
+            rank, ended = outcomes.get(timeout=0.2)
+        except queue.Empty:
+            continue
+        if ended["kind"] == "started":
+            started = True
+        elif ended["kind"] == "done":
+            result = ended["value"] if rank == 0 else result
+        elif ended["kind"] != "interrupted" or rank == 0:
+            # Trying again cannot mend these, and the other ranks may be stuck in a collective.
+            outcome.raise_failure(ended, rank)
+    if error := fitted.exception():
+        raise JobFailed(f"Ray gave up after {job['max_restarts']} restart(s): {error}")
+    return result
+
+
+def _work(config: dict[str, Any]) -> None:
+    job, rank = config["job"], int(os.environ["RANK"])
+
+    def relay_stop() -> None:
+        while config["stops"].empty():
+            time.sleep(0.5)
+        stop.requested.set()
+
+    if rank == 0:
+        threading.Thread(target=relay_stop, daemon=True).start()
+        config["outcomes"].put((rank, {"kind": "started"}))
+    ended = outcome.capture(job["target"], job["payload"])
+    if ended["kind"] == "crashed":
+        raise RuntimeError(ended["message"])
+    config["outcomes"].put((rank, ended))

@@ -1,0 +1,33 @@
+"""Ctrl-C and SIGTERM: normally an exception, but a request that a loop can honour at a safe point."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mixtune.errors import Interrupted
+
+requested = threading.Event()
+_deferring = False
+
+
+def _handle(number: int, frame: object) -> None:
+    requested.set()
+    if not _deferring:
+        raise Interrupted(signal.Signals(number).name)
+
+
+def install() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _handle)
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Within this block a signal only sets `requested`."""
+    global _deferring
+    _deferring = True
+    try:
+        yield
+    finally:
+        _deferring = False

@@ -1,0 +1,95 @@
+"""One job: the stages of a task, in order, in one run folder."""
+
+import dataclasses
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from mixtune import console
+from mixtune.config.schema import Config
+from mixtune.errors import JobFailed, UserError
+from mixtune.tasks import continuing, infer, plan, results, train
+from mixtune.tasks.prepare import prepare_and_plan
+from mixtune.tracking.folder import RunFolder
+from mixtune.tracking.tracker import Tracker
+
+
+def run_job(
+    config: Config,
+    folder: RunFolder,
+    command: list[str],
+    parent_run_id: str | None = None,
+    run_name: str | None = None,
+) -> dict[str, Any]:
+    """Run or continue `config.task` in `folder`, and return its summary. `command` would continue it."""
+    with folder.claim():
+        # Refusals come first, so that a refused command leaves the folder as it was.
+        _check(config, folder)
+        if config.task in ("plan", "prepare"):
+            _plan(config, folder, command)
+            return folder.summary()
+        recorded = continuing.to_record(config, folder)
+        folder.write_config(recorded)
+        with Tracker(recorded, folder, parent_run_id, run_name), _status(folder, command):
+            if config.task != "infer":
+                sources, schedule = prepare_and_plan(config, folder)
+                plan.show_brief(config, sources, schedule)
+                if _scores(config) and config.inference.baseline:
+                    infer.run(_baseline(config), folder, model=config.model.name)
+                train.run(config, folder, sources, schedule)
+            if _scores(config):
+                infer.run(config, folder)
+            elif config.task == "run" and config.inference.kind != "none":
+                console.notice("there is nothing to score, as inference.data.path is not set.")
+    results.show(recorded, folder)
+    return folder.summary()
+
+
+def _scores(config: Config) -> bool:
+    wanted = config.inference.kind != "none" and config.inference.data.location is not None
+    return config.task == "infer" or (config.task == "run" and wanted)
+
+
+def _baseline(config: Config) -> Config:
+    before = dataclasses.replace(config.inference, name=results.before(config.inference.name), model=None)
+    return dataclasses.replace(config, inference=before)
+
+
+def _check(config: Config, folder: RunFolder) -> None:
+    folder.summary()  # Refuses a folder written by a later release.
+    if config.task != "infer":
+        if not config.mixture.sources:
+            raise UserError("mixture.sources is empty. Choose a mixture, such as mixture=file.")
+        continuing.check(config, folder)
+    if config.task in ("run", "train"):
+        train.check(config)
+    if _scores(config):
+        infer.check(config, folder)
+
+
+def _plan(config: Config, folder: RunFolder, command: list[str]) -> None:
+    is_new = not folder.summary_file.exists() or folder.read_config().task in ("plan", "prepare")
+    sources, schedule = prepare_and_plan(config, folder)
+    if is_new:
+        folder.write_config(config)
+        folder.update_summary(status="finished", command=command)
+    if config.task == "plan":
+        plan.show(config, sources, schedule)
+        train.show_memory(config)
+    else:
+        plan.show_brief(config, sources, schedule)
+    console.say(f"\nThe plan is in {folder.plan_file}")
+
+
+@contextmanager
+def _status(folder: RunFolder, command: list[str]) -> Iterator[None]:
+    folder.update_summary(status="running", command=command)
+    try:
+        yield
+    except BaseException as error:
+        folder.update_summary(status="interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+        if isinstance(error, KeyboardInterrupt | JobFailed):
+            error.add_note(f"To continue this run: {shlex.join(command)}")
+        raise
+    folder.update_summary(status="finished")

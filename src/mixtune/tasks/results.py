@@ -1,0 +1,42 @@
+"""The table that ends a run."""
+
+from mixtune import console, files
+from mixtune.config.schema import Config
+from mixtune.tracking.folder import RunFolder
+from mixtune.tracking.tracker import tracking_uri
+
+
+def before(name: str) -> str:
+    """The name under which `inference.baseline` scores the untrained model."""
+    return f"{name}_before"
+
+
+def show(config: Config, folder: RunFolder) -> None:
+    summary = folder.summary()
+    if folder.model.exists() and folder.plan_file.exists():
+        first, *_, last = folder.metrics()
+        console.say()
+        console.table(
+            ["source", "share", "held-out loss before", "after"],
+            [
+                [name, f"{source['weight']:.1%}"]
+                + [_cell(record.get(f"eval/loss/{name}"), ".3f") for record in (first, last)]
+                for name, source in files.read_json(folder.plan_file)["sources"].items()
+            ],
+        )
+    name = config.inference.name
+    old, new = (summary["metrics"].get(f"{each}/accuracy") for each in (before(name), name))
+    if new is not None:
+        console.say()
+        console.table(
+            ["inference", "accuracy before", "after"], [[name, _cell(old, ".1%"), _cell(new, ".1%")]]
+        )
+    console.say(f"\nResults: {folder.path}")
+    if folder.model.exists():
+        console.say(f"Model:   {folder.model}")
+    if summary.get("mlflow_run_id"):
+        console.say(f"MLflow:  run {summary['mlflow_run_id']} in {tracking_uri(config)}")
+
+
+def _cell(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
