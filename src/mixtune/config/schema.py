@@ -7,7 +7,7 @@ from mixtune.config import keys
 from mixtune.config.experiments import Report, Search
 from mixtune.config.inference import Inference
 from mixtune.config.keys import Section, key
-from mixtune.config.sampler import Sampler
+from mixtune.config.sampler import Sampler, check_weights
 from mixtune.config.sources import Mixture, Tokenization
 from mixtune.config.tracking import Tracking
 from mixtune.config.training import Adapter, Backend, Launcher, Model, Train
@@ -35,6 +35,7 @@ class Config(Section):
     search: Search = key(Search(), "The mixture search.")
 
     def check(self, where: str) -> None:
+        check_weights(self.sampler, self.mixture)
         for name in self.train.eval_sources or ():
             if name not in self.mixture.sources:
                 hint = suggest(name, self.mixture.sources)

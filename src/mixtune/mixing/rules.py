@@ -1,0 +1,67 @@
+"""The arithmetic of the samplers: from sizes to shares."""
+
+import math
+import numbers
+from collections.abc import Collection, Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+from mixtune.errors import UserError, suggest
+
+
+def normalised(weights: Sequence[float]) -> list[float]:
+    # Scaling by a power of two is exact, and keeps the sum of huge weights finite.
+    shift = -math.frexp(max(weights))[1]
+    scaled = [math.ldexp(weight, shift) for weight in weights]
+    total = math.fsum(scaled)
+    return [weight / total for weight in scaled]
+
+
+def product(first: Sequence[float], second: Sequence[float]) -> list[float]:
+    """Element by element, up to a common factor; all zeros if the two have no source in common."""
+    exact = [Fraction(a) * Fraction(b) for a, b in zip(first, second, strict=True)]
+    largest = max(exact) or 1
+    return [float(value / largest) for value in exact]
+
+
+def temperature(sizes: Sequence[float], alpha: float) -> list[float]:
+    """XLM's rule: shares follow size to the power `alpha`. A size of 0 gets no share."""
+    largest = max(sizes)
+    return normalised([(size / largest) ** alpha if size else 0.0 for size in sizes])
+
+
+def unimax(caps: Sequence[float], budget: float, weights: Sequence[float]) -> list[Fraction]:
+    """Share `budget` by `weights`, giving none more than its cap; the rest share what that leaves.
+
+    With equal weights, and caps of `max_epochs` times the sizes, this is UniMax. The caps must cover it.
+    """
+    given = [Fraction(0)] * len(caps)
+    left, weight_left = Fraction(budget), sum(map(Fraction, weights))
+    drawn = [source for source, weight in enumerate(weights) if weight]
+    for source in sorted(drawn, key=lambda source: Fraction(caps[source]) / Fraction(weights[source])):
+        weight = Fraction(weights[source])
+        given[source] = min(Fraction(caps[source]), left * weight / weight_left)
+        left -= given[source]
+        weight_left -= weight
+    return given
+
+
+def rounded(amounts: Sequence[Fraction], names: Sequence[str]) -> list[int]:
+    """Whole numbers with the same sum, each next to its amount; the largest remainders go up."""
+    whole = [math.floor(amount) for amount in amounts]
+    by_remainder = sorted(range(len(whole)), key=lambda at: (whole[at] - amounts[at], names[at]))
+    for at in by_remainder[: int(sum(amounts)) - sum(whole)]:
+        whole[at] += 1
+    return whole
+
+
+def checked_numbers(given: Any, names: Collection[str], where: str) -> dict[str, float]:
+    """What the user's code gave as a number per source, or a refusal that names `where`."""
+    if not isinstance(given, Mapping):
+        raise UserError(f"{where} must be a dict from a source's name to a number, not {given!r:.80}.")
+    for name, value in given.items():
+        if name not in names:
+            raise UserError(f"{where}: there is no source {name!r}. {suggest(str(name), names)}")
+        if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+            raise UserError(f"{where}[{name!r}] must be a finite number, 0 or more, not {value!r:.80}.")
+    return {name: float(value) for name, value in given.items()}
