@@ -78,7 +78,7 @@ def _run(arguments: argparse.Namespace) -> None:
         return
     cleaned = [overrides.clean(override, folders) for override in arguments.overrides]
     cleaned = overrides.last_wins(cleaned)
-    command = ["mixtune", *["--multirun"] * arguments.multirun]
+    command = ["mixtune"]
     command += ["--config-dir", str(folders[0])] if arguments.config_dir else []
     command += overrides.last_wins(arguments.overrides)
     if arguments.cfg or arguments.info:
@@ -87,7 +87,7 @@ def _run(arguments: argparse.Namespace) -> None:
         ]
         _hydra(lambda composed: None, folders, [*flags, *["--resolve"] * arguments.resolve, *cleaned])
     elif arguments.multirun:
-        _multirun(command, cleaned, folders)
+        _multirun(cleaned, arguments.config_dir)
     else:
         _single_run(command, cleaned, folders)
 
@@ -108,16 +108,20 @@ def _single_run(command: list[str], cleaned: list[str], folders: Sequence[Path])
         outside.follow()
         return
 
-    def job(composed: DictConfig) -> None:
-        path = Path(HydraConfig.get().runtime.output_dir)
+    jobs: list[tuple[DictConfig, Path]] = []
+
+    def collect(composed: DictConfig) -> None:
+        # The job runs after Hydra returns, or Hydra would add a line of its own to every error.
+        jobs.append((composed, Path(HydraConfig.get().runtime.output_dir)))
+
+    with nullcontext() if outside.rank() is None else outside.lead():
+        _hydra(collect, folders, cleaned)
+        ((composed, path),) = jobs
         try:
             _task(composed, path, command if has_folder else [*command, f"hydra.run.dir={path}"])
         finally:
             with suppress(OSError):
                 path.rmdir()  # Hydra made it; it stays only if something was written.
-
-    with nullcontext() if outside.rank() is None else outside.lead():
-        _hydra(job, folders, cleaned)
 
 
 def _task(composed: DictConfig, path: Path, command: list[str]) -> None:
@@ -135,10 +139,9 @@ def _task(composed: DictConfig, path: Path, command: list[str]) -> None:
         run_job(config, RunFolder(path), command)
 
 
-def _multirun(command: list[str], cleaned: list[str], folders: Sequence[Path]) -> None:
+def _multirun(cleaned: list[str], config_dir: str | None) -> None:
     if outside.rank() is not None:
         raise UserError("a sweep starts its own ranks. Run it once, without torchrun or srun.")
-    from mixtune.tasks.sweep import Sweep, run_sweep_job
+    from mixtune.tasks import sweep
 
-    with Sweep(command, cleaned) as sweep:
-        _hydra(run_sweep_job, folders, ["--multirun", *cleaned, *sweep.hydra_overrides()])
+    sweep.run(cleaned, config_dir)

@@ -3,12 +3,13 @@
 import dataclasses
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from mixtune import console
 from mixtune.config.schema import Config
 from mixtune.errors import JobFailed, UserError
+from mixtune.redaction import redact
 from mixtune.tasks import continuing, infer, plan, results, train
 from mixtune.tasks.prepare import prepare_and_plan
 from mixtune.tracking.folder import RunFolder
@@ -19,7 +20,7 @@ def run_job(
     config: Config,
     folder: RunFolder,
     command: list[str],
-    parent_run_id: str | None = None,
+    parent: RunFolder | None = None,
     run_name: str | None = None,
 ) -> dict[str, Any]:
     """Run or continue `config.task` in `folder`, and return its summary. `command` would continue it."""
@@ -31,7 +32,7 @@ def run_job(
             return folder.summary()
         recorded = continuing.to_record(config, folder)
         folder.write_config(recorded)
-        with Tracker(recorded, folder, parent_run_id, run_name), _status(folder, command):
+        with Tracker(recorded, folder, parent, run_name), _status(folder, command):
             if config.task != "infer":
                 sources, schedule = prepare_and_plan(config, folder)
                 plan.show_brief(config, sources, schedule)
@@ -84,11 +85,15 @@ def _plan(config: Config, folder: RunFolder, command: list[str]) -> None:
 
 @contextmanager
 def _status(folder: RunFolder, command: list[str]) -> Iterator[None]:
-    folder.update_summary(status="running", command=command)
+    folder.update_summary(status="running", command=command, error=None)
     try:
         yield
     except BaseException as error:
-        folder.update_summary(status="interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+        with suppress(OSError):  # A full disk must not hide the first error.
+            if isinstance(error, KeyboardInterrupt):
+                folder.update_summary(status="interrupted")
+            else:
+                folder.update_summary(status="failed", error=redact(str(error)))
         if isinstance(error, KeyboardInterrupt | JobFailed):
             error.add_note(f"To continue this run: {shlex.join(command)}")
         raise
