@@ -1,10 +1,34 @@
 """Keys that say what the data is and how it is tokenized."""
 
+import codecs
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from mixtune.config.keys import Section, key
 from mixtune.errors import UserError, suggest
+
+FILTER_TESTS = ("in", "not", "min", "max", "min_length", "max_length", "matches")
+_TEMPLATE_PART = re.compile(r"\{\{|\}\}|\{([^{}\n\"]+)\}|[{}]")
+
+
+def parse_template(template: str, where: str) -> list[str]:
+    """Literal text and field names in turn, starting and ending with text."""
+    parts, position = [""], 0
+    for match in _TEMPLATE_PART.finditer(template):
+        parts[-1] += template[position : match.start()]
+        position = match.end()
+        if match[1]:
+            parts += [match[1].strip(), ""]
+        elif len(match[0]) == 2:
+            parts[-1] += match[0][0]
+        else:
+            raise UserError(
+                f"{where}: the '{match[0]}' at character {position} is not part of a {{field}}. "
+                "Double it for a literal brace."
+            )
+    parts[-1] += template[position:]
+    return parts
 
 
 @dataclass
@@ -13,29 +37,111 @@ class Records(Section):
 
     path: str | None = key(None, "A file, folder, glob or fsspec URL.", path=True, free=True)
     hub: str | None = key(None, "A dataset on the Hugging Face hub.")
-    split: str = key("train", "The split of a hub set or saved DatasetDict.")
+    config: str | None = key(None, "The configuration (subset) of a hub set.")
+    split: str = key("train", "The split of a hub set or DatasetDict.")
+    revision: str | None = key(None, "A branch, tag or commit of a hub set.")
+    streaming: bool = key(False, "Stream a hub set instead of downloading it first.", free=True)
     _target_: str | None = key(None, "A function that returns an iterable of dicts.")
     args: dict[str, Any] = key({}, "Keyword arguments of `_target_`.")
     version: int = key(0, "Raise it to rebuild after a change that mixtune cannot see.")
+    format: str | None = key(
+        None,
+        "The files' format; else from their names.",
+        choices=("text", "json", "jsonl", "csv", "tsv", "parquet", "arrow"),
+    )
+    encoding: str | None = key(None, "The files' encoding; else UTF-8, UTF-16 or cp1252, as detected.")
+    delimiter: str | None = key(None, "The character between a table's cells, or `tab`; else detected.")
+    quotes: bool = key(True, "Whether a table's cells may be enclosed in double quotes.")
     columns: list[str] | None = key(None, "Column names, for a table with no header.")
+    field: str | None = key(None, "The key of a JSON file's top-level object that holds the records.")
     split_on: str = key("line", "What one example of a text file is.", choices=("line", "paragraph", "file"))
+    transform: str | None = key(None, "A function from a record to new fields, or to None to drop it.")
+    transform_args: dict[str, Any] = key({}, "Keyword arguments of `transform`.")
+    filter: dict[str, Any] = key({}, "Keep records that pass, such as `{lang: [en, fr], score: {min: 3}}`.")
     values: dict[str, dict[str, str]] = key({}, "Replacements per field, such as `{label: {0: Negative}}`.")
     text: str | None = key(None, "Template of a text example.")
     system: str | None = key(None, "Template of the system message.")
     prompt: str | None = key(None, "Template of the user's message.")
     response: str | None = key(None, "Template of the reply.")
-    max_examples: int | None = key(None, "Read at most this many examples.", minimum=1)
+    special_tokens: str = key(
+        "text", "What a special token that the data spells out becomes.", choices=("text", "control")
+    )
+    on_error: str = key("stop", "Stop at a broken record, or skip and count it.", choices=("stop", "skip"))
+    max_examples: int | None = key(None, "Use at most this many examples.", minimum=1)
     shuffle: bool = key(False, "Make `max_examples` a fixed random sample instead of the first ones.")
 
     @property
     def location(self) -> str | None:
         return self.path or self.hub or self._target_
 
+    def templates(self, where: str) -> dict[str, list[str]]:
+        """The templates that are set, parsed."""
+        given = {name: getattr(self, name) for name in ("text", "system", "prompt", "response")}
+        return {
+            name: parse_template(text, f"{where}.{name}") for name, text in given.items() if text is not None
+        }
+
+    def check(self, where: str) -> None:
+        if sum(bool(place) for place in (self.path, self.hub, self._target_)) > 1:
+            raise UserError(f"{where}: set only one of path, hub and _target_.")
+        templates = self.templates(where)
+        if "text" in templates and len(templates) > 1:
+            raise UserError(f"{where}: set either text, or prompt and response (with system), not both.")
+        if "response" in templates and "prompt" not in templates:
+            raise UserError(f"{where}.response needs {where}.prompt. For plain text, use {where}.text.")
+        needs = {"args": "_target_", "transform_args": "transform"}
+        needs |= dict.fromkeys(("config", "revision", "streaming"), "hub")
+        needs |= dict.fromkeys(("format", "encoding", "delimiter", "columns", "field"), "path")
+        for name, needed in needs.items():
+            if self.location and getattr(self, name) and not getattr(self, needed):
+                raise UserError(f"{where}.{name} has no effect without {where}.{needed}. Remove it.")
+        if self.delimiter not in (None, "tab", "\\t") and (
+            len(self.delimiter or "") != 1 or self.delimiter in ('"', "\n", "\r")
+        ):
+            raise UserError(f"{where}.delimiter must be one character or 'tab', not {self.delimiter!r}.")
+        try:
+            b"\0\0\0\0".decode(codecs.lookup(self.encoding or "utf-8").name, "ignore")
+        except (LookupError, UnicodeError):
+            raise UserError(
+                f"{where}.encoding: '{self.encoding}' is not a text encoding, such as utf-8, cp1251 or gbk."
+            ) from None
+        for name, tests in self.filter.items():
+            for test, value in tests.items() if isinstance(tests, dict) else ():
+                _check_filter(test, value, f"{where}.filter.{name}")
+
+
+def _check_filter(test: str, value: Any, where: str) -> None:
+    if test not in FILTER_TESTS:
+        raise UserError(f"{where}: there is no test '{test}'. {suggest(str(test), FILTER_TESTS)}")
+    try:
+        if test == "matches":
+            re.compile(str(value))
+        elif test not in ("in", "not"):
+            float(value)
+    except re.error as error:
+        raise UserError(f"{where}.matches is not a regular expression: {error}.") from None
+    except (TypeError, ValueError):
+        raise UserError(f"{where}.{test} must be a number, not {value!r}.") from None
+
 
 @dataclass
 class Source(Records):
+    max_tokens: int | None = key(None, "Use whole examples up to this many tokens.", minimum=1)
     weight: float | None = key(None, "Its weight in the mixture; 0 evaluates it and never trains.", minimum=0)
-    holdout: float | None = key(None, "Held-out examples: below 1 a fraction, else a count.", minimum=0)
+    holdout: float | None = key(
+        None, "Held-out examples: below 1 a fraction, else a count; else about 1%, at most 256.", minimum=0
+    )
+    eval_path: str | None = key(None, "Evaluate on this file instead of a holdout.", path=True, free=True)
+    eval_split: str | None = key(None, "Evaluate on this split instead of a holdout.")
+
+    def check(self, where: str) -> None:
+        super().check(where)
+        if self.prompt is not None and self.response is None:
+            raise UserError(f"{where}.prompt needs {where}.response. For plain text, use {where}.text.")
+        if self.holdout and self.holdout > 1 and self.holdout % 1:
+            raise UserError(f"{where}.holdout must be a fraction below 1 or a whole number.")
+        if sum(bool(part) for part in (self.holdout, self.eval_path, self.eval_split)) > 1:
+            raise UserError(f"{where}: set only one of holdout, eval_path and eval_split.")
 
 
 @dataclass
@@ -62,6 +168,17 @@ class Mixture(Section):
 @dataclass
 class Tokenization(Section):
     kind: str = key(
-        "auto", "Set by the `tokenization` group.", choices=("auto", "threads", "processes", "ray")
+        "auto", "Set by the `tokenization` group.", choices=("auto", "threads", "processes", "ray"), free=True
     )
-    workers: int | None = key(None, "Threads, processes or Ray tasks; else the CPUs available.", minimum=1)
+    workers: int | None = key(
+        None, "Threads, processes or Ray tasks; else the CPUs available.", minimum=1, free=True
+    )
+    fast_engine: bool = key(True, "Use `fastokens` where it gives the ids of `tokenizers`.", free=True)
+    stream_limit: int = key(
+        1_000_000, "Records after which an unbounded `_target_` counts as endless.", minimum=1, free=True
+    )
+
+
+@dataclass
+class Cache(Section):
+    clear: bool = key(False, "Under `task=cache`, empty the token cache.", free=True)

@@ -1,0 +1,146 @@
+"""What turns text into ids: `tokenizers`, `fastokens`, or a tokenizer written in Python."""
+
+import re
+import threading
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from itertools import chain
+from typing import Any, Protocol
+
+import numpy as np
+
+Flat = tuple[np.ndarray, np.ndarray]  # The ids of many texts one after another, and how many each has.
+
+
+class Engine(Protocol):
+    def encode(self, texts: list[str], control: bool) -> Flat:
+        """Ids with nothing added. Special tokens that a text spells are recognised only with `control`."""
+
+    def decode(self, ids: list[int]) -> str: ...
+
+
+def flatten(encoded: Sequence[Sequence[int]]) -> Flat:
+    lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
+    return np.frombuffer(array("q", list(chain.from_iterable(encoded))), np.int64), lengths
+
+
+def unflatten(flat: Flat) -> list[list[int]]:
+    ids, ends = flat[0].tolist(), np.cumsum(flat[1]).tolist()
+    return [ids[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of `tokens`, as one group."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
+
+
+class RustEngine:
+    """The `tokenizers` library: the reference for every tokenizer that has a tokenizer.json."""
+
+    def __init__(self, definition: str) -> None:
+        self.definition = definition
+        self._backends: dict[bool, Any] = {}
+        self._lock = threading.Lock()
+
+    def _backend(self, control: bool) -> Any:
+        from tokenizers import Tokenizer
+
+        # Two copies, because the choice is a setting of the object and threads share it.
+        with self._lock:
+            if control not in self._backends:
+                backend = Tokenizer.from_str(self.definition)
+                backend.encode_special_tokens = not control
+                self._backends[control] = backend
+        return self._backends[control]
+
+    def encode(self, texts: list[str], control: bool) -> Flat:
+        encodings = self._backend(control).encode_batch_fast(texts, add_special_tokens=False)
+        return flatten([encoding.ids for encoding in encodings])
+
+    def decode(self, ids: list[int]) -> str:
+        return self._backend(True).decode(ids, skip_special_tokens=False)
+
+
+class EngineMismatch(Exception):
+    """`fastokens` gave other ids than `tokenizers`."""
+
+
+class FastEngine:
+    """`fastokens`, with the reference for the texts that it refuses. Building it raises ValueError if it
+    does not support the tokenizer."""
+
+    def __init__(self, reference: RustEngine) -> None:
+        import fastokens
+
+        self._reference = reference
+        self._backend = fastokens.Tokenizer.from_json_str(reference.definition)
+
+    def encode(self, texts: list[str], control: bool) -> Flat:
+        try:
+            ids, offsets = self._backend.encode_batch_flat(texts, split_special_tokens=not control)
+        except ValueError:
+            # SmolLM2 lacks tokens for some control characters, which only the reference passes over.
+            if len(texts) == 1:
+                return self._reference.encode(texts, control)
+            halves = [
+                self.encode(half, control) for half in (texts[: len(texts) // 2], texts[len(texts) // 2 :])
+            ]
+            return np.concatenate([ids for ids, _ in halves]), np.concatenate([sizes for _, sizes in halves])
+        return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8"))
+
+    def cross_check(self, texts: list[str], control: bool, size: int) -> None:
+        """Compare with the reference on about `size` characters of `texts`, half of them not ASCII."""
+        sample = []
+        for candidates in (texts, [text for text in texts if not text.isascii()]):
+            left = size // 2
+            for text in candidates[:: max(1, len(candidates) * 256 // size)]:
+                odd = _NOT_ASCII.search(text) if candidates is not texts else None
+                start = max(0, odd.start() - 64) if odd else 0
+                sample.append(text[start : start + min(left, 512)])
+                if (left := left - len(sample[-1])) <= 0:
+                    break
+        ours, theirs = self.encode(sample, control), self._reference.encode(sample, control)
+        if not all(map(np.array_equal, ours, theirs)):
+            raise EngineMismatch
+
+    def decode(self, ids: list[int]) -> str:
+        return self._reference.decode(ids)
+
+
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+
+
+class PythonEngine:
+    """Any pair of functions that know nothing of special tokens; those are handled here."""
+
+    def __init__(
+        self,
+        encode: Callable[[str], Sequence[int]],
+        decode: Callable[[list[int]], str],
+        specials: dict[str, int],
+    ) -> None:
+        self._encode, self._decode, self._specials = encode, decode, specials
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        return any_of(self._specials)
+
+    def _with_control(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for position, part in enumerate(self._pattern.split(text)):
+            if part:
+                ids.extend([self._specials[part]] if position % 2 else self._encode(part))
+        return ids
+
+    def encode(self, texts: list[str], control: bool) -> Flat:
+        return flatten(list(map(self._with_control if control else self._encode, texts)))
+
+    def decode(self, ids: list[int]) -> str:
+        names = {id: name for name, id in self._specials.items()}
+        parts, start = [], 0
+        for position, id in enumerate(ids):
+            if id in names:
+                parts += [self._decode(ids[start:position]) if position > start else "", names[id]]
+                start = position + 1
+        return "".join([*parts, self._decode(ids[start:]) if start < len(ids) else ""])

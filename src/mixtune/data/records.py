@@ -1,0 +1,189 @@
+"""A source's records: read in chunks, then parsed, transformed, filtered and mapped one by one."""
+
+import copy
+import heapq
+import inspect
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from mixtune import console
+from mixtune.config.sources import Records
+from mixtune.data.chunks import MAX_DEPTH, MAX_RECORD, TOO_LONG, BadRecord, Chunk, Dropped
+from mixtune.data.fields import SHAPES, Fields, lookup, matcher, replacer
+from mixtune.data.locations import File, file_chunks, find_files
+from mixtune.data.streams import blame, describe, open_stream, plain, stream_chunks
+from mixtune.data.text_files import TOO_DEEP, parse_json
+from mixtune.errors import UserError
+from mixtune.imports import load_target
+
+_CONTAINERS = frozenset((dict, list))
+
+
+@dataclass
+class Record:
+    fields: Fields
+    place: str  # Such as "a.jsonl line 8".
+    index: int  # Its position in the source, from 0, before any filter.
+
+    def get(self, name: str, key: str = "the field's name") -> Any:
+        """A field, which may be nested. `key` is the config key that names it."""
+        try:
+            return lookup(self.fields, name, key)
+        except BadRecord as error:
+            raise UserError(f"{self.place} {error}") from None
+
+
+def read_chunks(origin: Any, records: Records, where: str) -> Generator[Chunk, None, None]:
+    """The chunks of `origin`: the files of `records.path`, or else the opened stream."""
+    if records.path:
+        files: list[File] = origin
+        chunks: Iterable[Chunk] = chain.from_iterable(file_chunks(file, records, where) for file in files)
+    else:
+        chunks = stream_chunks(origin, records, where)
+    start = 0
+    for chunk in chunks:
+        chunk.start = start
+        start += len(chunk.numbers)
+        yield chunk
+
+
+def items_of(chunk: Chunk) -> list[Any]:
+    if chunk.kind != "arrow":
+        return chunk.items
+    rows = chunk.items.to_pylist()
+    if chunk.items.nbytes > MAX_RECORD:
+        for position in range(len(rows)):
+            if chunk.items.slice(position, 1).nbytes > MAX_RECORD:
+                rows[position] = BadRecord(TOO_LONG, "over the size limit")
+    return rows
+
+
+def _check_depth(fields: Fields) -> None:
+    level: list[Any] = [fields]
+    for _ in range(MAX_DEPTH):
+        inside = chain.from_iterable(item.values() if type(item) is dict else item for item in level)
+        if not (level := [item for item in inside if type(item) in _CONTAINERS]):
+            return
+    raise BadRecord(TOO_DEEP, "over the nesting limit")
+
+
+def _load_transform(records: Records, where: str) -> Callable[[Fields, int], Any]:
+    target = load_target(str(records.transform), f"{where}.transform")
+    arguments = copy.deepcopy(records.transform_args)
+    with blame(f"{where}.transform: {records.transform}"):
+        # A class is built once per worker, so it can load a side table.
+        function = target(**arguments) if inspect.isclass(target) else partial(target, **arguments)
+        signature = inspect.signature(function)
+    indexed = "index" in signature.parameters and "index" not in arguments
+    try:
+        signature.bind({}, **({"index": 0} if indexed else {}))
+    except TypeError as error:
+        raise UserError(
+            f"{where}.transform: {records.transform} cannot be called with a record: {error}. "
+            f"Check {where}.transform_args."
+        ) from None
+    return lambda fields, index: function(fields, index=index) if indexed else function(fields)
+
+
+class Refiner:
+    """Turns a chunk's item into its fields: parse, `transform`, `filter`, `values`."""
+
+    def __init__(self, records: Records, where: str) -> None:
+        self._where = where
+        self._transform = _load_transform(records, where) if records.transform else None
+        self._keep = matcher(records.filter, f"{where}.filter") if records.filter else None
+        self._replacers = [
+            replacer(name, table, f"{where}.values.{name}") for name, table in records.values.items()
+        ]
+        self.changes_nothing = not (self._transform or self._keep or self._replacers)
+
+    def fields(self, kind: str, item: Any, index: int) -> Fields:
+        if type(item) is BadRecord:
+            raise item
+        fields = parse_json(item) if kind == "json" else item
+        if type(fields) is str:
+            fields = {"text": fields}
+        elif type(fields) is not dict:
+            raise BadRecord('is not a JSON object. Write each record as {"field": value, ...}.')
+        elif not _CONTAINERS.isdisjoint(map(type, fields.values())):
+            _check_depth(fields)
+        if self._transform:
+            fields = self._transformed(self._transform, fields, index)
+        if self._keep and not self._keep(fields):
+            raise Dropped("filtered out")
+        for replace in self._replacers:
+            replace(fields)
+        return fields
+
+    def _transformed(self, transform: Callable[[Fields, int], Any], fields: Fields, index: int) -> Fields:
+        try:
+            made = plain(transform(fields, index))
+        except Exception as error:
+            message = f"made {self._where}.transform fail with {describe(error)}"
+            raise BadRecord(message, "transform failed") from None
+        if made is None:
+            raise Dropped("dropped by transform")
+        if not isinstance(made, dict):
+            raise BadRecord(
+                f"made {self._where}.transform return {type(made).__name__}, not a dict or None.",
+                "transform failed",
+            )
+        # A shape that the transform makes wins over one that the record already had.
+        made_shape = next((shape for shape in SHAPES if made.keys() >= set(shape)), None)
+        return _Transformed(fields | made, made_shape)
+
+
+class _Transformed(dict[str, Any]):
+    def __init__(self, fields: Fields, shape: tuple[str, ...] | None) -> None:
+        super().__init__(fields)
+        self.shape = shape
+
+
+def sample_keys(positions: np.ndarray) -> np.ndarray:
+    """A fixed random number per position (SplitMix64); `shuffle` keeps the examples with the lowest."""
+    keys = (positions.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    keys = (keys ^ keys >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ keys >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return keys ^ keys >> np.uint64(31)
+
+
+def _records(records: Records, where: str, left_out: Counter[str]) -> Iterator[Record]:
+    refiner = Refiner(records, where)
+    origin = find_files(records.path, records, where) if records.path else open_stream(records, where)
+    for chunk in read_chunks(origin, records, where):
+        for position, item in enumerate(items_of(chunk)):
+            index = chunk.start + position
+            try:
+                yield Record(refiner.fields(chunk.kind, item, index), chunk.place(position), index)
+            except Dropped as dropped:
+                left_out[str(dropped)] += 1
+            except BadRecord as error:
+                if records.on_error != "skip":
+                    raise UserError(f"{where}: {chunk.place(position)} {error}") from None
+                left_out[error.reason] += 1
+
+
+def read_records(records: Records, where: str) -> Iterator[Record]:
+    """The records in order, streamed. `where` is the dotted key of `records`."""
+    left_out: Counter[str] = Counter()
+    found = _records(records, where, left_out)
+    if records.shuffle and records.max_examples:
+        keys = chain.from_iterable(
+            sample_keys(np.arange(start, start + 4096)).tolist() for start in range(0, 2**62, 4096)
+        )
+        sample = heapq.nsmallest(records.max_examples, zip(keys, found, strict=False))
+        yield from sorted((record for _, record in sample), key=lambda record: record.index)
+    else:
+        yield from islice(found, records.max_examples)
+    if left_out:
+        console.notice(f"{where}: records left out: {count_list(left_out)}.")
+
+
+def count_list(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())

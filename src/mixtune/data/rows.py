@@ -1,0 +1,75 @@
+"""Packed rows, read from memory maps. Ranks import this, so it needs NumPy only."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mixtune.errors import JobFailed
+
+# A piece is an example, or one part of a text that is longer than a row.
+PIECE = np.dtype([("start", "<i8"), ("length", "<i4")])
+
+
+@dataclass
+class Packed:
+    """Rows as flat arrays, without padding."""
+
+    ids: np.ndarray
+    supervised: np.ndarray  # Whether the token is a target; never true for a piece's first token.
+    lengths: np.ndarray  # Tokens per piece.
+    pieces_per_row: np.ndarray
+
+
+def map_array(path: Path, dtype: Any) -> np.ndarray:
+    if path.stat().st_size == 0:
+        return np.empty(0, dtype)  # An empty file cannot be mapped.
+    return np.asarray(np.memmap(path, dtype, mode="r"))
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`arange(start, start + length)` for each pair, concatenated."""
+    ends = np.cumsum(lengths, dtype=np.int64)
+    positions = np.repeat(starts - (ends - lengths), lengths)
+    positions += np.arange(len(positions))
+    return positions
+
+
+class Rows:
+    """The rows that the index in the folder `index` makes of the tokens in the folder `shards`."""
+
+    def __init__(self, shards: str, index: str, dtype: str) -> None:
+        self._stored = {"shards": shards, "index": index, "dtype": dtype}
+        try:
+            self._tokens = map_array(Path(shards, "tokens.bin"), dtype)
+            self._ignored = map_array(Path(shards, "ignored.bin"), np.bool_)
+            self._pieces = map_array(Path(index, "pieces.bin"), PIECE)
+            self._bounds = map_array(Path(index, "rows.bin"), "<i8")
+        except FileNotFoundError as error:
+            raise JobFailed(
+                f"{error.filename} is missing. Either the cache was cleared, so run the command again, "
+                "or this machine cannot see cache_dir, so put it on a shared disk."
+            ) from None
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rows, tuple(self._stored.values())
+
+    def to_dict(self) -> dict[str, str]:
+        return dict(self._stored)
+
+    def gather(self, indices: np.ndarray) -> Packed:
+        indices = np.asarray(indices, np.int64)
+        if len(indices) and indices.min() < 0:
+            raise IndexError("row indices start at 0")
+        first = self._bounds[indices]
+        pieces_per_row = self._bounds[indices + 1] - first
+        pieces = self._pieces[ranges(first, pieces_per_row)]
+        lengths = pieces["length"].astype(np.int64)
+        positions = ranges(pieces["start"], lengths)
+        supervised = ~self._ignored.take(positions)
+        supervised[np.cumsum(lengths) - lengths] = False
+        return Packed(self._tokens.take(positions).astype(np.int64), supervised, lengths, pieces_per_row)
