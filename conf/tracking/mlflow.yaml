@@ -1,1 +1,1 @@
-# MLflow, with the defaults of the tracking keys.
+kind: mlflow  # mirror the run folder to MLflow

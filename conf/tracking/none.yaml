@@ -1,0 +1,1 @@
+kind: none  # keep only the run folder; the same command with tracking=mlflow logs it later

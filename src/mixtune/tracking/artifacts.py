@@ -1,0 +1,82 @@
+"""Send a run folder's files and its model to MLflow."""
+
+import itertools
+import json
+import tempfile
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from mixtune.config.tracking import Tracking
+from mixtune.redaction import redact
+from mixtune.tracking.comparison import predictions_files
+from mixtune.tracking.folder import RunFolder
+from mixtune.tracking.names import as_text, redact_values
+
+# MLflow's UI loads a table whole. The predictions file beside it has every line.
+TABLE_ROWS = 1000
+_EARLY = ("config.yaml", "plan.json")
+_FINAL = ("summary.json", "metrics.jsonl", "report.html", "report.csv", "search.json", "mixture/best.yaml")
+
+
+def predictions(folder: RunFolder) -> list[str]:
+    """The folder's finished predictions files, relative to it."""
+    return [file.name for file in predictions_files(folder).values()]
+
+
+def versions(folder: RunFolder, ended: bool) -> dict[str, str]:
+    """For each file that belongs in MLflow by now, a text that changes when the file does."""
+    names = [*_EARLY, *_FINAL, *predictions(folder)] if ended else _EARLY
+    stats = {name: (folder.path / name).stat() for name in names if (folder.path / name).is_file()}
+    return {name: f"{stat.st_size}-{stat.st_mtime_ns}" for name, stat in stats.items()}
+
+
+def send_file(client: Any, run_id: str, file: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(scratch) / file.name
+        with file.open(encoding="utf-8", newline="\n") as old, copy.open("w", encoding="utf-8") as new:
+            while lines := old.readlines(1 << 20):
+                text = "".join(lines)
+                masked = redact(text)
+                if masked != text and file.suffix == ".jsonl":
+                    masked = "".join(json.dumps(redact_values(json.loads(line))) + "\n" for line in lines)
+                new.write(masked)
+        client.log_artifact(run_id, str(copy))
+
+
+def table_name(predictions_file: str) -> str:
+    return f"tables/{Path(predictions_file).stem}.json"
+
+
+def send_table(client: Any, run_id: str, file: Path) -> None:
+    """Write the table as `log_table` does. That function appends, which would double a resent table."""
+    with file.open("rb") as lines:
+        records = [json.loads(line) for line in itertools.islice(lines, TABLE_ROWS)]
+    columns = list(dict.fromkeys(name for record in records for name in record))
+    rows = [[as_text(record.get(name, "")) for name in columns] for record in records]
+    client.log_dict(run_id, redact_values({"columns": columns, "data": rows}), table_name(file.name))
+
+
+def send_model(tracking: Tracking, run: Any, model: Path) -> str:
+    """Log the exported model, without loading it, and return its URI."""
+    import mlflow.transformers
+
+    mlflow.set_tracking_uri(tracking.uri)
+    mlflow.set_experiment(experiment_id=run.info.experiment_id)
+    # Stating the requirements spares a trial load of the model in yet another process.
+    requirements = [
+        f"{name}=={metadata.version(name).partition('+')[0]}" for name in ("torch", "transformers")
+    ]
+    with mlflow.start_run(run.info.run_id, log_system_metrics=False):
+        logged = mlflow.transformers.log_model(
+            str(model), name="model", task="text-generation", pip_requirements=requirements
+        )
+    return logged.model_uri
+
+
+def register_model(tracking: Tracking, model_uri: str) -> str:
+    import mlflow
+
+    mlflow.set_tracking_uri(tracking.uri)
+    version = mlflow.register_model(model_uri, tracking.register_model, await_registration_for=0)
+    return f"models:/{version.name}/{version.version}"

@@ -1,0 +1,236 @@
+"""Bring one MLflow run up to date with a run folder.
+
+What was already sent is read back from MLflow, so a new `Mirror` carries on from any failure.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+import json
+import shlex
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
+
+from mixtune import files
+from mixtune.config.tracking import Tracking
+from mixtune.redaction import redact
+from mixtune.tracking import artifacts, names, store
+from mixtune.tracking.folder import MetricsTail, RunFolder
+
+_LONGEST_VALUE = 6000
+_SYSTEM_SECONDS = 10
+_SOURCE_FACTS = {
+    "weight": "share",
+    "examples": "examples",
+    "tokens": "tokens",
+    "rows": "rows",
+    "epochs": "epochs",
+}
+_SUMMARY_TAGS = ("kind", "backend", "world_size", "parameters", "parameters_per_rank", "error")
+
+_metric_name = functools.cache(names.mlflow_name)
+
+
+def _value(value: Any) -> str:
+    return names.shorten(names.as_text(names.redact_values(value)), _LONGEST_VALUE)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+class Mirror:
+    def __init__(
+        self, tracking: Tracking, folder: RunFolder, parent: RunFolder | None, name: str | None
+    ) -> None:
+        assert tracking.uri
+        self._tracking, self._folder = tracking, folder
+        self._client = store.connect(tracking.uri)
+        parent_run = parent and store.find_or_create_run(tracking.uri, tracking.experiment, parent)
+        self._run = store.find_or_create_run(tracking.uri, tracking.experiment, folder)
+        self.run_id: str = self._run.info.run_id
+        self._status = self._run.info.status
+        self._params, self._tags = dict(self._run.data.params), dict(self._run.data.tags)
+        self._latest = {
+            metric.key: (metric.step, metric.value) for metric in self._run.data.to_proto().metrics
+        }
+        self._tail = MetricsTail(folder.metrics_file)
+        self._step = 0
+        self._rows: collections.Counter[str] = collections.Counter()
+        self._sources: dict[str, dict[str, Any]] = {}
+        self._stages: list[dict[str, Any]] = []
+        self._read: dict[str, str] = {}
+        self._monitors: list[Any] = []
+        self._next_sample = 0.0
+        self._set_tags(
+            {"mlflow.parentRunId": parent_run and parent_run.info.run_id, "mixtune.folder": str(folder.path)}
+            | {"mlflow.runName": name and names.shorten(name)}
+            | tracking.tags
+        )
+
+    def sync(self, status: str) -> None:
+        """Send what is new, then set the run's status."""
+        ended = status != "RUNNING"
+        if not ended and self._status != status:
+            self._client.update_run(self.run_id, status)
+            self._status = status
+        versions = artifacts.versions(self._folder, ended)
+        if any(self._read.get(name) != versions.get(name) for name in ("config.yaml", "plan.json")):
+            self._send_setup()
+            self._read = versions
+        summary = self._folder.summary()
+        self._set_tags({f"mixtune.{name}": summary.get(name) for name in _SUMMARY_TAGS})
+        self._set_tags({"mixtune.command": shlex.join(summary.get("command", [])) or None})
+        self._send_metrics(self._step_metrics())
+        self._send_scores(summary["metrics"])
+        if not ended and self._tracking.system_metrics and "kind" not in summary:
+            self._send_metrics(self._system_metrics())
+        self._send_files(versions)
+        if ended and self._status != status:
+            if status == "FINISHED" and "mixtune.error" in self._tags:
+                self._client.delete_tag(self.run_id, "mixtune.error")
+            self._client.set_terminated(self.run_id, status)
+            self._status = status
+        if status == "FINISHED" and self._folder.model.is_dir():
+            self._send_model()
+
+    def _set_tags(self, tags: dict[str, Any]) -> None:
+        wanted = {names.mlflow_name(name): _value(value) for name, value in tags.items() if value is not None}
+        new = {name: value for name, value in wanted.items() if self._tags.get(name) != value}
+        if new:
+            self._client.log_batch(self.run_id, tags=[RunTag(*tag) for tag in new.items()])
+            self._tags |= new
+
+    def _send_setup(self) -> None:
+        folder = self._folder
+        setup = yaml.safe_load(folder.config_file.read_bytes()) if folder.config_file.exists() else {}
+        if folder.plan_file.exists():
+            plan = files.read_json(folder.plan_file)
+            self._sources, self._stages = plan["sources"], plan["stages"]
+            setup["plan"] = {
+                name: {shown: source[fact] for fact, shown in _SOURCE_FACTS.items()}
+                for name, source in self._sources.items()
+            }
+            self._client.log_inputs(self.run_id, [_dataset(*source) for source in self._sources.items()])
+        params = {
+            names.shorten(key): _value(value) for key, value in names.flatten(setup, names.key_part).items()
+        }
+        new = {key: value for key, value in params.items() if key not in self._params}
+        self._client.log_batch(self.run_id, params=[Param(*param) for param in new.items()])
+        self._params |= new
+        # MLflow refuses a new value for a parameter, so a continued run's set-up goes in tags.
+        self._set_tags(
+            {
+                f"now.{key}": value
+                for key, value in params.items()
+                if value != self._params[key] or f"now.{key}" in self._tags
+            }
+        )
+
+    def _step_metrics(self) -> Iterator[tuple[str, float, int]]:
+        for record in self._tail.read():
+            self._step = record.pop("step")
+            values = {name: value for name, value in record.items() if _is_number(value)}
+            self._rows.update(record.get("rows", {}))
+            if total := self._rows.total():
+                for name in self._sources:
+                    values[f"share/{name}/realised"] = self._rows[name] / total
+                    values[f"share/{name}/planned"] = _planned_share(self._stages, name, self._step)
+            for name, value in values.items():
+                if self._step > self._latest.get(_metric_name(name), (-1, 0))[0]:
+                    yield name, value, self._step
+
+    def _send_scores(self, metrics: dict[str, Any]) -> None:
+        """The summary's metrics that metrics.jsonl does not hold, such as inference's."""
+        self._send_metrics(
+            (name, value, self._step)
+            for name, value in metrics.items()
+            if _is_number(value) and name != "step" and self._is_new_score(_metric_name(name), value)
+        )
+
+    def _is_new_score(self, name: str, value: float) -> bool:
+        # A step that a continued run repeated has another speed, but it must stay one point of its curve.
+        if name.partition("/")[0] in ("loss", "eval") or "/" not in name:
+            return name not in self._latest
+        return repr(self._latest.get(name, (0, None))[1]) != repr(float(value))
+
+    def _system_metrics(self) -> Iterator[tuple[str, float, int]]:
+        if time.monotonic() < self._next_sample:
+            return
+        self._next_sample = time.monotonic() + _SYSTEM_SECONDS
+        self._monitors = self._monitors or _monitors()
+        step = 1 + max(
+            (step for name, (step, _) in self._latest.items() if name.startswith("system/")), default=-1
+        )
+        for monitor in self._monitors:
+            monitor.collect_metrics()
+            yield from (
+                (f"system/{name}", value, step) for name, value in monitor.aggregate_metrics().items()
+            )
+            monitor.clear_metrics()
+
+    def _send_metrics(self, points: Iterator[tuple[str, float, int]]) -> None:
+        now = int(time.time() * 1000)
+        metrics = [Metric(_metric_name(name), float(value), now, step) for name, value, step in points]
+        if metrics:
+            self._client.log_batch(self.run_id, metrics)
+            self._latest |= {metric.key: (metric.step, metric.value) for metric in metrics}
+
+    def _send_files(self, versions: dict[str, str]) -> None:
+        sent = json.loads(self._tags.get("mixtune.files", "{}"))
+        predictions = artifacts.predictions(self._folder)
+        changed = [name for name, version in versions.items() if sent.get(name) != version]
+        for name in changed:
+            artifacts.send_file(self._client, self.run_id, self._folder.path / name)
+            if name in predictions:
+                artifacts.send_table(self._client, self.run_id, self._folder.path / name)
+        if set(changed) & set(predictions):
+            tables = [{"path": artifacts.table_name(name), "type": "table"} for name in predictions]
+            self._set_tags({"mlflow.loggedArtifacts": tables})
+        if changed:
+            self._set_tags({"mixtune.files": sent | versions})
+
+    def _send_model(self) -> None:
+        tracking = self._tracking
+        if (tracking.log_model or tracking.register_model) and "mixtune.model" not in self._tags:
+            self._set_tags({"mixtune.model": artifacts.send_model(tracking, self._run, self._folder.model)})
+        registered = self._tags.get("mixtune.registered_model", "")
+        if tracking.register_model and not registered.startswith(f"models:/{tracking.register_model}/"):
+            uri = artifacts.register_model(tracking, self._tags["mixtune.model"])
+            self._set_tags({"mixtune.registered_model": uri})
+
+
+def _planned_share(stages: list[dict[str, Any]], source: str, step: int) -> float:
+    """The share of all rows through `step` that the plan gives to `source`."""
+    ends = [0, *(min(stage["last_step"], step) for stage in stages)]
+    lengths = (end - start for start, end in itertools.pairwise(ends))
+    return sum(length * stage["shares"][source] for length, stage in zip(lengths, stages, strict=True)) / step
+
+
+def _dataset(name: str, source: dict[str, Any]) -> DatasetInput:
+    location = redact(str(source.get("location", "")))
+    dataset = Dataset(
+        name=names.shorten(name),
+        digest=names.digest(str(source.get("fingerprint", location))),
+        source_type="local" if location.startswith("/") else "external",
+        source=json.dumps({"uri": location}),
+        profile=json.dumps({"num_rows": source["examples"], "tokens": source["tokens"]}),
+    )
+    return DatasetInput(
+        dataset, [InputTag("mlflow.data.context", "training" if source["weight"] else "eval")]
+    )
+
+
+def _monitors() -> list[Any]:
+    """MLflow's own collectors. Its monitor thread is not used, as it ends at the first failed request."""
+    from mlflow.system_metrics.metrics import cpu_monitor, disk_monitor, gpu_monitor, network_monitor
+
+    monitors = [cpu_monitor.CPUMonitor(), disk_monitor.DiskMonitor(), network_monitor.NetworkMonitor()]
+    with contextlib.suppress(ImportError, RuntimeError):  # No nvidia-ml-py, or no GPU.
+        monitors.append(gpu_monitor.GPUMonitor())
+    return monitors

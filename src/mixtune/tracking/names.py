@@ -1,0 +1,60 @@
+"""Flat names for a config's keys, and names that MLflow accepts."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from mixtune.redaction import redact
+
+_LONGEST_PART = 100
+_LONGEST_NAME = 250
+
+
+def digest(text: str, length: int = 8) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:length]
+
+
+def flatten(values: dict[Any, Any], rename: Callable[[str], str] = str) -> dict[str, Any]:
+    """Nested mappings as one, under dotted keys. Lists stay whole."""
+    flat = {}
+    for name, value in values.items():
+        if isinstance(value, dict):
+            flat |= {f"{rename(str(name))}.{inner}": item for inner, item in flatten(value, rename).items()}
+        else:
+            flat[rename(str(name))] = value
+    return flat
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def redact_values(value: Any) -> Any:
+    """`redact` for JSON. Masking the serialised text instead could break its quotes."""
+    if isinstance(value, dict):
+        return {redact_values(name): redact_values(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [redact_values(item) for item in value]
+    return redact(value) if isinstance(value, str) else value
+
+
+def _replaced(text: str, refused: str) -> str:
+    # The digest keeps `c++` and `c##` apart, and is the same in every run.
+    cleaned = re.sub(refused, "_", text)[:_LONGEST_PART]
+    return text if cleaned == text and text.strip(".") else f"{cleaned}-{digest(text)}"
+
+
+def key_part(name: str) -> str:
+    """One part of a dotted parameter name."""
+    return _replaced(name, r"[^\w -]")
+
+
+def mlflow_name(name: str) -> str:
+    """A metric's or a tag's name."""
+    return shorten("/".join(_replaced(part, r"[^\w. -]|^\.(?=\.)") for part in name.split("/")))
+
+
+def shorten(text: str, limit: int = _LONGEST_NAME) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 12]}...-{digest(text)}"

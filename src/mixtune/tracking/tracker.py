@@ -1,0 +1,141 @@
+"""Mirror a run folder to MLflow from the background. A failure here is a notice, never the job's."""
+
+import dataclasses
+import json
+import os
+import select
+import subprocess
+import sys
+import threading
+import time
+from types import TracebackType
+from typing import Any, Self
+
+from mixtune import console
+from mixtune.config.schema import Config
+from mixtune.tracking.folder import RunFolder
+from mixtune.tracking.worker import recorded_status
+
+_POLL_SECONDS = 2
+# A request that takes longer has hung. Sending a model has no such limit.
+_REQUEST_SECONDS = 600
+
+
+def tracking_uri(config: Config) -> str:
+    uri = config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///outputs/mlflow.db"
+    if uri.startswith("sqlite:///"):
+        return "sqlite:///" + os.path.abspath(os.path.expanduser(uri.removeprefix("sqlite:///")))
+    return uri
+
+
+class _Worker:
+    """The process of `worker.py`. All jobs of a command share it, so MLflow is imported once."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def ask(self, request: dict[str, Any], timeout: float | None) -> dict[str, Any]:
+        with self._lock:
+            # It is kept only after a whole exchange, so that no reply is taken for the next request's.
+            process, self._process = self._process, None
+            try:
+                if process is None or process.poll() is not None:
+                    process = self._start()
+                assert process.stdin and process.stdout
+                process.stdin.write(json.dumps(request).encode() + b"\n")
+                process.stdin.flush()
+                answered, _, _ = select.select([process.stdout], [], [], timeout)
+                line = process.stdout.readline() if answered else b""
+            except OSError as error:
+                return {"error": f"the tracking process failed: {error}"}
+            if not line:
+                process.kill()
+                return {"error": "the tracking process died" if answered else f"no answer in {timeout} s"}
+            self._process = process
+            return json.loads(line)
+
+    @staticmethod
+    def _start() -> subprocess.Popen[bytes]:
+        # Its own session keeps Ctrl-C from it, as it has that to record. It ends when its input does.
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "mixtune.tracking.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+
+_worker = _Worker()
+
+
+class Tracker:
+    """While it is entered, `folder` is followed by one MLflow run, a child of `parent`'s if that is given."""
+
+    def __init__(
+        self, config: Config, folder: RunFolder, parent: RunFolder | None = None, run_name: str | None = None
+    ) -> None:
+        self._tracking = dataclasses.replace(config.tracking, uri=tracking_uri(config))
+        self._folder, self._parent, self._name = folder, parent, run_name
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._follow, name="tracker", daemon=True)
+
+    def __enter__(self) -> Self:
+        if self._tracking.kind != "none":
+            self._thread.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._tracking.kind == "none":
+            return
+        self._stop.set()
+        self._thread.join()
+        interrupted = isinstance(error, KeyboardInterrupt)
+        # A sweep tries again for its jobs when it ends, so they do not wait.
+        patience = 0 if interrupted or self._parent else self._tracking.patience
+        self._end("KILLED" if interrupted else "FAILED" if error else "FINISHED", patience)
+
+    def catch_up(self, patience: float) -> bool:
+        """Log a folder in which nothing runs any more. False if MLflow could not be reached."""
+        return self._tracking.kind == "none" or self._end(recorded_status(self._folder), patience)
+
+    def _sync(self, status: str) -> dict[str, Any]:
+        request = {
+            "tracking": dataclasses.asdict(self._tracking),
+            "folder": str(self._folder.path),
+            "parent": self._parent and str(self._parent.path),
+            "name": self._name,
+            "status": status,
+        }
+        with_model = status == "FINISHED" and (self._tracking.log_model or self._tracking.register_model)
+        return _worker.ask(request, None if with_model else _REQUEST_SECONDS)
+
+    def _follow(self) -> None:
+        failing = False
+        while True:
+            error = self._sync("RUNNING").get("error")
+            if error and not failing and not self._stop.is_set():
+                console.notice(f"cannot log to MLflow ({error}). The job goes on, and will try again.")
+            elif failing and not error:
+                console.notice("MLflow has caught up.")
+            failing = bool(error)
+            if self._stop.wait(_POLL_SECONDS):
+                return
+
+    def _end(self, status: str, patience: float) -> bool:
+        deadline = time.monotonic() + patience
+        reply = self._sync(status)
+        while "error" in reply and not reply.get("permanent") and time.monotonic() < deadline:
+            time.sleep(1)
+            reply = self._sync(status)
+        if reply.get("run_id") and reply["run_id"] != self._folder.summary().get("mlflow_run_id"):
+            self._folder.update_summary(mlflow_run_id=reply["run_id"])
+        if "error" in reply:
+            console.notice(
+                f"MLflow at {self._tracking.uri} lacks part of this run ({reply['error']}). "
+                f"{self._folder.path} has all of it, and the same command on that folder sends the rest."
+            )
+        return "error" not in reply
