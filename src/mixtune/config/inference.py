@@ -1,9 +1,36 @@
 """Keys of batch inference."""
 
+import re
 from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
 
 from mixtune.config.keys import Section, key
 from mixtune.config.sources import InferenceData
+from mixtune.config.training import absolute_if_local
+from mixtune.errors import UserError
+
+# Also a file name and part of a metric's name.
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}")
+# metrics.jsonl is training's, and so are the metrics under the others.
+_TAKEN = ("metrics", "eval", "loss", "rows", "system")
+
+_LOCAL, _SERVER, _SAGEMAKER = ("local",), ("server",), ("sagemaker",)
+_REMOTE = _SERVER + _SAGEMAKER
+
+
+@dataclass
+class Scoring(Section):
+    classes: list[str] | None = key(None, "The possible answers; else `choices`, else the labels found.")
+    pattern: str | None = key(None, "A regular expression whose last match (its group 1) is the answer.")
+    _target_: str | None = key(None, "Your function of (output, label), giving a number or a dict of them.")
+    args: dict[str, Any] = key({}, "Keyword arguments of `_target_`.")
+
+    def check(self, where: str) -> None:
+        try:
+            re.compile(self.pattern or "")
+        except re.error as error:
+            raise UserError(f"{where}.pattern is not a regular expression: {error}.") from None
 
 
 @dataclass
@@ -12,15 +39,151 @@ class Inference(Section):
         "local", "Set by the `inference` group.", choices=("local", "server", "sagemaker", "none")
     )
     name: str = key("predictions", "Names the output file and the metrics, so a run can score several sets.")
-    model: str | None = key(None, "The model to score; else this run's model/, else `model.name`.")
+    # Free because a rerun compares the model's content instead.
+    model: str | None = key(
+        None, "A model, adapter or run to score; else this run's model/, else `model.name`.", free=True
+    )
     data: InferenceData = key(InferenceData(), "The records to score.")
+    scoring: Scoring = key(Scoring(), "How outputs are compared with labels.", free=True)
     baseline: bool = key(False, "Under `task=run`, also score the model before training.", free=True)
+
     max_new_tokens: int = key(64, "The longest output.", minimum=1)
+    temperature: float = key(0.0, "0 is greedy; above it, tokens are sampled from `seed`.", minimum=0)
+    top_p: float = key(1.0, "Sample from the likeliest tokens that make up this share.", above=0, maximum=1)
+    stop: list[str] = key([], "The output ends before the first of these strings.")
     choices: list[str] | None = key(None, "Pick the likeliest of these answers instead of generating.")
-    precision: str = key("auto", "Precision of the weights.", choices=("auto", "fp32", "bf16", "fp16"))
+    precision: str = key(
+        "auto",
+        "Of the weights; auto is fp32 on a CPU, and bf16 or else fp16 on a GPU.",
+        choices=("auto", "fp32", "bf16", "fp16"),
+        used_by=_LOCAL + _SAGEMAKER,
+    )
+    max_length: int | None = key(None, "Tokens of prompt and output together; else the model's.", minimum=2)
     on_too_long: str = key(
-        "error", "What happens to a prompt that does not fit.", choices=("error", "truncate")
+        "error", "A prompt that does not fit is an error, or loses its middle.", choices=("error", "truncate")
     )
     max_errors: int = key(0, "Records that may end in an error before the job fails.", minimum=0, free=True)
-    url: str | None = key(None, "Base URL of an OpenAI-compatible server.", used_by=("server",))
-    s3_uri: str | None = key(None, "S3 prefix for the model, inputs and outputs.", used_by=("sagemaker",))
+    retry_errors: bool = key(False, "Run the records that ended in an error again.", free=True)
+
+    processes: int | None = key(None, "Workers; else one per GPU.", minimum=1, used_by=_LOCAL, free=True)
+    batch_tokens: int | None = key(
+        None, "Tokens that one worker holds at once; else what fits.", minimum=1, used_by=_LOCAL, free=True
+    )
+
+    concurrency: int | None = key(
+        None, "Requests in flight, per instance; else what suits it.", minimum=1, used_by=_REMOTE, free=True
+    )
+    timeout: int = key(600, "Seconds that one request may take.", minimum=1, used_by=_REMOTE, free=True)
+    retries: int | None = key(
+        None,
+        "Further tries: else 6 per server request, 2 SageMaker jobs.",
+        minimum=0,
+        used_by=_REMOTE,
+        free=True,
+    )
+
+    url: str | None = key(None, "Base URL of an OpenAI-compatible server.", used_by=_SERVER)
+    served_model: str | None = key(None, "The model's name there; else its only one.", used_by=_SERVER)
+    send: str | None = key(
+        None,
+        "The form of a prompt; else messages, or text for `data.raw`.",
+        choices=("messages", "text", "tokens"),
+        used_by=_SERVER,
+    )
+
+    s3_uri: str | None = key(None, "S3 prefix for the model and the data.", used_by=_SAGEMAKER, free=True)
+    role: str | None = key(None, "ARN of the job's execution role.", used_by=_SAGEMAKER, free=True)
+    region: str | None = key(None, "The AWS region; else your profile's.", used_by=_SAGEMAKER, free=True)
+    instance_type: str = key("ml.g5.xlarge", "The machines of the job.", used_by=_SAGEMAKER, free=True)
+    instance_count: int = key(1, "How many of them.", minimum=1, maximum=100, used_by=_SAGEMAKER, free=True)
+    container: str = key(
+        "handler",
+        "mixtune's handler in the Hugging Face PyTorch image, or a stock server.",
+        choices=("handler", "vllm", "lmi", "tgi"),
+        used_by=_SAGEMAKER,
+    )
+    image: str | None = key(None, "The image's URI; else AWS's own.", used_by=_SAGEMAKER, free=True)
+    ami_version: str | None = key(
+        None, "`TransformAmiVersion`; else the newest driver on a GPU.", used_by=_SAGEMAKER, free=True
+    )
+    environment: dict[str, str] = key(
+        {}, "Further variables of the container.", used_by=_SAGEMAKER, free=True
+    )
+    records_per_request: int = key(64, "With `container=handler`.", minimum=1, used_by=_SAGEMAKER, free=True)
+    poll_seconds: float = key(15.0, "Between looks at the job.", above=0, used_by=_SAGEMAKER, free=True)
+    keep_files: bool = key(False, "Leave inputs and outputs on S3.", used_by=_SAGEMAKER, free=True)
+    dry_run: bool = key(False, "Print the requests and send nothing.", used_by=_SAGEMAKER, free=True)
+    endpoint_url: str | None = key(
+        None, "Send AWS calls here instead, such as to the stand-in.", used_by=_SAGEMAKER, free=True
+    )
+
+    def __post_init__(self) -> None:
+        if self.model:
+            self.model = absolute_if_local(self.model)
+
+    def check(self, where: str) -> None:
+        if not _PLAIN_NAME.fullmatch(self.name) or ".." in self.name:
+            raise UserError(
+                f"{where}.name names a file and metrics, so it cannot be {self.name!r}. "
+                "Use up to 80 letters, digits, '_', '-' and single dots."
+            )
+        if self.name.lower() in _TAKEN:
+            raise UserError(f"{where}.name cannot be '{self.name}', which training uses. Choose another.")
+        if "" in self.stop:
+            raise UserError(f"{where}.stop has an empty string, which would end every output. Remove it.")
+        choices = self.choices
+        if choices is not None and (len(choices) < 2 or len(set(choices)) < len(choices) or "" in choices):
+            raise UserError(f"{where}.choices needs two or more different answers, not {choices}.")
+        if self.max_length and not choices and self.max_length <= self.max_new_tokens:
+            raise UserError(f"{where}.max_length leaves no room for a prompt: lower {where}.max_new_tokens.")
+        for name in ("url", "endpoint_url"):
+            if getattr(self, name) is not None and not _is_http(getattr(self, name)):
+                raise UserError(
+                    f"{where}.{name} must look like http://host:8000, not {getattr(self, name)!r}."
+                )
+        if self.kind == "server":
+            self._check_server(where)
+        if self.kind == "sagemaker":
+            self._check_sagemaker(where)
+
+    def _check_server(self, where: str) -> None:
+        if self.url is None:
+            raise UserError(f"inference=server needs {where}.url, such as http://localhost:8000/v1.")
+        if self.choices:
+            raise UserError(_no_choices(where, "inference=server", "inference=local or inference=sagemaker"))
+        if self.data.raw and self.send == "messages":
+            raise UserError(f"{where}.data.raw prompts are not messages. Set {where}.send=text or tokens.")
+        if self.sent_as == "messages" and (self.max_length or self.on_too_long == "truncate"):
+            raise UserError(
+                f"{where}.max_length and {where}.on_too_long=truncate count tokens, and messages are "
+                f"tokenized by the server. Set {where}.send=text or tokens."
+            )
+
+    def _check_sagemaker(self, where: str) -> None:
+        if not re.fullmatch(r"s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/.{0,700})?", self.s3_uri or ""):
+            raise UserError(f"inference=sagemaker needs {where}.s3_uri, in the form s3://bucket/prefix.")
+        if not re.fullmatch(r"arn:aws[a-z-]*:iam::\d{12}:role/[\w+=,.@/-]+", self.role or ""):
+            raise UserError(
+                f"inference=sagemaker needs {where}.role, in the form arn:aws:iam::123456789012:role/NAME."
+            )
+        if self.choices and self.container != "handler":
+            raise UserError(_no_choices(where, f"container={self.container}", f"{where}.container=handler"))
+
+    @property
+    def sent_as(self) -> str:
+        return self.send or ("text" if self.data.raw else "messages")
+
+
+def _is_http(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+def _no_choices(where: str, target: str, instead: str) -> str:
+    return (
+        f"{where}.choices needs the likelihood of each answer, which {target} cannot give. "
+        f"Use {instead}, or generate and list the answers in {where}.scoring.classes."
+    )

@@ -1,1 +1,1 @@
-"""The job, scoring and the targets."""
+"""Batch inference: a ledger of ids, and targets that turn its prompts into outputs."""

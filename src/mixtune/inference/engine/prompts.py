@@ -1,0 +1,31 @@
+"""What goes into the engine and what comes out. No heavy imports."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+# Of the requests that the handler reads.
+FORMAT_VERSION = 1
+
+# One of {"tokens", "finish"}, {"log_likelihoods"} and {"error"}.
+Reply = dict[str, Any]
+
+
+@dataclass
+class Prompt:
+    id: int
+    tokens: list[int]
+    choices: list[list[int]] = field(default_factory=list)  # Replies to score instead of generating one.
+
+    def room(self, max_new_tokens: int) -> int:
+        """The positions that its reply may take."""
+        return max(map(len, self.choices), default=max_new_tokens)
+
+
+@dataclass
+class Settings:
+    max_new_tokens: int = 64
+    stop_ids: list[int] = field(default_factory=list)
+    stop: list[str] = field(default_factory=list)
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0

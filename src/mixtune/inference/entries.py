@@ -1,0 +1,45 @@
+"""`inference.data` as ids, prompts and labels, through the readers and templates that training uses."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from mixtune.config.sources import InferenceData
+from mixtune.data.fields import as_text
+from mixtune.data.records import Record, read_records
+from mixtune.data.shapes import Shaper
+from mixtune.errors import UserError
+from mixtune.inference.ledger import Entry
+
+_WHERE = "inference.data"
+
+
+def read_entries(data: InferenceData) -> Iterator[Entry]:
+    shaper = Shaper(data, _WHERE)
+    for record in read_records(data, _WHERE):
+        id_, label = _id(record, data), None
+        try:
+            label = _label(record.get(data.label, f"{_WHERE}.label")) if data.label else None
+            prompt, _ = shaper.prompt(record)
+        except UserError as error:
+            yield Entry(id_, record.place, None, label, str(error))
+        else:
+            yield Entry(id_, record.place, prompt, label)
+
+
+def _id(record: Record, data: InferenceData) -> str | int:
+    if data.id is None:
+        return record.index
+    value = record.get(data.id, f"{_WHERE}.id")
+    if not as_text(value):
+        raise UserError(f"{record.place} has no id in '{data.id}'. Fill it in, or unset {_WHERE}.id.")
+    return value if type(value) is int else as_text(value)
+
+
+def _label(value: Any) -> Any:
+    """As JSON can hold it. An empty one is no label."""
+    if not as_text(value).strip():
+        return None
+    return (
+        value if type(value) in (str, int) else json.loads(json.dumps(value, default=str), parse_constant=str)
+    )

@@ -1,0 +1,122 @@
+"""Find the model to score, and tell whether it is the one scored before. Loads no weights."""
+
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from mixtune import files
+from mixtune.errors import UserError
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+# Documents, and a trainer's state.
+_NOT_NEEDED = ("*.md", "*.png", "*.jpg", "*.pdf", "*.pt", "*.pth", "*.h5", "*.msgpack", "*.ot", "*.gguf")
+_NOT_NEEDED += ("*.onnx", "*.tflite", "*.gz", "*.zip", "*.jsonl", "training_args.bin", ".*")
+
+
+@dataclasses.dataclass
+class Found:
+    name: str  # A folder or a hub id.
+    identity: str  # Changes when the weights, the tokenizer or the template do.
+    weights: str  # `name`, or the adapter's base.
+    commit: str | None  # Of `weights`, on the hub.
+    adapter: str | None
+    has_tokenizer: bool
+    context: int | None  # The most tokens that it takes.
+    end_ids: list[int]  # Where its own `generate` stops.
+
+
+def find(name: str, revision: str | None, key: str) -> Found:
+    """`name` is a hub id, or the folder of a model, an adapter or a run. `key` is where the user gave it."""
+    if Path(name, "summary.json").exists() and not Path(name, "config.json").exists():
+        if not Path(name, "model").is_dir():
+            raise UserError(f"{key}: the run in {name} has exported no model/. Finish its training first.")
+        name = str(Path(name, "model"))
+    folder, commit = _locate(name, revision, key)
+    identity = commit or _digest(folder)
+    if (folder / "adapter_config.json").exists():
+        adapter = files.read_json(folder / "adapter_config.json")
+        if not adapter.get("base_model_name_or_path"):
+            raise UserError(f"{key}: the adapter in {name} names no base_model_name_or_path. Add it.")
+        base = find(adapter["base_model_name_or_path"], adapter.get("revision"), f"the base model of {name}")
+        if commit:
+            download(name, commit)
+        return dataclasses.replace(
+            base,
+            name=name,
+            identity=f"{identity}+{base.identity}",
+            adapter=str(folder),
+            has_tokenizer=(folder / "tokenizer_config.json").exists(),
+        )
+    config = files.read_json(folder / "config.json")
+    generation = folder / "generation_config.json"
+    ends = (files.read_json(generation) if generation.exists() else config).get("eos_token_id")
+    ends = [ends] if isinstance(ends, int) else ends or []
+    return Found(name, identity, name, commit, None, True, _context(config), ends)
+
+
+def _locate(name: str, revision: str | None, key: str) -> tuple[Path, str | None]:
+    """A folder with the model's config, and for a hub model its commit."""
+    configs = ("config.json", "adapter_config.json")
+    if os.path.isdir(name):
+        if not any(Path(name, config).exists() for config in configs):
+            raise UserError(f"{key}: {name} has no config.json. Give the folder of a model, adapter or run.")
+        return Path(name), None
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise UserError(f"{key}: there is no folder {name}. Give a folder or a hub id.")
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    problems = []
+    for config in configs:
+        try:
+            snapshot = Path(hf_hub_download(name, config, revision=revision)).parent
+            with contextlib.suppress(EntryNotFoundError):
+                hf_hub_download(name, "generation_config.json", revision=snapshot.name)
+            return snapshot, snapshot.name
+        except Exception as error:  # The hub's errors share no base: HTTP, transport, validation, cache.
+            problems.append(str(error).strip().partition("\n")[0])
+    raise UserError(f"{key}: '{name}' is no folder, and could not be read from the hub ({problems[0]}).")
+
+
+def _context(config: dict[str, Any]) -> int | None:
+    config = config.get("text_config") or config
+    return next((config[name] for name in _CONTEXT_KEYS if isinstance(config.get(name), int)), None)
+
+
+def model_files(folder: Path) -> list[Path]:
+    """What it takes to load the model in `folder`."""
+    found = sorted(path for path in folder.iterdir() if path.is_file())
+    skipped = _skipped([path.name for path in found])
+    return [path for path in found if not any(map(path.match, skipped))]
+
+
+def _skipped(names: list[str]) -> tuple[str, ...]:
+    return (*_NOT_NEEDED, "*.bin") if any(name.endswith(".safetensors") for name in names) else _NOT_NEEDED
+
+
+def _digest(folder: Path) -> str:
+    # By content, so that a folder that was copied or moved is still the same model.
+    digest = xxhash.xxh3_128()
+    for path in model_files(folder):
+        digest.update(f"{path.name}\0{path.stat().st_size}\0".encode())
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                digest.update(block)
+    return digest.hexdigest()
+
+
+def download(name: str, commit: str | None) -> Path:
+    """A folder that holds all of the model's files."""
+    if commit is None:
+        return Path(name)
+    from huggingface_hub import snapshot_download
+
+    def fetch(*skipped: str) -> Path:
+        return Path(snapshot_download(name, revision=commit, ignore_patterns=["*/*", *_NOT_NEEDED, *skipped]))
+
+    folder = fetch("*.bin")
+    return folder if any(folder.glob("*.safetensors")) else fetch()

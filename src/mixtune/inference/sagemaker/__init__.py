@@ -1,0 +1,1 @@
+"""The target that runs on SageMaker Batch Transform, and a stand-in for that service."""

@@ -1,0 +1,202 @@
+"""The requests that we send to SageMaker, and AWS's limits on them, which botocore does not check."""
+
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import boto3
+import botocore.config
+import botocore.session
+
+from mixtune.config.schema import Config
+from mixtune.errors import UserError, suggest
+
+_ACCOUNT = "763104351884"
+_REGIONS_OF_ACCOUNT = (
+    *("us-east-1", "us-east-2", "us-west-1", "us-west-2", "ca-central-1", "sa-east-1"),
+    *("eu-west-1", "eu-west-2", "eu-west-3", "eu-central-1", "eu-north-1"),
+    *("ap-northeast-1", "ap-northeast-2", "ap-south-1", "ap-southeast-1", "ap-southeast-2"),
+)
+# By container, and by whether the instance has a GPU.
+_IMAGES = {
+    ("handler", True): "huggingface-pytorch-inference:2.6.0-transformers5.5.3-gpu-py312-cu124-ubuntu22.04",
+    ("handler", False): "huggingface-pytorch-inference:2.6.0-transformers5.5.3-cpu-py312-ubuntu22.04",
+    ("vllm", True): "vllm:0.19.1-gpu-py312-cu129-ubuntu22.04-sagemaker",
+    ("lmi", True): "djl-inference:0.40.0-lmi31.0.0-cu130",
+}
+_NEWEST_DRIVER = "al2-ami-sagemaker-batch-gpu-580"
+_MODEL_DIR = "/opt/ml/model"
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+# MaxPayloadInMB times MaxConcurrentTransforms.
+_MEGABYTES_IN_FLIGHT = 100
+_STOCK_CONCURRENCY = 64
+_KEY_OF_FIELD = {
+    "InstanceType": "instance_type",
+    "TransformAmiVersion": "ami_version",
+    "InvocationsTimeoutInSeconds": "timeout",
+    "Environment": "environment",
+    "Image": "image",
+    "ExecutionRoleArn": "role",
+    "ModelDataUrl": "s3_uri",
+    "S3Uri": "s3_uri",
+    "S3OutputPath": "s3_uri",
+}
+
+
+def client(service: str, region: str, endpoint_url: str | None) -> Any:
+    # The standard mode backs off on throttling and on server errors.
+    retries = botocore.config.Config(retries={"mode": "standard", "max_attempts": 8})
+    return boto3.Session(region_name=region).client(service, endpoint_url=endpoint_url, config=retries)
+
+
+def region(config: Config) -> str:
+    found = config.inference.region or boto3.Session().region_name
+    if not found:
+        raise UserError("inference=sagemaker needs a region. Set inference.region, or AWS_DEFAULT_REGION.")
+    return found
+
+
+def _gpus(instance_type: str) -> int:
+    family, _, size = instance_type.removeprefix("ml.").partition(".")
+    if not family.startswith(("g", "p")):
+        return 0
+    return {"12xlarge": 4, "24xlarge": 4, "48xlarge": 8}.get(size, 1)
+
+
+def concurrency(config: Config) -> int:
+    """SageMaker's own default is 1, which leaves a batching server idle."""
+    inference = config.inference
+    usual = max(1, _gpus(inference.instance_type)) if inference.container == "handler" else _STOCK_CONCURRENCY
+    return inference.concurrency or usual
+
+
+def largest_payload(config: Config) -> int:
+    """In megabytes."""
+    return _MEGABYTES_IN_FLIGHT // concurrency(config)
+
+
+def _image(config: Config) -> str:
+    inference, where = config.inference, region(config)
+    if inference.image:
+        return inference.image
+    tag = _IMAGES.get((inference.container, _gpus(inference.instance_type) > 0))
+    if tag is None or where not in _REGIONS_OF_ACCOUNT:
+        raise UserError(
+            f"mixtune knows no image for container={inference.container} on {inference.instance_type} in "
+            f"{where}. Set inference.image to one from AWS's list of Deep Learning Containers."
+        )
+    return f"{_ACCOUNT}.dkr.ecr.{where}.amazonaws.com/{tag}"
+
+
+def _environment(config: Config) -> dict[str, str]:
+    inference = config.inference
+    precision = None if inference.precision == "auto" else inference.precision
+    remote = config.model.trust_remote_code
+    settings: dict[str, Any]
+    if inference.container == "handler":
+        settings = {
+            "SAGEMAKER_PROGRAM": "inference.py",
+            "SAGEMAKER_SUBMIT_DIRECTORY": f"{_MODEL_DIR}/code",
+            "SAGEMAKER_MODEL_SERVER_TIMEOUT": inference.timeout,  # Else it gives up after 60 s.
+            "MIXTUNE_PRECISION": inference.precision,
+            "MIXTUNE_TRUST_REMOTE_CODE": remote and 1,
+            # With no GPU the server would load one model per core.
+            "SAGEMAKER_MODEL_SERVER_WORKERS": not _gpus(inference.instance_type) and concurrency(config),
+        }
+    elif inference.container == "vllm":
+        settings = {
+            "SM_VLLM_MODEL": _MODEL_DIR,
+            "SM_VLLM_GENERATION_CONFIG": "vllm",  # Not the model's own sampling defaults.
+            "SM_VLLM_DTYPE": precision and _DTYPES[precision],
+            "SM_VLLM_MAX_MODEL_LEN": inference.max_length,
+            "SM_VLLM_TRUST_REMOTE_CODE": remote and "true",
+        }
+    elif inference.container == "lmi":
+        settings = {
+            "HF_MODEL_ID": _MODEL_DIR,
+            "OPTION_DTYPE": precision,
+            "OPTION_TRUST_REMOTE_CODE": remote and "true",
+        }
+    else:
+        if precision == "fp32":
+            raise UserError("TGI does not run fp32. Set inference.precision to auto, bf16 or fp16.")
+        settings = {
+            "HF_MODEL_ID": _MODEL_DIR,
+            "DTYPE": precision and _DTYPES[precision],
+            "HF_MODEL_TRUST_REMOTE_CODE": remote and "true",
+        }
+    return {name: str(value) for name, value in settings.items() if value} | inference.environment
+
+
+def create_model(config: Config, name: str, archive_uri: str) -> dict[str, Any]:
+    container = {"Image": _image(config), "ModelDataUrl": archive_uri, "Environment": _environment(config)}
+    return {"ModelName": name, "ExecutionRoleArn": config.inference.role, "PrimaryContainer": container}
+
+
+def create_transform_job(config: Config, name: str, uri: str, payload_mb: int) -> dict[str, Any]:
+    """Each line of each file under `uri`/input/ becomes one HTTP request."""
+    inference = config.inference
+    resources = {"InstanceType": inference.instance_type, "InstanceCount": inference.instance_count}
+    if inference.ami_version or _gpus(inference.instance_type):
+        resources["TransformAmiVersion"] = inference.ami_version or _NEWEST_DRIVER
+    return {
+        "TransformJobName": name,
+        "ModelName": name,
+        # MultiRecord would join lines into one request, of which a server reads only the first.
+        "BatchStrategy": "SingleRecord",
+        "MaxConcurrentTransforms": concurrency(config),
+        "MaxPayloadInMB": payload_mb,
+        "ModelClientConfig": {"InvocationsTimeoutInSeconds": inference.timeout, "InvocationsMaxRetries": 2},
+        "TransformInput": {
+            "DataSource": {"S3DataSource": {"S3DataType": "S3Prefix", "S3Uri": f"{uri}/input/"}},
+            "ContentType": "application/json",
+            "SplitType": "Line",
+        },
+        "TransformOutput": {
+            "S3OutputPath": f"{uri}/output/",
+            "Accept": "application/json",
+            "AssembleWith": "Line",
+        },
+        "TransformResources": resources,
+    }
+
+
+@functools.cache
+def _service() -> Any:
+    return botocore.session.get_session().get_service_model("sagemaker")
+
+
+def violations(operation: str, request: dict[str, Any]) -> list[str]:
+    """What AWS would refuse, by the limits in botocore's model of the service."""
+    found = list(_violations(_service().operation_model(operation).input_shape, request, operation))
+    in_flight = request.get("MaxConcurrentTransforms", 1) * max(1, request.get("MaxPayloadInMB", 6))
+    if in_flight > _MEGABYTES_IN_FLIGHT:
+        found.append(
+            f"inference.concurrency: MaxConcurrentTransforms times MaxPayloadInMB is {in_flight}, and may be "
+            f"at most {_MEGABYTES_IN_FLIGHT}."
+        )
+    return found
+
+
+def _violations(shape: Any, value: Any, field: str) -> Iterator[str]:
+    if shape.type_name == "structure":
+        for name, item in value.items():
+            if name in shape.members:
+                yield from _violations(shape.members[name], item, name)
+            else:
+                yield f"this botocore does not know the field {name}. Upgrade boto3."
+        return
+    where = f"inference.{_KEY_OF_FIELD[field]}: {field}" if field in _KEY_OF_FIELD else field
+    limits = shape.metadata
+    size, what = (value, "is") if isinstance(value, int) else (len(value), "has length")
+    if not limits.get("min", size) <= size <= limits.get("max", size):
+        yield f"{where} {what} {size}, outside AWS's range of {limits.get('min', 0)} to {limits.get('max')}."
+    elif value not in limits.get("enum", [value]):
+        yield f"{where} cannot be {value!r} in Batch Transform. {suggest(value, limits['enum'])}"
+    elif "pattern" in limits and not re.fullmatch(limits["pattern"], value):
+        yield f"{where} {value!r} does not match AWS's pattern {limits['pattern']}"
+    elif shape.type_name == "map":
+        for name, item in value.items():
+            yield from _violations(shape.key, name, field)
+            yield from _violations(shape.value, item, field)

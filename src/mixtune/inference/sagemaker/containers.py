@@ -1,0 +1,144 @@
+"""What each kind of container is sent, and how its answers are matched with records."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from mixtune.inference.engine.prompts import FORMAT_VERSION, Prompt
+from mixtune.inference.ledger import Result
+from mixtune.inference.server import completion
+from mixtune.inference.work import Work
+
+# For each record of a file, in order: its position, and what its answer must echo.
+Sent = list[tuple[int, Any]]
+
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
+_SPACE = re.compile(r"\s*")
+
+
+class Request(NamedTuple):
+    line: bytes
+    sent: Sent
+
+
+def _line(body: Any) -> bytes:
+    # ASCII, so that no character of a prompt can be taken for the end of a line.
+    return json.dumps(body, separators=(",", ":")).encode()
+
+
+def requests(work: Work, prompts: list[Prompt], per_request: int) -> Iterator[Request]:
+    container = work.config.inference.container
+    if container == "handler":
+        settings = dataclasses.asdict(work.settings())
+        ordered = sorted(prompts, key=lambda prompt: len(prompt.tokens))
+        for start in range(0, len(ordered), per_request):
+            yield from _for_handler(ordered[start : start + per_request], settings)
+    elif container == "vllm":
+        stop_ids = work.settings().stop_ids
+        for prompt in prompts:
+            body = {"prompt": prompt.tokens, **completion(work, prompt.id), "stop_token_ids": stop_ids}
+            yield Request(_line(body), [(prompt.id, len(prompt.tokens))])
+    else:
+        for position, text in work.as_text(prompts).items():
+            yield Request(
+                _line({"inputs": text, "parameters": _parameters(work, position)}), [(position, text)]
+            )
+
+
+def _for_handler(prompts: list[Prompt], settings: dict[str, Any]) -> Iterator[Request]:
+    line = _line(
+        {"format_version": FORMAT_VERSION, "settings": settings, "prompts": list(map(vars, prompts))}
+    )
+    if len(line) < 1_000_000 or len(prompts) == 1:
+        yield Request(line, [(prompt.id, None) for prompt in prompts])
+    else:
+        yield from _for_handler(prompts[: len(prompts) // 2], settings)
+        yield from _for_handler(prompts[len(prompts) // 2 :], settings)
+
+
+def _parameters(work: Work, position: int) -> dict[str, Any]:
+    """TGI's, which LMI takes too. TGI refuses a temperature of 0 and a top_p of 1."""
+    inference = work.config.inference
+    parameters: dict[str, Any] = {
+        "max_new_tokens": inference.max_new_tokens,
+        "do_sample": inference.temperature > 0,
+        "details": True,
+        "return_full_text": True,  # The echo shows which prompt an answer belongs to.
+    }
+    if inference.temperature:
+        parameters |= {"temperature": inference.temperature, "seed": work.seed(position)}
+        parameters |= {"top_p": inference.top_p} if inference.top_p < 1 else {}
+    if inference.stop:
+        parameters["stop" if inference.container == "tgi" else "stop_sequences"] = inference.stop[:4]
+    return parameters
+
+
+def read(work: Work, lines: Iterable[bytes], sent: Sent) -> tuple[dict[int, Result], dict[int, str]]:
+    """The results in one output file, and for each other record of its input why there is none."""
+    if work.config.inference.container == "handler":
+        return _read_handler(work, lines, {position for position, _ in sent})
+    try:
+        return _read_stock(work, b"\n".join(lines).decode(), sent), {}
+    except _MALFORMED as error:
+        reason = f"its output file was not used: {error if type(error) is ValueError else repr(error)}"
+        return {}, {position: reason for position, _ in sent}
+
+
+def _read_handler(
+    work: Work, lines: Iterable[bytes], sent: set[int]
+) -> tuple[dict[int, Result], dict[int, str]]:
+    results: dict[int, Result] = {}
+    failures: dict[int, str] = {}
+    missing = "its output file has no answer for it"
+    for line in filter(bytes.strip, lines):
+        try:
+            for reply in json.loads(line)["replies"]:
+                if reply["id"] in sent and "failure" in reply:
+                    failures[reply["id"]] = f"the handler failed on it: {reply['failure']}"
+                elif reply["id"] in sent:
+                    results.setdefault(reply["id"], work.result(reply))
+        except _MALFORMED:
+            missing = f"its output file has a line that is not the handler's answer: {line[:200]!r}"
+    return results, {position: failures.get(position, missing) for position in sent - results.keys()}
+
+
+def _documents(text: str) -> Iterator[Any]:
+    """JSON values one after another. LMI spreads one over several lines."""
+    decoder, index = json.JSONDecoder(), 0
+    while (index := _SPACE.match(text, index).end()) < len(text):  # type: ignore[union-attr]
+        document, index = decoder.raw_decode(text, index)
+        yield document
+
+
+def _read_stock(work: Work, text: str, sent: Sent) -> dict[int, Result]:
+    """A stock server echoes no id. Only order ties answers to records, so any doubt voids the file."""
+    answers = list(_documents(text))
+    if len(answers) != len(sent):
+        raise ValueError(f"it has {len(answers)} answer(s) for {len(sent)} request(s)")
+    read_all = _read_vllm if work.config.inference.container == "vllm" else _read_tgi
+    outputs = read_all(answers, [echo for _, echo in sent])
+    return {position: work.text_result(*output) for (position, _), output in zip(sent, outputs, strict=True)}
+
+
+def _read_vllm(answers: list[Any], lengths: list[int]) -> list[tuple[str, str | None]]:
+    if len({answer["id"] for answer in answers}) < len(answers):
+        raise ValueError("an answer appears twice")
+    if [answer["usage"]["prompt_tokens"] for answer in answers] != lengths:
+        raise ValueError("its answers count other prompt tokens than were sent, so they may be out of order")
+    return [(answer["choices"][0]["text"], answer["choices"][0].get("finish_reason")) for answer in answers]
+
+
+def _read_tgi(answers: list[Any], prompts: list[str]) -> list[tuple[str, str | None]]:
+    answers = [answer[0] if isinstance(answer, list) else answer for answer in answers]
+    texts = [answer["generated_text"] for answer in answers]
+    finishes = [(answer.get("details") or {}).get("finish_reason") for answer in answers]
+    if "error" in finishes:
+        raise ValueError("the server gave up on a request")
+    # A server that ignores `return_full_text` echoes nothing, which leaves only the count.
+    if any(text.startswith(tuple(prompts)) for text in texts):
+        if not all(map(str.startswith, texts, prompts)):
+            raise ValueError("its answers echo other prompts than were sent, so they are out of order")
+        texts = list(map(str.removeprefix, texts, prompts))
+    return list(zip(texts, finishes, strict=True))

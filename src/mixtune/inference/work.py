@@ -1,0 +1,168 @@
+"""What the job hands to a target, and the way from prompts to tokens and back that all targets share."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from mixtune.config.schema import Config
+from mixtune.errors import UserError
+from mixtune.inference.engine.prompts import Prompt, Reply, Settings
+from mixtune.inference.ledger import Chat, Ledger, Result
+from mixtune.inference.models import Found
+
+if TYPE_CHECKING:
+    from mixtune.data.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass
+class Work:
+    config: Config
+    model: Found | None  # None for a server that takes messages.
+    ledger: Ledger
+
+    def to_dict(self) -> dict[str, Any]:
+        model = self.model and dataclasses.asdict(self.model)
+        return {"config": self.config.to_dict(), "model": model, "ledger": str(self.ledger.path)}
+
+    @staticmethod
+    def from_dict(values: dict[str, Any]) -> "Work":
+        model = values["model"] and Found(**values["model"])
+        return Work(Config.from_dict(values["config"]), model, Ledger(values["ledger"]))
+
+    @property
+    def found(self) -> Found:
+        assert self.model
+        return self.model
+
+    @functools.cached_property
+    def tokenizer(self) -> "Tokenizer":
+        from mixtune.data.tokenizer import load_tokenizer
+
+        folder = self.found.name if self.found.has_tokenizer else self.found.weights
+        return load_tokenizer(self.config.model, folder)
+
+    @property
+    def _control(self) -> bool:
+        return self.config.inference.data.special_tokens == "control"
+
+    @functools.cached_property
+    def _hidden(self) -> frozenset[int]:
+        """Special tokens are left out of outputs, as servers do, unless the data itself uses them."""
+        return frozenset(() if self._control else self.tokenizer.description.specials.values())
+
+    def decode(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode([token for token in tokens if token not in self._hidden])
+
+    def settings(self) -> Settings:
+        inference, specials = self.config.inference, self.tokenizer.description.specials
+        stop_ids = {
+            *self.tokenizer.stop_ids,
+            *(specials[stop] for stop in inference.stop if stop in specials),
+        }
+        # The model's own end ids are those of its own tokenizer.
+        if not (self.config.model.tokenizer.name or self.config.model.tokenizer._target_):
+            stop_ids.update(self.found.end_ids)
+        return Settings(
+            max_new_tokens=inference.max_new_tokens,
+            stop_ids=sorted(stop_ids),
+            stop=inference.stop,
+            temperature=inference.temperature,
+            top_p=inference.top_p,
+            seed=self.config.seed,
+        )
+
+    def seed(self, position: int) -> int:
+        """For a server. Each record has its own, or equal prompts would get equal samples."""
+        return (self.config.seed * 1_000_003 + position) % 2**31
+
+    @property
+    def max_length(self) -> int | None:
+        inference = self.config.inference
+        # A server has a limit of its own, which the model on this machine does not tell.
+        return inference.max_length or (None if inference.kind == "server" else self.found.context)
+
+    def encode(self, chats: Mapping[int, Chat]) -> list[Prompt]:
+        """The prompts that can be run. Each of the others gets its error in the ledger."""
+        inference = self.config.inference
+        errors: dict[int, Result] = {}
+        cuts = {}
+        prompts = []
+        for prompt in self._tokenize(chats, errors):
+            room = prompt.room(inference.max_new_tokens)
+            fits = self.max_length - room if self.max_length else math.inf
+            if len(prompt.tokens) > fits and (inference.on_too_long == "error" or fits < 2):
+                errors[prompt.id] = {
+                    "error": f"the prompt's {len(prompt.tokens)} tokens and {room} for the output pass "
+                    f"the limit of {self.max_length}. Set inference.on_too_long=truncate, or lower "
+                    "inference.max_new_tokens."
+                }
+                continue
+            if len(prompt.tokens) > fits:
+                # The instruction is at one end or the other, and the cue to answer is at the very end.
+                cuts[prompt.id] = len(prompt.tokens) - int(fits)
+                start = int(fits) // 2
+                del prompt.tokens[start : start + cuts[prompt.id]]
+            prompts.append(prompt)
+        self.ledger.save(errors)
+        self.ledger.note_truncated(cuts)
+        return prompts
+
+    def _tokenize(self, chats: Mapping[int, Chat], errors: dict[int, Result]) -> list[Prompt]:
+        tokenizer, choices = self.tokenizer, self.config.inference.choices or ()
+        try:
+            encoded = tokenizer.encode_prompts(list(chats.values()), self._control)
+            return [
+                Prompt(
+                    position, tokens, [tokenizer.encode_reply(chat, each, self._control) for each in choices]
+                )
+                for (position, chat), tokens in zip(chats.items(), encoded, strict=True)
+            ]
+        except Exception as error:  # Templates and tokenizers are the user's, and fail in any way.
+            items = list(chats.items())
+            if len(items) == 1:
+                errors[items[0][0]] = {"error": f"the prompt could not be tokenized: {error}"}
+                return []
+        middle = len(items) // 2
+        return self._tokenize(dict(items[:middle]), errors) + self._tokenize(dict(items[middle:]), errors)
+
+    def as_text(self, prompts: list[Prompt]) -> dict[int, str]:
+        """For a server that tokenizes for itself: the text from which it gets each prompt's very tokens."""
+        stock = self.tokenizer.hf
+        if stock is None:
+            raise UserError("a stock server cannot run model.tokenizer._target_, so it must be sent tokens.")
+        texts, errors = {}, {}
+        for prompt in prompts:
+            # Where the tokenizer adds a start token, the text must not bring a second one.
+            for tokens in (prompt.tokens, prompt.tokens[1:]):
+                text = stock.decode(tokens, clean_up_tokenization_spaces=False)
+                if stock(text)["input_ids"] == prompt.tokens:
+                    texts[prompt.id] = text
+                    break
+            else:
+                errors[prompt.id] = {
+                    "error": "no text gives a server this prompt's tokens. Use a target that takes tokens: "
+                    "inference.send=tokens, or inference.container=handler or vllm."
+                }
+        self.ledger.save(errors)
+        return texts
+
+    def result(self, reply: Reply) -> Result:
+        """From the engine's reply."""
+        if "error" in reply:
+            return {"error": str(reply["error"])}
+        if choices := self.config.inference.choices:
+            best = max(reply["log_likelihoods"])
+            odds = [math.exp(value - best) for value in reply["log_likelihoods"]]
+            probabilities = {choice: each / sum(odds) for choice, each in zip(choices, odds, strict=True)}
+            return {"output": choices[odds.index(1.0)], "probabilities": probabilities}
+        return self.text_result(self.decode(reply["tokens"]), reply["finish"])
+
+    def text_result(self, text: str, finish: str | None) -> Result:
+        """Servers differ in whether they return a stop string, so it is cut here for all."""
+        if not isinstance(text, str):
+            raise TypeError(f"{text!r:.80} is not text")
+        if ends := [text.index(stop) for stop in self.config.inference.stop if stop in text]:
+            return {"output": text[: min(ends)]}
+        return {"output": text, "unfinished": True} if finish == "length" else {"output": text}
