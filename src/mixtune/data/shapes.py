@@ -177,7 +177,10 @@ class Shaper:
             if first == "instruction":
                 messages = _instruction(fields)
             elif first == "prompt":
-                messages = [turn | {"weight": 0} for turn in _turns(fields["prompt"], "user", first)]
+                messages = _turns(fields["prompt"], "user", first)
+                messages = [
+                    turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages
+                ]
             else:
                 messages = _turns(_list(fields[first], first), "", first)
             if reply:

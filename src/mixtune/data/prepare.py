@@ -1,0 +1,184 @@
+"""Make every source of the mixture ready to train on: tokens in the cache, and an index of rows."""
+
+import dataclasses
+from collections import Counter
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mixtune import console, files
+from mixtune.config.schema import Config
+from mixtune.config.sources import Source
+from mixtune.data import cache, identity, index
+from mixtune.data.build import Builder, Input, local_stats
+from mixtune.data.locations import find_files
+from mixtune.data.prepared import PreparedSource
+from mixtune.data.rows import Rows
+from mixtune.errors import UserError
+
+__all__ = ["PreparedSource", "prepare"]
+
+
+def prepare(config: Config) -> dict[str, PreparedSource]:
+    """The prepared sources, in the mixture's order."""
+    with cache.writable(config.cache_dir):
+        # Files are found first, so that a wrong path is reported before anything is downloaded.
+        parts = {
+            name: _parts(name, source, config.cache_dir) for name, source in config.mixture.sources.items()
+        }
+        tokenizer, tokenizer_key = identity.identify_tokenizer(config.model, config.cache_dir)
+        inputs = [item for items in parts.values() for item in items]
+        engine = [tokenizer_key, config.tokenization.fast_engine]
+        for item in inputs:
+            item.folder /= identity.source_key(item.source, item.files, item.where, engine, config.cache_dir)
+        missing = [item for item in inputs if not cache.intact(item.folder, "source.json")]
+        with closing(Builder(config, tokenizer, missing)) as builder:
+            return {name: _prepare_source(config, items, builder) for name, items in parts.items()}
+
+
+def _parts(name: str, source: Source, cache_dir: str) -> list[Input]:
+    """The source and, if it has its own, its evaluation data."""
+    where = f"mixture.sources.{name}"
+    variants = [identity.pin_revision(source, where, cache_dir)]
+    whole = dataclasses.replace(variants[0], max_examples=None, max_tokens=None, shuffle=False)
+    if source.eval_path:
+        variants.append(
+            dataclasses.replace(whole, path=source.eval_path, hub=None, _target_=None, revision=None)
+        )
+    elif source.eval_split:
+        variants.append(dataclasses.replace(whole, split=source.eval_split))
+    found = [find_files(part.path, part, where) if part.path else [] for part in variants]
+    return [
+        Input(name, part, its_files, local_stats(its_files), Path(cache_dir, "sources"))
+        for part, its_files in zip(variants, found, strict=True)
+    ]
+
+
+def _prepare_source(config: Config, items: list[Input], builder: Builder) -> PreparedSource:
+    main, source, manifests = items[0], items[0].source, {}
+    if len({item.folder for item in items}) < len(items):
+        raise UserError(
+            f"source '{main.name}': its evaluation data is its training data. Use holdout instead."
+        )
+    cached = True
+    with ExitStack() as stack:
+        for item in sorted(
+            items, key=lambda item: item.folder
+        ):  # One order for all jobs, or they could deadlock.
+            stack.enter_context(cache.locked(item.folder, item.name))
+            if not (manifest := cache.intact(item.folder, "source.json")):
+                if (item.folder / "source.json").exists():
+                    console.notice(
+                        f"source '{item.name}': its files in the cache are damaged and are made again."
+                    )
+                manifest, cached = builder.build(item), False
+            manifests[item.folder] = manifest
+        stored = [manifests[item.folder] for item in items]
+        settings = {
+            "seq_len": config.train.seq_len,
+            "packing": config.train.packing,
+            "holdout": source.holdout,
+            "sample": [source.max_examples, source.max_tokens] if source.shuffle else [],
+        }
+        only_evaluated = source.weight == 0
+        folder = (
+            main.folder
+            / "index"
+            / cache.key_of([part["digest"] for part in stored], settings, only_evaluated)
+        )
+        made = cache.intact(folder, "index.json") or _write_index(folder, items, settings, only_evaluated)
+        train, held = index.Counts(**made["train"]), index.Counts(**made["holdout"])
+        counted = [train] if made["evaluates_all"] else [train, held]
+        dropped = sum((Counter(part["dropped"]) for part in stored), Counter())
+        dropped["prompt longer than train.seq_len"] = sum(part.unreachable for part in counted)
+        dropped["also in the evaluation data"] = made["overlap"]
+        return PreparedSource(
+            name=main.name,
+            location=str(source.location),
+            fingerprint=cache.key_of([part["digest"] for part in stored], settings, made["evaluates_all"]),
+            cached=cached,
+            train=Rows(str(main.folder), str(folder / "train"), stored[0]["dtype"]),
+            holdout=Rows(str(items[-1].folder), str(folder / "holdout"), stored[-1]["dtype"]),
+            examples=train.examples,
+            tokens=train.tokens,
+            supervised_tokens=train.supervised_tokens,
+            holdout_examples=held.examples,
+            dropped=dict(+dropped),
+            split=sum(part.split for part in counted),
+            truncated=sum(part.truncated for part in counted),
+            truncated_tokens=sum(part.truncated_tokens for part in counted),
+            first_row=train.first,
+            warnings=_warnings(main, stored, made["wanted"], held.examples),
+        )
+
+
+def _write_index(folder: Path, items: list[Input], settings: dict[str, Any], only_evaluated: bool) -> Any:
+    main, where = items[0], items[0].where
+    everything = index.read_blocks(main.folder, *settings["sample"])
+    total, wanted, evaluates_all = sum(map(len, everything())), 0, False
+    if not total:
+        raise UserError(
+            f"source '{main.name}' has no example: the first drawn is longer than {where}.max_tokens."
+        )
+    if len(items) > 1:
+        held = index.read_blocks(items[1].folder)
+        hashes = np.unique(np.concatenate([block["hash"] for block in held()]))
+        train = index.where(everything, lambda found: ~np.isin(found, hashes))
+    else:
+        wanted = index.holdout_size(settings["holdout"], total)
+        if wanted >= total and not only_evaluated:
+            raise UserError(
+                f"source '{main.name}' has {total:,} examples, so a holdout of {wanted:,} leaves none to train "
+                f"on. Lower {where}.holdout, or set {where}.weight=0 to only evaluate it."
+            )
+        bound = np.uint64(index.holdout_bound(everything, wanted))
+        held = index.where(everything, lambda found: found < bound)
+        train = index.where(everything, lambda found: found >= bound)
+        if evaluates_all := only_evaluated and (wanted >= total or not any(map(len, held()))):
+            train = held = everything
+    with files.atomic(folder) as scratch:
+        shape = settings["seq_len"], settings["packing"]
+        counts = {
+            "train": index.write_rows(scratch / "train", main.folder, train, *shape),
+            "holdout": index.write_rows(scratch / "holdout", items[-1].folder, held, *shape),
+        }
+        if not counts["train"].rows and counts["train"].unreachable:
+            raise UserError(
+                f"source '{main.name}': every prompt is too long for train.seq_len={settings['seq_len']}, so "
+                "no reply would be trained on. Raise train.seq_len, or shorten the prompts."
+            )
+        if not counts["train"].rows:
+            raise UserError(f"source '{main.name}': all its examples are in its evaluation data too.")
+        return cache.remember(
+            scratch / "index.json",
+            **{part: vars(found) for part, found in counts.items()},
+            wanted=wanted,
+            evaluates_all=evaluates_all,
+            overlap=total - counts["train"].examples - counts["train"].unreachable if len(items) > 1 else 0,
+            sizes={
+                str(path.relative_to(scratch)): path.stat().st_size
+                for path in sorted(scratch.glob("*/*.bin"))
+            },
+        )
+
+
+def _warnings(main: Input, stored: list[dict[str, Any]], wanted: int, held: int) -> list[str]:
+    warnings = [
+        f"broken records are skipped. The first: {part['first_broken']}"
+        for part in stored
+        if part["first_broken"]
+    ]
+    if spelled := sum(part["spelled"] for part in stored):
+        warnings.append(
+            f"{spelled:,} example(s) spell a special token, which is encoded as plain text. If it is meant as "
+            f"the token, set {main.where}.special_tokens=control."
+        )
+    if not held and main.source.holdout != 0:
+        warnings.append(
+            "nothing is held out, so it is not evaluated: it has too few distinct examples that fit."
+        )
+    elif wanted and held > 2 * wanted + 8:
+        warnings.append(f"{held:,} examples are held out instead of {wanted:,}, as duplicates stay together.")
+    return warnings

@@ -1,0 +1,39 @@
+"""A prepared source, as the stages after preparing see it. Ranks import this, so it needs NumPy only."""
+
+import dataclasses
+from typing import Any
+
+from mixtune.data.rows import Rows
+
+
+@dataclasses.dataclass
+class PreparedSource:
+    name: str
+    location: str
+    fingerprint: str  # Of the tokens and the rows, whichever way they were made.
+    cached: bool
+    train: Rows
+    holdout: Rows
+    # These three count the training part.
+    examples: int
+    tokens: int
+    supervised_tokens: int
+    holdout_examples: int
+    # These count the holdout too.
+    dropped: dict[str, int]
+    split: int
+    truncated: int
+    truncated_tokens: int
+    first_row: int  # The training row that starts with the first example.
+    warnings: list[str]
+
+    @property
+    def rows(self) -> int:
+        return len(self.train)
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"train": self.train.to_dict(), "holdout": self.holdout.to_dict()}
+
+    @staticmethod
+    def from_dict(values: dict[str, Any]) -> "PreparedSource":
+        return PreparedSource(**values | {part: Rows(**values[part]) for part in ("train", "holdout")})

@@ -1,0 +1,102 @@
+"""Print what a run would train on."""
+
+from itertools import groupby
+
+import numpy as np
+
+from mixtune import console
+from mixtune.config.schema import Config
+from mixtune.data.identity import identify_tokenizer
+from mixtune.data.prepared import PreparedSource
+from mixtune.data.records import count_list
+from mixtune.data.tokenizer import Tokenizer
+from mixtune.mixing.schedule import Schedule
+
+_MANY_EPOCHS = 4  # Repeating data is nearly as good as new data up to about here.
+_HEAVY = 0.1  # The fraction of a source's examples whose truncation calls for a warning.
+_SHOWN = 300  # Characters of each part of the example.
+
+
+def notes(config: Config, sources: dict[str, PreparedSource], schedule: Schedule) -> list[str]:
+    """All that the user should know beyond the table."""
+    found = list(schedule.notes)
+    for name, source in sources.items():
+        own = list(source.warnings)
+        if source.dropped:
+            own.append(f"dropped: {count_list(source.dropped)}.")
+        if source.truncated:
+            own.append(
+                f"{source.truncated:,} example(s) are truncated at train.seq_len={config.train.seq_len} and "
+                f"lose {source.truncated_tokens:,} tokens."
+            )
+        lost = source.dropped.get("prompt longer than train.seq_len", 0)
+        share = (source.truncated + lost) / (source.examples + source.holdout_examples + lost)
+        if share >= _HEAVY:
+            own.append(
+                f"warning: {share:.0%} of its examples are truncated or too long. Raise train.seq_len."
+            )
+        if schedule.epochs[name] > _MANY_EPOCHS:
+            own.append(
+                f"warning: it is repeated {schedule.epochs[name]:,.1f} times and may be memorised. Lower its "
+                "weight, or shorten the run."
+            )
+        found += [f"source '{name}': {note}" for note in own]
+    return found
+
+
+def show_brief(config: Config, sources: dict[str, PreparedSource], schedule: Schedule) -> None:
+    header = ["source", "examples", "tokens", "supervised", "rows", "packing", "share", "epochs"]
+    rows = [
+        [
+            name,
+            *(
+                f"{count:,}"
+                for count in (source.examples, source.tokens, source.supervised_tokens, source.rows)
+            ),
+            f"{source.tokens / (source.rows * config.train.seq_len):.1%}",
+            f"{schedule.shares[name]:.1%}",
+            f"{schedule.epochs[name]:,.2f}",
+            *(
+                f"{count:,}"
+                for count in (source.holdout_examples, sum(source.dropped.values()), source.truncated)
+            ),
+        ]
+        for name, source in sources.items()
+    ]
+    console.table([*header, "held out", "dropped", "truncated"], rows)
+    console.say(
+        f"{schedule.steps:,} step(s) of {schedule.batch_size:,} row(s) of up to {config.train.seq_len:,} tokens."
+    )
+    for note in notes(config, sources, schedule):
+        console.say(f"- {note}")
+
+
+def show(config: Config, sources: dict[str, PreparedSource], schedule: Schedule) -> None:
+    show_brief(config, sources, schedule)
+    if len(schedule.stages) > 1:
+        console.say()
+        stages = schedule.stages
+        console.table(
+            ["share up to step", *(f"{stage['last_step']:,}" for stage in stages)],
+            [[name, *(f"{stage['shares'][name]:.1%}" for stage in stages)] for name in sources],
+        )
+    tokenizer, _ = identify_tokenizer(config.model, config.cache_dir)
+    for name, source in sources.items():
+        console.say(f"\nAn example of '{name}'; the supervised part is in [[ ]]:")
+        console.say("\n".join(f"  | {line}" for line in marked_example(source, tokenizer).split("\n")))
+
+
+def marked_example(source: PreparedSource, tokenizer: Tokenizer) -> str:
+    row = source.train.gather(np.array([source.first_row]))
+    ids, supervised = row.ids[: row.lengths[0]].tolist(), row.supervised[: row.lengths[0]].tolist()
+    shown, end, before = [], 0, ""
+    for is_supervised, run in groupby(supervised):
+        start, end = end, end + len(list(run))
+        # Decoding from the start keeps the spaces and characters that span tokens.
+        through = tokenizer.decode(ids[:end]).rstrip("\ufffd")
+        text = through[len(before) :] if through.startswith(before) else tokenizer.decode(ids[start:end])
+        before = through
+        if len(text) > _SHOWN:
+            text = f"{text[: _SHOWN // 2]} [...] {text[-_SHOWN // 2 :]}"
+        shown.append(f"[[{text}]]" if is_supervised else text)
+    return "".join(shown).rstrip("\n")

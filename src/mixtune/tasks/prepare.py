@@ -1,0 +1,48 @@
+"""Prepare the sources, schedule the run, and record both in plan.json."""
+
+from mixtune import files
+from mixtune.config.schema import Config
+from mixtune.data.prepare import PreparedSource, prepare
+from mixtune.mixing.plan import Size, make_schedule
+from mixtune.mixing.schedule import Schedule
+from mixtune.redaction import redact
+from mixtune.tasks import plan
+from mixtune.tracking.folder import RunFolder
+
+FORMAT_VERSION = 1
+
+
+def prepare_and_plan(config: Config, folder: RunFolder) -> tuple[dict[str, PreparedSource], Schedule]:
+    sources = prepare(config)
+    sizes = {name: Size(source.examples, source.tokens, source.rows) for name, source in sources.items()}
+    schedule = make_schedule(config, sizes)
+    described = {
+        name: {
+            "examples": source.examples,
+            "tokens": source.tokens,
+            "supervised_tokens": source.supervised_tokens,
+            "rows": source.rows,
+            "weight": schedule.shares[name],
+            "epochs": schedule.epochs[name],
+            "dropped": source.dropped,
+            "truncated": source.truncated,
+            "truncated_tokens": source.truncated_tokens,
+            "split": source.split,
+            "holdout_examples": source.holdout_examples,
+            "cached": source.cached,
+            "location": redact(source.location),
+            "fingerprint": source.fingerprint,
+        }
+        for name, source in sources.items()
+    }
+    files.write_json(
+        folder.plan_file,
+        {
+            "format_version": FORMAT_VERSION,
+            "steps": schedule.steps,
+            "sources": described,
+            "stages": schedule.stages,
+            "notes": [redact(note) for note in plan.notes(config, sources, schedule)],
+        },
+    )
+    return sources, schedule
