@@ -4,14 +4,11 @@ import dataclasses
 import heapq
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mixtune.data.rows import Packed, Rows, ranges
 from mixtune.mixing.schedule import Schedule
-
-if TYPE_CHECKING:
-    from mixtune.data.rows import Packed, Rows
 
 _TOKENS_AHEAD = 2**18  # Enough to spread NumPy's cost per call, and little enough to stay in cache.
 _MOST_STEPS_AHEAD = 256
@@ -37,19 +34,19 @@ class Batch:
     def select(self, rows: np.ndarray | Sequence[int]) -> "Batch":
         """The batch of these rows, in this order."""
         rows = np.asarray(rows, np.int64)
-        pieces = _ranges(_offsets(self.pieces_per_row)[rows], self.pieces_per_row[rows])
+        pieces = ranges(_offsets(self.pieces_per_row)[rows], self.pieces_per_row[rows])
         lengths = self.lengths[pieces]
-        tokens = _ranges(_offsets(self.lengths)[pieces], lengths)
+        tokens = ranges(_offsets(self.lengths)[pieces], lengths)
         return Batch(
             self.ids[tokens], self.supervised[tokens], lengths, self.pieces_per_row[rows], self.sources[rows]
         )
 
 
-def load_batch(schedule: Schedule, rows: Sequence["Rows"], step: int) -> Batch:
+def load_batch(schedule: Schedule, rows: Sequence[Rows], step: int) -> Batch:
     return next(_load(schedule, rows, step, step))
 
 
-def iter_batches(schedule: Schedule, rows: Sequence["Rows"], first: int = 1) -> Iterator[Batch]:
+def iter_batches(schedule: Schedule, rows: Sequence[Rows], first: int = 1) -> Iterator[Batch]:
     """`load_batch` of every step from `first` to the last, but faster, as it reads several at once."""
     ahead = 1
     while first <= schedule.steps:
@@ -62,7 +59,7 @@ def iter_batches(schedule: Schedule, rows: Sequence["Rows"], first: int = 1) -> 
         ahead = max(1, min(_TOKENS_AHEAD // largest, 4 * ahead, _MOST_STEPS_AHEAD))
 
 
-def gather(rows: Sequence["Rows"], sources: np.ndarray, indices: np.ndarray) -> Batch:
+def gather(rows: Sequence[Rows], sources: np.ndarray, indices: np.ndarray) -> Batch:
     """The batch whose nth row is row `indices[n]` of source `sources[n]`."""
     sources, indices = np.asarray(sources, np.int64), np.asarray(indices, np.int64)
     if not len(sources):
@@ -85,7 +82,7 @@ def rank_rows(batch: Batch, world_size: int) -> list[np.ndarray]:
     return [np.flatnonzero(ranks == rank) for rank in range(world_size)]
 
 
-def _load(schedule: Schedule, rows: Sequence["Rows"], first: int, last: int) -> Iterator[Batch]:
+def _load(schedule: Schedule, rows: Sequence[Rows], first: int, last: int) -> Iterator[Batch]:
     """The batches of steps `first` to `last`, cut from one read per source."""
     taken, _, indices = schedule.span(first, last)
     starts = _offsets(taken.sum(axis=0)).tolist()
@@ -99,7 +96,7 @@ def _load(schedule: Schedule, rows: Sequence["Rows"], first: int, last: int) -> 
     return map(_joined, parts)
 
 
-def _batch(packed: "Packed", source: int) -> Batch:
+def _batch(packed: Packed, source: int) -> Batch:
     sources = np.full(len(packed.pieces_per_row), source, np.int64)
     return Batch(packed.ids, packed.supervised, packed.lengths, packed.pieces_per_row, sources)
 
@@ -130,9 +127,3 @@ def _offsets(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
-
-
-def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """`arange(start, start + length)` for each pair, end to end."""
-    offsets = _offsets(lengths)
-    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)

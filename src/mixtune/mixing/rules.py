@@ -61,7 +61,7 @@ def checked_numbers(given: Any, names: Collection[str], where: str) -> dict[str,
         raise UserError(f"{where} must be a dict from a source's name to a number, not {given!r:.80}.")
     for name, value in given.items():
         if name not in names:
-            raise UserError(f"{where}: there is no source {name!r}. {suggest(str(name), names)}")
+            raise UserError(f"{where}: there is no source {name!r}. {suggest(str(name), map(str, names))}")
         if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
             raise UserError(f"{where}[{name!r}] must be a finite number, 0 or more, not {value!r:.80}.")
     return {name: float(value) for name, value in given.items()}
