@@ -5,20 +5,20 @@ mixture:
     logbook:                                      # plain text
       path: ${mixtune.sample:logbook.txt}         # one entry a line
       weight: 1                                   # a quarter of the rows
-      holdout: 12                                 # examples kept for evaluation
+      holdout: 10                                 # examples kept for evaluation
     sums:                                         # prompts and replies
       path: ${mixtune.sample:sums.jsonl}          # fields: question, answer
       prompt: "{question}"                        # not trained on
       response: "{answer}"                        # trained on
       weight: 1                                   # a quarter of the rows
-      holdout: 12                                 # examples kept for evaluation
+      holdout: 10                                 # examples kept for evaluation
     tickets:                                      # a classification task
       path: ${mixtune.sample:tickets.csv}         # columns: ticket, team
       system: "Route the ticket: answer billing, delivery or account."  # the instruction
       prompt: "{ticket}"                          # not trained on
       response: "{team}"                          # trained on
       weight: 2                                   # half of the rows
-      holdout: 12                                 # examples kept for evaluation
+      holdout: 10                                 # examples kept for evaluation
   score:                                          # used unless inference.data is given
     path: ${mixtune.sample:tickets_test.csv}      # complaints that are worded differently
     system: ${mixture.sources.tickets.system}     # as in training

@@ -14,6 +14,7 @@ _EXTRAS = {
     "joblib": ["hydra_plugins.hydra_joblib_launcher"],
     "optuna": ["hydra_plugins.hydra_optuna_sweeper"],
     "ray": ["ray"],
+    "standin": ["boto3", "moto", "flask"],
 }
 
 

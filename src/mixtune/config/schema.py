@@ -8,7 +8,7 @@ from mixtune.config.experiments import Report, Search
 from mixtune.config.inference import Inference
 from mixtune.config.keys import Section, key
 from mixtune.config.sampler import Sampler, check_weights
-from mixtune.config.sources import Mixture, Tokenization
+from mixtune.config.sources import Cache, Mixture, Tokenization
 from mixtune.config.tracking import Tracking
 from mixtune.config.training import Adapter, Backend, Launcher, Model, Train
 from mixtune.errors import UserError, suggest
@@ -21,6 +21,7 @@ class Config(Section):
     task: str = key("run", "Set by the `task` group.", choices=TASKS)
     seed: int = key(0, "Seeds the order of rows, new weights and dropout.", minimum=0, maximum=2**32 - 1)
     cache_dir: str = key("~/.cache/mixtune", "Where token shards are kept.", path=True)
+    cache: Cache = key(Cache(), "The token cache.")
     mixture: Mixture = key(Mixture(), "The sources.")
     sampler: Sampler = key(Sampler(), "How often each source is drawn.")
     tokenization: Tokenization = key(Tokenization(), "How sources are tokenized.")

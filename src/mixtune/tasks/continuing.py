@@ -9,6 +9,7 @@ from mixtune.config.changes import changes
 from mixtune.config.schema import Config
 from mixtune.data.prepare import PreparedSource, prepare
 from mixtune.errors import UserError
+from mixtune.mixing.plan import Schedule, make_schedule
 from mixtune.tracking.folder import FORMAT_VERSION, RunFolder
 
 _SHAPE_TRAINING = ("seed", "model", "adapter", "mixture", "sampler", "train")
@@ -23,7 +24,7 @@ def _recorded(folder: RunFolder) -> dict[str, Any] | None:
     return recorded
 
 
-def record(config: Config, folder: RunFolder, sources: dict[str, PreparedSource]) -> str:
+def record(config: Config, folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule) -> str:
     """Note what this training depends on, and return its id."""
     recorded = _recorded(folder)
     if recorded is None:
@@ -32,6 +33,7 @@ def record(config: Config, folder: RunFolder, sources: dict[str, PreparedSource]
             "id": uuid.uuid4().hex,
             "config": config.to_dict(),
             "fingerprints": {name: source.fingerprint for name, source in sources.items()},
+            "stages": schedule.stages,
         }
         files.write_json(folder.training_file, recorded)
     return recorded["id"]
@@ -51,9 +53,12 @@ def check(config: Config, folder: RunFolder) -> None:
         found = ["mixture.sources: their order changed"]
     if found:
         _refuse(folder, found)
-    for name, source in prepare(config).items():
+    sources = prepare(config)
+    for name, source in sources.items():
         if source.fingerprint != recorded["fingerprints"][name]:
             _refuse(folder, [f"mixture.sources.{name}: its data or the tokenizer changed"])
+    if config.sampler._target_ and make_schedule(config, sources).stages != recorded["stages"]:
+        _refuse(folder, ["sampler._target_: it now gives other weights"])
 
 
 def _refuse(folder: RunFolder, found: list[str]) -> NoReturn:

@@ -58,7 +58,8 @@ def _baseline(config: Config) -> Config:
 
 
 def _check(config: Config, folder: RunFolder) -> None:
-    folder.summary()  # Refuses a folder written by a later release.
+    if kind := folder.summary().get("kind"):
+        raise UserError(f"{folder.path} holds a {kind}, not a run. Choose another hydra.run.dir.")
     if config.task != "infer":
         if not config.mixture.sources:
             raise UserError("mixture.sources is empty. Choose a mixture, such as mixture=file.")

@@ -43,7 +43,7 @@ def run(config: Config, folder: RunFolder, sources: dict[str, PreparedSource], s
         job = {
             "config": config.to_dict(),
             "folder": str(folder.path),
-            "id": continuing.record(config, folder, sources),
+            "id": continuing.record(config, folder, sources, schedule),
             "sources": {name: source.to_dict() for name, source in sources.items()},
             "schedule": schedule.to_dict(),
         }

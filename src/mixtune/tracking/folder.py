@@ -63,11 +63,14 @@ class RunFolder:
         return summary
 
     def update_summary(self, **fields: Any) -> None:
-        """Set fields of summary.json. A mapping is merged into the one already there."""
+        """Set fields of summary.json. A mapping is merged into the one there, where None removes a key."""
         with self._summary_lock:
             summary = self.summary()
             for name, value in fields.items():
-                summary[name] = {**summary.get(name, {}), **value} if isinstance(value, dict) else value
+                if isinstance(value, dict):
+                    merged = {**summary.get(name, {}), **value}
+                    value = {key: item for key, item in merged.items() if item is not None}
+                summary[name] = value
             files.write_json(self.summary_file, summary)
 
     def setup(self) -> dict[str, Any]:

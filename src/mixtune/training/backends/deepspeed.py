@@ -1,0 +1,134 @@
+"""DeepSpeed ZeRO. It is started directly: through accelerate, CPU ranks would each train alone."""
+
+import logging
+import math
+import os
+from typing import Any
+
+import torch
+
+from mixtune.config.schema import Config
+from mixtune.errors import JobFailed, UserError
+from mixtune.training import backends, micro_batches
+from mixtune.training import model as models
+from mixtune.training.micro_batches import MicroBatch
+from mixtune.training.objective import Objective
+from mixtune.training.world import World, check_size
+
+
+def _merge(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(ours)
+    for name, value in theirs.items():
+        nested = isinstance(value, dict) and isinstance(ours.get(name), dict)
+        merged[name] = _merge(ours[name], value) if nested else value
+    return merged
+
+
+def _settings(objective: Objective, config: Config, world: World) -> dict[str, Any]:
+    layer = max(sum(value.numel() for value in each.parameters()) for each in models.layers(objective.model))
+    zero: dict[str, Any] = {
+        "stage": config.backend.stage,
+        "overlap_comm": world.on_gpu,
+        # DeepSpeed's defaults are gigabytes, whatever the model.
+        "reduce_bucket_size": layer,
+        "allgather_bucket_size": 4 * layer,
+        "stage3_prefetch_bucket_size": layer,
+        "stage3_max_live_parameters": 3 * layer,
+        "stage3_max_reuse_distance": layer,
+        "stage3_param_persistence_threshold": min(10**5, layer // 100),
+        "sub_group_size": 4 * layer,
+    }
+    if config.backend.offload:
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": world.on_gpu}
+    ours = {
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,
+        # The loop decides what a step is, and the loss is already normalised over it.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": config.train.max_grad_norm,
+        "bf16": {"enabled": objective.compute_dtype is torch.bfloat16},
+        "fp16": {
+            "enabled": objective.compute_dtype is torch.float16,
+            "initial_scale_power": int(math.log2(backends.FIRST_LOSS_SCALE)),
+            "loss_scale_window": backends.LOSS_SCALE_WINDOW,
+            "hysteresis": 1,
+        },
+    }
+    return _merge(ours, config.backend.deepspeed)
+
+
+class DeepSpeed:
+    def __init__(self, objective: Objective, config: Config, world: World) -> None:
+        os.environ.setdefault("DS_ACCELERATOR", world.device.type)
+        os.environ["LOCAL_RANK"] = str(world.device.index) if world.on_gpu else os.environ["LOCAL_RANK"]
+        import deepspeed
+
+        deepspeed.utils.logger.setLevel(logging.ERROR)
+        # On CPUs it would spend a minute compiling a helper that only its inference engine calls.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        self.world, self.tools = world, deepspeed.utils
+        self.parameters = backends.trainable(objective)
+        self.shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
+        settings = _settings(objective, config, world)
+        groups = [
+            {"params": [self.parameters[name] for name in names], "weight_decay": decay}
+            for names, decay in backends.decay_groups(self.shapes, config.train.weight_decay)
+        ]
+        self.adamw = torch.optim.AdamW(groups, betas=backends.BETAS, eps=backends.EPSILON, fused=True)
+        deepspeed.init_distributed("nccl" if world.on_gpu else "gloo")
+        try:
+            if config.backend.stage == 3:
+                # Shard tensor by tensor; `initialize` would first move the whole model to the device.
+                for parameter in objective.parameters():
+                    parameter.data = parameter.data.to(objective.compute_dtype)
+                deepspeed.zero.Init(module=objective, config_dict_or_path=settings)
+                for buffer in objective.buffers():
+                    buffer.data = buffer.data.to(world.device)
+            self.module: Any = deepspeed.initialize(model=objective, optimizer=self.adamw, config=settings)[0]
+        except (ValueError, AssertionError) as error:
+            if not config.backend.deepspeed:
+                raise
+            raise UserError(f"backend.deepspeed: DeepSpeed refuses these settings: {error}") from None
+        check_size(world, self.module.world_size, "DeepSpeed")
+        if self.module.zero_optimization_stage() != config.backend.stage:
+            raise JobFailed(f"DeepSpeed did not start ZeRO stage {config.backend.stage}.")
+        self.held = sum(getattr(value, "ds_tensor", value).numel() for value in objective.parameters())
+
+    def accumulate(self, batch: MicroBatch, weight: float, last: bool) -> torch.Tensor:
+        # Ranks' gradients are averaged, and we want their sum.
+        loss, losses = self.module(batch, weight * self.world.size, float(self.module.optimizer.loss_scale))
+        self.module.backward(loss)
+        return losses
+
+    def update(self, lr: float) -> float:
+        for group in self.adamw.param_groups:
+            group["lr"] = lr
+        self.module.step()
+        return math.inf if self.module.optimizer.overflow else float(self.module.get_global_grad_norm())
+
+    def read(self, name: str, part: str) -> torch.Tensor:
+        if part == "weight":
+            return self.tools.safe_get_full_fp32_param(self.parameters[name])
+        return self.tools.safe_get_full_optimizer_state(self.parameters[name], part)
+
+    def write(self, name: str, part: str, value: torch.Tensor) -> None:
+        if part == "weight":
+            self.tools.safe_set_full_fp32_param(self.parameters[name], value)
+        else:
+            self.tools.safe_set_full_optimizer_state(self.parameters[name], value, part)
+
+    def weights_written(self, step: int) -> None:
+        # A step that changes nothing: only then do the moments exist, and the working copy of the
+        # weights follow the fp32 one.
+        self.accumulate(
+            micro_batches.idle().to(self.world.device), 1.0 / self.module.optimizer.loss_scale, True
+        )
+        if not math.isfinite(self.update(0.0)):
+            raise JobFailed("DeepSpeed could not restore the checkpoint: its first step overflowed.")
+        for state in self.adamw.state.values():
+            state["step"].fill_(step)
+
+
+create = DeepSpeed

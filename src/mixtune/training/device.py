@@ -1,0 +1,73 @@
+"""Settings and measurements of the device that a rank trains on."""
+
+import ctypes
+import resource
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_precision(asked: str, device: torch.device) -> str:
+    """`auto` is bf16 where the hardware has it, else fp16 on a GPU and fp32 on a CPU."""
+    if asked != "auto":
+        return asked
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def is_emulated(device: torch.device, precision: str) -> bool:
+    """Whether this CPU lacks the instructions for `precision`."""
+    native = {
+        "bf16": torch.ops.mkldnn._is_mkldnn_bf16_supported,
+        "fp16": torch.ops.mkldnn._is_mkldnn_fp16_supported,
+    }
+    return device.type == "cpu" and precision in native and not native[precision]()
+
+
+def tune(device: torch.device, precision: str) -> None:
+    if device.type == "cuda":
+        # Asking for fp32 means real fp32.
+        torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")
+    elif sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        # glibc maps each large tensor afresh and unmaps it when freed, so every step would fault in
+        # all of its activations again. Keep freed memory instead.
+        m_trim_threshold, m_mmap_max = -1, -4
+        mallopt(m_mmap_max, 0)
+        mallopt(m_trim_threshold, -1)
+
+
+def total_memory(device: torch.device, local_ranks: int) -> int:
+    """Bytes that one rank may use."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    total, limit = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and limit.read_text().strip().isdigit():
+        total = min(total, int(limit.read_text()))
+    return total // local_ranks
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "linux":
+        # ru_maxrss would start from the parent's peak.
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def matmul_rate(device: torch.device, precision: str) -> float:
+    """FLOP a second in a large matrix product: the limit that `mfu` is a share of."""
+    size = 8192 if device.type == "cuda" else 128 if is_emulated(device, precision) else 1024
+    matrix = torch.rand(size, size, device=device, dtype=DTYPES[precision])
+    seconds = []
+    for _ in range(6):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)

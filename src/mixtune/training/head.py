@@ -1,0 +1,119 @@
+"""The output head and cross-entropy in one operation, a few positions at a time.
+
+Logits for every position would be the largest tensor of a step. Here each chunk's gradients are taken
+while its logits exist, so they are neither kept nor recomputed.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class LogitRule:
+    """What a model does to its head's output: `cap * tanh(scale * x / cap)`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    @staticmethod
+    def of(architecture: Any) -> "LogitRule":
+        text = architecture.get_text_config()
+        scale = (getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0)
+        return LogitRule(scale, getattr(text, "final_logit_softcapping", None))
+
+    def apply(self, logits: torch.Tensor) -> torch.Tensor:
+        """In place."""
+        if self.scale != 1:
+            logits.mul_(self.scale)
+        return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
+
+
+class _HeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        targets: torch.Tensor,
+        rule: LogitRule,
+        dtype: torch.dtype,
+        upstream: float | None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        wanted = [upstream is not None and needed for needed in ctx.needs_input_grad[:3]]
+        inputs, matrix = hidden.to(dtype), weight.to(dtype)
+        losses = torch.empty(len(targets), dtype=torch.float32, device=hidden.device)
+        gradients = [
+            torch.zeros_like(tensor, dtype=torch.float32) if wants and tensor is not None else None
+            for tensor, wants in zip((hidden, weight, bias), wanted, strict=True)
+        ]
+        chunk = max(1, (2**27 if hidden.is_cuda else 2**24) // len(weight))
+        for start in range(0, len(targets), chunk):
+            rows = slice(start, start + chunk)
+            logits = inputs[rows] @ matrix.T
+            slopes = _cross_entropy(logits, bias, targets[rows], rule, upstream, losses[rows])
+            if gradients[0] is not None:
+                gradients[0][rows] = slopes @ matrix
+            if gradients[1] is not None:
+                gradients[1] += slopes.T @ inputs[rows]
+            if gradients[2] is not None:
+                gradients[2] += slopes.sum(0, dtype=torch.float32)
+        ctx.gradients, ctx.upstream = gradients, upstream
+        ctx.mark_non_differentiable(losses)
+        return losses.sum(), losses
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        correction = upstream / ctx.upstream
+        return (
+            *(None if each is None else each.mul_(correction) for each in gradients),
+            None,
+            None,
+            None,
+            None,
+        )
+
+
+def _cross_entropy(
+    logits: torch.Tensor,
+    bias: torch.Tensor | None,
+    targets: torch.Tensor,
+    rule: LogitRule,
+    upstream: float | None,
+    losses: torch.Tensor,
+) -> torch.Tensor:
+    """Fill `losses`, and overwrite `logits` with the gradient of `upstream * losses.sum()`."""
+    # On a CPU, few enough rows to stay in cache through the passes below.
+    chunk = len(logits) if logits.is_cuda else max(1, 2**19 // logits.shape[1])
+    for start in range(0, len(logits), chunk):
+        rows = slice(start, start + chunk)
+        scores = logits[rows].float()
+        scores = rule.apply(scores if bias is None else scores.add_(bias))
+        log_probabilities, at = scores.log_softmax(-1), targets[rows, None]
+        losses[rows] = -log_probabilities.gather(1, at)[:, 0]
+        if upstream is not None:
+            slopes = log_probabilities.exp_().scatter_add_(1, at, scores.new_full(at.shape, -1))
+            if rule.cap:
+                slopes.mul_(1 - (scores / rule.cap).square())
+            torch.mul(slopes, upstream * rule.scale, out=logits[rows])
+    return logits
+
+
+def head_loss(
+    head: Any,
+    rule: LogitRule,
+    dtype: torch.dtype,
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+    upstream: float,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The summed loss, and each position's.
+
+    `upstream` is about the gradient that the sum will receive. Using it early keeps fp16 in range.
+    """
+    with torch.autocast(hidden.device.type, enabled=False):
+        expected = upstream if torch.is_grad_enabled() else None
+        return _HeadLoss.apply(hidden, head.weight, head.bias, targets, rule, dtype, expected)

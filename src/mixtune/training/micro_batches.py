@@ -1,0 +1,139 @@
+"""Cut a global batch into this rank's forward passes."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from mixtune.mixing.batches import Batch, rank_rows
+from mixtune.training.world import World
+
+
+@dataclass
+class MicroBatch:
+    """One forward pass. A piece's last token predicts nothing, so it is not among the inputs."""
+
+    input_ids: torch.Tensor  # [1, tokens] when packed, else [pieces, longest], padded on the right
+    position_ids: torch.Tensor  # [1, tokens], restarting with each piece
+    lengths: list[int]  # inputs per piece
+    predictors: torch.Tensor  # where, in the flattened inputs, the next token is supervised
+    targets: torch.Tensor  # that next token
+    sources: torch.Tensor  # and the index of its source
+    idle: bool = False  # It only keeps this rank in step with the others' collectives.
+
+    def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "MicroBatch":
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+        return dataclasses.replace(self, **{name: function(value) for name, value in tensors.items()})
+
+    def pinned(self) -> "MicroBatch":
+        return self._map(torch.Tensor.pin_memory)
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        return self._map(lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def from_pieces(
+    ids: np.ndarray,
+    supervised: np.ndarray,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    sources: np.ndarray,
+    packed: bool,
+) -> MicroBatch:
+    """The pass over the pieces `ids[start : start + length]`."""
+    inputs = lengths - 1
+    piece = np.repeat(np.arange(len(inputs)), inputs)
+    position = np.arange(len(piece)) - (np.cumsum(inputs) - inputs)[piece]
+    at = starts[piece] + position
+    predictors = np.flatnonzero(supervised[at + 1])
+    targets, target_sources = ids[at[predictors] + 1], sources[piece[predictors]]
+    input_ids = ids[at][None]
+    if not packed:
+        # Padding on the right needs no mask: nothing real comes after it.
+        input_ids = np.zeros((len(inputs), inputs.max()), np.int64)
+        input_ids[piece, position] = ids[at]
+        predictors = (piece * inputs.max() + position)[predictors]
+
+    def tensor(array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array.astype(np.int64))
+
+    return MicroBatch(
+        tensor(input_ids),
+        tensor(position[None]),
+        inputs.tolist(),
+        tensor(predictors),
+        tensor(targets),
+        tensor(target_sources),
+    )
+
+
+def idle() -> MicroBatch:
+    one = np.ones(1, np.int64)
+    made = from_pieces(np.zeros(3), np.ones(3, bool), one * 0, one * 3, one * 0, packed=True)
+    return dataclasses.replace(made, idle=True)
+
+
+@dataclass(frozen=True)
+class Splitter:
+    world: World
+    packed: bool
+    tokens: int  # The most positions in one pass,
+    rows: int | None  # unless the user has fixed its rows.
+
+    def split(self, batch: Batch) -> list[MicroBatch]:
+        """This rank's passes. Every rank gets the same number, as FSDP and ZeRO-3 need."""
+        lengths = batch.lengths.astype(np.int64)
+        starts = np.cumsum(lengths) - lengths
+        row_of_piece = np.repeat(np.arange(len(batch.pieces_per_row)), batch.pieces_per_row)
+        useful = np.add.reduceat(batch.supervised, starts, dtype=np.int64) > 0
+        by_rank = [
+            self._group(np.flatnonzero(np.isin(row_of_piece, rows) & useful), row_of_piece, lengths)
+            for rows in rank_rows(batch, self.world.size)
+        ]
+        sources = batch.sources[row_of_piece]
+        passes = [
+            from_pieces(
+                batch.ids, batch.supervised, starts[group], lengths[group], sources[group], self.packed
+            )
+            for group in by_rank[self.world.rank]
+        ]
+        passes += [idle() for _ in range(max(1, *map(len, by_rank)) - len(passes))]
+        return [each.pinned() for each in passes] if self.world.on_gpu else passes
+
+    def _group(self, pieces: np.ndarray, row_of_piece: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
+        if not len(pieces):
+            return []
+        if not self.packed:
+            return _by_padded_size(pieces, lengths, self.tokens)
+        if self.rows:
+            group = np.unique(row_of_piece[pieces], return_inverse=True)[1] // self.rows
+            return [pieces[group == index] for index in range(group[-1] + 1)]
+        return _by_tokens(pieces, lengths, self.tokens)
+
+
+def _by_tokens(pieces: np.ndarray, lengths: np.ndarray, limit: int) -> list[np.ndarray]:
+    """As few groups as hold the pieces within `limit`, of about equal size."""
+    totals = [0] * -(-int(lengths[pieces].sum()) // limit)
+    groups: list[list[int]] = [[] for _ in totals]
+    for piece in pieces[np.argsort(-lengths[pieces], kind="stable")].tolist():
+        lightest = totals.index(min(totals))
+        if totals[lightest] and totals[lightest] + lengths[piece] > limit:
+            lightest = len(totals)
+            totals.append(0)
+            groups.append([])
+        totals[lightest] += int(lengths[piece])
+        groups[lightest].append(piece)
+    return [np.array(group) for group in groups if group]
+
+
+def _by_padded_size(pieces: np.ndarray, lengths: np.ndarray, limit: int) -> list[np.ndarray]:
+    """Longest first, so that each group's pieces need little padding."""
+    left = pieces[np.argsort(-lengths[pieces], kind="stable")]
+    groups = []
+    while len(left):
+        count = max(1, limit // lengths[left[0]])
+        groups.append(left[:count])
+        left = left[count:]
+    return groups

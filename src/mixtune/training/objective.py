@@ -1,0 +1,124 @@
+"""The model and its loss as one module: what a backend wraps."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from mixtune.training import attention, micro_batches
+from mixtune.training.head import LogitRule, head_loss
+from mixtune.training.micro_batches import MicroBatch
+
+
+@dataclass(frozen=True)
+class Route:
+    """Which fast paths this model is right on. `probe` finds out."""
+
+    packed: bool  # Pieces share a sequence; else each is a padded sequence of its own.
+    chunked_head: bool  # Else the loss is taken from the model's own logits.
+    varlen: bool = False  # Variable-length FlashAttention; else SDPA per piece.
+
+
+class Objective(torch.nn.Module):
+    def __init__(self, model: Any, route: Route, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.route, self.compute_dtype = model, route, dtype
+        if route.packed:
+            model.set_attn_implementation(attention.NAME)
+        if route.chunked_head:
+            # Through the head's own call, because that is when ZeRO-3 gathers its weight.
+            head = model.get_output_embeddings()
+            head.forward = functools.partial(head_loss, head, LogitRule.of(model.config), dtype)
+
+    def tie_weights(self) -> None:
+        """accelerate calls this after it has moved the weights."""
+        self.model.tie_weights()
+
+    def forward(
+        self, batch: MicroBatch, weight: float = 1.0, loss_scale: float = 1.0
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """`weight` times the summed loss, and each supervised token's loss."""
+        dtype = self.compute_dtype
+        with torch.autocast(batch.input_ids.device.type, dtype, enabled=dtype is not torch.float32):
+            inputs = _inputs(batch, self.route)
+            if self.route.chunked_head:
+                hidden = self.model.base_model(**inputs)[0].flatten(0, 1).index_select(0, batch.predictors)
+                total, losses = self.model.get_output_embeddings()(hidden, batch.targets, weight * loss_scale)
+            else:
+                logits = self.model(**inputs).logits.flatten(0, 1).index_select(0, batch.predictors)
+                losses = F.cross_entropy(logits.float(), batch.targets, reduction="none")
+                total = losses.sum()
+        return total * (0.0 if batch.idle else weight), losses.detach()
+
+
+def _inputs(batch: MicroBatch, route: Route) -> dict[str, Any]:
+    inputs = {"input_ids": batch.input_ids, "use_cache": False}
+    if route.packed:
+        pieces = attention.Pieces(batch.lengths, batch.input_ids.device, route.varlen)
+        inputs |= {"position_ids": batch.position_ids, "pieces": pieces}
+    return inputs
+
+
+@torch.no_grad()
+def probe(model: Any) -> tuple[Route, list[str]]:
+    """Try the fast paths against the stock model on a few tokens. Also returns why any was refused."""
+    model.eval()
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    first, other_first, second = np.random.default_rng(0).integers(vocabulary, size=(3, 12))
+    alone = torch.from_numpy(second[None, :-1])
+    stock = model(input_ids=alone, use_cache=False).logits[0]
+    notes = []
+    if packing := _packing_problem(model, stock, [first, other_first], second):
+        notes.append(
+            f"{type(model).__name__} cannot keep packed examples apart ({packing}), so it is trained "
+            "unpacked: the same batches, with each example as a sequence of its own."
+        )
+    if head := _head_problem(model, stock, alone):
+        notes.append(f"the loss is taken from full logits, which needs more memory, because {head}.")
+    return Route(packed=not packing, chunked_head=not head), notes
+
+
+def _differ(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> bool:
+    tolerance *= 1 if theirs.dtype is torch.float32 else 500
+    return not (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()
+
+
+def _packing_problem(
+    model: Any, stock: torch.Tensor, firsts: list[np.ndarray], second: np.ndarray
+) -> str | None:
+    if not model.is_backend_compatible():
+        return "its attention cannot be replaced"
+    if getattr(model.config.get_text_config(), "attention_chunk_size", None):
+        return "its attention is chunked"
+    before = model.config._attn_implementation
+    model.set_attn_implementation(attention.NAME)
+    try:
+        after = []
+        for first in firsts:
+            ids, lengths = np.concatenate([first, second]), np.array([len(first), len(second)])
+            batch = micro_batches.from_pieces(
+                ids, np.ones(len(ids), bool), np.array([0, len(first)]), lengths, lengths * 0, packed=True
+            )
+            after.append(model(**_inputs(batch, Route(True, False))).logits[0, -len(stock) :])
+    except (NotImplementedError, TypeError) as error:
+        return str(error)
+    finally:
+        model.set_attn_implementation(before)
+    if _differ(after[0], after[1], 2e-6):
+        return "one example changes the next one's logits"
+    return "packing changes its logits" if _differ(after[0], stock, 1e-4) else None
+
+
+def _head_problem(model: Any, stock: torch.Tensor, alone: torch.Tensor) -> str | None:
+    head = model.get_output_embeddings()
+    if type(head) is not torch.nn.Linear or model.base_model is model:
+        return "the output head is not a plain linear layer"
+    hidden = model.base_model(input_ids=alone, use_cache=False)[0][0]
+    if hidden.shape[-1] != head.in_features or _differ(
+        LogitRule.of(model.config).apply(head(hidden)), stock, 1e-5
+    ):
+        return "the model alters its logits in a way of its own"
+    return None

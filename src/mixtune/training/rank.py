@@ -1,0 +1,177 @@
+"""What every rank runs, from the job that the parent sent to the exported model."""
+
+import dataclasses
+import gc
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mixtune import console, files
+from mixtune.config.schema import Config
+from mixtune.data.prepare import PreparedSource
+from mixtune.data.tokenizer import load_tokenizer
+from mixtune.errors import JobFailed, UserError
+from mixtune.mixing.plan import Schedule
+from mixtune.tracking.folder import RunFolder
+from mixtune.training import attention, backends, sizing
+from mixtune.training import device as devices
+from mixtune.training import model as models
+from mixtune.training.checkpoints import Checkpoints
+from mixtune.training.export import export
+from mixtune.training.loop import Loop
+from mixtune.training.micro_batches import Splitter
+from mixtune.training.objective import Objective, Route, probe
+from mixtune.training.world import World, join
+
+
+def main(job: dict[str, Any]) -> None:
+    # Passes differ in size, which fragments CUDA's default allocator.
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    config, folder = Config.from_dict(job["config"]), RunFolder(job["folder"])
+    world = join(needs_group=config.backend.kind not in ("auto", "single"))
+    sources = _open_shared(job, config, folder, world)
+    tokenizer = load_tokenizer(config.model) if world.is_main else None
+    try:
+        loop = _assemble(
+            job, config, folder, world, sources, world.from_main(tokenizer and tokenizer.vocab_size)
+        )
+        done = loop.checkpoints.restore(loop.backend)
+        if done or (world.is_main and folder.metrics_file.exists()):
+            world.notice(
+                f"continuing after step {done}." if done else "there is no checkpoint; starting again."
+            )
+        loop.run(done)
+    except torch.OutOfMemoryError:
+        raise JobFailed(
+            f"rank {world.rank} ran out of device memory. Lower train.micro_batch_size, set "
+            "train.activation_checkpointing=true or use backend=fsdp; task=plan gives an estimate."
+        ) from None
+    trained = _trained_tensors(loop.backend, world)
+    del loop
+    gc.collect()
+    if tokenizer is not None:
+        export(config, folder, tokenizer, trained)
+
+
+def _open_shared(
+    job: dict[str, Any], config: Config, folder: RunFolder, world: World
+) -> list[PreparedSource]:
+    """Open the token shards, and check on the way that every rank sees what must be shared."""
+    missing, sources = [], []
+    if not folder.training_file.exists() or files.read_json(folder.training_file)["id"] != job["id"]:
+        missing.append(f"the run folder {folder.path} (hydra.run.dir)")
+    try:
+        sources = [PreparedSource.from_dict(source) for source in job["sources"].values()]
+    except FileNotFoundError:
+        missing.append(f"the token cache {config.cache_dir} (cache_dir)")
+    if os.path.isabs(config.model.name) and not Path(config.model.name).is_dir():
+        missing.append(f"the model {config.model.name} (model.name)")
+    for rank, unseen in enumerate(world.gather(missing)):
+        if unseen:
+            raise UserError(
+                f"rank {rank} cannot see {' or '.join(unseen)}. Use storage that all nodes share."
+            )
+    return sources
+
+
+def _assemble(
+    job: dict[str, Any],
+    config: Config,
+    folder: RunFolder,
+    world: World,
+    sources: list[PreparedSource],
+    vocab_size: Any,
+) -> Loop:
+    uri = config.train.checkpoint_uri
+    # Under the training's id, so that runs can share one prefix.
+    location = f"{uri.rstrip('/')}/{job['id']}" if uri else str(folder.checkpoints)
+    checkpoints = Checkpoints(location, config.train, world)
+    checkpoints.check_writable()
+    precision = world.from_main(devices.choose_precision(config.train.precision, world.device))
+    dtype = devices.DTYPES[precision]
+    if devices.is_emulated(world.device, precision):
+        world.notice(f"this CPU emulates {precision}, tens of times slower than train.precision=fp32.")
+    model = _model(config, world, vocab_size, dtype)
+    shape = sizing.Shape.of(model)
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    budget = sizing.budget(shape, config, world.size, world.device, local_ranks).having(
+        "train", precision=precision
+    )
+    budget, reason = dataclasses.replace(budget, memory=min(world.gather(budget.memory))).with_backend()
+    config, tokens = budget.config, budget.tokens_per_pass()
+    if not budget.fits(tokens):
+        world.notice(f"a device may need {budget.needed(tokens) / sizing.GB:.1f} GB. {budget.advice()}")
+    route = _route(model, world, dtype)
+    backend = backends.create(Objective(model, route, dtype), config, world)
+    devices.tune(world.device, precision)
+    if world.is_main:
+        folder.write_setup(
+            backend=config.backend.kind,
+            world_size=world.size,
+            parameters=shape.parameters,
+            trainable_parameters=shape.trainable,
+            parameters_per_rank=backend.held,
+            precision=precision,
+        )
+        console.say(_describe(config, world, route, tokens, reason))
+    splitter = Splitter(world, route.packed, tokens, config.train.micro_batch_size)
+    schedule = Schedule.from_dict(job["schedule"])
+    return Loop(config, world, folder, sources, schedule, backend, splitter, checkpoints, shape)
+
+
+def _model(config: Config, world: World, vocab_size: int, dtype: torch.dtype) -> Any:
+    is_lora = config.adapter.kind == "lora"
+    # Frozen weights need no fp32 master copy.
+    model = models.build(config, vocab_size, dtype if is_lora else torch.float32, hollow=not world.is_main)
+    if is_lora:
+        models.add_adapter(model, config.adapter, config.seed)
+    if config.train.activation_checkpointing:
+        models.enable_activation_checkpointing(model)
+    for buffer in model.buffers():
+        buffer.data = world.broadcast(buffer.data).cpu()
+    return model
+
+
+def _route(model: Any, world: World, dtype: torch.dtype) -> Route:
+    route, notes = world.from_main(probe(model) if world.is_main else (Route(False, False), []))
+    if route.packed and world.on_gpu and dtype is not torch.float32:
+        text = model.config.get_text_config()
+        head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        problem = attention.varlen_problem(world.device, dtype, head_size)
+        route = dataclasses.replace(route, varlen=problem is None)
+        notes += [f"attention uses SDPA, as FlashAttention is not usable here: {problem}"] if problem else []
+    for note in notes:
+        world.notice(note)
+    return route
+
+
+def _describe(config: Config, world: World, route: Route, tokens: int, reason: str) -> str:
+    backend = config.backend.kind + (
+        f" (ZeRO-{config.backend.stage})" if config.backend.kind == "deepspeed" else ""
+    )
+    kernel = "variable-length FlashAttention" if route.varlen else "attention per example"
+    paths = [
+        config.train.precision,
+        f"up to {tokens:,} tokens a pass",
+        kernel if route.packed else "unpacked",
+        "chunked loss" if route.chunked_head else "loss from full logits",
+        "fused AdamW",
+    ]
+    why = f", because {reason}" if reason else ""
+    where = f"{world.size} {world.device.type} process(es)"
+    return f"Training with backend={backend} on {where}{why}.\n  {', '.join(paths)}"
+
+
+def _trained_tensors(backend: backends.Backend, world: World) -> dict[str, torch.Tensor]:
+    """All that export needs, on rank 0's CPU. No device holds more than one whole tensor."""
+    trained = {}
+    for name in backend.shapes:
+        value = backend.read(name, "weight")
+        if world.is_main:
+            trained[name] = value.cpu()
+    for name, buffer in backend.module.named_buffers():
+        trained[name.removeprefix("module.").removeprefix("model.")] = buffer.cpu()
+    return trained

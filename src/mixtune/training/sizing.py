@@ -1,0 +1,166 @@
+"""Estimate memory per device, and from it choose the backend and the size of a forward pass."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+import torch
+
+from mixtune.config.schema import Config
+from mixtune.training import device as devices
+from mixtune.training import model as models
+
+GB = 2**30
+_USABLE = 0.85  # Of a device's memory; the rest is for fragmentation and the estimate's own error.
+_ENOUGH_TOKENS = {"cpu": 1024, "cuda": 16384}  # Larger passes take more memory and run no faster.
+_RUNTIME = {"cpu": 0.55 * GB, "cuda": 1.0 * GB}  # The libraries, or the CUDA context.
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes of a model that memory and FLOPs follow from."""
+
+    parameters: int
+    trainable: int
+    layers: int
+    per_layer: int  # Parameters of one layer.
+    hidden: int
+    vocabulary: int
+
+    @staticmethod
+    def of(model: torch.nn.Module) -> "Shape":
+        layers = models.layers(model)
+        per_layer = max(sum(value.numel() for value in layer.parameters()) for layer in layers)
+        vocabulary, hidden = model.get_input_embeddings().weight.shape  # type: ignore[operator]
+        return Shape(
+            parameters=sum(value.numel() for value in model.parameters()),
+            trainable=sum(value.numel() for value in model.parameters() if value.requires_grad),
+            layers=len(layers),
+            per_layer=per_layer,
+            hidden=hidden,
+            vocabulary=vocabulary,
+        )
+
+    def flops(self, tokens: int, supervised: int, squared_lengths: int) -> float:
+        """Of a training step, without what activation checkpointing computes twice."""
+        passes = 2 + self.trainable / self.parameters  # Frozen weights need no gradient of their own.
+        products = self.layers * self.per_layer * tokens + self.vocabulary * self.hidden * supervised
+        return 2 * passes * products + 6 * self.layers * self.hidden * squared_lengths
+
+
+@dataclass(frozen=True)
+class Budget:
+    """One rank's memory under `config`, whose precision is resolved."""
+
+    shape: Shape
+    config: Config
+    processes: int
+    device: str  # "cpu" or "cuda"
+    memory: int
+
+    @property
+    def _width(self) -> int:
+        return devices.DTYPES[self.config.train.precision].itemsize
+
+    def state(self) -> float:
+        """Bytes of weights, gradients, optimizer state and their working copies."""
+        shape, backend, width = self.shape, self.config.backend, self._width
+        trainable, frozen = shape.trainable, (shape.parameters - shape.trainable) * width
+        outside_layers = shape.parameters - shape.layers * shape.per_layer
+        on_device = not (backend.offload and self.device == "cuda")
+        gathered = (outside_layers + 2 * shape.per_layer) * (2 * width + 4)
+        if backend.kind == "fsdp":
+            return on_device * (16 * trainable + frozen) / (backend.shard_size or self.processes) + gathered
+        if backend.kind == "deepspeed":
+            weights = (trainable * width + frozen) / (self.processes if backend.stage == 3 else 1)
+            gradients = trainable * width / (self.processes if backend.stage > 1 else 1)
+            optimizer = on_device * 16 * trainable / self.processes
+            return weights + gradients + optimizer + gathered * (backend.stage == 3)
+        # Autocast keeps a narrow copy of each weight, and DDP a second gradient until it is reduced.
+        return (16 + 2 * (width == 2) + 4 * (backend.kind == "ddp")) * trainable + frozen
+
+    def activations(self, tokens: int) -> float:
+        shape = self.shape
+        inner = max(shape.per_layer / shape.hidden - 3 * shape.hidden, 0) / 3  # The MLP's width, roughly.
+        per_layer = 16 * shape.hidden + self._width * (10 * shape.hidden + 4 * inner)
+        if self.config.train.activation_checkpointing:
+            return tokens * (4 * shape.hidden * shape.layers + 2 * per_layer)
+        return tokens * per_layer * (shape.layers + 1)
+
+    def needed(self, tokens: int) -> float:
+        head = self.shape.vocabulary * self.shape.hidden * (4 + 2 * self._width)
+        logits = min(tokens * self.shape.vocabulary, 2**27) * (self._width + 8 * (self.device == "cuda"))
+        return _RUNTIME[self.device] + self.state() + self.activations(tokens) + head + logits
+
+    def fits(self, tokens: int) -> bool:
+        return self.needed(tokens) <= _USABLE * self.memory
+
+    def least_tokens(self) -> int:
+        return (self.config.train.micro_batch_size or 1) * self.config.train.seq_len
+
+    def tokens_per_pass(self) -> int:
+        train, tokens = self.config.train, self.least_tokens()
+        most = min(_ENOUGH_TOKENS[self.device], math.ceil(train.batch_size / self.processes) * train.seq_len)
+        while not train.micro_batch_size and tokens < most and self.fits(tokens + train.seq_len):
+            tokens += train.seq_len
+        return tokens
+
+    def having(self, section: str, **values: object) -> "Budget":
+        changed = dataclasses.replace(getattr(self.config, section), **values)
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, **{section: changed}))
+
+    def with_backend(self) -> tuple["Budget", str]:
+        """Resolve `backend=auto`, and say why."""
+        if self.config.backend.kind != "auto":
+            return self, ""
+        if self.processes == 1:
+            return self.having("backend", kind="single"), "there is one device"
+        whole = self.having("backend", kind="ddp")
+        sizes = f"{whole.needed(self.least_tokens()) / GB:.1f} GB of each device's {self.memory / GB:.1f}"
+        if whole.fits(self.least_tokens()):
+            return whole, f"a whole model takes {sizes}"
+        return self.having("backend", kind="fsdp"), f"a whole model would take {sizes}"
+
+    def advice(self) -> str:
+        """What to change so that a pass fits: the first few remedies that are enough together."""
+        sharded = self.config.backend.kind == "fsdp" or self.config.backend.stage == 3
+        remedies: list[tuple[str, str, dict[str, object]]] = [
+            ("train.micro_batch_size=1", "train", {"micro_batch_size": 1}),
+            ("train.activation_checkpointing=true", "train", {"activation_checkpointing": True}),
+            *([] if sharded else [("backend=fsdp", "backend", {"kind": "fsdp"})]),  # type: ignore[list-item]
+            ("backend.offload=true", "backend", {"offload": True}),
+        ]
+        budget, taken = self, []
+        for override, section, values in remedies:
+            tried = budget.having(section, **values)
+            if (
+                tried.needed(tried.least_tokens()) < budget.needed(budget.least_tokens())
+                or section == "backend"
+            ):
+                budget, taken = tried, [*taken, override]
+            if taken and budget.fits(budget.least_tokens()):
+                return f"It should fit with: {' '.join(taken)}"
+        return "Use adapter=lora, a shorter train.seq_len, or more devices with backend=fsdp."
+
+
+def budget(shape: Shape, config: Config, processes: int, device: torch.device, local_ranks: int) -> Budget:
+    return Budget(shape, config, processes, device.type, devices.total_memory(device, local_ranks))
+
+
+def describe(config: Config, processes: int) -> str:
+    """The estimate for this machine's kind of device, without loading any weight."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    with torch.device("meta"):
+        model = models.build(config, 0, hollow=True)
+        if config.adapter.kind == "lora":
+            models.add_adapter(model, config.adapter, config.seed)
+    precision = devices.choose_precision(config.train.precision, device)
+    plan = budget(Shape.of(model), config, processes, device, processes).having("train", precision=precision)
+    plan, reason = plan.with_backend()
+    tokens = plan.tokens_per_pass()
+    text = (
+        f"Memory per device: about {plan.needed(tokens) / GB:.2f} GB of {plan.memory / GB:.1f} GB "
+        f"({device.type}), with backend={plan.config.backend.kind}{f' ({reason})' if reason else ''} on "
+        f"{processes} process(es), {precision}, and {tokens:,} tokens a pass."
+    )
+    return text if plan.fits(tokens) else f"{text}\nThat will not fit. {plan.advice()}"
