@@ -28,3 +28,5 @@ train:
   seq_len: 256                                    # the examples are short
   batch_size: 2                                   # small, so that one epoch has enough steps
   lr: 1.0e-4                                      # high, for a short run
+inference:
+  baseline: true                                  # score before training too

@@ -76,8 +76,7 @@ def _run(arguments: argparse.Namespace) -> None:
 
         console.say(f"mixtune {version('mixtune')}")
         return
-    cleaned = [overrides.clean(override, folders) for override in arguments.overrides]
-    cleaned = overrides.last_wins(cleaned)
+    cleaned = compose.clean(arguments.overrides, folders)
     command = ["mixtune"]
     command += ["--config-dir", str(folders[0])] if arguments.config_dir else []
     command += overrides.last_wins(arguments.overrides)

@@ -74,7 +74,7 @@ def readable_errors() -> Iterator[None]:
 def compose(arguments: Sequence[str] = (), config_dir: str | Path | None = None) -> Config:
     """The config that the command would run with these overrides."""
     folders = search_folders(config_dir)
-    cleaned = [overrides.clean(argument, folders) for argument in arguments]
+    cleaned = clean(arguments, folders)
     with readable_errors(), hydra.initialize_config_dir(str(folders[0]), version_base="1.3"):
         return resolve(hydra.compose(PRIMARY, cleaned))
 
@@ -91,6 +91,30 @@ def resolve(composed: DictConfig) -> Config:
     _reset_unused(config)
     keys.check(config)
     return config
+
+
+def _refuse_merged_sample(arguments: Sequence[str], folders: Sequence[Path]) -> None:
+    """Hydra would merge the sources that an experiment lists into the sample's, and train on both."""
+    given = dict(argument.lstrip("+").partition("=")[::2] for argument in arguments)
+    for name in given.get("experiment", "").split(",") if "mixture" not in given else ():
+        file = folders[0] / "experiment" / f"{name.removesuffix('.yaml')}.yaml"
+        with readable_errors():
+            recipe = (yaml.safe_load(file.read_bytes()) if file.exists() else None) or {}
+        listed = (recipe.get("mixture") or {}).get("sources") or {}
+        located = any({"path", "hub", "_target_"} & set(source or ()) for source in listed.values())
+        inherits = any(isinstance(entry, str) and entry != "_self_" for entry in recipe.get("defaults", ()))
+        if located and not inherits and "/mixture" not in str(recipe.get("defaults")):
+            raise UserError(
+                f"{file} lists sources, which would be added to the sample's. Put this under its first "
+                "line:\n  defaults:\n    - override /mixture: none"
+            )
+
+
+def clean(arguments: Sequence[str], folders: Sequence[Path]) -> list[str]:
+    """The overrides as Hydra should see them, once all that can be checked beforehand has been."""
+    cleaned = overrides.last_wins([overrides.clean(argument, folders) for argument in arguments])
+    _refuse_merged_sample(cleaned, folders)
+    return cleaned
 
 
 def _refuse_credentials(value: Any, where: str) -> None:

@@ -107,6 +107,35 @@ class Backend(Section):
     )
     deepspeed: dict[str, Any] = key({}, "Further DeepSpeed settings.", used_by=("deepspeed",))
 
+    def check(self, where: str) -> None:
+        if self.processes and self.shard_size and self.processes % self.shard_size:
+            raise UserError(f"{where}.shard_size={self.shard_size} does not divide {where}.processes.")
+        for setting, instead in _DEEPSPEED_CONFLICTS.items():
+            found: Any = self.deepspeed
+            for name in setting.split("."):
+                found = found.get(name) if isinstance(found, dict) else None
+            if found is not None:
+                raise UserError(f"{where}.deepspeed.{setting} conflicts with mixtune's own. Set {instead}.")
+
+
+# DeepSpeed settings that would change the mathematics or contradict a key, and the key to use.
+_DEEPSPEED_CONFLICTS = {
+    "train_batch_size": "train.batch_size",
+    "train_micro_batch_size_per_gpu": "train.micro_batch_size",
+    "gradient_accumulation_steps": "train.micro_batch_size",
+    "managed_gradient_accumulation": "train.micro_batch_size",
+    "gradient_clipping": "train.max_grad_norm",
+    "optimizer": "train.lr and train.weight_decay",
+    "scheduler": "train.schedule and train.warmup",
+    "fp16.enabled": "train.precision",
+    "bf16.enabled": "train.precision",
+    "bfloat16": "train.precision",
+    "torch_autocast": "train.precision",
+    "activation_checkpointing": "train.activation_checkpointing",
+    "zero_optimization.stage": "backend.stage",
+    "zero_optimization.offload_optimizer.device": "backend.offload",
+}
+
 
 @dataclass
 class Launcher(Section):

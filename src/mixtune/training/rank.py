@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,9 @@ def main(job: dict[str, Any]) -> None:
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     config, folder = Config.from_dict(job["config"]), RunFolder(job["folder"])
+    if config.backend.kind != "deepspeed":
+        # Saving a model would import DeepSpeed, for seconds and with warnings, just because it is installed.
+        sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
     world = join(needs_group=config.backend.kind not in ("auto", "single"))
     sources = _open_shared(job, config, folder, world)
     tokenizer = load_tokenizer(config.model) if world.is_main else None
@@ -65,7 +69,7 @@ def _open_shared(
         missing.append(f"the run folder {folder.path} (hydra.run.dir)")
     try:
         sources = [PreparedSource.from_dict(source) for source in job["sources"].values()]
-    except FileNotFoundError:
+    except JobFailed:
         missing.append(f"the token cache {config.cache_dir} (cache_dir)")
     if os.path.isabs(config.model.name) and not Path(config.model.name).is_dir():
         missing.append(f"the model {config.model.name} (model.name)")

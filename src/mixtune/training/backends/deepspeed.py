@@ -68,6 +68,8 @@ class DeepSpeed:
         deepspeed.utils.logger.setLevel(logging.ERROR)
         # On CPUs it would spend a minute compiling a helper that only its inference engine calls.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        if objective.compute_dtype is torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
+            raise UserError("DeepSpeed cannot run train.precision=fp16 on this device. Use bf16 or fp32.")
         self.world, self.tools = world, deepspeed.utils
         self.parameters = backends.trainable(objective)
         self.shapes = {name: parameter.shape for name, parameter in self.parameters.items()}

@@ -1,0 +1,154 @@
+import errno
+import json
+import multiprocessing
+import os
+import signal
+
+import pytest
+import safetensors.torch
+import torch
+
+from mixtune.config.training import Train
+from mixtune.errors import JobFailed, UserError
+from mixtune.training import checkpoints
+from mixtune.training.backends import PARTS
+from mixtune.training.checkpoints import Checkpoints
+from mixtune.training.world import World
+
+
+class Tensors:
+    """The least that a checkpoint needs of a backend."""
+
+    def __init__(self, fill):
+        self.shapes = {"a": torch.Size([4, 3]), "b": torch.Size([5])}
+        self.values = {
+            (name, part): torch.full(shape, float(fill + index))
+            for name, shape in self.shapes.items()
+            for index, part in enumerate(PARTS)
+        }
+
+    def read(self, name, part):
+        return self.values[name, part]
+
+    def write(self, name, part, value):
+        self.values[name, part] = value
+
+    def weights_written(self, step):
+        self.step = step
+
+
+@pytest.fixture(autouse=True)
+def several_files(monkeypatch):
+    monkeypatch.setattr(checkpoints, "_FILE_BYTES", 60)
+
+
+def opened(location, **keep):
+    store = Checkpoints(str(location), Train(**keep), World())
+    store.check_writable()
+    return store
+
+
+def save(store, step, eval_loss=None):
+    store.save(Tensors(step), step, eval_loss)
+    store.wait()
+
+
+def assert_restores(location, step):
+    backend = Tensors(-1)
+    assert opened(location).restore(backend) == backend.step == step
+    torch.testing.assert_close(backend.values, Tensors(step).values)
+
+
+def test_keeps_the_last_and_the_best(tmp_path):
+    store = opened(tmp_path, keep_last=2, keep_best=1)
+    for step, loss in enumerate([3.0, 1.0, None, 2.0, 2.5], 1):
+        save(store, step, loss)
+    assert sorted(os.listdir(tmp_path)) == ["step-000002", "step-000004", "step-000005"]
+    assert_restores(tmp_path, 5)
+
+
+@pytest.mark.parametrize("damage", ["flipped", "missing", "manifest"])
+def test_damage_falls_back_with_a_notice(tmp_path, capsys, damage):
+    store = opened(tmp_path)
+    save(store, 1)
+    save(store, 2)
+    file = tmp_path / "step-000002/tensors-00001.safetensors"
+    if damage == "flipped":
+        file.write_bytes(file.read_bytes()[:-1] + b"\x01")
+    else:
+        (file if damage == "missing" else file.with_name("manifest.json")).unlink()
+    assert_restores(tmp_path, 1)
+    assert "step-000002 is damaged" in capsys.readouterr().err
+
+
+def fail_on_second_file(monkeypatch, fail):
+    real = safetensors.torch.save_file
+
+    def save_file(tensors, file):
+        real(tensors, file)
+        if file.name.startswith("tensors-00001"):
+            fail()
+
+    monkeypatch.setattr(safetensors.torch, "save_file", save_file)
+
+
+def test_a_full_disk_loses_no_earlier_checkpoint(tmp_path, monkeypatch):
+    def full():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    store = opened(tmp_path, keep_last=1)
+    save(store, 1)
+    fail_on_second_file(monkeypatch, full)
+    with pytest.raises(JobFailed, match="No space left"):
+        save(store, 2)
+    assert os.listdir(tmp_path) == ["step-000001"]
+    assert_restores(tmp_path, 1)
+
+
+def test_a_kill_during_a_save_loses_no_earlier_checkpoint(tmp_path, monkeypatch):
+    save(opened(tmp_path, keep_last=1), 1)
+    fail_on_second_file(monkeypatch, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    process = multiprocessing.get_context("fork").Process(
+        target=lambda: save(opened(tmp_path, keep_last=1), 2)
+    )
+    process.start()
+    process.join(60)
+    assert process.exitcode == -signal.SIGKILL and len(os.listdir(tmp_path)) == 2
+    assert_restores(tmp_path, 1)
+    assert os.listdir(tmp_path) == ["step-000001"]
+
+
+def test_a_later_format_is_refused(tmp_path):
+    save(opened(tmp_path), 1)
+    manifest = tmp_path / "step-000001/manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
+    with pytest.raises(UserError, match="Upgrade mixtune"):
+        opened(tmp_path).restore(Tensors(0))
+
+
+def test_s3(monkeypatch):
+    import boto3
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    try:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
+        s3fs.S3FileSystem.clear_instance_cache()
+        client = boto3.client("s3")
+        with pytest.raises(JobFailed, match="cannot write checkpoints"):
+            opened("s3://checkpoints/run")
+        client.create_bucket(Bucket="checkpoints")
+        store = opened("s3://checkpoints/run")
+        assert store.restore(Tensors(0)) == 0
+        for step in (1, 2, 3):
+            save(store, step)
+        keys = [each["Key"] for each in client.list_objects_v2(Bucket="checkpoints")["Contents"]]
+        assert {key.split("/")[1] for key in keys} == {"step-000002", "step-000003"}
+        assert_restores("s3://checkpoints/run", 3)
+        client.delete_object(Bucket="checkpoints", Key="run/step-000003/manifest.json")
+        assert_restores("s3://checkpoints/run", 2)
+    finally:
+        server.stop()
+        s3fs.S3FileSystem.clear_instance_cache()

@@ -1,0 +1,127 @@
+"""Packed rows against stock transformers on each example alone."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from training_runs import pieces_of, stock_loss
+from transformers import AutoModelForCausalLM
+
+from mixtune.mixing.batches import Batch
+from mixtune.training import attention
+from mixtune.training.head import LogitRule, head_loss
+from mixtune.training.micro_batches import Splitter
+from mixtune.training.objective import Objective, Route, probe
+from mixtune.training.world import World
+
+
+def make_batch(rows, seed=0):
+    """`rows` lists each row's piece lengths. Some pieces get no supervised token."""
+    draw = np.random.default_rng(seed)
+    lengths = np.array([length for row in rows for length in row])
+    supervised = np.concatenate([np.arange(length) > draw.integers(length) for length in lengths])
+    return Batch(
+        ids=draw.integers(3, 300, lengths.sum()),
+        supervised=supervised,
+        lengths=lengths,
+        pieces_per_row=np.array([len(row) for row in rows]),
+        sources=draw.integers(3, size=len(rows)),
+    )
+
+
+def gradients(model):
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def assert_matches_stock(model, stock, route):
+    batch = make_batch([[10], [100, 2, 17], [30, 30, 30, 9, 1], [120]])
+    objective = Objective(model, route, torch.float32).train()
+    total = 0
+    for each in Splitter(World(), route.packed, 256, None).split(batch):
+        loss, _ = objective(each, 1 / batch.supervised.sum())
+        loss.backward()
+        total += loss.item()
+    expected = stock_loss(stock.train(), pieces_of(batch))
+    expected.backward()
+    assert total == pytest.approx(expected.item(), abs=1e-5)
+    torch.testing.assert_close(gradients(model), gradients(stock), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gpt_neox", "mistral", "granite", "cohere", "gemma2"])
+def test_fast_paths_give_the_stock_loss_and_gradients(tiny_models, name):
+    model, stock = (AutoModelForCausalLM.from_pretrained(tiny_models(name)) for _ in range(2))
+    route, notes = probe(model)
+    assert (route, notes) == (Route(packed=True, chunked_head=True), [])
+    assert_matches_stock(model, stock, route)
+
+
+@pytest.mark.parametrize("name", ["bloom", "mamba", "lfm2"])
+def test_an_architecture_that_leaks_is_found_and_trained_unpacked(tiny_models, name):
+    model, stock = (AutoModelForCausalLM.from_pretrained(tiny_models(name)) for _ in range(2))
+    route, notes = probe(model)
+    assert not route.packed and "trained unpacked" in notes[0]
+    assert_matches_stock(model, stock, route)
+
+
+def test_a_logit_rule_that_we_do_not_know_is_kept(tiny_models, monkeypatch):
+    monkeypatch.setattr(LogitRule, "of", lambda architecture: LogitRule())
+    model, stock = (AutoModelForCausalLM.from_pretrained(tiny_models("granite")) for _ in range(2))
+    route, notes = probe(model)
+    assert route == Route(packed=True, chunked_head=False) and "full logits" in notes[0]
+    assert_matches_stock(model, stock, route)
+
+
+def test_chunked_head_with_a_bias_and_several_chunks():
+    torch.manual_seed(0)
+    head, hidden = torch.nn.Linear(8, 70_000), torch.randn(300, 8, requires_grad=True)
+    targets, inputs = torch.randint(70_000, (300,)), [hidden, *head.parameters()]
+    total, losses = head_loss(head, LogitRule(0.5, 3.0), torch.float32, hidden, targets, 0.25)
+    expected = torch.nn.functional.cross_entropy(
+        3 * (head(hidden) * 0.5 / 3).tanh(), targets, reduction="none"
+    )
+    torch.testing.assert_close(losses, expected)
+    torch.testing.assert_close(
+        torch.autograd.grad(total * 0.1, inputs), torch.autograd.grad(expected.sum() * 0.1, inputs)
+    )
+
+
+def test_flash_attention_is_refused_where_it_cannot_run():
+    assert attention.varlen_problem(torch.device("cpu"), torch.bfloat16, 16)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_flash_attention_matches_sdpa():
+    assert attention.varlen_problem(torch.device("cuda"), torch.float16, 64) is None
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(
+    rows=st.lists(st.lists(st.integers(1, 16), min_size=1, max_size=4), min_size=1, max_size=9),
+    ranks=st.integers(1, 5),
+    packed=st.booleans(),
+    per_pass=st.sampled_from([None, 1, 2]),
+)
+def test_ranks_share_every_target_once_in_equally_many_passes(rows, ranks, packed, per_pass):
+    batch, limit = make_batch(rows), 64 * (per_pass or 1)
+    by_rank = [Splitter(World(rank, ranks), packed, limit, per_pass).split(batch) for rank in range(ranks)]
+    assert len({len(passes) for passes in by_rank}) == 1 and by_rank[0]
+    real = [each for passes in by_rank for each in passes if not each.idle]
+    assert all(each.input_ids.numel() <= limit for each in real)
+    seen = [
+        triple
+        for each in real
+        for triple in zip(
+            each.input_ids.flatten()[each.predictors].tolist(),
+            each.targets.tolist(),
+            each.sources.tolist(),
+            strict=True,
+        )
+    ]
+    sources = np.repeat(batch.sources, batch.pieces_per_row)
+    expected = [
+        (ids[at - 1], ids[at], source)
+        for (ids, supervised), source in zip(pieces_of(batch), sources, strict=True)
+        for at in np.flatnonzero(supervised)
+    ]
+    assert sorted(seen) == sorted(expected)
