@@ -173,6 +173,12 @@ class Tokenization(Section):
     workers: int | None = key(
         None, "Threads, processes or Ray tasks; else the CPUs available.", minimum=1, free=True
     )
+    address: str | None = key(
+        None,
+        "A Ray cluster; else `launcher.address`, RAY_ADDRESS or a new local one.",
+        used_by=("ray",),
+        free=True,
+    )
     fast_engine: bool = key(True, "Use `fastokens` where it gives the ids of `tokenizers`.", free=True)
     stream_limit: int = key(
         1_000_000, "Records after which an unbounded `_target_` counts as endless.", minimum=1, free=True

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import pickle
+import time
 from collections.abc import Sized
 from contextlib import ExitStack, closing, suppress
 from functools import cached_property
@@ -67,6 +68,28 @@ def _stream_stamp(chunk: Chunk) -> str:
         return xxhash.xxh3_128_hexdigest(pickle.dumps(chunk.items))
     except (pickle.PicklingError, TypeError, AttributeError):
         return os.urandom(16).hex()
+
+
+class _Bar:
+    """A progress bar in bytes or records, which appears once a source has taken a second."""
+
+    def __init__(self, name: str, total: int | None, in_bytes: bool) -> None:
+        self._name, self._total, self._in_bytes = name, total, in_bytes
+        self._started, self._done = time.monotonic(), 0
+        self._bar: Any = None
+
+    def advance(self, chunk: Chunk) -> None:
+        step = chunk.size if self._in_bytes else len(chunk.numbers)
+        self._done += step
+        if self._bar is not None:
+            self._bar.update(step)
+        elif time.monotonic() - self._started > 1:
+            unit = "B" if self._in_bytes else " records"
+            self._bar = console.progress(self._name, self._total, unit, unit_scale=True, initial=self._done)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
 
 
 class Builder:
@@ -137,14 +160,7 @@ class Builder:
         with ExitStack() as stack:
             writer = cache.Writer(item.folder, token_dtype(self._worker.tokenizer.vocab_size), stack)
             chunks = stack.enter_context(closing(read_chunks(origin, source, where)))
-            options = {"unit_scale": True, "leave": False, "delay": 1}
-            bar = stack.enter_context(
-                console.progress(item.name, total, "B" if source.path else " records", **options)
-            )
-
-            def advance(chunk: Chunk) -> None:
-                bar.update(chunk.size if source.path else len(chunk.numbers))
-
+            advance = stack.enter_context(closing(_Bar(item.name, total, bool(source.path)))).advance
             rest = writer.resume(chunks, stamp, advance)
             if writer.progress.records:
                 console.notice(f"source '{item.name}': continuing after {writer.progress.records:,} records.")

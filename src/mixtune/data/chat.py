@@ -1,7 +1,6 @@
 """Render a conversation with the model's chat template, and find the replies in the result."""
 
 import json
-import os
 import re
 from datetime import datetime
 from functools import cached_property
@@ -58,12 +57,14 @@ def _compile(source: str) -> jinja2.Template:
         "strftime_now": lambda form: datetime.now().strftime(form),
     }
     try:
-        return environment.from_string(source)
+        template = environment.from_string(source)
     except jinja2.TemplateSyntaxError as error:
         raise UserError(
             f"the chat template is not valid Jinja: line {error.lineno}: {error.message}. "
             "Fix model.chat_template."
         ) from None
+    template.globals = dict(template.globals)  # Copying the ChainMap would be a third of every rendering.
+    return template
 
 
 def _turn(role: str, number: int) -> dict[str, Any]:
@@ -205,7 +206,7 @@ class ChatTemplate:
     def _reply_end(self, text: str, start: int, messages: Messages, number: int, tools: Any) -> int:
         content = messages[number]["content"].strip()
         through = self.render(messages[: number + 1], tools)
-        shared = len(through) if text.startswith(through) else len(os.path.commonprefix([text, through]))
+        shared = len(through) if text.startswith(through) else _shared_length(text, through)
         if self.end_token:
             # The content may hold the end token itself, under `special_tokens=control`.
             end = start - 1
@@ -217,6 +218,11 @@ class ChatTemplate:
         if shared <= start:
             raise _not_found(number)
         return shared
+
+
+def _shared_length(first: str, second: str) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
 def _not_found(number: int) -> BadRecord:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ SHAPES = (
     ("prompt", "response"),
     ("text",),
 )
+_DECIMAL = re.compile(r"-?[0-9]{1,15}(\.[0-9]+|(\.[0-9]+)?e[+-][0-9]{1,2})")
 _STEP = re.compile(r"[^.\[\]]+")
 
 
@@ -86,7 +88,10 @@ def fill(parts: list[str], fields: Fields, key: str) -> str:
 
 def _loose(value: Any) -> str:
     """A value as it is compared when no spelling matches exactly: 1.0 is 1, and ' TRUE' is true."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", as_text(value).strip().casefold())
+    text = unicodedata.normalize("NFKC", as_text(value)).strip().casefold()
+    if _DECIMAL.fullmatch(text) and float(text).is_integer():
+        return str(int(float(text)))
+    return text
 
 
 def replacer(name: str, table: dict[str, str], key: str) -> Callable[[Fields], None]:

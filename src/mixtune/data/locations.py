@@ -210,9 +210,11 @@ def _chunks(raw: IO[bytes], counted: Any, file: File, records: Records, where: s
     if kind in ("parquet", "arrow"):
         return arrow_chunks(_columnar(raw, kind, counted.magic), f"{file.name} record")
     blocks: Any = read_text(_decompressed(counted, counted.magic), file.name, records.encoding, where)
+    head = next(blocks, "")
+    blocks = chain([head], blocks)
+    if head.startswith("```") and kind not in (None, "text"):
+        raise UserError(f"{file.name} line 1 is a Markdown code fence. Remove it and the one at the end.")
     if kind is None:
-        head = next(blocks, "")
-        blocks = chain([head], blocks)
         kind = "json" if re.match(r'\s*(\[\s*)?\{\s*"', head) else "text"
     if kind in ("json", "jsonl"):
         return json_chunks(blocks, file.name, records, where)

@@ -16,7 +16,7 @@ PIECE = np.dtype([("start", "<i8"), ("length", "<i4")])
 class Packed:
     """Rows as flat arrays, without padding."""
 
-    ids: np.ndarray
+    ids: np.ndarray  # In the narrow type that they are stored in.
     supervised: np.ndarray  # Whether the token is a target; never true for a piece's first token.
     lengths: np.ndarray  # Tokens per piece.
     pieces_per_row: np.ndarray
@@ -67,9 +67,9 @@ class Rows:
             raise IndexError("row indices start at 0")
         first = self._bounds[indices]
         pieces_per_row = self._bounds[indices + 1] - first
-        pieces = self._pieces[ranges(first, pieces_per_row)]
+        pieces = self._pieces.take(ranges(first, pieces_per_row))
         lengths = pieces["length"].astype(np.int64)
         positions = ranges(pieces["start"], lengths)
         supervised = ~self._ignored.take(positions)
         supervised[np.cumsum(lengths) - lengths] = False
-        return Packed(self._tokens.take(positions).astype(np.int64), supervised, lengths, pieces_per_row)
+        return Packed(self._tokens.take(positions), supervised, lengths, pieces_per_row)

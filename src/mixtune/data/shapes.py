@@ -212,7 +212,8 @@ class Shaper:
             replies = [turn for turn in example if turn["role"] == "assistant" and turn.get("weight") != 0]
             if not any(turn["content"].strip() or "tool_calls" in turn for turn in replies):
                 raise Dropped("empty reply" if replies else "no reply")
-            if not any(turn["content"].strip() for turn in example if turn["role"] != "assistant"):
+            asked = [turn["content"].strip() for turn in example if turn["role"] == "user"]
+            if asked and not any(asked):
                 raise Dropped("empty prompt")
         return example
 

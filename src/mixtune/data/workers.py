@@ -20,6 +20,7 @@ from mixtune.data.chunks import Chunk
 from mixtune.data.encoding import Job, Shard, Worker
 from mixtune.data.engines import EngineMismatch
 from mixtune.errors import JobFailed, UserError
+from mixtune.launch.devices import cpu_count
 
 # Below these sizes, starting processes takes longer than they save.
 _PYTHON_BYTES, _RUST_BYTES = 2**20, 2**26
@@ -38,11 +39,11 @@ def available_cpus(
     cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> int:
     """The CPUs that this process may run on, within the quota of its cgroup and of every one above it."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = cpu_count()
     groups = [Path()]
     with suppress(OSError):
         groups += [Path(line.split(":", 2)[-1].lstrip("/")) for line in membership.read_text().splitlines()]
-    for group in {parent for group in groups for parent in (group, *group.parents)}:
+    for group in {parent for own in groups for parent in (own, *own.parents)}:
         second = [cgroups / group / "cpu.max"]
         first = [cgroups / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
         for paths in (second, first):
@@ -77,6 +78,16 @@ def choose(
     return "processes", workers, f"{python} is in Python, which runs in parallel only across processes"
 
 
+def request(job: Job, chunk: Chunk) -> bytes:
+    try:
+        return pickle.dumps((job, chunk))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"{job.where}: a record at or after {chunk.place(0)} cannot be sent to a worker ({error}). "
+            "Yield only text, numbers, lists and dicts, or set tokenization=threads."
+        ) from None
+
+
 class _Process:
     """A `Worker` in a child process, which ends when its pipe closes and so cannot outlive the parent.
 
@@ -98,15 +109,9 @@ class _Process:
 
     def encode(self, job: Job, chunk: Chunk) -> Shard:
         assert self._process.stdin is not None
+        message = pickle.dumps(self._unsent) + request(job, chunk)
         try:
-            request = pickle.dumps((self._unsent, job, chunk))
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise UserError(
-                f"{job.where}: a record near {chunk.place(0)} cannot be sent to a worker ({error}). "
-                "Yield only text, numbers, lists and dicts, or set tokenization=threads."
-            ) from None
-        try:
-            self._process.stdin.write(request)
+            self._process.stdin.write(message)
             self._process.stdin.flush()
             self._unsent = None
             answer = pickle.load(self._answers)  # From our own child, over a private pipe.
@@ -146,10 +151,9 @@ def serve(descriptor: int) -> None:
     requests, sys.stdin = sys.stdin.buffer, open(os.devnull)  # noqa: SIM115
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError), open(descriptor, "wb") as answers:
         while True:
-            tokenizer, job, chunk = pickle.load(requests)
-            if tokenizer is not None:
+            if (tokenizer := pickle.load(requests)) is not None:
                 worker = Worker(tokenizer)
-            pickle.dump(attempt(worker, job, chunk), answers)
+            pickle.dump(attempt(worker, *pickle.load(requests)), answers)
             answers.flush()
 
 

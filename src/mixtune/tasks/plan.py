@@ -17,9 +17,13 @@ _HEAVY = 0.1  # The fraction of a source's examples whose truncation calls for a
 _SHOWN = 300  # Characters of each part of the example.
 
 
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
 def notes(config: Config, sources: dict[str, PreparedSource], schedule: Schedule) -> list[str]:
     """All that the user should know beyond the table."""
-    found = list(schedule.notes)
+    found, epochs = list(schedule.notes), schedule.epochs
     for name, source in sources.items():
         own = list(source.warnings)
         if source.dropped:
@@ -35,9 +39,9 @@ def notes(config: Config, sources: dict[str, PreparedSource], schedule: Schedule
             own.append(
                 f"warning: {share:.0%} of its examples are truncated or too long. Raise train.seq_len."
             )
-        if schedule.epochs[name] > _MANY_EPOCHS:
+        if epochs[name] > _MANY_EPOCHS:
             own.append(
-                f"warning: it is repeated {schedule.epochs[name]:,.1f} times and may be memorised. Lower its "
+                f"warning: it is repeated {epochs[name]:,.1f} times and may be memorised. Lower its "
                 "weight, or shorten the run."
             )
         found += [f"source '{name}': {note}" for note in own]
@@ -45,6 +49,7 @@ def notes(config: Config, sources: dict[str, PreparedSource], schedule: Schedule
 
 
 def show_brief(config: Config, sources: dict[str, PreparedSource], schedule: Schedule) -> None:
+    shares, epochs = schedule.shares, schedule.epochs
     header = ["source", "examples", "tokens", "supervised", "rows", "packing", "share", "epochs"]
     rows = [
         [
@@ -54,8 +59,8 @@ def show_brief(config: Config, sources: dict[str, PreparedSource], schedule: Sch
                 for count in (source.examples, source.tokens, source.supervised_tokens, source.rows)
             ),
             f"{source.tokens / (source.rows * config.train.seq_len):.1%}",
-            f"{schedule.shares[name]:.1%}",
-            f"{schedule.epochs[name]:,.2f}",
+            _percent(shares[name]),
+            f"{epochs[name]:,.2f}",
             *(
                 f"{count:,}"
                 for count in (source.holdout_examples, sum(source.dropped.values()), source.truncated)
@@ -78,7 +83,7 @@ def show(config: Config, sources: dict[str, PreparedSource], schedule: Schedule)
         stages = schedule.stages
         console.table(
             ["share up to step", *(f"{stage['last_step']:,}" for stage in stages)],
-            [[name, *(f"{stage['shares'][name]:.1%}" for stage in stages)] for name in sources],
+            [[name, *(_percent(stage["shares"][name]) for stage in stages)] for name in sources],
         )
     tokenizer, _ = identify_tokenizer(config.model, config.cache_dir)
     for name, source in sources.items():
