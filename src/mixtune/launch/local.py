@@ -17,6 +17,7 @@ from mixtune.errors import Interrupted, UserError
 from mixtune.launch import devices, outcome
 
 RENDEZVOUS = "MIXTUNE_RENDEZVOUS"
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # What an outside launcher set for this process does not describe its children.
 _INHERITED = ("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_", "PMI_", "OMPI_COMM_")
 
@@ -68,7 +69,7 @@ def _environment(folder: Path, processes: int) -> dict[str, str]:
     defaults = {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}
     if processes > 1:
         defaults["OMP_NUM_THREADS"] = str(max(1, devices.cpu_count() // processes))
-        defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        defaults["GLOO_SOCKET_IFNAME"] = LOOPBACK
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_INHERITED)}
     # A file rendezvous needs no port, so jobs that run side by side cannot collide.
     sizes = {"WORLD_SIZE": str(processes), "LOCAL_WORLD_SIZE": str(processes)}

@@ -1,17 +1,18 @@
 """Run a function on Ray Train's workers."""
 
-import logging
 import os
 import queue
 import threading
 import time
 import uuid
 from concurrent.futures import Future
+from contextlib import ExitStack
 from typing import Any
 
 from mixtune import console
-from mixtune.errors import Interrupted, JobFailed, UserError
+from mixtune.errors import Interrupted, JobFailed
 from mixtune.launch import devices, local, outcome, stop
+from mixtune.launch.ray_cluster import start_ray
 
 
 def run_ranks(
@@ -27,23 +28,12 @@ def run_ranks(
 def _drive(job: dict[str, Any]) -> Any:
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", local.RENDEZVOUS):
         del os.environ[name]
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    import ray
-
-    options: dict[str, Any] = {"address": job["address"]}
     if not job["address"]:
-        cpus = max(devices.cpu_count(), job["processes"] or 1)
-        options = {"address": "local", "num_cpus": cpus, "include_dashboard": False}
-    try:
-        ray.init(logging_level=logging.ERROR, **options)
-    except ConnectionError as error:
-        raise UserError(f"launcher.address: no Ray cluster answers at {job['address']} ({error}).") from None
-    stop.install()  # Ray took over SIGTERM.
-    try:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", local.LOOPBACK)
+    with ExitStack() as stack:
+        start_ray(job["address"], max(devices.cpu_count(), job["processes"] or 1), stack, "launcher.address")
         with stop.deferred():
             return _fit(job)
-    finally:
-        ray.shutdown()
 
 
 def _fit(job: dict[str, Any]) -> Any:

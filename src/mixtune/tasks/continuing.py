@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 from mixtune import files
 from mixtune.config.changes import changes
 from mixtune.config.schema import Config
-from mixtune.data.prepare import PreparedSource, prepare
+from mixtune.data.prepare import prepare
+from mixtune.data.prepared import PreparedSource
 from mixtune.errors import UserError
 from mixtune.mixing.plan import Schedule, make_schedule
 from mixtune.tracking.folder import FORMAT_VERSION, RunFolder

@@ -9,7 +9,7 @@ from typing import Any
 
 from mixtune import console
 from mixtune.config.schema import Config
-from mixtune.data.prepare import PreparedSource
+from mixtune.data.prepared import PreparedSource
 from mixtune.errors import UserError
 from mixtune.imports import require_extra
 from mixtune.launch import devices, local, outside, ray_train

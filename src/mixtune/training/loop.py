@@ -14,7 +14,7 @@ import torch
 from mixtune import files
 from mixtune.config.schema import Config
 from mixtune.config.training import Train
-from mixtune.data.prepare import PreparedSource
+from mixtune.data.prepared import PreparedSource
 from mixtune.errors import Interrupted, JobFailed
 from mixtune.launch import stop
 from mixtune.mixing.batches import Batch, gather, iter_batches

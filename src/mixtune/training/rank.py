@@ -11,7 +11,7 @@ import torch
 
 from mixtune import console, files
 from mixtune.config.schema import Config
-from mixtune.data.prepare import PreparedSource
+from mixtune.data.prepared import PreparedSource
 from mixtune.data.tokenizer import load_tokenizer
 from mixtune.errors import JobFailed, UserError
 from mixtune.mixing.plan import Schedule
