@@ -40,7 +40,8 @@ def add_steps(folder, steps, loss=2.0):
 
 def add_predictions(folder, records, accuracy=0.5):
     (folder.path / "predictions.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    inference = {"predictions": {"model": "some/model", "file": "predictions.jsonl"}}
+    confusion = {"labels": ["x", "y"], "answers": ["x", "y"], "counts": [[3, 1], [0, 2]]}
+    inference = {"predictions": {"model": "some/model", "file": "predictions.jsonl", "confusion": confusion}}
     folder.update_summary(inference=inference, metrics={"predictions/accuracy": accuracy})
 
 
@@ -48,6 +49,13 @@ def finished_run(path, config, loss=2.0, command=("mixtune",)):
     folder = start_run(path, config, command)
     folder.update_summary(status="finished", metrics=add_steps(folder, range(5), loss))
     return folder
+
+
+def mlflow_runs(uri, experiment):
+    from mixtune.tracking.store import connect
+
+    found = connect(uri).get_experiment_by_name(experiment)
+    return connect(uri).search_runs([found.experiment_id]) if found else []
 
 
 def wait_until(condition, seconds=180):

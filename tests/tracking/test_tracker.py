@@ -10,7 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric_name, _validate_param_name
 from support import ROOT
-from written_runs import add_predictions, add_steps, finished_run, make_config, start_run, wait_until
+from written_runs import (
+    add_predictions,
+    add_steps,
+    finished_run,
+    make_config,
+    mlflow_runs,
+    start_run,
+    wait_until,
+)
 
 from mixtune.config.compose import compose
 from mixtune.errors import JobFailed, UserError
@@ -25,9 +33,7 @@ def tracking(shared_store):
 
 
 def runs(tracking):
-    client = store.connect(tracking["uri"])
-    experiment = client.get_experiment_by_name(tracking["experiment"])
-    return client.search_runs([experiment.experiment_id]) if experiment else []
+    return mlflow_runs(**tracking)
 
 
 def history(tracking, run, name):
@@ -89,6 +95,8 @@ def test_the_run_folder_is_mirrored(tracking, tmp_path):
         assert artifact(tracking, run, name, tmp_path) == (folder.path / name).read_text()
     table = store.connect(tracking["uri"]).load_table(run.info.experiment_id, "tables/predictions.json")
     assert table["output"].tolist() == ["a\u2028b", ""]
+    table = store.connect(tracking["uri"]).load_table(run.info.experiment_id, "confusion/predictions.json")
+    assert table.set_index("label")["answered y"].to_dict() == {"x": 1, "y": 2}
 
 
 def test_a_continued_run_is_the_same_run_with_each_step_once(tracking, tmp_path):

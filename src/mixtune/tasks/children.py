@@ -1,11 +1,12 @@
 """What a sweep and a search share: a folder of jobs under one parent run, in which a rerun does the rest."""
 
+import io
 import json
 import re
 import shlex
 import traceback
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -81,21 +82,37 @@ def _job_folder(parent: RunFolder, name: str, digest: str) -> Iterator[RunFolder
         yield folder
 
 
-def run_child(parent: RunFolder, name: str, config: Config, digest: str, command: list[str]) -> RunFolder:
+def run_child(
+    parent: RunFolder, name: str, config: Config, digest: str, command: list[str], quiet: bool = False
+) -> RunFolder:
     """Run or continue one job, unless it is finished. A failure is recorded in its folder, not raised."""
     from mixtune.tasks.job import run_job
 
     with _job_folder(parent, name, digest) as folder:
         if folder.summary()["status"] == "finished":
             console.say(f"== {name}: finished already")
+            _check_data(config, folder)
             return folder
         console.say(f"\n== {name}")
         command = [*command, override("hydra.run.dir", folder.path)]
         try:
-            run_job(config, folder, command, parent, name)
+            with redirect_stdout(io.StringIO()) if quiet else nullcontext():
+                run_job(config, folder, command, parent, name)
         except Exception as error:
             _record_failure(folder, name, command, error)
     return folder
+
+
+def _check_data(config: Config, folder: RunFolder) -> None:
+    from mixtune.tasks import continuing
+
+    try:
+        continuing.check(config, folder)
+    except UserError:
+        console.notice(
+            f"{folder.path} was trained on data or a tokenizer that has changed since. "
+            "Remove that folder to run the job again."
+        )
 
 
 def refuse_child(parent: RunFolder, name: str, command: list[str], error: UserError) -> None:

@@ -11,7 +11,8 @@ from mixtune.tracking.folder import RunFolder
 
 
 def run(config: Config, folder: RunFolder, command: list[str]) -> None:
-    default = folder.path if folder.summary_file.exists() else Path("outputs").absolute()
+    holds_runs = folder.summary_file.exists() or any(folder.path.glob("*/summary.json"))
+    default = folder.path if holds_runs else Path("outputs").absolute()
     write(config.report, config.report.runs or [default], folder)
 
 

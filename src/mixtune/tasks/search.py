@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from mixtune import console
+from mixtune.config.experiments import Search
 from mixtune.config.sampler import Sampler
 from mixtune.config.schema import Config
 from mixtune.config.training import absolute_if_local
 from mixtune.data.prepare import PreparedSource, prepare
 from mixtune.errors import JobFailed, UserError, suggest
 from mixtune.mixing.plan import make_schedule
-from mixtune.tasks import children, search_result
+from mixtune.tasks import children, plan, search_result
 from mixtune.tracking import regression, settings
 from mixtune.tracking.comparison import Group, Run
 from mixtune.tracking.folder import RunFolder
@@ -29,13 +30,23 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
     _check(config, trained)
     sources = prepare(config)
     _check_targets(config, sources)
+    fingerprints = {name: source.fingerprint for name, source in sources.items()}
+    for name, earlier in folder.summary().get("fingerprints", {}).items():
+        if fingerprints.get(name, earlier) != earlier:
+            raise UserError(
+                f"source '{name}' has other tokens than when the search in {folder.path} began, and one fit "
+                "cannot span both. Choose another hydra.run.dir."
+            )
     # Every mixture gets the same number of steps, whatever `train.epochs` would mean for it.
-    steps = make_schedule(config, sources).steps
+    schedule = make_schedule(config, sources)
+    steps = schedule.steps
     search = _Search(config, folder, command, trained, steps)
     sizes = np.array([sources[name].tokens for name in trained], dtype=float)
     concentration, seed = config.search.concentration, config.seed
     with children.parent_run(config, folder, "search", command):
         folder.write_config(config)
+        folder.update_summary(fingerprints=fingerprints)
+        plan.show_brief(config, sources, schedule)
         console.say(
             f"{config.search.trials} proxy runs of {search.proxy_steps} steps, then "
             f"{4 * config.search.seeds} runs of {steps} steps to confirm."
@@ -137,7 +148,7 @@ class _Search:
         return Group([Run(folder) for folder in folders], {"mixture": name})
 
     def _train(self, name: str, sampler: str, weights: list[float] | None, keys: dict[str, Any]) -> RunFolder:
-        config = copy.deepcopy(self.config)
+        config = dataclasses.replace(copy.deepcopy(self.config), search=Search())
         keys = {"task": "train", "train.until": None, **keys}
         for key, value in keys.items():
             *sections, last = key.split(".")
@@ -150,9 +161,12 @@ class _Search:
         for index, source in enumerate(self.trained):
             config.mixture.sources[source].weight = weights[index] if weights else None
             keys[f"mixture.sources.{source}.weight"] = config.mixture.sources[source].weight
-        folder = children.run_child(self.folder, name, config, children.identity(config), self._command(keys))
+        digest, command = children.identity(config), self._command(keys)
+        folder = children.run_child(self.folder, name, config, digest, command, quiet=True)
         if folder.summary()["status"] != "finished":
             raise JobFailed(f"the search stopped, as '{name}' failed.")
+        metric = config.report.metric
+        console.say(f"   {metric} {folder.summary()['metrics'][metric]:.4f}")
         return folder
 
     def _command(self, keys: dict[str, Any]) -> list[str]:

@@ -20,7 +20,6 @@ from mixtune.launch import stop
 from mixtune.tasks import children
 from mixtune.tracking import settings
 from mixtune.tracking.folder import RunFolder
-from mixtune.tracking.tracker import tracking_uri
 
 _TASKS = ("run", "train", "infer", "plan", "prepare")
 
@@ -65,7 +64,6 @@ def _shared_config(master: DictConfig, swept: list[str]) -> Config:
     }
     config = keys.build(Config, {"task": master.task, **values})
     config.tracking.check("tracking")
-    config.tracking.uri = tracking_uri(config)
     _check_task(config)
     if config.task in ("plan", "prepare"):
         config.tracking.kind = "none"
@@ -135,7 +133,7 @@ class _Job:
 
     def _share_store(self, config: Config) -> None:
         shared = self.shared.tracking
-        if (tracking_uri(config), config.tracking.experiment) != (shared.uri, shared.experiment):
+        if (config.tracking.uri, config.tracking.experiment) != (shared.uri, shared.experiment):
             console.notice(f"this job is logged with its sweep, in the experiment '{shared.experiment}'.")
         config.tracking = dataclasses.replace(
             config.tracking, kind=shared.kind, uri=shared.uri, experiment=shared.experiment

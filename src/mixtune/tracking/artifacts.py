@@ -44,17 +44,25 @@ def send_file(client: Any, run_id: str, file: Path) -> None:
         client.log_artifact(run_id, str(copy))
 
 
-def table_name(predictions_file: str) -> str:
-    return f"tables/{Path(predictions_file).stem}.json"
-
-
-def send_table(client: Any, run_id: str, file: Path) -> None:
-    """Write the table as `log_table` does. That function appends, which would double a resent table."""
-    with file.open("rb") as lines:
-        records = [json.loads(line) for line in itertools.islice(lines, TABLE_ROWS)]
-    columns = list(dict.fromkeys(name for record in records for name in record))
-    rows = [[as_text(record.get(name, "")) for name in columns] for record in records]
-    client.log_dict(run_id, redact_values({"columns": columns, "data": rows}), table_name(file.name))
+def send_tables(client: Any, run_id: str, folder: RunFolder) -> list[str]:
+    """Send each inference's predictions and confusion matrix as tables, and return their paths."""
+    tables = {}
+    for name, file in predictions_files(folder).items():
+        with file.open("rb") as lines:
+            records = [json.loads(line) for line in itertools.islice(lines, TABLE_ROWS)]
+        columns = list(dict.fromkeys(column for record in records for column in record))
+        rows = [[as_text(record.get(column, "")) for column in columns] for record in records]
+        tables[f"tables/{file.stem}.json"] = {"columns": columns, "data": rows}
+        if confusion := folder.summary()["inference"][name].get("confusion"):
+            rows = [
+                [label, *row] for label, row in zip(confusion["labels"], confusion["counts"], strict=True)
+            ]
+            columns = ["label", *(f"answered {answer}" for answer in confusion["answers"])]
+            tables[f"confusion/{file.stem}.json"] = {"columns": columns, "data": rows}
+    # This is what `log_table` writes. That function appends, which would double a table sent again.
+    for path, table in tables.items():
+        client.log_dict(run_id, redact_values(table), path)
+    return list(tables)
 
 
 def send_model(tracking: Tracking, run: Any, model: Path) -> str:

@@ -61,6 +61,7 @@ class Mirror:
         }
         self._tail = MetricsTail(folder.metrics_file)
         self._step = 0
+        self._curves: set[str] = set()
         self._rows: collections.Counter[str] = collections.Counter()
         self._sources: dict[str, dict[str, Any]] = {}
         self._stages: list[dict[str, Any]] = []
@@ -87,7 +88,7 @@ class Mirror:
         self._set_tags({f"mixtune.{name}": summary.get(name) for name in _SUMMARY_TAGS})
         self._set_tags({"mixtune.command": shlex.join(summary.get("command", [])) or None})
         self._send_metrics(self._step_metrics())
-        self._send_scores(summary["metrics"])
+        self._send_metrics(self._scores(summary["metrics"]))
         if not ended and self._tracking.system_metrics and "kind" not in summary:
             self._send_metrics(self._system_metrics())
         self._send_files(versions)
@@ -134,6 +135,7 @@ class Mirror:
 
     def _step_metrics(self) -> Iterator[tuple[str, float, int]]:
         for record in self._tail.read():
+            self._curves.update(record)
             self._step = record.pop("step")
             values = {name: value for name, value in record.items() if _is_number(value)}
             self._rows.update(record.get("rows", {}))
@@ -145,19 +147,13 @@ class Mirror:
                 if self._step > self._latest.get(_metric_name(name), (-1, 0))[0]:
                     yield name, value, self._step
 
-    def _send_scores(self, metrics: dict[str, Any]) -> None:
+    def _scores(self, metrics: dict[str, Any]) -> Iterator[tuple[str, float, int]]:
         """The summary's metrics that metrics.jsonl does not hold, such as inference's."""
-        self._send_metrics(
-            (name, value, self._step)
-            for name, value in metrics.items()
-            if _is_number(value) and name != "step" and self._is_new_score(_metric_name(name), value)
-        )
-
-    def _is_new_score(self, name: str, value: float) -> bool:
-        # A step that a continued run repeated has another speed, but it must stay one point of its curve.
-        if name.partition("/")[0] in ("loss", "eval") or "/" not in name:
-            return name not in self._latest
-        return repr(self._latest.get(name, (0, None))[1]) != repr(float(value))
+        for name, value in metrics.items():
+            _, sent = self._latest.get(_metric_name(name), (0, None))
+            # Compared as text, since NaN differs from itself.
+            if _is_number(value) and name not in self._curves and repr(sent) != repr(float(value)):
+                yield name, value, self._step
 
     def _system_metrics(self) -> Iterator[tuple[str, float, int]]:
         if time.monotonic() < self._next_sample:
@@ -183,15 +179,12 @@ class Mirror:
 
     def _send_files(self, versions: dict[str, str]) -> None:
         sent = json.loads(self._tags.get("mixtune.files", "{}"))
-        predictions = artifacts.predictions(self._folder)
         changed = [name for name, version in versions.items() if sent.get(name) != version]
         for name in changed:
             artifacts.send_file(self._client, self.run_id, self._folder.path / name)
-            if name in predictions:
-                artifacts.send_table(self._client, self.run_id, self._folder.path / name)
-        if set(changed) & set(predictions):
-            tables = [{"path": artifacts.table_name(name), "type": "table"} for name in predictions]
-            self._set_tags({"mlflow.loggedArtifacts": tables})
+        if set(changed) & set(artifacts.predictions(self._folder)):
+            tables = artifacts.send_tables(self._client, self.run_id, self._folder)
+            self._set_tags({"mlflow.loggedArtifacts": [{"path": path, "type": "table"} for path in tables]})
         if changed:
             self._set_tags({"mixtune.files": sent | versions})
 

@@ -1,5 +1,7 @@
 """Mirror a run folder to MLflow from the background. A failure here is a notice, never the job's."""
 
+import atexit
+import contextlib
 import dataclasses
 import json
 import os
@@ -55,6 +57,11 @@ class _Worker:
             self._process = process
             return json.loads(line)
 
+    def close(self) -> None:
+        if self._process:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.communicate(timeout=2)
+
     @staticmethod
     def _start() -> subprocess.Popen[bytes]:
         # Its own session keeps Ctrl-C from it, as it has that to record. It ends when its input does.
@@ -68,6 +75,7 @@ class _Worker:
 
 
 _worker = _Worker()
+atexit.register(_worker.close)
 
 
 class Tracker:

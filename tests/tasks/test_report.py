@@ -1,0 +1,157 @@
+import csv
+import html.parser
+import random
+import shlex
+
+import pytest
+from scipy.stats import ttest_ind
+from written_runs import add_predictions, finished_run, make_config, start_run
+
+from mixtune.config.experiments import Report
+from mixtune.errors import UserError
+from mixtune.tasks import report
+from mixtune.tracking import comparison
+from mixtune.tracking.folder import RunFolder
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.texts = [], [], []
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes += [name for name, _ in attributes]
+
+    def handle_data(self, text):
+        self.texts.append(text)
+
+
+def read_csv(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def grid(root, losses):
+    """One finished run for each learning rate and each of its losses, which stand for seeds."""
+    for lr, by_seed in losses.items():
+        for seed, loss in enumerate(by_seed):
+            command = ["mixtune", "model=mine", f"train.lr={lr}", f"seed={seed}"]
+            finished_run(root / f"{lr}-{seed}", make_config(seed=seed, train={"lr": lr}), loss, command)
+
+
+def compared(root, **keys):
+    return comparison.compare(comparison.find_runs([root]), Report(**keys))
+
+
+def test_runs_are_ranked_with_their_spread_and_noise_is_named(tmp_path, capsys):
+    grid(tmp_path / "sweep", {0.1: [3.0, 3.1, 3.2], 0.2: [2.0, 2.1, 2.2], 0.3: [2.05, 2.15, 2.25]})
+    start_run(tmp_path / "sweep/broken", make_config()).update_summary(status="failed", error="it diverged")
+    report.write(Report(), [tmp_path], RunFolder(tmp_path / "out"))
+
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines[0] == "# train.lr seeds eval/loss against best web maths"
+    assert lines[2:5] == [
+        "1 0.2 3 2.1000 ± 0.1000 best 2.1000 3.1000",
+        "2 0.3 3 2.1500 ± 0.1000 +0.0500 within noise 2.1500 3.1500",
+        "3 0.1 3 3.1000 ± 0.1000 +1.0000 3.1000 4.1000",
+    ]
+    assert "Its lead over 1 of the 2 others is within the noise of seeds." in lines
+    assert "Not ranked: broken: failed (it diverged)" in lines
+    rows = read_csv(tmp_path / "out/report.csv")
+    assert [row["rank"] for row in rows] == [*"111222333", ""]
+    expected = {"train.lr": "0.2", "seed": "1", "eval/loss": "2.1", "share/web/realised": "0.5"}
+    assert expected.items() <= rows[1].items()
+    page = Page(tmp_path / "out/report.html")
+    assert "mixtune model=mine train.lr=0.2 seed=1" in page.texts
+    assert page.tags.count("polyline") == 3 * len(["eval/loss", "web", "maths", "training loss"])
+    assert not {"src", "href"} & set(page.attributes)
+
+
+def test_one_seed_is_not_called_a_result_even_when_it_was_run_twice(tmp_path, capsys):
+    grid(tmp_path / "a", {0.1: [3.0], 0.2: [2.0]})
+    grid(tmp_path / "b", {0.1: [3.0], 0.2: [2.0]})
+    report.write(Report(), [tmp_path / "*"], RunFolder(tmp_path / "out"))
+    output = capsys.readouterr().out
+    assert "One seed cannot tell" in output
+    assert "beyond the noise" not in output
+
+
+def test_the_noise_test_is_welchs():
+    generator, answers = random.Random(0), []
+    for _ in range(200):
+        first, second = (
+            [generator.gauss(mean, spread) for _ in range(generator.randint(2, 6))]
+            for mean, spread in ((0, 1), (generator.uniform(-4, 4), generator.uniform(0.1, 3)))
+        )
+        answers.append(comparison.differ(first, second))
+        assert answers[-1] == (ttest_ind(first, second, equal_var=False).pvalue < 0.05)
+    assert set(answers) == {True, False}
+    assert comparison.differ([1.0, 1.0], [1.0, 1.0]) is False
+
+
+def test_what_varied_is_found_in_the_config_when_the_commands_are_alike(tmp_path):
+    finished_run(tmp_path / "a", make_config(train={"seq_len": 8}), 1.0)
+    finished_run(tmp_path / "b", make_config(train={"seq_len": 16}, tracking={"experiment": "other"}), 2.0)
+    assert [group.name for group in compared(tmp_path).groups] == ["train.seq_len=8", "train.seq_len=16"]
+
+
+def test_a_free_key_splits_a_group_only_when_nothing_else_does(tmp_path):
+    finished_run(tmp_path / "a", make_config(seed=0))
+    finished_run(tmp_path / "b", make_config(seed=1, train={"micro_batch_size": 1}))
+    assert [len(group.runs) for group in compared(tmp_path).groups] == [2]
+    finished_run(tmp_path / "c", make_config(seed=0, train={"micro_batch_size": 1}))
+    assert [len(group.runs) for group in compared(tmp_path).groups] == [1, 2]
+
+
+def test_the_metric_sets_the_direction_and_a_wrong_one_is_refused(tmp_path):
+    for lr, accuracy in ((0.1, 0.6), (0.2, 0.9)):
+        add_predictions(finished_run(tmp_path / str(lr), make_config(train={"lr": lr})), [], accuracy)
+    assert compared(tmp_path, metric="predictions/accuracy").groups[0].name == "train.lr=0.2"
+    assert compared(tmp_path, metric="predictions/accuracy", goal="min").groups[0].name == "train.lr=0.1"
+    with pytest.raises(UserError, match="Did you mean 'predictions/accuracy'"):
+        compared(tmp_path, metric="prediction/accuracy")
+    with pytest.raises(UserError, match=r"no run in .*report\.runs"):
+        compared(tmp_path / "nothing")
+
+
+def test_runs_on_different_holdouts_are_not_passed_off_as_comparable(tmp_path, capsys):
+    finished_run(tmp_path / "a", make_config(["web", "maths"], train={"eval_sources": ["web"]}))
+    finished_run(tmp_path / "b", make_config(["web", "code"], train={"eval_sources": ["web"]}))
+    report.write(Report(), [tmp_path], RunFolder(tmp_path / "out"))
+    assert "no fair yardstick" not in capsys.readouterr().out
+    finished_run(tmp_path / "c", make_config(["web", "code"]))
+    report.write(Report(), [tmp_path], RunFolder(tmp_path / "out"))
+    assert "no fair yardstick" in capsys.readouterr().out
+
+
+def test_users_text_stays_text_and_secrets_stay_out(tmp_path, monkeypatch):
+    secret = "s3cret<&>value"
+    monkeypatch.setenv("SOME_TOKEN", secret)
+    markup = '"><script>alert(1)</script><img src=x onerror=alert(1)>{{7*7}}'
+    formulas = ["=1+1", "+SUM(A1)", "-2+3", "@SUM(A1)", "\t=1", " =1"]
+    for index, system in enumerate(["=cmd()", markup]):
+        config = make_config([markup, "=1+1"])
+        config.mixture.sources["=1+1"].system = system
+        folder = finished_run(tmp_path / f"={index}", config, command=["mixtune", markup])
+        outputs = [markup, *formulas, f"my key is {secret}"]
+        add_predictions(folder, [{"id": text, "output": text, "label": text} for text in outputs])
+    report.write(Report(), [tmp_path], RunFolder(tmp_path / "out"))
+
+    page = Page(tmp_path / "out/report.html")
+    assert not {"script", "img"} & set(page.tags)
+    assert "onerror" not in page.attributes
+    assert {markup, "=1+1", "my key is ***", shlex.join(["mixtune", markup])} <= set(page.texts)
+    assert "s3cret" not in "".join(file.read_text() for file in (tmp_path / "out").iterdir())
+    predictions, runs = (read_csv(tmp_path / "out" / name) for name in ("predictions.csv", "report.csv"))
+    assert [row["output"] for row in predictions[:7]] == [markup, *(f"'{formula}" for formula in formulas)]
+    assert runs[0]["mixture.sources.=1+1.system"] == "'=cmd()"
+    cells = [cell for row in predictions + runs for pair in row.items() for cell in pair]
+    assert not [cell for cell in cells if cell.lstrip().startswith(("=", "+", "-", "@"))]
+
+
+def test_the_command_reads_outputs_by_default(mixtune, tmp_path):
+    grid(tmp_path / "outputs/sweep", {0.1: [3.0], 0.2: [2.0]})
+    assert "Lowest eval/loss: train.lr=0.2." in mixtune("task=report")
+    assert len(list(tmp_path.glob("outputs/*/report.html"))) == 1

@@ -1,0 +1,145 @@
+import json
+import uuid
+
+import pytest
+from written_runs import make_config, mlflow_runs, start_run
+
+from mixtune.config.compose import compose
+from mixtune.errors import JobFailed, UserError
+from mixtune.imports import load_target
+from mixtune.launch import local
+from mixtune.tasks import search, search_result
+from mixtune.tracking.comparison import Group, Run
+from mixtune.tracking.folder import RunFolder
+
+
+@pytest.fixture
+def overrides(tiny_model, tmp_path):
+    return [
+        "task=search",
+        f"model.name={tiny_model}",
+        f"cache_dir={tmp_path / 'cache'}",
+        *["train.seq_len=128", "train.steps=8", "train.batch_size=8", "train.lr=0.01"],
+        *["search.trials=5", "search.seeds=2", "tracking=none"],
+    ]
+
+
+@pytest.fixture
+def trainings(monkeypatch):
+    """Train for real but in this process, which saves a dozen start-ups. Lists the jobs trained."""
+    jobs = []
+
+    def run_here(target, job, processes):
+        jobs.append(job["config"])
+        load_target(target, "target")(job)
+
+    for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(local, "run_ranks", run_here)
+    return jobs
+
+
+def run_search(overrides, path):
+    search.run(compose(overrides), RunFolder(path), ["mixtune", *overrides, f"hydra.run.dir={path}"])
+    return json.loads((path / "search.json").read_text())
+
+
+def test_a_search_confirms_on_unseen_rows_and_writes_a_mixture(overrides, trainings, shared_store, tmp_path):
+    experiment, path = uuid.uuid4().hex, tmp_path / "search"
+    overrides += ["mixture.sources.sums.weight=0", "train.eval_sources=[sums]", "sampler=temperature"]
+    overrides += ["sampler.alpha=0.1"]
+    result = run_search(overrides, path)
+
+    proxies, confirming = trainings[:5], trainings[5:]
+    assert {(job["train"]["eval_part"], job["train"]["steps"], job["seed"]) for job in proxies} == {
+        ("even", 2, 0)
+    }
+    assert sorted((job["train"]["eval_part"], job["train"]["steps"], job["seed"]) for job in confirming) == (
+        [("odd", 8, 1)] * 4 + [("odd", 8, 2)] * 4
+    )
+    runs = [Run(RunFolder(file.parent)) for file in path.glob("*/summary.json")]
+    assert all(run.realised("sums") == 0 and compose(run.command[1:]) == run.config for run in runs)
+    assert len(list(path.glob("*/model"))) == 8
+    tokens = {name: runs[0].sources[name]["tokens"] for name in ("logbook", "tickets")}
+    for name, alpha in (("uniform", 0), ("proportional", 1), ("temperature 0.5", 0.5)):
+        share = tokens["logbook"] ** alpha / sum(size**alpha for size in tokens.values())
+        assert result["mixtures"][name]["weights"]["logbook"] == pytest.approx(share)
+    winner = result["mixtures"][result["winner"]]
+    assert winner["mean"] == min(mixture["mean"] for mixture in result["mixtures"].values())
+    best, original = compose(["mixture=best"], path).mixture, compose(overrides).mixture
+    for name, source in original.sources.items():
+        source.weight = pytest.approx(winner["weights"][name], rel=1e-3)
+    assert best == original
+
+    # A rerun trains nothing, and sends MLflow all that it lacks.
+    tracking = ["tracking=mlflow", f"tracking.uri={shared_store}", f"tracking.experiment={experiment}"]
+    assert run_search([word for word in overrides if word != "tracking=none"] + tracking, path) == result
+    assert len(trainings) == 13
+    logged = mlflow_runs(shared_store, experiment)
+    parent = RunFolder(path).summary()["mlflow_run_id"]
+    assert [run.data.tags.get("mlflow.parentRunId") for run in logged].count(parent) == 13 == len(logged) - 1
+    assert {run.info.status for run in logged} == {"FINISHED"}
+    with pytest.raises(UserError, match="source 'sums' has other tokens"):
+        run_search([*overrides, "mixture.sources.sums.holdout=20"], path)
+
+
+def test_a_failed_proxy_run_stops_the_search(overrides, trainings, tiny_models, tmp_path):
+    overrides += ["train.lr=1e30", f"search.proxy_model={tiny_models('gpt2')}", "search.proxy_steps=3"]
+    with pytest.raises(JobFailed, match="'proxy 1' failed"):
+        run_search(overrides, tmp_path / "search")
+    assert [job["model"]["name"] for job in trainings] == [str(tiny_models("gpt2"))]
+    assert RunFolder(tmp_path / "search").summary()["status"] == "failed"
+    (proxy,) = tmp_path.glob("search/proxy*")
+    assert "finite" in RunFolder(proxy).summary()["error"]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        (["mixture.sources.sums.weight=0", "mixture.sources.tickets.weight=0"], "two or more sources"),
+        (["report.metric=loss"], "held-out loss"),
+        (["train.eval_part=odd"], "Unset train.eval_part"),
+        (["mixture.sources.sums.holdout=1"], "Raise mixture.sources.sums.holdout"),
+    ],
+)
+def test_a_search_that_cannot_work_is_refused_before_training(wrong, message, overrides, trainings, tmp_path):
+    with pytest.raises(UserError, match=message):
+        run_search(overrides + wrong, tmp_path / "search")
+    assert not trainings
+
+
+@pytest.mark.parametrize(
+    ("searched", "winner", "said"),
+    [
+        ([2.00, 2.01], "searched", ["beat all three baselines", "after 5 of 10 steps"]),
+        ([2.98, 3.01], "searched", ["Nothing clearly beat the baselines"]),
+        ([3.00, 3.01], "uniform", ["Nothing beat the baseline uniform"]),
+        ([3.50, 3.51], "uniform", ["Nothing beat the baseline uniform", "never reached"]),
+    ],
+)
+def test_the_verdict_is_plain(searched, winner, said, tmp_path, capsys):
+    losses = {"searched": searched, "uniform": [3.0, 3.01], "proportional": [4.0, 4.01], "other": [5.0, 5.01]}
+    groups = {name: Group([], {"mixture": name}) for name in losses}
+    for name, group in groups.items():
+        for seed, loss in enumerate(losses[name]):
+            folder = start_run(tmp_path / f"{name}-{seed}", make_config(seed=seed))
+            curve = [{"step": 0, "eval/loss": 3.9}, {"step": 10, "eval/loss": loss}]
+            folder.metrics_file.write_text("".join(json.dumps(point) + "\n" for point in curve))
+            folder.update_summary(status="finished", metrics=curve[-1])
+            group.runs.append(Run(folder))
+    search_result.write(make_config(), RunFolder(tmp_path), 10, [], 0.9, groups)
+    result, output = json.loads((tmp_path / "search.json").read_text()), capsys.readouterr().out
+    assert (result["winner"], result["beat_baselines"]) == (winner, searched[0] == 2)
+    assert all(sentence in output for sentence in said), output
+
+
+def test_the_written_mixture_keeps_text_as_it_was(tmp_path):
+    config = make_config(["no", "c++"])
+    config.mixture.sources["no"].text = "It costs ${price}: {{ok}}\n007"
+    config.mixture.sources["no"].values = {"price": {"0": "No", "007": "1.50"}}
+    (tmp_path / "mixture").mkdir()
+    (tmp_path / "mixture/best.yaml").write_text(
+        search_result.mixture_yaml(config, {"no": 1e-06, "c++": 1}, "x")
+    )
+    config.mixture.sources["no"].weight, config.mixture.sources["c++"].weight = 1e-06, 1
+    assert compose(["mixture=best"], tmp_path).mixture == config.mixture
