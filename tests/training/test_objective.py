@@ -17,12 +17,17 @@ from mixtune.training.world import World
 
 
 def make_batch(rows, seed=0):
-    """`rows` lists each row's piece lengths. Some pieces get no supervised token."""
+    """`rows` lists each row's piece lengths. Some pieces get no supervised token, and many begin alike."""
     draw = np.random.default_rng(seed)
     lengths = np.array([length for row in rows for length in row])
     supervised = np.concatenate([np.arange(length) > draw.integers(length) for length in lengths])
+    openings = draw.integers(3, 300, (2, 1000))
+    pieces = [draw.integers(3, 300, length) for length in lengths]
+    for piece in pieces:
+        alike = min(len(piece), draw.choice([0, 9, 14, 1000]))
+        piece[:alike] = openings[draw.integers(2), :alike]
     return Batch(
-        ids=draw.integers(3, 300, lengths.sum()),
+        ids=np.concatenate(pieces),
         supervised=supervised,
         lengths=lengths,
         pieces_per_row=np.array([len(row) for row in rows]),
@@ -38,7 +43,9 @@ def assert_matches_stock(model, stock, route):
     batch = make_batch([[10], [100, 2, 17], [30, 30, 30, 9, 1], [120]])
     objective = Objective(model, route, torch.float32).train()
     total = 0
-    for each in Splitter(World(), route.packed, 256, None).split(batch):
+    passes = Splitter(World(), route.packed, 256, None).split(batch)
+    assert any(any(each.borrowed) for each in passes) == route.packed
+    for each in passes:
         loss, _ = objective(each, 1 / batch.supervised.sum())
         loss.backward()
         total += loss.item()

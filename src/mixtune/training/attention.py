@@ -8,9 +8,12 @@ import functools
 import itertools
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from transformers import AttentionInterface
+
+from mixtune.training.micro_batches import MicroBatch, from_pieces
 
 NAME = "mixtune_packed"
 
@@ -18,45 +21,53 @@ NAME = "mixtune_packed"
 class Pieces:
     """Where the pieces of one forward pass lie. What is derived from that is shared by all layers."""
 
-    def __init__(self, lengths: list[int], device: torch.device, varlen: bool = False) -> None:
-        self.lengths = lengths
-        self.device = device
-        self.varlen = varlen
+    def __init__(self, batch: MicroBatch, varlen: bool = False) -> None:
+        self.varlen, self.device = varlen, batch.input_ids.device
+        self.positions = batch.position_ids[0]
+        # A piece has a key for each of its inputs, but no query for those it borrows.
+        self.keys = batch.lengths
+        self.queries = [length - left for length, left in zip(batch.lengths, batch.borrowed, strict=True)]
+        self.key_index = batch.context if any(batch.borrowed) else None
         self._masks: dict[int | None, list[torch.Tensor | None]] = {}
 
     @functools.cached_property
     def offsets(self) -> torch.Tensor:
-        return self._on_device([0, *itertools.accumulate(self.lengths)])
+        """Where each piece's queries start, and its keys."""
+        return self._on_device([[0, *itertools.accumulate(sizes)] for sizes in (self.queries, self.keys)])
 
     @functools.cached_property
-    def blocks(self) -> list[list[int]]:
+    def blocks(self) -> list[slice]:
         """Neighbouring short pieces share one masked call, as a call per piece would cost more."""
         limit = 1024 if self.device.type == "cuda" else 96
-        blocks: list[list[int]] = []
-        size = limit
-        for length in self.lengths:
+        starts, size = [], limit
+        for piece, length in enumerate(self.keys):
             if size + length > limit:
-                blocks.append([])
+                starts.append(piece)
                 size = 0
-            blocks[-1].append(length)
             size += length
-        return blocks
+        return [slice(start, end) for start, end in itertools.pairwise([*starts, len(self.keys)])]
 
     def masks(self, window: int | None) -> list[torch.Tensor | None]:
         """Per block, which keys each query sees; None where that is plainly causal."""
         if window not in self._masks:
-            self._masks[window] = [self._mask(block, window) for block in self.blocks]
+            positions = self.positions.split([sum(self.queries[block]) for block in self.blocks])
+            self._masks[window] = [
+                self._mask(self.queries[block], self.keys[block], position, window)
+                for block, position in zip(self.blocks, positions, strict=True)
+            ]
         return self._masks[window]
 
-    def _mask(self, block: list[int], window: int | None) -> torch.Tensor | None:
-        if len(block) == 1 and (window is None or block[0] <= window):
+    def _mask(
+        self, queries: list[int], keys: list[int], position: torch.Tensor, window: int | None
+    ) -> torch.Tensor | None:
+        if queries == keys and len(keys) == 1 and (window is None or keys[0] <= window):
             return None
-        reach = [min(position, (window or length) - 1) for length in block for position in range(length)]
-        index = torch.arange(len(reach), device=self.device)
-        back = index[:, None] - index
-        return (back >= 0) & (back <= self._on_device(reach)[:, None])
+        first_key = self._on_device(np.repeat(np.cumsum(keys) - keys, queries))
+        back = (first_key + position)[:, None] - torch.arange(sum(keys), device=self.device)
+        reach = position.clamp(max=window - 1) if window else position
+        return (back >= 0) & (back <= reach[:, None])
 
-    def _on_device(self, values: list[int]) -> torch.Tensor:
+    def _on_device(self, values: Any) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32).to(self.device, non_blocking=True)
 
 
@@ -90,14 +101,18 @@ def _attend(
     dropout: float,
     window: int | None,
 ) -> torch.Tensor:
+    if pieces.key_index is not None:
+        key, value = key.index_select(2, pieces.key_index), value.index_select(2, pieces.key_index)
     if pieces.varlen and not dropout and query.shape[-1] == value.shape[-1]:
         return _varlen(query, key, value, pieces, scale, window)
     if (groups := query.shape[1] // key.shape[1]) > 1:
         # SDPA's fused kernels do not all take grouped heads.
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    sizes = [sum(block) for block in pieces.blocks]
+    queries, keys = (
+        [sum(sizes[block]) for block in pieces.blocks] for sizes in (pieces.queries, pieces.keys)
+    )
     parts = zip(
-        query.split(sizes, 2), key.split(sizes, 2), value.split(sizes, 2), pieces.masks(window), strict=True
+        query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), pieces.masks(window), strict=True
     )
     outputs = [
         F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=scale).transpose(
@@ -118,15 +133,15 @@ def _varlen(
 ) -> torch.Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
-    longest = max(pieces.lengths)
+    longest = max(pieces.keys)
     q, k, v = (tensor[0].transpose(0, 1).contiguous() for tensor in (query, key, value))
     output = varlen_attn(
         q,
         k,
         v,
-        pieces.offsets,
-        pieces.offsets,
-        longest,
+        pieces.offsets[0],
+        pieces.offsets[1],
+        max(pieces.queries),
         longest,
         scale=scale,
         window_size=(window - 1 if window and window < longest else -1, 0),
@@ -138,15 +153,19 @@ def _varlen(
 
 def varlen_problem(device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
     """Why variable-length FlashAttention cannot be used here, or None if it matches SDPA both ways."""
-    results = []
+    # Three pieces, of which the last borrows 10 inputs from the first.
+    ids, lengths = np.array([*range(14), 0, 0, *range(10), *[0] * 9]), np.array([14, 2, 19])
+    batch = from_pieces(ids, ids >= 0, np.cumsum(lengths) - lengths, lengths, lengths * 0, True).to(device)
+    tokens, results = batch.input_ids.numel(), []
     try:
         for varlen in (True, False):
             torch.manual_seed(0)
             inputs = [
-                torch.randn(1, heads, 24, head_size, device=device, dtype=dtype, requires_grad=True)
+                torch.randn(1, heads, tokens, head_size, device=device, dtype=dtype, requires_grad=True)
                 for heads in (4, 2, 2)
             ]
-            output = _attend(*inputs, Pieces([7, 1, 16], device, varlen), None, 0.0, None)
+            query, key, value = inputs
+            output = _attend(query, key, value, Pieces(batch, varlen), None, 0.0, None)
             results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
     except (RuntimeError, ValueError, ImportError) as error:
         return str(error).strip().splitlines()[0]

@@ -61,13 +61,13 @@ class Loop:
             before = self.evaluate(0)
             if log:
                 log.write({"step": 0, **before})
-        limit = devices.matmul_rate(self.world.device, train.precision) * self.world.size
+        limit = devices.matmul_rate(self.world.device, train.precision)
         with stop.deferred():
             started = time.perf_counter()
             for step, batch, passes in self._batches(done):
                 with self._profiled(train.profile and step == min(done + 3, steps)):
                     record, stopping = self.step(step, batch, passes)
-                record |= self._speed(batch, time.perf_counter() - started, limit)
+                record |= self._speed(batch, passes, time.perf_counter() - started, limit)
                 saving = stopping or _is_due(step, train.checkpoint_every, steps)
                 evaluating = _is_due(step, train.eval_every, steps) or (
                     saving and train.keep_best and not stopping
@@ -178,9 +178,9 @@ class Loop:
                 "kept. Start a new run with a lower train.lr or a wider train.precision."
             )
 
-    def _speed(self, batch: Batch, seconds: float, limit: float) -> dict[str, Any]:
-        inputs = batch.lengths.astype(np.int64) - 1
-        flops = self.shape.flops(int(inputs.sum()), int(batch.supervised.sum()), int(inputs @ inputs))
+    def _speed(self, batch: Batch, passes: list[MicroBatch], seconds: float, limit: float) -> dict[str, Any]:
+        """Tokens are the whole batch's; utilisation and memory are this rank's."""
+        flops = sum(self.shape.flops(each) for each in passes if not each.idle)
         return {
             "tokens": len(batch.ids),
             "tokens_per_second": len(batch.ids) / seconds,

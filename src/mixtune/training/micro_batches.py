@@ -10,14 +10,19 @@ import torch
 from mixtune.mixing.batches import Batch, rank_rows
 from mixtune.training.world import World
 
+# Pieces that begin alike for this many tokens, as under one system prompt, share the work on them.
+_SHORTEST_PREFIX = 8
+
 
 @dataclass
 class MicroBatch:
     """One forward pass. A piece's last token predicts nothing, so it is not among the inputs."""
 
     input_ids: torch.Tensor  # [1, tokens] when packed, else [pieces, longest], padded on the right
-    position_ids: torch.Tensor  # [1, tokens], restarting with each piece
+    position_ids: torch.Tensor  # [1, tokens], each counted within its piece
     lengths: list[int]  # inputs per piece
+    borrowed: list[int]  # and how many of its first ones are left out, because an earlier piece has them
+    context: torch.Tensor  # for each piece in turn, where in the flattened inputs all of its own lie
     predictors: torch.Tensor  # where, in the flattened inputs, the next token is supervised
     targets: torch.Tensor  # that next token
     sources: torch.Tensor  # and the index of its source
@@ -46,27 +51,49 @@ def from_pieces(
     inputs = lengths - 1
     piece = np.repeat(np.arange(len(inputs)), inputs)
     position = np.arange(len(piece)) - (np.cumsum(inputs) - inputs)[piece]
-    at = starts[piece] + position
-    predictors = np.flatnonzero(supervised[at + 1])
-    targets, target_sources = ids[at[predictors] + 1], sources[piece[predictors]]
-    input_ids = ids[at][None]
-    if not packed:
+    at, first = starts[piece] + position, np.cumsum(inputs) - inputs
+    if packed:
+        lender, borrowed = _shared_prefixes(ids, starts, inputs)
+        own = position >= borrowed[piece]
+        input_ids = ids[at[own]][None]
+        context = (np.cumsum(own) - 1)[np.where(own, first[piece], first[lender[piece]]) + position]
+    else:
         # Padding on the right needs no mask: nothing real comes after it.
+        borrowed, own = np.zeros_like(inputs), position >= 0
         input_ids = np.zeros((len(inputs), inputs.max()), np.int64)
         input_ids[piece, position] = ids[at]
-        predictors = (piece * inputs.max() + position)[predictors]
+        context = piece * inputs.max() + position
+    predicts = supervised[at + 1]
 
     def tensor(array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array.astype(np.int64))
 
     return MicroBatch(
-        tensor(input_ids),
-        tensor(position[None]),
-        inputs.tolist(),
-        tensor(predictors),
-        tensor(targets),
-        tensor(target_sources),
+        input_ids=tensor(input_ids),
+        position_ids=tensor(position[own][None]),
+        lengths=inputs.tolist(),
+        borrowed=borrowed.tolist(),
+        context=tensor(context),
+        predictors=tensor(context[predicts]),
+        targets=tensor(ids[at[predicts] + 1]),
+        sources=tensor(sources[piece[predicts]]),
     )
+
+
+def _shared_prefixes(
+    ids: np.ndarray, starts: np.ndarray, inputs: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Per piece, the first piece that begins like it, and how many inputs it can take from that one."""
+    lender, borrowed = np.arange(len(starts)), np.zeros_like(inputs)
+    first_with: dict[bytes, int] = {}
+    for piece in np.flatnonzero(inputs > _SHORTEST_PREFIX).tolist():
+        start = starts[piece]
+        lender[piece] = other = first_with.setdefault(ids[start : start + _SHORTEST_PREFIX].tobytes(), piece)
+        if other != piece:
+            most = min(inputs[piece] - 1, inputs[other])
+            same = ids[start : start + most] == ids[starts[other] : starts[other] + most]
+            borrowed[piece] = most if same.all() else same.argmin()
+    return lender, borrowed
 
 
 def idle() -> MicroBatch:

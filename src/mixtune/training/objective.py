@@ -57,7 +57,7 @@ class Objective(torch.nn.Module):
 def _inputs(batch: MicroBatch, route: Route) -> dict[str, Any]:
     inputs = {"input_ids": batch.input_ids, "use_cache": False}
     if route.packed:
-        pieces = attention.Pieces(batch.lengths, batch.input_ids.device, route.varlen)
+        pieces = attention.Pieces(batch, route.varlen)
         inputs |= {"position_ids": batch.position_ids, "pieces": pieces}
     return inputs
 

@@ -109,6 +109,9 @@ def _assemble(
     if not budget.fits(tokens):
         world.notice(f"a device may need {budget.needed(tokens) / sizing.GB:.1f} GB. {budget.advice()}")
     route = _route(model, world, dtype)
+    if config.train.compile:
+        for layer in models.layers(model):
+            layer.compile(dynamic=True)  # Layers are alike, so they share one compilation.
     backend = backends.create(Objective(model, route, dtype), config, world)
     devices.tune(world.device, precision)
     if world.is_main:
@@ -160,9 +163,10 @@ def _describe(config: Config, world: World, route: Route, tokens: int, reason: s
     paths = [
         config.train.precision,
         f"up to {tokens:,} tokens a pass",
-        kernel if route.packed else "unpacked",
+        f"{kernel}, shared prefixes computed once" if route.packed else "unpacked",
         "chunked loss" if route.chunked_head else "loss from full logits",
         "fused AdamW",
+        *["compiled"] * config.train.compile,
     ]
     why = f", because {reason}" if reason else ""
     where = f"{world.size} {world.device.type} process(es)"

@@ -9,6 +9,7 @@ import torch
 from mixtune.config.schema import Config
 from mixtune.training import device as devices
 from mixtune.training import model as models
+from mixtune.training.micro_batches import MicroBatch
 
 GB = 2**30
 _USABLE = 0.85  # Of a device's memory; the rest is for fragmentation and the estimate's own error.
@@ -41,11 +42,15 @@ class Shape:
             vocabulary=vocabulary,
         )
 
-    def flops(self, tokens: int, supervised: int, squared_lengths: int) -> float:
-        """Of a training step, without what activation checkpointing computes twice."""
-        passes = 2 + self.trainable / self.parameters  # Frozen weights need no gradient of their own.
-        products = self.layers * self.per_layer * tokens + self.vocabulary * self.hidden * supervised
-        return 2 * passes * products + 6 * self.layers * self.hidden * squared_lengths
+    def flops(self, batch: MicroBatch) -> float:
+        """Of a pass forward and back, without padding or what activation checkpointing computes twice."""
+        times = 2 + self.trainable / self.parameters  # Frozen weights need no gradient of their own.
+        products = self.layers * self.per_layer * batch.position_ids.numel()
+        products += self.vocabulary * self.hidden * len(batch.targets)
+        pairs = (
+            sum(length**2 - left**2 for length, left in zip(batch.lengths, batch.borrowed, strict=True)) / 2
+        )
+        return 2 * times * products + 12 * self.layers * self.hidden * pairs
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint ui bench docs pins
+
+demo: .venv/.base  ## Train and score the sample mixture.
+	$(BIN)/mixtune
+
+test: .venv/.dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+ui: .venv/.base  ## Open http://127.0.0.1:5000 once it is up.
+	MLFLOW_DISABLE_TELEMETRY=true $(BIN)/mlflow ui --workers 1 --backend-store-uri sqlite:///outputs/mlflow.db
+
+bench: .venv/.bench
+	for area in tokenization mixing inference training; do $(BIN)/python benchmarks/$$area.py || exit; done
+
+docs: .venv/.base
+	$(BIN)/python -m mixtune.config.reference > docs/config.md
+
+pins: .venv/.bench  ## Record the versions in .venv, once the tests pass on them.
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+
+.venv/.base: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit("mixtune needs Python 3.11 or later; set PYTHON=..." * (sys.version_info < (3, 11)) or None)'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@echo "Installing into .venv; this takes a few minutes."
+	$(INSTALL) $$(grep '^torch==' constraints.txt)
+	$(INSTALL) --editable .
+	touch $@
+
+# DeepSpeed's build must see the installed torch, or it fetches one of its own.
+.venv/.dev: .venv/.base
+	$(INSTALL) --editable '.[aws,dev,joblib,optuna,ray,standin]' ninja wheel
+	$(INSTALL) --no-build-isolation deepspeed
+	touch $@
+
+# The peers that the benchmarks compare with.
+.venv/.bench: .venv/.dev
+	$(INSTALL) trl
+	touch $@

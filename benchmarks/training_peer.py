@@ -1,0 +1,64 @@
+"""One epoch under TRL's SFTTrainer or the stock Trainer. training.py runs it and reads its last line."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from datasets import Dataset
+
+from mixtune.training.device import peak_memory
+
+
+class Clock(transformers.TrainerCallback):
+    seconds = 0.0
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.start = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.seconds += time.perf_counter() - self.start
+
+
+def main(
+    trainer: str, model: str, data: str, precision: str, output: str, attention: str = "sdpa", **settings: Any
+) -> None:
+    records, clock = json.loads(Path(data).read_bytes()), Clock()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    network = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation=attention
+    )
+    settings |= {"output_dir": output, "num_train_epochs": 1, "save_strategy": "no", "report_to": "none"}
+    settings |= {
+        "bf16": precision == "bf16",
+        "fp16": precision == "fp16",
+        "use_cpu": not torch.cuda.is_available(),
+    }
+    if trainer == "trl":
+        import trl
+
+        arguments = trl.SFTConfig(max_length=512, **settings)
+        loop = trl.SFTTrainer(
+            network, arguments, train_dataset=Dataset.from_list(records), processing_class=tokenizer
+        )
+    else:
+        tokenizer.pad_token = tokenizer.eos_token
+        padded = tokenizer(records, padding="max_length", max_length=256, truncation=True)
+        dataset = Dataset.from_dict({**padded, "labels": padded["input_ids"]})
+        loop = transformers.Trainer(
+            network, transformers.TrainingArguments(**settings), train_dataset=dataset
+        )
+    loop.add_callback(clock)
+    loop.train()
+    peak = peak_memory(network.device) / 2**30
+    network.save_pretrained(output)
+    print("\n" + json.dumps({"seconds": clock.seconds, "peak_gb": peak, "steps": loop.state.global_step}))
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))

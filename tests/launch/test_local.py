@@ -1,0 +1,71 @@
+import os
+import sys
+import threading
+import time
+
+import pytest
+
+from mixtune.errors import JobFailed, UserError
+from mixtune.launch import devices, local, outside
+
+
+def act(payload):
+    """What the ranks run: rank 1 does as it is told, and rank 0 would wait for it for ever."""
+    rank = int(os.environ["RANK"])
+    if payload == "report":
+        return [rank, os.environ["WORLD_SIZE"], os.getpid()]
+    if rank == 0:
+        time.sleep(600)
+    if payload == "exit":
+        os._exit(3)
+    raise {"refuse": UserError, "crash": KeyError}[payload]("the cause")
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.path.dirname(__file__))
+
+
+def test_returns_rank_0s_result_from_a_fresh_process():
+    rank, size, pid = local.run_ranks("test_local:act", "report", 3, use_gpus=False)
+    assert (rank, size) == (0, "3") and pid != os.getpid()
+
+
+@pytest.mark.parametrize(
+    ("payload", "kind", "message"),
+    [
+        ("refuse", UserError, "^the cause$"),
+        ("crash", JobFailed, "(?s)rank 1 crashed.*KeyError: 'the cause'"),
+        ("exit", JobFailed, "rank 1 exited with status 3"),
+    ],
+)
+def test_one_ranks_failure_ends_all(payload, kind, message):
+    with pytest.raises(kind, match=message):
+        local.run_ranks("test_local:act", payload, 2, use_gpus=False)
+
+
+def test_jobs_side_by_side_never_share_a_gpu(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys.modules["tempfile"], "tempdir", str(tmp_path))
+    gpus, later = ["4", "5", "6"], []
+
+    def wait_for_two():
+        with devices.claim_gpus(gpus, 2) as claimed:
+            later.extend(claimed)
+
+    with devices.claim_gpus(gpus, 1) as first, devices.claim_gpus(gpus, 1) as second:
+        assert (first, second) == (["4"], ["5"])
+        waiter = threading.Thread(target=wait_for_two)
+        waiter.start()
+        while "waiting for 2" not in capsys.readouterr().err:
+            assert waiter.is_alive()
+            time.sleep(0.05)
+    waiter.join(30)
+    assert len(set(later)) == 2
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [("a", "a"), ("a,b", "a"), ("gpu[07-09,12],cpu1", "gpu07"), ("r[1,3]n[02-04]", "r1n02")],
+)
+def test_first_slurm_host(nodes, first):
+    assert outside.first_host(nodes) == first

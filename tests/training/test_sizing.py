@@ -1,0 +1,48 @@
+import pytest
+from transformers import AutoModelForCausalLM
+
+from mixtune.config.compose import compose
+from mixtune.training.sizing import GB, Budget, Shape
+
+SMALL = Shape(
+    parameters=135 * 10**6,
+    trainable=135 * 10**6,
+    layers=30,
+    per_layer=3_540_000,
+    hidden=576,
+    vocabulary=49152,
+)
+SEVEN_B = Shape(6857 * 10**6, 6857 * 10**6, layers=32, per_layer=201_400_000, hidden=4096, vocabulary=50280)
+
+
+def on_gpus(shape, count, gigabytes, *overrides):
+    config = compose(["mixture=none", "train.precision=bf16", *overrides])
+    return Budget(shape, config, count, "cuda", gigabytes * GB)
+
+
+@pytest.mark.parametrize(
+    ("shape", "count", "backend"), [(SMALL, 1, "single"), (SMALL, 8, "ddp"), (SEVEN_B, 8, "fsdp")]
+)
+def test_auto_shards_only_what_does_not_fit(shape, count, backend):
+    budget, reason = on_gpus(shape, count, 80).with_backend()
+    assert budget.config.backend.kind == backend and reason
+
+
+def test_a_pass_is_as_large_as_fits():
+    budget = on_gpus(SMALL, 1, 16, "backend=single")
+    tokens = budget.tokens_per_pass()
+    assert budget.fits(tokens) and not budget.fits(tokens + 2048)
+    assert on_gpus(SMALL, 1, 16, "backend=single", "train.micro_batch_size=3").tokens_per_pass() == 3 * 2048
+
+
+def test_following_the_advice_makes_it_fit():
+    budget = on_gpus(SEVEN_B, 8, 40, "backend=ddp")
+    assert not budget.fits(2048)
+    assert on_gpus(SEVEN_B, 8, 40, *budget.advice().split(": ")[1].split()).fits(2048)
+    assert "adapter=lora" in on_gpus(SEVEN_B, 1, 4, "backend=single").advice()
+
+
+def test_shape_counts_tied_weights_once(tiny_model):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    shape = Shape.of(model)
+    assert (shape.parameters, shape.layers, shape.hidden) == (model.num_parameters(), 2, 32)
