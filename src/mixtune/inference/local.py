@@ -58,19 +58,25 @@ def load(work: Work, device: str) -> Any:
 def worker(payload: dict[str, Any]) -> None:
     import torch
 
-    from mixtune.inference.engine.core import Engine
-
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    work = Work.from_dict(payload)
-    inference = work.config.inference
     device = "cpu"
     if torch.cuda.is_available():
         device = f"cuda:{rank}"
         torch.cuda.set_device(device)
+    work = Work.from_dict(payload)
+    work.settings()  # A tokenizer that cannot load should say so before the weights take their time.
+    answer(work, load(work, device), rank, ranks)
+
+
+def answer(work: Work, model: Any, rank: int = 0, ranks: int = 1) -> None:
+    """Save a result for each owed record that falls to this rank."""
+    from mixtune.inference.engine.core import Engine
+
+    inference = work.config.inference
     counts, before = work.ledger.counts(), work.ledger.saved()
     done = counts.records - counts.owed
     settings = work.settings()
-    engine = Engine(load(work, device), work.decode, inference.batch_tokens, console.notice)
+    engine = Engine(model, work.decode, inference.batch_tokens, console.notice)
     unsaved: dict[int, Result] = {}
 
     def save() -> float:

@@ -72,8 +72,9 @@ def _choose_model(config: Config, folder: RunFolder, name: str | None) -> tuple[
     name = name or config.model.name
     found = models.find(name, config.model.revision if name == config.model.name else None, key)
     if trained and found.name == str(folder.model):
-        # The command need not repeat how the run was trained.
-        config = dataclasses.replace(config, model=Config.from_dict(trained).model)
+        # The command need not repeat how the run was trained. The template was exported with the model.
+        section = dataclasses.replace(Config.from_dict(trained).model, chat_template=None)
+        config = dataclasses.replace(config, model=section)
     return config, found
 
 

@@ -96,8 +96,9 @@ class Slots:
                     stored[target, :, :length] = stored[source, :, :length]
 
     def wipe(self, slot: int) -> None:
-        for _, values in self.layers:
-            values[slot] = 0
+        """After a NaN, which would reach the slot's next sequence through any mask."""
+        for keys, values in self.layers:
+            keys[slot] = values[slot] = 0
 
 
 class Prefill(Pass):

@@ -58,9 +58,11 @@ class Packed:
         while waiting:
             capacity = size(waiting[0])
             rows = max(1, min(self.max_rows, budget // capacity))
-            # Slots are all as long as the longest prompt's, so much shorter prompts get a new batch.
+            # Slots are all as long as the longest prompt's, so far shorter prompts get a new batch. Each
+            # batch ends in slow steps on its last few rows, so a small gap does not repay one.
+            shortest = min(capacity // 2, capacity - 256)
             group: deque[Draft] = deque()
-            while waiting and (size(waiting[0]) * 2 > capacity or len(group) < min(rows, 8)):
+            while waiting and (size(waiting[0]) > shortest or len(group) < min(rows, 8)):
                 group.append(Draft(waiting.popleft(), settings, decode))
             # Even waves: 130 prompts run as 65 and 65, not as 128 and 2.
             waves = -(-len(group) // rows)

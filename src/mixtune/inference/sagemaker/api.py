@@ -44,6 +44,7 @@ _KEY_OF_FIELD = {
 }
 
 
+@functools.cache
 def client(service: str, region: str, endpoint_url: str | None) -> Any:
     # The standard mode backs off on throttling and on server errors.
     retries = botocore.config.Config(retries={"mode": "standard", "max_attempts": 8})

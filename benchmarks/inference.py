@@ -1,0 +1,184 @@
+"""Batch inference beside stock `generate`: the same model, prompts, precision (fp32) and greedy decoding."""
+
+import argparse
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from harness import DATA, compare
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from mixtune import console
+from mixtune.config.schema import Config
+from mixtune.inference import job, local, models
+from mixtune.inference.entries import read_entries
+from mixtune.inference.work import Work
+from mixtune.tasks import infer
+from mixtune.tracking.folder import RunFolder
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SYSTEM = (
+    "You are a sentiment classifier. Read the sentence from a movie review and decide how its author feels "
+    "about the movie. Answer with exactly one word: Positive or Negative."
+)
+
+
+def reviews(arguments, **inference):
+    data = {
+        "path": str(arguments.data / "imdb_labelled.txt"),
+        "columns": ["review", "label"],
+        "label": "label",
+    }
+    data |= {"values": {"label": {0: "Negative", 1: "Positive"}}, "encoding": "cp1252"}
+    data |= {"system": SYSTEM, "prompt": "{review}", "max_examples": arguments.prompts or 200}
+    return configure(data=data, max_new_tokens=8, **inference)
+
+
+def questions(arguments):
+    """Raw prompts, so that not even a chat template is shared."""
+    data = {"path": str(arguments.data / "gsm8k_test.jsonl"), "prompt": "{question}\nAnswer:", "raw": True}
+    return configure(data=data | {"max_examples": arguments.prompts or 32}, max_new_tokens=128)
+
+
+def configure(**inference):
+    inference = {"precision": "fp32", **inference}
+    return Config.from_dict({"task": "infer", "model": {"name": MODEL}, "inference": inference})
+
+
+def outputs_in(folder):
+    return [
+        json.loads(line)["output"] for line in (folder.path / "predictions.jsonl").read_bytes().splitlines()
+    ]
+
+
+class Contest:
+    """Each contender is timed from text to text, with the model and the tokenizer already loaded."""
+
+    def __init__(self, config):
+        self.config = config
+        self.found = models.find(MODEL, None, "model.name")
+        self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+        self.tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+        self.our_tokenizer = Work(config, self.found, None).tokenizer
+        self.chats = [entry.prompt for entry in read_entries(config.inference.data)]
+        self.outputs = {}
+        self._generate(self.chats[:2], 2)  # Touches the weights once for everybody.
+
+    def _generate(self, chats, max_new_tokens):
+        if isinstance(chats[0], str):
+            inputs = self.tokenizer(chats, padding=True, return_tensors="pt")
+        else:
+            inputs = self.tokenizer.apply_chat_template(
+                chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+            )
+        ids = self.model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False)
+        return self.tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+    def stock(self, size):
+        def timed():
+            start, outputs = time.perf_counter(), []
+            for first in range(0, len(self.chats), size):
+                outputs += self._generate(
+                    self.chats[first : first + size], self.config.inference.max_new_tokens
+                )
+            self.outputs[f"generate, batches of {size}"] = outputs
+            return time.perf_counter() - start
+
+        return timed
+
+    def ours(self):
+        """With all that the job adds: reading the file, the ledger, the engine's trial, scoring."""
+        with tempfile.TemporaryDirectory() as scratch:
+            folder, start = RunFolder(scratch), time.perf_counter()
+            with job.open_ledger(self.config, folder, self.found) as ledger:
+                work = Work(self.config, self.found, ledger)
+                work.tokenizer = self.our_tokenizer
+                local.answer(work, self.model)
+                job.write_predictions(ledger, self.config.inference, folder.path / "predictions.jsonl")
+            seconds = time.perf_counter() - start
+            self.outputs["mixtune local"] = outputs_in(folder)
+        return seconds
+
+
+def against_generate(title, config, arguments):
+    contest = Contest(config)
+    contenders = {f"generate, batches of {size}": contest.stock(size) for size in arguments.batch_sizes}
+    medians = compare(title, {"mixtune local": contest.ours, **contenders}, "seconds", arguments.repeats)
+    for name in contenders:
+        console.say(f"{name} takes {medians[name] / medians['mixtune local']:.2f} times as long")
+    return contest.outputs
+
+
+def on_the_standin(arguments):
+    from mixtune.inference.sagemaker.standin import BUCKET, ROLE, StandIn
+
+    os.environ.update(
+        AWS_ACCESS_KEY_ID="testing", AWS_SECRET_ACCESS_KEY="testing", AWS_EC2_METADATA_DISABLED="true"
+    )
+    outputs, requests = {}, {}
+    with StandIn() as standin:
+        where = {"endpoint_url": standin.url, "region": "us-east-1", "s3_uri": f"s3://{BUCKET}", "role": ROLE}
+
+        def run(config):
+            with tempfile.TemporaryDirectory() as scratch:
+                infer.run(config, RunFolder(scratch))
+                return outputs_in(RunFolder(scratch))
+
+        def sending(name, size):
+            def timed():
+                start, before = time.perf_counter(), standin.invocations
+                outputs[name] = run(
+                    reviews(arguments, kind="sagemaker", records_per_request=size, poll_seconds=0.5, **where)
+                )
+                requests[name] = standin.invocations - before
+                return time.perf_counter() - start
+
+            return timed
+
+        # One record first, so that no contender pays for the model's upload.
+        first = reviews(arguments, kind="sagemaker", poll_seconds=0.5, **where)
+        first.inference.data.max_examples = 1
+        run(first)
+        sizes = {f"{size} per request": size for size in arguments.records_per_request}
+        contenders = {name: sending(name, size) for name, size in sizes.items()}
+        compare("SageMaker stand-in, with the container's start", contenders, "seconds", arguments.repeats)
+    console.table(["", "requests"], requests.items())
+    return outputs
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["short", "long", "standin"])
+    parser.add_argument("--data", type=Path, default=DATA)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--prompts", type=int, help="else 200, or 32 for `long`")
+    parser.add_argument("--batch-sizes", type=int, nargs="*", default=[1, 8, 16, 32, 64])
+    parser.add_argument("--records-per-request", type=int, nargs="+", default=[64, 1])
+    parser.add_argument(
+        "--reference", type=Path, help="keeps one-by-one outputs, to check other runs against"
+    )
+    arguments = parser.parse_args()
+    if arguments.part == "standin":
+        outputs = on_the_standin(arguments)
+    elif arguments.part == "short":
+        outputs = against_generate("Reviews under one system prompt", reviews(arguments), arguments)
+    else:
+        outputs = against_generate("Long outputs, no shared prefix", questions(arguments), arguments)
+
+    single, kept = "generate, batches of 1", arguments.reference
+    if kept and single in outputs:
+        kept.write_text(json.dumps(outputs[single]))
+    elif kept and kept.exists():
+        outputs[single] = json.loads(kept.read_text())
+    reference = single if single in outputs else next(iter(outputs))
+    for name, texts in outputs.items():
+        if name != reference:
+            equal = sum(map(str.__eq__, texts, outputs[reference]))
+            console.say(f"{name}: {equal} of {len(texts)} outputs equal those of '{reference}'")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,239 @@
+import random
+from collections import Counter
+
+import pytest
+import torch
+from support import TINY_ARCHITECTURES, make_tiny_model
+
+from mixtune.inference.engine.core import Engine, load_model
+from mixtune.inference.engine.decoding import Draft, advance
+from mixtune.inference.engine.prompts import Prompt, Settings
+
+# So many that replies end at very different steps.
+STOP_IDS = list(range(3, 384, 11))
+LLAMA = TINY_ARCHITECTURES["llama"]
+
+
+@pytest.fixture(scope="module")
+def llama(tiny_model):
+    return load_model(str(tiny_model), "fp32", "cpu")
+
+
+def make_prompts(seed, count, shared, longest=30, choices=0):
+    rng = random.Random(seed)
+
+    def tokens(length):
+        return [rng.randrange(3, 384) for _ in range(length)]
+
+    prefix = tokens(shared)
+    return [
+        Prompt(
+            id, prefix + tokens(rng.randint(1, longest)), [tokens(rng.randint(1, 4)) for _ in range(choices)]
+        )
+        for id in range(count)
+    ]
+
+
+def replies(engine, prompts, settings):
+    pairs = [(prompt.id, reply) for finished in engine.run(prompts, settings) for prompt, reply in finished]
+    assert sorted(id for id, _ in pairs) == sorted(prompt.id for prompt in prompts)
+    return dict(pairs)
+
+
+def one_by_one(model, prompts, settings):
+    expected = {}
+    for prompt in prompts:
+        ids = torch.tensor([prompt.tokens])
+        new = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            do_sample=False,
+            max_new_tokens=settings.max_new_tokens,
+            eos_token_id=settings.stop_ids,
+        )[0, ids.shape[1] :].tolist()
+        stopped = new[-1] in settings.stop_ids
+        expected[prompt.id] = {
+            "tokens": new[:-1] if stopped else new,
+            "finish": "stop" if stopped else "length",
+        }
+    return expected
+
+
+def likelihood(model, prompt, choice):
+    labels = torch.tensor([[-100] * len(prompt.tokens) + choice])
+    with torch.no_grad():
+        return -model(torch.tensor([prompt.tokens + choice]), labels=labels).loss.item() * len(choice)
+
+
+def record_passes(model, request):
+    """The number of tokens in each forward pass from now on."""
+    passes = []
+    hook = model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: passes.append(ids[0].numel())
+    )
+    request.addfinalizer(hook.remove)
+    return passes
+
+
+@pytest.mark.parametrize("architecture", TINY_ARCHITECTURES)
+def test_every_architecture_equals_stock_transformers(tiny_models, architecture):
+    model = load_model(str(tiny_models(architecture)), "fp32", "cpu")
+    notices = []
+    engine = Engine(model, notice=notices.append)
+    prompts = make_prompts(0, 10, shared=6, longest=14)
+    settings = Settings(max_new_tokens=7, stop_ids=STOP_IDS)
+    assert replies(engine, prompts, settings) == one_by_one(model, prompts, settings)
+
+    prompts = make_prompts(1, 4, shared=6, choices=3)
+    scored = replies(engine, prompts, settings)
+    for prompt in prompts:
+        expected = [likelihood(model, prompt, choice) for choice in prompt.choices]
+        assert scored[prompt.id]["log_likelihoods"] == pytest.approx(expected, abs=1e-3)
+
+    plain = architecture in ("mistral", "bloom", "mamba", "lfm2")
+    assert len(notices) == plain and all("plain" in notice for notice in notices)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "reason"),
+    [
+        ("gemma2", {"head_dim": 8, "attn_logit_softcapping": 1.0}, "softcap"),
+        (
+            "llama",
+            {"max_position_embeddings": 16, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}},
+            "16",
+        ),
+    ],
+)
+def test_attention_that_the_fast_path_lacks_goes_the_plain_way(tmp_path, architecture, settings, reason):
+    make_tiny_model(tmp_path, architecture, **(LLAMA | settings))
+    model, notices = load_model(str(tmp_path), "fp32", "cpu"), []
+    prompts, settings = make_prompts(0, 6, shared=4, longest=20), Settings(4, STOP_IDS)
+    assert replies(Engine(model, notice=notices.append), prompts, settings) == one_by_one(
+        model, prompts, settings
+    )
+    assert reason in notices[0]
+
+
+def test_the_trial_catches_a_model_that_mixes_tokens_outside_attention(llama, request):
+    hook = llama.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(dim=1))
+    request.addfinalizer(hook.remove)
+    notices = []
+    assert Engine(llama, notice=notices.append).fast_length == 0
+    assert "other logits" in notices[0]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_replies_do_not_depend_on_the_batching(llama, seed):
+    rng = random.Random(seed)
+    prompts = make_prompts(seed, rng.randint(1, 24), rng.choice([0, 1, 25]), [1, 8, 90, 450][seed % 4])
+    prompts.append(Prompt(99, prompts[0].tokens))
+    settings = Settings(rng.choice([1, 5, 12]), STOP_IDS)
+    expected = one_by_one(llama, prompts, settings)
+    for batch_tokens in (1, 150, 500, None):
+        assert replies(Engine(llama, batch_tokens=batch_tokens), prompts, settings) == expected
+
+
+def test_no_token_is_computed_twice_or_after_its_reply_ended(llama, request):
+    engine, prompts = Engine(llama, batch_tokens=400), make_prompts(0, 40, shared=50)
+    passes = record_passes(llama, request)
+    found = replies(engine, prompts, Settings(20, STOP_IDS))
+    assert len({len(reply["tokens"]) for reply in found.values()}) > 5
+    steps = sum(len(reply["tokens"]) - (reply["finish"] == "length") for reply in found.values())
+    assert sum(passes) == 50 + sum(len(prompt.tokens) - 50 for prompt in prompts) + steps
+    assert max(passes) <= 400
+
+
+def fail_when(model, request, condition, error):
+    def hook(_, arguments):
+        if condition(arguments[0]):
+            raise error
+
+    request.addfinalizer(model.get_input_embeddings().register_forward_pre_hook(hook).remove)
+
+
+@pytest.mark.parametrize("choices", [0, 2])
+def test_running_out_of_memory_shrinks_the_batch_and_costs_only_a_prompt_that_never_fits(
+    llama, request, choices
+):
+    prompts, settings, notices = make_prompts(0, 30, shared=0, choices=choices), Settings(5, STOP_IDS), []
+    expected = replies(Engine(llama), prompts, settings)
+    engine = Engine(llama, notice=notices.append)
+    fail_when(llama, request, lambda ids: ids.numel() > 100, torch.OutOfMemoryError())
+    found = replies(engine, [*prompts, Prompt(99, [5] * 200, prompts[0].choices)], settings)
+    assert "out of memory" in found.pop(99)["error"]
+    for id, reply in expected.items():
+        assert all(found[id][name] == pytest.approx(value, abs=1e-3) for name, value in reply.items())
+    assert 40 < engine.batch_tokens < 200 and "batch_tokens" in notices[0]
+
+
+def test_other_errors_are_not_taken_for_a_lack_of_memory(llama, request):
+    engine = Engine(llama)
+    fail_when(llama, request, lambda ids: True, RuntimeError("device-side assert"))
+    with pytest.raises(RuntimeError, match="device-side"):
+        replies(engine, make_prompts(0, 2, 0), Settings())
+
+
+def test_a_bad_prompt_costs_no_other(llama, request):
+    prompts, settings = make_prompts(0, 12, shared=0, longest=9), Settings(12, STOP_IDS)
+    expected = one_by_one(llama, prompts, settings)
+    # Few slots, so that later prompts reuse the one that held NaN.
+    engine = Engine(llama, batch_tokens=70)
+    hook = llama.get_input_embeddings().register_forward_hook(
+        lambda _, ids, output: output.masked_fill((ids[0] == 1)[..., None], torch.nan)
+    )
+    request.addfinalizer(hook.remove)
+    found = replies(engine, [Prompt(20, [1] * 11), Prompt(21, []), Prompt(22, [384]), *prompts], settings)
+    assert "not finite" in found.pop(20)["error"]
+    assert "no tokens" in found.pop(21)["error"]
+    assert "vocabulary" in found.pop(22)["error"]
+    assert found == expected
+
+
+def test_a_stop_string_ends_a_reply_even_across_tokens(llama):
+    def decode(tokens):
+        return "".join(f"{token}," for token in tokens)
+
+    prompts = make_prompts(0, 1, shared=5)
+    whole = replies(Engine(llama), prompts, Settings(12))[0]["tokens"]
+    stop = decode(whole[3:6])[1:-1]
+    assert replies(Engine(llama, decode), prompts, Settings(12, stop=[stop]))[0] == {
+        "tokens": whole[:6],
+        "finish": "stop",
+    }
+
+
+def test_a_sample_depends_on_the_seed_and_the_id_but_not_on_the_batch_or_the_path(llama):
+    prompts = [Prompt(id, [5, 6, 7]) for id in range(6)]
+    settings = Settings(8, temperature=1.0, top_p=0.9)
+    together = replies(Engine(llama), prompts, settings)
+    assert len({tuple(reply["tokens"]) for reply in together.values()}) == 6
+    assert replies(Engine(llama), prompts[4:5], settings)[4] == together[4]
+    plain = Engine(llama, notice=lambda _: None)
+    plain.fast_length = 0
+    assert replies(plain, prompts, settings) == together
+    assert replies(Engine(llama), prompts, Settings(8, temperature=1.0, top_p=0.9, seed=1)) != together
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "expected"),
+    [
+        (1, 1, [0.1, 0.6, 0.3]),
+        (1, 0.8, [0, 2 / 3, 1 / 3]),
+        (0.5, 1, [1 / 46, 36 / 46, 9 / 46]),
+        (1e-9, 1, [0, 1, 0]),
+    ],
+)
+def test_samples_follow_the_distribution(temperature, top_p, expected):
+    settings = Settings(temperature=temperature, top_p=top_p)
+    drafts = [Draft(Prompt(id, [1]), settings, None) for id in range(4000)]
+    counts = Counter(advance(drafts, torch.tensor([0.1, 0.6, 0.3]).log().expand(4000, 3), settings))
+    assert [counts[token] / 4000 for token in range(3)] == pytest.approx(expected, abs=0.025)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_takes_the_fast_path(tiny_model, llama, precision):
+    engine = Engine(load_model(str(tiny_model), precision, "cpu"), notice=pytest.fail)
+    prompts, settings = make_prompts(0, 20, shared=8), Settings(2)
+    exact, rounded = replies(Engine(llama), prompts, settings), replies(engine, prompts, settings)
+    assert sum(exact[id] == rounded[id] for id in exact) >= 14
