@@ -98,6 +98,11 @@ class Builder:
     def __init__(self, config: Config, tokenizer: Tokenizer, missing: list[Input]) -> None:
         self._config, self._worker, self._missing = config, Worker(tokenizer), missing
         self._stack = ExitStack()
+        # The Rust engines start threads of their own, one per CPU unless these say otherwise.
+        for name in workers.THREAD_LIMITS if config.tokenization.workers else ():
+            if name not in os.environ:
+                os.environ[name] = str(config.tokenization.workers)
+                self._stack.callback(os.environ.pop, name)
 
     def close(self) -> None:
         self._stack.close()

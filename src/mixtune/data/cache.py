@@ -121,6 +121,9 @@ class Writer:
         (folder / "source.json").unlink(missing_ok=True)
         shutil.rmtree(folder / "index", ignore_errors=True)
         self.folder, self.progress, self._dtype = folder, Progress(), dtype
+        if not (folder / "journal.jsonl").exists():
+            for name in ARRAYS:  # New files, as cutting one short would crash a job that has it mapped.
+                (folder / name).unlink(missing_ok=True)
         for name in (*ARRAYS, "journal.jsonl"):
             (folder / name).touch()
         self._files = [stack.enter_context((folder / name).open("r+b")) for name in ARRAYS]

@@ -128,7 +128,8 @@ class ChatTemplate:
             text = self.render([_turn("user", 0), _turn("assistant", 1)])
         except BadRecord:
             return None  # Said with the record's place when a conversation meets the same refusal.
-        found = self._specials.search(text.rpartition(_SLOT.format(1))[2])
+        _, shown, after = text.rpartition(_SLOT.format(1))
+        found = self._specials.search(after) if shown else None
         return found[0] if found else None
 
     def adapt(self, messages: Messages) -> tuple[Messages, Any]:

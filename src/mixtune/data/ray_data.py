@@ -3,15 +3,11 @@
 import logging
 import os
 import pickle
-import signal
 import sys
-import tempfile
-import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from mixtune.config.schema import Config
@@ -20,39 +16,10 @@ from mixtune.data.encoding import Job, Worker
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.data.workers import Results, attempt, available_cpus, request
 from mixtune.errors import JobFailed, UserError
+from mixtune.launch.ray_cluster import start_ray
 
 _CHUNKS_PER_TASK = 16  # At most, in one round; a round is what the driver holds in memory.
 _workers: dict[str, Worker] = {}  # In each of Ray's processes, which outlive a task.
-
-
-def start_ray(address: str | None, cpus: int, stack: ExitStack) -> None:
-    """Join the cluster at `address`, or start one that talks to this machine only, until `stack` closes."""
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    options: dict[str, Any] = {"address": address}
-    before = dict(os.environ)
-    if not address:
-        # Even with usage statistics off, a new cluster asks the clouds' metadata services where it runs,
-        # unless its home folder describes it. And it listens on every interface unless it is told not to.
-        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="mixtune-ray-"))
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        options = {"address": "local", "num_cpus": cpus, "include_dashboard": False}
-        options["runtime_env"] = {"env_vars": {"HOME": os.path.expanduser("~")}}
-        os.environ.update(HOME=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-    on_terminate = signal.getsignal(signal.SIGTERM)
-    try:
-        import ray
-
-        if not ray.is_initialized():
-            stack.callback(ray.shutdown)
-            ray.init(logging_level=logging.ERROR, **options)
-    except ConnectionError as error:
-        raise UserError(f"tokenization.address: no Ray cluster answers at {address} ({error}).") from None
-    finally:
-        for name in ("HOME", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"):
-            os.environ.pop(name, None)
-            os.environ.update({name: before[name]} if name in before else {})
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_terminate)  # Ray took it over.
 
 
 def _encode(row: dict[str, Any], pool: str, setup: Any) -> dict[str, Any]:
@@ -74,7 +41,7 @@ class RayPool:
     def __init__(self, tokenizer: Tokenizer, config: Config) -> None:
         address = config.tokenization.address or config.launcher.address or os.environ.get("RAY_ADDRESS")
         with ExitStack() as stack:
-            start_ray(address, config.tokenization.workers or available_cpus(), stack)
+            start_ray(address, config.tokenization.workers or available_cpus(), stack, "tokenization.address")
             import ray.data
 
             context = ray.data.DataContext.get_current()

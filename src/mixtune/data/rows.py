@@ -42,8 +42,8 @@ class Rows:
     def __init__(self, shards: str, index: str, dtype: str) -> None:
         self._stored = {"shards": shards, "index": index, "dtype": dtype}
         try:
-            self._tokens = map_array(Path(shards, "tokens.bin"), dtype)
-            self._ignored = map_array(Path(shards, "ignored.bin"), np.bool_)
+            self.tokens = map_array(Path(shards, "tokens.bin"), dtype)
+            self.ignored = map_array(Path(shards, "ignored.bin"), np.bool_)
             self._pieces = map_array(Path(index, "pieces.bin"), PIECE)
             self._bounds = map_array(Path(index, "rows.bin"), "<i8")
         except FileNotFoundError as error:
@@ -61,15 +61,19 @@ class Rows:
     def to_dict(self) -> dict[str, str]:
         return dict(self._stored)
 
-    def gather(self, indices: np.ndarray) -> Packed:
+    def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Where these rows' pieces start in `tokens`, their lengths, and the pieces per row."""
         indices = np.asarray(indices, np.int64)
         if len(indices) and indices.min() < 0:
             raise IndexError("row indices start at 0")
         first = self._bounds[indices]
         pieces_per_row = self._bounds[indices + 1] - first
         pieces = self._pieces.take(ranges(first, pieces_per_row))
-        lengths = pieces["length"].astype(np.int64)
-        positions = ranges(pieces["start"], lengths)
-        supervised = ~self._ignored.take(positions)
+        return pieces["start"], pieces["length"].astype(np.int64), pieces_per_row
+
+    def gather(self, indices: np.ndarray) -> Packed:
+        starts, lengths, pieces_per_row = self.locate(indices)
+        positions = ranges(starts, lengths)
+        supervised = ~self.ignored.take(positions)
         supervised[np.cumsum(lengths) - lengths] = False
-        return Packed(self._tokens.take(positions), supervised, lengths, pieces_per_row)
+        return Packed(self.tokens.take(positions), supervised, lengths, pieces_per_row)

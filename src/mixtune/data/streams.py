@@ -1,6 +1,7 @@
 """Records that come from the Hugging Face hub or from the user's own function."""
 
 import copy
+import os
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
@@ -43,6 +44,8 @@ def open_stream(records: Records, where: str) -> Any:
                 split=records.split,
                 revision=records.revision,
                 streaming=records.streaming,
+                # Its own cache does not notice that a folder's files have changed.
+                download_mode="force_redownload" if os.path.isdir(records.hub) else None,
             )
     function = load_target(str(records._target_), f"{where}._target_")
     with blame(f"{where}._target_: {records._target_}"):

@@ -63,7 +63,7 @@ def _layout(head: list[str], records: Records, usual: str, wanted: set[str]) -> 
         if records.columns:
             width = len(records.columns)
             fits = [len(_trimmed(cells)) <= width <= len(cells) for _, cells in rows]
-            score, above = (False, sum(fits) / len(fits), True), int(head[0].lower().startswith("sep="))
+            score, above = (False, sum(fits) / len(fits)), int(head[0].lower().startswith("sep="))
         else:
             named = [
                 (above, cells)
@@ -75,7 +75,8 @@ def _layout(head: list[str], records: Records, usual: str, wanted: set[str]) -> 
             full = [row for row in rows[:_TITLE_ROWS] if len(row[1]) >= width and len(_trimmed(row[1])) > 1]
             above, header = (named or full or rows)[0]
             even = sum(len(cells) == len(header) for line, cells in rows if line >= above) / len(rows)
-            score = (bool(named), len(header) > 1, even)  # type: ignore[assignment]
+            # A one-column table keeps the usual delimiter: an unquoted comma in it is ambiguous.
+            score = (bool(named), even if len(header) > 1 else 0.0)
         if score > best[0]:
             best = score, delimiter, above
     return best[1], best[2]

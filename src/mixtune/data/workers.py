@@ -24,6 +24,7 @@ from mixtune.launch.devices import cpu_count
 
 # Below these sizes, starting processes takes longer than they save.
 _PYTHON_BYTES, _RUST_BYTES = 2**20, 2**26
+THREAD_LIMITS = ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS")
 
 Results = Generator[tuple[Chunk, Shard], None, None]
 
@@ -95,7 +96,7 @@ class _Process:
     under Hydra's joblib launcher."""
 
     def __init__(self, worker: Worker) -> None:
-        single = dict.fromkeys(("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS", "OMP_NUM_THREADS"), "1")
+        single = dict.fromkeys((*THREAD_LIMITS, "OMP_NUM_THREADS"), "1")
         answers, theirs = os.pipe()  # Not stdout, where the user's code may print.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs})"],

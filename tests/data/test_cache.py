@@ -1,0 +1,183 @@
+import dataclasses
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from data_support import in_new_process, shard_bytes, texts, turns
+from support import CHATML, write_jsonl
+
+from mixtune.data import cache, identity
+from mixtune.data.encoding import Encoder
+from mixtune.errors import UserError
+from mixtune.tasks import cache as cache_task
+
+
+def test_a_new_process_reuses_the_cache_without_heavy_imports(configure, prepared, tiny_model, tmp_path):
+    source = {"path": write_jsonl(tmp_path / "a.jsonl", [{"messages": turns("q", "a")}])}
+    first = prepared(source, model={"name": str(tiny_model)})
+    assert not first.cached
+    assert in_new_process(configure(source, model={"name": str(tiny_model)})) == [True, first.fingerprint, []]
+
+
+def test_what_shapes_the_tokens_rebuilds_and_nothing_else_does(prepared, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    path, model = (
+        write_jsonl(tmp_path / "a.jsonl", [{"q": "the", "a": "a"}, {"q": "r", "a": "b"}]),
+        {"name": str(folder)},
+    )
+    source = {"path": path, "prompt": "{q}", "response": "{a}"}
+    seen = [prepared(source, model=model).fingerprint]
+
+    def rebuilt(source=source, model=model):
+        found = prepared(source, model=model)
+        seen.append(found.fingerprint)
+        return not found.cached and seen.count(found.fingerprint) == 1
+
+    for change in ({"weight": 3}, {"holdout": 1}, {"path": shutil.copy(path, tmp_path / "moved.jsonl")}):
+        assert prepared(source | change, model=model, seed=1, train={"seq_len": 99, "packing": False}).cached
+    assert not prepared(source | {"version": 1}, model=model).cached
+    assert rebuilt(source | {"prompt": "{q}?"})
+    (tmp_path / "chat.jinja").write_text("x" + CHATML)
+    assert rebuilt(model=model | {"chat_template": str(tmp_path / "chat.jinja")})
+    (tmp_path / "chat.jinja").write_text("y" + CHATML)
+    assert rebuilt(model=model | {"chat_template": str(tmp_path / "chat.jinja")})
+    (folder / "chat_template.jinja").write_text("z" + CHATML)
+    assert rebuilt()
+    definition = json.loads((folder / "tokenizer.json").read_text())
+    definition["model"]["merges"] = []
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    assert rebuilt()
+    path.write_text(path.read_text().replace('"r"', '"s"'))
+    assert rebuilt()
+
+
+def test_a_large_file_is_hashed_again_only_when_it_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(identity, "_LARGE", 1)
+    path = tmp_path / "a.txt"
+    path.write_text("one")
+    first = identity.hash_file(str(path), str(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setattr(identity, "_hash_stream", None)
+        assert identity.hash_file(str(path), str(tmp_path)) == first
+    path.write_text("two")
+    assert identity.hash_file(str(path), str(tmp_path)) != first
+
+
+def test_the_user_s_code_and_the_files_it_is_given_are_in_the_key(prepared, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "my_helper.py").write_text("def same(text): return text\n")
+    (tmp_path / "my_transform.py").write_text(
+        "from my_helper import same\ndef change(record, table): return record\n"
+    )
+    for name in ("a.txt", "table.csv"):
+        (tmp_path / name).write_text("text")
+    source = {"path": tmp_path / "a.txt", "transform": "my_transform.change"}
+    source["transform_args"] = {"table": str(tmp_path / "table.csv")}
+    assert [prepared(source).cached for _ in range(2)] == [False, True]
+    for name in ("my_transform.py", "my_helper.py", "table.csv"):
+        (tmp_path / name).write_text((tmp_path / name).read_text() + "\n# edited")
+        assert not prepared(source).cached
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The first record of each chunk that is encoded. A callable in the list is called first."""
+    starts, encode = [], Encoder.encode
+
+    def recording(self, chunk):
+        for hook in filter(callable, starts):
+            hook(chunk)
+        starts.append(chunk.start)
+        return encode(self, chunk)
+
+    monkeypatch.setattr(Encoder, "encode", recording)
+    return starts
+
+
+@pytest.mark.parametrize("damage", [None, "tokens.bin", "journal.jsonl"])
+def test_an_interrupted_prepare_keeps_its_finished_shards(prepared, encoded, tmp_path, damage):
+    def interrupt(chunk):
+        if chunk.start >= 1500:
+            raise KeyboardInterrupt
+
+    (tmp_path / "a.txt").write_text("".join(f"{number:01023}\n" for number in range(2000)))  # 512 to a shard.
+    source, one = {"path": tmp_path / "a.txt"}, {"kind": "threads", "workers": 1}
+    encoded.append(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        prepared(source, tokenization=one)
+    if damage:
+        (path,) = tmp_path.glob(f"cache/sources/*/{damage}")
+        path.write_bytes(path.read_bytes()[:-9] + b"\0" * 9)
+    encoded.clear()
+    prepared(source, tokenization=one)
+    assert encoded == ([1024, 1536] if damage else [1536])
+    prepared(source, cache_dir=str(tmp_path / "unbroken"))
+    assert shard_bytes(tmp_path / "cache") == shard_bytes(tmp_path / "unbroken")
+
+
+def test_a_stream_s_shards_are_kept_only_while_it_gives_the_same_records(prepared, encoded, tmp_path):
+    source = {"_target_": "data_support.unreliable", "args": {"folder": str(tmp_path)}}
+    (tmp_path / "fail").touch()
+    with pytest.raises(UserError, match="failed after record 2500 with ConnectionError: gone"):
+        prepared(source)
+    (tmp_path / "fail").rename(tmp_path / "change")
+    encoded.clear()
+    found = texts(prepared(source).train)
+    assert sorted(encoded) == [1024, 2048]
+    assert found == sorted(f"{'changed' if number > 1500 else 'line'} {number}" for number in range(3000))
+
+
+def test_a_file_that_changes_while_it_is_read_is_refused(prepared, encoded, tmp_path):
+    (tmp_path / "a.txt").write_text("one")
+    encoded.append(lambda chunk: (tmp_path / "a.txt").write_text("two"))
+    with pytest.raises(UserError, match="changed while it was read"):
+        prepared({"path": tmp_path / "a.txt"})
+
+
+def test_two_jobs_share_one_cache(configure, tmp_path):
+    config = configure({"_target_": "data_support.slow", "args": {"folder": str(tmp_path)}})
+    with ThreadPoolExecutor() as threads:
+        first, second = threads.map(in_new_process, [config, config])
+    assert sorted([first[0], second[0]]) == [False, True]
+    assert first[1] == second[1]
+    assert (tmp_path / "calls").read_text() == "called\n"
+
+
+@pytest.mark.parametrize(
+    "name", ["tokens.bin", "source.json", "index/*/train/rows.bin", "index/*/index.json"]
+)
+def test_a_damaged_entry_is_made_again(prepared, tmp_path, name):
+    source = {"_target_": "data_support.counting", "args": {"count": 9}}
+    prepared(source)
+    whole = shard_bytes(tmp_path / "cache")
+    (path,) = tmp_path.glob(f"cache/sources/*/{name}")
+    path.write_bytes(path.read_bytes()[:5])
+    prepared(source)
+    assert shard_bytes(tmp_path / "cache") == whole
+
+
+def test_an_unusable_cache_dir_is_named(prepared, tmp_path):
+    (tmp_path / "a.txt").write_text("one")
+    with pytest.raises(UserError, match="cache_dir: cannot use"):
+        prepared({"path": tmp_path / "a.txt"}, cache_dir=str(tmp_path / "a.txt" / "cache"))
+
+
+def test_task_cache_shows_and_clears_only_what_is_ours_and_idle(configure, prepared, tmp_path, capsys):
+    for name in ("a.txt", "b.txt"):
+        (tmp_path / name).write_text(name[0] * 499_999)
+        prepared({"path": tmp_path / name})
+    config = configure({"path": tmp_path / "a.txt"})
+    theirs = Path(config.cache_dir, "sources", "thesis.txt")
+    theirs.write_text("mine")
+    cache_task.run(config)
+    shown = capsys.readouterr().out
+    assert "500,000" in shown
+    assert str(tmp_path / "b.txt") in shown
+    assert 2 <= float(shown.partition("holds 2 source(s), ")[2].split()[0]) < 3.2
+    busy = cache.entries(config.cache_dir)[0]
+    with cache.locked(busy, "data"):
+        cache_task.run(dataclasses.replace(config, cache=dataclasses.replace(config.cache, clear=True)))
+    assert cache.entries(config.cache_dir) == [busy]
+    assert theirs.exists()
