@@ -39,7 +39,7 @@ def test_every_source_is_within_two_draws_of_its_quota_at_every_step(homogeneous
         weights = random_weights(rng, count)
         batch_size = int(rng.integers(1, 33))
         schedule = fixed(weights, steps=120, batch_size=batch_size, homogeneous=homogeneous)
-        taken = schedule.span(1, 120)[0]
+        taken = np.array([np.bincount(sources, minlength=count) for sources in schedule.span(1, 120)[0]])
         step = int(rng.integers(1, 121))
         assert (np.bincount(schedule.batch(step)[0], minlength=count) == taken[step - 1]).all()
         assert (taken >= 0).all() and (taken.sum(axis=1) == batch_size).all()
@@ -61,9 +61,9 @@ def test_quotas_hold_far_into_a_run_and_counts_never_fall():
             sum(map(Fraction, weights)),
         )
         draws = int(10 ** rng.uniform(0, 18))
-        counts = quota.counts(draws)
+        counts, following = quota.counts(np.array([draws, draws + 1])).tolist()
         assert all(abs(n - draws * Fraction(w) / total) < 1.68 for n, w in zip(counts, weights, strict=True))
-        gained = [after - before for before, after in zip(counts, quota.counts(draws + 1), strict=True)]
+        gained = [after - before for before, after in zip(counts, following, strict=True)]
         assert min(gained) >= 0 and sum(gained) == 1
 
 

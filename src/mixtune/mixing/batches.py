@@ -7,18 +7,18 @@ from itertools import pairwise
 
 import numpy as np
 
-from mixtune.data.rows import Packed, Rows, ranges
+from mixtune.data.rows import Rows, ranges
 from mixtune.mixing.schedule import Schedule
 
-_TOKENS_AHEAD = 2**18  # Enough to spread NumPy's cost per call, and little enough to stay in cache.
-_MOST_STEPS_AHEAD = 256
+_TOKENS_AHEAD = 2**21  # Enough to spread NumPy's cost per call; they take about 10 MB.
+_MOST_STEPS_AHEAD = 512
 
 
 @dataclasses.dataclass
 class Batch:
     """Rows laid end to end, with no padding. A piece is an example, or one part of a split text."""
 
-    ids: np.ndarray  # Per token.
+    ids: np.ndarray  # Per token, as int64.
     supervised: np.ndarray  # Per token.
     lengths: np.ndarray  # Per piece.
     pieces_per_row: np.ndarray
@@ -64,10 +64,8 @@ def gather(rows: Sequence[Rows], sources: np.ndarray, indices: np.ndarray) -> Ba
     sources, indices = np.asarray(sources, np.int64), np.asarray(indices, np.int64)
     if not len(sources):
         return Batch(sources, np.zeros(0, bool), sources, sources, sources)
-    order = np.argsort(sources, kind="stable")
-    parts = [_batch(rows[at].gather(indices[sources == at]), at) for at in np.unique(sources).tolist()]
-    batch = _joined(parts)
-    return batch if (np.diff(order) > 0).all() else batch.select(np.argsort(order))
+    batch = _read(rows, sources, indices)
+    return dataclasses.replace(batch, ids=batch.ids.astype(np.int64))
 
 
 def rank_rows(batch: Batch, world_size: int) -> list[np.ndarray]:
@@ -84,43 +82,71 @@ def rank_rows(batch: Batch, world_size: int) -> list[np.ndarray]:
 
 def _load(schedule: Schedule, rows: Sequence[Rows], first: int, last: int) -> Iterator[Batch]:
     """The batches of steps `first` to `last`, cut from one read per source."""
-    taken, _, indices = schedule.span(first, last)
-    starts = _offsets(taken.sum(axis=0)).tolist()
-    parts: list[list[Batch]] = [[] for _ in taken]
-    for source, (start, end) in enumerate(pairwise(starts)):
-        if start < end:
-            read = _batch(rows[source].gather(indices[start:end]), source)
-            steps = np.flatnonzero(taken[:, source])
-            for step, part in zip(steps.tolist(), _split(read, taken[steps, source]), strict=True):
-                parts[step].append(part)
-    return map(_joined, parts)
+    sources, indices = schedule.span(first, last)
+    return _split(_read(rows, sources.ravel(), indices.ravel()), schedule.batch_size)
 
 
-def _batch(packed: Packed, source: int) -> Batch:
-    sources = np.full(len(packed.pieces_per_row), source, np.int64)
-    return Batch(packed.ids, packed.supervised, packed.lengths, packed.pieces_per_row, sources)
+def _read(rows: Sequence[Rows], sources: np.ndarray, indices: np.ndarray) -> Batch:
+    """`gather`, with the ids still in their stored width, which is cheaper to move."""
+    wanted = {source: np.flatnonzero(sources == source) for source in np.unique(sources).tolist()}
+    pieces_per_row = np.empty(len(sources), np.int64)
+    located = {}
+    for source, at in wanted.items():
+        *located[source], pieces_per_row[at] = rows[source].locate(indices[at])
+
+    first_piece = _offsets(pieces_per_row)
+    pieces = {source: ranges(first_piece[at], pieces_per_row[at]) for source, at in wanted.items()}
+    lengths = np.empty(first_piece[-1], np.int64)
+    for source, at in pieces.items():
+        lengths[at] = located[source][1]
+
+    first_token = _offsets(lengths)
+    ids = np.empty(first_token[-1], np.result_type(*(rows[source].tokens for source in wanted)))
+    ignored = np.empty(first_token[-1], bool)
+    for source, at in pieces.items():
+        arrays = (rows[source].tokens, ids), (rows[source].ignored, ignored)
+        _copy_pieces(arrays, located[source][0], lengths[at], first_token[at])
+    ignored[first_token[:-1]] = True
+    return Batch(ids, np.logical_not(ignored, out=ignored), lengths, pieces_per_row, sources)
 
 
-def _split(batch: Batch, sizes: np.ndarray) -> Iterator[Batch]:
-    """Views of consecutive runs of `sizes` rows."""
-    rows = _offsets(sizes)
-    pieces = _offsets(batch.pieces_per_row)[rows]
+def _copy_pieces(
+    arrays: Sequence[tuple[np.ndarray, np.ndarray]], starts: np.ndarray, lengths: np.ndarray, to: np.ndarray
+) -> None:
+    """For each (read, written) pair and each piece, `written[to : to + length] = read[start : ...]`.
+
+    NumPy moves many windows at once only if they are equally wide. Two windows of the largest power of two
+    that fits cover any piece, one from each end, so a few calls move everything, with no index per token.
+    """
+    powers = np.frexp(lengths)[1] - 1
+    for power in np.flatnonzero(np.bincount(powers)).tolist():
+        width, at = 1 << power, np.flatnonzero(powers == power)
+        shifts = (lengths[at, None] - width) * (0, 1)
+        origins, targets = (starts[at, None] + shifts).ravel(), (to[at, None] + shifts).ravel()
+        for read, written in arrays:
+            values = _windows(read, width)[origins].view(read.dtype).astype(written.dtype, copy=False)
+            windows = _windows(written, width)
+            windows[targets] = values.view(windows.dtype)
+
+
+def _windows(array: np.ndarray, width: int) -> np.ndarray:
+    """A view whose nth item is the bytes of `array[n : n + width]`."""
+    return np.ndarray(len(array) - width + 1, f"V{width * array.itemsize}", array, strides=array.strides)
+
+
+def _split(batch: Batch, size: int) -> Iterator[Batch]:
+    """Consecutive runs of `size` rows."""
+    pieces = _offsets(batch.pieces_per_row)[::size]
     tokens = _offsets(batch.lengths)[pieces]
-    edges = zip(rows.tolist(), pieces.tolist(), tokens.tolist(), strict=True)
-    for (row, piece, token), (row_end, piece_end, token_end) in pairwise(edges):
-        yield Batch(
-            batch.ids[token:token_end],
-            batch.supervised[token:token_end],
-            batch.lengths[piece:piece_end],
-            batch.pieces_per_row[row:row_end],
-            batch.sources[row:row_end],
-        )
-
-
-def _joined(parts: list[Batch]) -> Batch:
-    if len(parts) == 1:
-        return parts[0]
-    return Batch(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+    for (piece, piece_end), (token, token_end), pieces_per_row, sources in zip(
+        pairwise(pieces.tolist()),
+        pairwise(tokens.tolist()),
+        batch.pieces_per_row.reshape(-1, size),
+        batch.sources.reshape(-1, size),
+        strict=True,
+    ):
+        ids, supervised = batch.ids[token:token_end].astype(np.int64), batch.supervised[token:token_end]
+        yield Batch(ids, supervised, batch.lengths[piece:piece_end], pieces_per_row, sources)
 
 
 def _offsets(lengths: np.ndarray) -> np.ndarray:

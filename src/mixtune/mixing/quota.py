@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
+import numpy as np
+
 
 class Quota:
     """Splits draws down a Huffman tree of the weights, rounding to the nearest at each fork.
@@ -35,10 +37,11 @@ class Quota:
         self._root = heap[0][2]
         self._sources = len(names)
 
-    def counts(self, draws: int) -> list[int]:
-        counts = [0] * self._sources
-        counts[self._root] = draws
+    def counts(self, draws: np.ndarray) -> np.ndarray:
+        """A line of each source's count for each number in `draws`."""
+        counts = np.zeros((self._sources, len(draws)), object)  # Python's integers, which do not overflow.
+        counts[self._root] = draws.astype(object)
         for stays, leaves, light, total in self._forks:
-            counts[leaves] = (2 * counts[stays] * light + total) // (2 * total)
+            counts[leaves] = (counts[stays] * (2 * light) + total) // (2 * total)
             counts[stays] -= counts[leaves]
-        return counts
+        return counts.T.astype(np.int64)

@@ -20,8 +20,9 @@ def normalised(weights: Sequence[float]) -> list[float]:
 def product(first: Sequence[float], second: Sequence[float]) -> list[float]:
     """Element by element, up to a common factor; all zeros if the two have no source in common."""
     exact = [Fraction(a) * Fraction(b) for a, b in zip(first, second, strict=True)]
-    largest = max(exact) or 1
-    return [float(value / largest) for value in exact]
+    # A power of two keeps the products in range and, unlike any other factor, rounds none of them.
+    scale = Fraction(2) ** (max(exact).denominator.bit_length() - max(exact).numerator.bit_length())
+    return [float(value * scale) for value in exact]
 
 
 def temperature(sizes: Sequence[float], alpha: float) -> list[float]:

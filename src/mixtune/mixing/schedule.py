@@ -18,7 +18,7 @@ MAX_ROWS = 2**62  # A run's draws are counted in 64 bits.
 
 class _Stage(NamedTuple):
     start: int  # The step before its first.
-    drawn: list[int]  # Each source's draws by then.
+    drawn: np.ndarray  # Each source's draws by then.
     quota: Quota
 
 
@@ -64,24 +64,33 @@ class Schedule:
 
     def counts(self, step: int) -> dict[str, int]:
         """The rows drawn from each source in steps 1 to `step`."""
-        return dict(zip(self.names, self._counts(step), strict=True))
+        return dict(zip(self.names, self.count_table(step, step)[0].tolist(), strict=True))
+
+    def count_table(self, first: int, last: int) -> np.ndarray:
+        """`counts` of steps `first` to `last`, as an array of steps by sources."""
+        draws, rows = (1, self.batch_size) if self.homogeneous else (self.batch_size, 1)
+        parts = []
+        for stage in range(self._stage_of(first), self._stage_of(last) + 1):
+            start, drawn, quota = self._stages[stage]
+            end = min(last, self.ends[stage])
+            parts.append(drawn + quota.counts((np.arange(first, end + 1) - start) * draws))
+            first = end + 1
+        return np.concatenate(parts) * rows
 
     def batch(self, step: int) -> tuple[np.ndarray, np.ndarray]:
         """The source and the row within it of each of the step's rows, grouped by source."""
-        return self.span(step, step)[1:]
+        sources, rows = self.span(step, step)
+        return sources[0], rows[0]
 
-    def span(self, first: int, last: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Steps `first` to `last` at once: rows per step and source, then every row's source and index.
-
-        The rows are grouped by source and, within a source, in the order of the steps.
-        """
-        if not 1 <= first <= last <= self.steps:
-            raise IndexError(f"steps {first} to {last} are not among the run's 1 to {self.steps}")
-        counts = np.array([self._counts(step) for step in range(first - 1, last + 1)], np.int64)
-        taken = counts[-1] - counts[0]
-        sources = np.repeat(np.arange(len(self.names)), taken)
-        draws = np.arange(len(sources)) + (counts[-1] - taken.cumsum())[sources]
-        return counts[1:] - counts[:-1], sources, self._order.rows(sources, draws)
+    def span(self, first: int, last: int) -> tuple[np.ndarray, np.ndarray]:
+        """`batch` of steps `first` to `last`, as two arrays of steps by rows."""
+        counts = self.count_table(first - 1, last)
+        taken = (counts[1:] - counts[:-1]).ravel()
+        cells = np.repeat(np.arange(len(taken)), taken)
+        draws = np.arange(len(cells)) + (counts[1:].ravel() - taken.cumsum())[cells]
+        sources = cells % len(self.names)
+        shape = -1, self.batch_size
+        return sources.reshape(shape), self._order.rows(sources, draws).reshape(shape)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
@@ -95,15 +104,8 @@ class Schedule:
 
     def _stage_of(self, step: int) -> int:
         if not 0 <= step <= self.ends[-1]:
-            raise IndexError(f"step {step} is not among the run's 0 to {self.steps}")
+            raise IndexError(f"the run has steps 1 to {self.steps} only")
         return bisect.bisect_left(self.ends, step)
-
-    def _counts(self, step: int) -> list[int]:
-        start, drawn, quota = self._stages[self._stage_of(step)]
-        draws, rows = (1, self.batch_size) if self.homogeneous else (self.batch_size, 1)
-        # `int`, as a NumPy step would overflow against the quota's large weights.
-        new = quota.counts(int(step - start) * draws)
-        return [(before + count) * rows for before, count in zip(drawn, new, strict=True)]
 
     @functools.cached_property
     def _order(self) -> Order:
@@ -112,17 +114,17 @@ class Schedule:
     @functools.cached_property
     def _stages(self) -> list[_Stage]:
         stages = []
-        drawn, due = [0] * len(self.names), [0.0] * len(self.names)
+        drawn, due = np.zeros(len(self.names), np.int64), np.zeros(len(self.names))
         for start, end, weights in zip([0, *self.ends], self.ends, self.weights, strict=False):
             draws = (end - start) * (1 if self.homogeneous else self.batch_size)
-            due = [before + share * draws for before, share in zip(due, normalised(weights), strict=True)]
+            due = due + np.array(normalised(weights)) * draws
             quota = Quota(self.names, _owed(weights, due, drawn) if start else weights)
             stages.append(_Stage(start, drawn, quota))
-            drawn = [before + count for before, count in zip(drawn, quota.counts(draws), strict=True)]
+            drawn = drawn + quota.counts(np.array([draws]))[0]
         return stages
 
 
-def _owed(weights: Sequence[float], due: Sequence[float], drawn: Sequence[int]) -> Sequence[float]:
+def _owed(weights: Sequence[float], due: np.ndarray, drawn: np.ndarray) -> Sequence[float]:
     """Weights that make up for earlier stages' rounding, which could otherwise starve a small source."""
-    owed = [max(d - n, 0.0) if weight else 0.0 for weight, d, n in zip(weights, due, drawn, strict=True)]
+    owed = np.where(np.array(weights, bool), np.maximum(due - drawn, 0), 0).tolist()
     return owed if any(owed) else weights

@@ -1,5 +1,6 @@
 """`mixtune.mix`: the same exact mixing, for the user's own datasets, collator and training loop."""
 
+import bisect
 import contextlib
 import itertools
 import numbers
@@ -137,14 +138,17 @@ def _batches(schedule: Schedule) -> Iterator[tuple[list[tuple[int, list[int]]], 
     ahead = max(1, _PLANNED_AHEAD // max(size, len(schedule.names)))
     shuffle = Order(["places in a batch"], [size], schedule.seed)
     for first in itertools.count(1, ahead):
-        taken, _, indices = schedule.span(first, first + ahead - 1)
-        rows = [iter(part.tolist()) for part in np.split(indices, taken.sum(axis=0).cumsum()[:-1])]
+        sources, indices = schedule.span(first, first + ahead - 1)
         orders: list[Any] = [None] * ahead
-        if not schedule.homogeneous and len(rows) > 1:
+        if not schedule.homogeneous and len(schedule.names) > 1:
             places = np.arange(ahead * size) + (first - 1) * size
             orders = shuffle.rows(np.zeros_like(places), places).reshape(ahead, size).tolist()
-        for counts, order in zip(taken.tolist(), orders, strict=True):
-            yield [(at, list(itertools.islice(rows[at], n))) for at, n in enumerate(counts) if n], order
+        for owners, rows, order in zip(sources.tolist(), indices.tolist(), orders, strict=True):
+            parts, end = [], 0
+            while end < size:
+                start, end = end, bisect.bisect_right(owners, owners[end])
+                parts.append((owners[start], rows[start:end]))
+            yield parts, order
 
 
 @contextlib.contextmanager
