@@ -38,9 +38,10 @@ def reviews(arguments, **inference):
 
 
 def questions(arguments):
-    """Raw prompts, so that not even a chat template is shared."""
-    data = {"path": str(arguments.data / "gsm8k_test.jsonl"), "prompt": "{question}\nAnswer:", "raw": True}
-    return configure(data=data | {"max_examples": arguments.prompts or 32}, max_new_tokens=128)
+    """Raw prompts with only the end of the chat template, so that they share no prefix."""
+    prompt = "{question}<|im_end|>\n<|im_start|>assistant\n"
+    data = {"path": str(arguments.data / "gsm8k_test.jsonl"), "prompt": prompt, "raw": True}
+    return configure(data=data | {"max_examples": arguments.prompts or 16}, max_new_tokens=128)
 
 
 def configure(**inference):
@@ -109,6 +110,8 @@ def against_generate(title, config, arguments):
     medians = compare(title, {"mixtune local": contest.ours, **contenders}, "seconds", arguments.repeats)
     for name in contenders:
         console.say(f"{name} takes {medians[name] / medians['mixtune local']:.2f} times as long")
+    lengths = [len(ids) for ids in contest.tokenizer(contest.outputs["mixtune local"])["input_ids"]]
+    console.say(f"An output has {sum(lengths) / len(lengths):.1f} tokens on average")
     return contest.outputs
 
 
@@ -154,7 +157,7 @@ def main():
     parser.add_argument("part", choices=["short", "long", "standin"])
     parser.add_argument("--data", type=Path, default=DATA)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--prompts", type=int, help="else 200, or 32 for `long`")
+    parser.add_argument("--prompts", type=int, help="else 200, or 16 for `long`")
     parser.add_argument("--batch-sizes", type=int, nargs="*", default=[1, 8, 16, 32, 64])
     parser.add_argument("--records-per-request", type=int, nargs="+", default=[64, 1])
     parser.add_argument(
