@@ -21,7 +21,10 @@ def test_killed_twice_and_continued_on_other_backends(mixtune, settings, referen
 
     run = tmp_path / "run"
     command = [*settings, *LONG, *OFTEN, "tracking=mlflow", "tracking.experiment=killed"]
-    legs = [(["backend=fsdp"], 2, 22), (["backend=deepspeed", "backend.stage=3"], 3, 50)]
+    legs = [
+        (["backend=fsdp"], 2, 22),
+        (["backend=deepspeed", "backend.stage=3", "train.activation_checkpointing=true"], 3, 50),
+    ]
     for backend, processes, step in legs:
         with mixtune.start(*command, *backend, f"backend.processes={processes}") as process:
             wait_for_step(process, run, step)

@@ -25,6 +25,9 @@ def start_ray(address: str | None, cpus: int, stack: ExitStack, key: str) -> Non
         # unless its home folder describes it. And it listens on every interface unless it is told not to.
         home = stack.enter_context(tempfile.TemporaryDirectory(prefix="mixtune-ray-"))
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        # Ray keeps its authentication token there, and the workers look for it in the real home.
+        (tokens := Path.home() / ".ray").mkdir(exist_ok=True)
+        Path(home, ".ray").symlink_to(tokens)
         options = {"address": "local", "num_cpus": cpus, "include_dashboard": False}
         options["runtime_env"] = {"env_vars": {"HOME": os.path.expanduser("~")}}
         os.environ.update(HOME=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")

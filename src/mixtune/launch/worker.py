@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from mixtune.launch import outcome, stop
@@ -21,6 +22,10 @@ def main() -> None:
     os.set_inheritable(lifeline, False)
     threading.Thread(target=_die_with_parent, args=(lifeline,), daemon=True).start()
     stop.install()
+    if int(os.environ["WORLD_SIZE"]) > 1 and not os.environ.get("CUDA_VISIBLE_DEVICES"):
+        # On busy CPUs, gloo's socket thread pre-empts the holder of a lock and then spins on that lock.
+        with suppress(AttributeError, OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     job = json.loads((folder / "job.json").read_bytes())
     result = outcome.capture(job["target"], job["payload"])
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -66,6 +67,7 @@ class DeepSpeed:
         import deepspeed
 
         deepspeed.utils.logger.setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
         # On CPUs it would spend a minute compiling a helper that only its inference engine calls.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         if objective.compute_dtype is torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
@@ -96,6 +98,7 @@ class DeepSpeed:
         check_size(world, self.module.world_size, "DeepSpeed")
         if self.module.zero_optimization_stage() != config.backend.stage:
             raise JobFailed(f"DeepSpeed did not start ZeRO stage {config.backend.stage}.")
+        self.linked = config.backend.stage == 3
         self.held = sum(getattr(value, "ds_tensor", value).numel() for value in objective.parameters())
 
     def accumulate(self, batch: MicroBatch, weight: float, last: bool) -> torch.Tensor:
@@ -108,6 +111,10 @@ class DeepSpeed:
         for group in self.adamw.param_groups:
             group["lr"] = lr
         self.module.step()
+        if not self.linked and not self.module.optimizer.overflow:
+            # Stages 1 and 2 look up the moments after stepping the first group, and so miss the second's.
+            self.module.optimizer._relink_hp_params_optimizer_state()
+            self.linked = True
         return math.inf if self.module.optimizer.overflow else float(self.module.get_global_grad_norm())
 
     def read(self, name: str, part: str) -> torch.Tensor:
@@ -116,6 +123,8 @@ class DeepSpeed:
         return self.tools.safe_get_full_optimizer_state(self.parameters[name], part)
 
     def write(self, name: str, part: str, value: torch.Tensor) -> None:
+        # ZeRO-3 pads a tensor to equal shards, and then reads its last shard past the end of `value`.
+        value = torch.nn.functional.pad(value.flatten(), (0, -value.numel() % self.world.size))
         if part == "weight":
             self.tools.safe_set_full_fp32_param(self.parameters[name], value)
         else:

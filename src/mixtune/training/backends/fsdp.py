@@ -16,6 +16,8 @@ from mixtune.training.backends.single import Single
 from mixtune.training.objective import Objective
 from mixtune.training.world import check_size
 
+_SHARDS = "dp_shard_cp"  # The name that accelerate looks up in the mesh.
+
 
 class FSDP(Single):
     def wrap(self, objective: Objective) -> Any:
@@ -24,9 +26,9 @@ class FSDP(Single):
         if world.size % shards:
             raise UserError(f"backend.shard_size={shards} does not divide the {world.size} processes.")
         sizes = {"dp_replicate": world.size // shards} if shards < world.size else {}
-        sizes["dp_shard"] = shards
+        sizes[_SHARDS] = shards
         mesh = init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        self.shard_group = mesh.get_group("dp_shard")
+        self.shard_group = mesh.get_group(_SHARDS)
         plugin = FullyShardedDataParallelPlugin(
             fsdp_version=2,
             auto_wrap_policy="transformer_based_wrap",
@@ -82,7 +84,7 @@ def _switch_to_fsdp(accelerator: Any, plugin: Any, mesh: Any) -> None:
     state.fsdp_plugin = plugin
     state.device_mesh = mesh
     state.parallelism_config = ParallelismConfig(
-        dp_replicate_size=mesh.size() // mesh["dp_shard"].size(), dp_shard_size=mesh["dp_shard"].size()
+        dp_replicate_size=mesh.size() // mesh[_SHARDS].size(), dp_shard_size=mesh[_SHARDS].size()
     )
 
 
