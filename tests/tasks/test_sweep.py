@@ -151,7 +151,7 @@ def test_a_sweep_goes_on_without_mlflow_and_stores_no_password(mixtune, tmp_path
     assert b"secret-1234" not in stored + output.encode()
 
     data.write_text("".join(f"another line {number}\n" for number in range(40)))
-    assert "has changed since" in mixtune(*arguments, "tracking=none")
+    assert "its data or the tokenizer changed" in mixtune(*arguments, "tracking=none")
 
 
 @pytest.mark.parametrize(

@@ -108,11 +108,10 @@ def _check_data(config: Config, folder: RunFolder) -> None:
 
     try:
         continuing.check(config, folder)
-    except UserError:
-        console.notice(
-            f"{folder.path} was trained on data or a tokenizer that has changed since. "
-            "Remove that folder to run the job again."
-        )
+    except UserError as error:
+        # Its config is the same, so the reason is its data; the advice that follows is for a single run.
+        reason = " ".join(line.strip() for line in str(error).splitlines()[1:-1]) or error
+        console.notice(f"{folder.path} is kept as it is ({reason}). Remove it to run the job again.")
 
 
 def refuse_child(parent: RunFolder, name: str, command: list[str], error: UserError) -> None:

@@ -11,7 +11,7 @@ from mixtune.config.tracking import Tracking
 from mixtune.redaction import redact
 from mixtune.tracking.comparison import predictions_files
 from mixtune.tracking.folder import RunFolder
-from mixtune.tracking.names import as_text, redact_values
+from mixtune.tracking.names import as_text, digest, redact_values
 
 # MLflow's UI loads a table whole. The predictions file beside it has every line.
 TABLE_ROWS = 1000
@@ -25,10 +25,10 @@ def predictions(folder: RunFolder) -> list[str]:
 
 
 def versions(folder: RunFolder, ended: bool) -> dict[str, str]:
-    """For each file that belongs in MLflow by now, a text that changes when the file does."""
+    """For each file that belongs in MLflow by now, a digest that changes when the file does."""
     names = [*_EARLY, *_FINAL, *predictions(folder)] if ended else _EARLY
     stats = {name: (folder.path / name).stat() for name in names if (folder.path / name).is_file()}
-    return {name: f"{stat.st_size}-{stat.st_mtime_ns}" for name, stat in stats.items()}
+    return {name: digest(f"{name} {stat.st_size} {stat.st_mtime_ns}") for name, stat in stats.items()}
 
 
 def send_file(client: Any, run_id: str, file: Path) -> None:
@@ -75,10 +75,13 @@ def send_model(tracking: Tracking, run: Any, model: Path) -> str:
     requirements = [
         f"{name}=={metadata.version(name).partition('+')[0]}" for name in ("torch", "transformers")
     ]
-    with mlflow.start_run(run.info.run_id, log_system_metrics=False):
+    mlflow.start_run(run.info.run_id, log_system_metrics=False)
+    try:
         logged = mlflow.transformers.log_model(
             str(model), name="model", task="text-generation", pip_requirements=requirements
         )
+    finally:
+        mlflow.end_run("FINISHED")  # The job did finish, even if its model could not be sent.
     return logged.model_uri
 
 

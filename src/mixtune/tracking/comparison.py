@@ -31,7 +31,9 @@ class Run:
         self.summary = folder.summary()
         self.config: Config | None = folder.read_config() if folder.config_file.exists() else None
         self.settings = settings.settings(self.config) if self.config else {}
-        self.command = [word for word in self.summary.get("command", []) if "hydra.run.dir=" not in word]
+        # A later `task=infer` in the same folder has a command of its own.
+        command = self.summary.get("training_command") or self.summary.get("command", [])
+        self.command = [word for word in command if "hydra.run.dir=" not in word]
         self.seed = self.config.seed if self.config else None
         self.sources = files.read_json(folder.plan_file)["sources"] if folder.plan_file.exists() else {}
         self.metrics = {
@@ -241,8 +243,9 @@ def _group(runs: Sequence[Run]) -> list[Group]:
 def _name(groups: Sequence[Group]) -> None:
     """Name the groups by the overrides that differ, and by keys of the config where those do not suffice."""
     runs = [group.runs[0] for group in groups]
-    typed = (key for run in runs for key in settings.parse_overrides(run.command))
-    keys = _differing(runs, (key for key in typed if key != "seed" and not settings.is_bookkeeping(key)))
+    typed = [settings.parse_overrides(run.command) for run in runs]
+    varied = (key for each in typed for key in each if any(other.get(key) != each[key] for other in typed))
+    keys = _differing(runs, (key for key in varied if key != "seed" and not settings.is_bookkeeping(key)))
     for alike in _split(runs, keys):
         keys += _differing(
             alike, (key for run in alike for key in run.settings if key not in ("seed", *keys))

@@ -178,15 +178,15 @@ class Mirror:
             self._latest |= {metric.key: (metric.step, metric.value) for metric in metrics}
 
     def _send_files(self, versions: dict[str, str]) -> None:
-        sent = json.loads(self._tags.get("mixtune.files", "{}"))
-        changed = [name for name, version in versions.items() if sent.get(name) != version]
+        sent = self._tags.get("mixtune.files", "").split()
+        changed = [name for name, version in versions.items() if version not in sent]
         for name in changed:
             artifacts.send_file(self._client, self.run_id, self._folder.path / name)
         if set(changed) & set(artifacts.predictions(self._folder)):
             tables = artifacts.send_tables(self._client, self.run_id, self._folder)
             self._set_tags({"mlflow.loggedArtifacts": [{"path": path, "type": "table"} for path in tables]})
         if changed:
-            self._set_tags({"mixtune.files": sent | versions})
+            self._set_tags({"mixtune.files": " ".join(versions.values())})
 
     def _send_model(self) -> None:
         tracking = self._tracking

@@ -83,10 +83,9 @@ def verdict(comparison: Comparison) -> list[str]:
         return []
     lines = [f"{'Lowest' if comparison.minimise else 'Highest'} {metric}: {best.name}."]
     answers = [comparison.differs_from_best(group) for group in others]
-    if False in answers:
-        lines.append(
-            f"Its lead over {answers.count(False)} of the {len(others)} others is within the noise of seeds."
-        )
+    if close := answers.count(False):
+        which = "every other" if close == len(others) else f"{close} of the {len(others)} others"
+        lines.append(f"Its lead over {which} is within the noise of seeds.")
     if None in answers:
         lines.append("One seed cannot tell a difference from noise: add seed=0,1,2 to the sweep.")
     if all(answers):
@@ -100,10 +99,12 @@ def verdict(comparison: Comparison) -> list[str]:
 
 
 def trouble(run: Run) -> str:
-    error = run.summary.get("error") if run.summary["status"] == "failed" else None
-    return f"{run.folder.path.name}: {run.summary['status']}" + (
-        f" ({error.splitlines()[0]})" if error else ""
-    )
+    status = f"{run.folder.path.name}: {run.summary['status']}"
+    if run.summary["status"] != "failed" or not run.summary.get("error"):
+        return status
+    # A traceback gives its cause last.
+    first, *rest = run.summary["error"].strip().splitlines()
+    return f"{status} ({' '.join([first, *rest[-1:]])})"
 
 
 def write_runs(comparison: Comparison, path: Path) -> None:
