@@ -85,9 +85,8 @@ def has_work_to_protect(path: Path) -> bool:
 def refuse_changes(path: Path, now: dict[str, Any], will_train: bool = False) -> None:
     with Ledger(path) as ledger:
         old = ledger.get("job")
-    found = changes(
-        *(keys.build(Inference, each["inference"], "inference") for each in (old, now)), "inference"
-    )
+    before, after = (keys.build(Inference, each["inference"], "inference") for each in (old, now))
+    found = changes(before, after, "inference")
     if not found:
         found = changes(old["seed"], now["seed"], "seed")
     if old["data"] != now["data"] and not any(line.startswith("inference.data.") for line in found):

@@ -13,8 +13,8 @@ from mixtune.errors import UserError
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 # Documents, and a trainer's state.
-_NOT_NEEDED = ("*.md", "*.png", "*.jpg", "*.pdf", "*.pt", "*.pth", "*.h5", "*.msgpack", "*.ot", "*.gguf")
-_NOT_NEEDED += ("*.onnx", "*.tflite", "*.gz", "*.zip", "*.jsonl", "training_args.bin", ".*")
+_NOT_NEEDED = ["*.md", "*.png", "*.jpg", "*.pdf", "*.pt", "*.pth", "*.h5", "*.msgpack", "*.ot", "*.gguf"]
+_NOT_NEEDED += ["*.onnx", "*.tflite", "*.gz", "*.zip", "*.jsonl", "training_args.bin", ".*"]
 
 
 @dataclasses.dataclass
@@ -94,8 +94,8 @@ def model_files(folder: Path) -> list[Path]:
     return [path for path in found if not any(map(path.match, skipped))]
 
 
-def _skipped(names: list[str]) -> tuple[str, ...]:
-    return (*_NOT_NEEDED, "*.bin") if any(name.endswith(".safetensors") for name in names) else _NOT_NEEDED
+def _skipped(names: list[str]) -> list[str]:
+    return [*_NOT_NEEDED, "*.bin"] if any(name.endswith(".safetensors") for name in names) else _NOT_NEEDED
 
 
 def _digest(folder: Path) -> str:

@@ -35,10 +35,6 @@ def check(config: Config, folder: RunFolder) -> None:
     if inference.data.location is None:
         raise UserError("task=infer needs records to score. Set inference.data.path, .hub or ._target_.")
     _target(config).check(config)
-    if config.task == "run" and inference.baseline and config.model.init == "random":
-        raise UserError(
-            "with model.init=random there is no model to score first. Set inference.baseline=false."
-        )
     path, output = job.ledger_file(folder, inference.name), job.predictions_file(folder, inference.name)
     if output.exists() and not path.exists() and inference.name not in folder.summary()["inference"]:
         raise UserError(f"{output} exists and is not this run's. Set another inference.name.")

@@ -76,7 +76,7 @@ def main() -> None:
     sys.modules["mixtune"] = None  # type: ignore[assignment]  # The real image cannot import it either.
 
     def die_with_parent() -> None:
-        sys.stdin.buffer.raw.read(1)  # type: ignore[attr-defined]
+        os.read(0, 1)
         os._exit(0)
 
     threading.Thread(target=die_with_parent, daemon=True).start()
