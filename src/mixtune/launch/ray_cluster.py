@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import signal
 import tempfile
 import threading
@@ -12,7 +13,7 @@ from typing import Any
 from mixtune.errors import UserError
 
 
-def start_ray(address: str | None, cpus: int, stack: ExitStack, key: str) -> None:
+def start_ray(address: str | None, cpus: int, stack: ExitStack, key: str, show_logs: bool = True) -> None:
     """Join the cluster at `address`, or start one that talks to this machine only, until `stack` closes.
 
     Call it before importing Ray. `key` is the config key that gave the address.
@@ -25,9 +26,8 @@ def start_ray(address: str | None, cpus: int, stack: ExitStack, key: str) -> Non
         # unless its home folder describes it. And it listens on every interface unless it is told not to.
         home = stack.enter_context(tempfile.TemporaryDirectory(prefix="mixtune-ray-"))
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        # Ray keeps its authentication token there, and the workers look for it in the real home.
-        (tokens := Path.home() / ".ray").mkdir(exist_ok=True)
-        Path(home, ".ray").symlink_to(tokens)
+        # Ray would put a new token in that home, where workers, which get the real one, cannot find it.
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
         options = {"address": "local", "num_cpus": cpus, "include_dashboard": False}
         options["runtime_env"] = {"env_vars": {"HOME": os.path.expanduser("~")}}
         os.environ.update(HOME=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
@@ -37,7 +37,7 @@ def start_ray(address: str | None, cpus: int, stack: ExitStack, key: str) -> Non
 
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
-            ray.init(logging_level=logging.ERROR, **options)
+            ray.init(logging_level=logging.ERROR, log_to_driver=show_logs, **options)
     except ConnectionError as error:
         raise UserError(f"{key}: no Ray cluster answers at {address} ({error}).") from None
     finally:

@@ -1,18 +1,21 @@
 """Run a function on Ray Train's workers."""
 
+import io
 import os
 import queue
+import sys
 import threading
 import time
 import uuid
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from typing import Any
 
 from mixtune import console
 from mixtune.errors import Interrupted, JobFailed
 from mixtune.launch import devices, local, outcome, stop
 from mixtune.launch.ray_cluster import start_ray
+from mixtune.redaction import redact
 
 
 def run_ranks(
@@ -31,7 +34,9 @@ def _drive(job: dict[str, Any]) -> Any:
     if not job["address"]:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", local.LOOPBACK)
     with ExitStack() as stack:
-        start_ray(job["address"], max(devices.cpu_count(), job["processes"] or 1), stack, "launcher.address")
+        cpus = max(devices.cpu_count(), job["processes"] or 1)
+        # Ray's own actors would bury what the ranks print, so that is relayed instead.
+        start_ray(job["address"], cpus, stack, "launcher.address", show_logs=False)
         with stop.deferred():
             return _fit(job)
 
@@ -80,7 +85,11 @@ def _fit(job: dict[str, Any]) -> Any:
             rank, ended = outcomes.get(timeout=0.2)
         except queue.Empty:
             continue
-        if ended["kind"] == "started":
+        if ended["kind"] == "printed":
+            print(redact(ended["text"]), end="", file=getattr(sys, ended["stream"]), flush=True)
+        elif ended["kind"] == "started":
+            if started:
+                console.notice("a Ray worker died, and the workers were started again.")
             started = True
         elif ended["kind"] == "done":
             result = ended["value"] if rank == 0 else result
@@ -90,6 +99,18 @@ def _fit(job: dict[str, Any]) -> Any:
     if error := fitted.exception():
         raise JobFailed(f"Ray gave up after {job['max_restarts']} restart(s): {error}")
     return result
+
+
+class _Relay(io.StringIO):
+    """A worker's stdout or stderr, sent to the driver's."""
+
+    def __init__(self, messages: Any, rank: int, stream: str) -> None:
+        super().__init__()
+        self._messages, self._rank, self._stream = messages, rank, stream
+
+    def write(self, text: str) -> int:
+        self._messages.put((self._rank, {"kind": "printed", "stream": self._stream, "text": text}))
+        return len(text)
 
 
 def _work(config: dict[str, Any]) -> None:
@@ -103,7 +124,10 @@ def _work(config: dict[str, Any]) -> None:
     if rank == 0:
         threading.Thread(target=relay_stop, daemon=True).start()
         config["outcomes"].put((rank, {"kind": "started"}))
-    ended = outcome.capture(job["target"], job["payload"])
+    out, err = (_Relay(config["outcomes"], rank, stream) for stream in ("stdout", "stderr"))
+    with redirect_stdout(out), redirect_stderr(err):
+        ended = outcome.capture(job["target"], job["payload"])
     if ended["kind"] == "crashed":
+        err.write(f"rank {rank} crashed: {ended['message'].splitlines()[-1]}\n")
         raise RuntimeError(ended["message"])
     config["outcomes"].put((rank, ended))

@@ -27,9 +27,10 @@ def main() -> None:
         with suppress(AttributeError, OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     job = json.loads((folder / "job.json").read_bytes())
+    result_file = folder / f"{os.environ['RANK']}.json"
     result = outcome.capture(job["target"], job["payload"])
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(result))
+    result_file.write_text(json.dumps(result))
     sys.stdout.flush()
     sys.stderr.flush()
     # An orderly exit could wait for ever on a collective whose other ranks have failed.

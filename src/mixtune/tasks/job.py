@@ -24,6 +24,9 @@ def run_job(
     run_name: str | None = None,
 ) -> dict[str, Any]:
     """Run or continue `config.task` in `folder`, and return its summary. `command` would continue it."""
+    if config.inference.baseline and config.model.init == "random" and config.task == "run":
+        console.notice("inference.baseline is skipped, as model.init=random leaves no model to score first.")
+        config = dataclasses.replace(config, inference=dataclasses.replace(config.inference, baseline=False))
     with folder.claim():
         # Refusals come first, so that a refused command leaves the folder as it was.
         _check(config, folder)
