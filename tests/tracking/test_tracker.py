@@ -68,11 +68,12 @@ def test_the_run_folder_is_mirrored(tracking, tmp_path):
         {"last_step": 4, "shares": {"web": 0.25, "maths": 0.75}},
     ]
     with Tracker(config, folder, run_name="mine"):
-        wait_until(lambda: any("system/cpu_utilization_percentage" in r.data.metrics for r in runs(tracking)))
+        wait_until(lambda: runs(tracking))
         start_run(folder.path, config, ["mixtune", "a=b c"], stages)
         add_steps(folder, range(3))
         live = wait_until(lambda: [run for run in runs(tracking) if run.data.metrics.get("loss") == 0.5])
         assert live[0].info.status == "RUNNING"
+        wait_until(lambda: any("system/cpu_utilization_percentage" in r.data.metrics for r in runs(tracking)))
         folder.update_summary(metrics=add_steps(folder, [3, 4]), backend="fsdp", status="finished")
         add_predictions(folder, [{"id": 0, "output": "a\u2028b", "label": "x"}, {"id": 1, "error": "long"}])
 
@@ -85,7 +86,13 @@ def test_the_run_folder_is_mirrored(tracking, tmp_path):
     assert history(tracking, run, "share/web/planned") == [(1, 1), (2, 1), (3, 0.75), (4, 0.625)]
     assert history(tracking, run, "predictions/accuracy") == [(4, 0.5)]
     assert run.data.metrics["mfu"] == 0.25
-    expected = {"train.lr": "0.25", "train.steps": "null", "plan.web.tokens": "900", "plan.web.share": "0.5"}
+    assert next(iter(run.data.metrics)) == "eval/loss"
+    expected = {
+        "train.lr": "0.25",
+        "train.steps": "null",
+        "source.web.tokens": "900",
+        "source.web.share": "0.5",
+    }
     assert expected.items() <= run.data.params.items()
     expected = {"team": "nlp", "mixtune.backend": "fsdp", "version.mlflow": mlflow.__version__}
     assert expected.items() <= run.data.tags.items()

@@ -61,6 +61,7 @@ class Mirror:
         }
         self._tail = MetricsTail(folder.metrics_file)
         self._step = 0
+        self._only_infers = False
         self._curves: set[str] = set()
         self._rows: collections.Counter[str] = collections.Counter()
         self._sources: dict[str, dict[str, Any]] = {}
@@ -89,7 +90,8 @@ class Mirror:
         self._set_tags({"mixtune.command": shlex.join(summary.get("command", [])) or None})
         self._send_metrics(self._step_metrics())
         self._send_metrics(self._scores(summary["metrics"]))
-        if not ended and self._tracking.system_metrics and "kind" not in summary:
+        # MLflow's plot starts with the first metric logged, which should be the loss and not the CPU's load.
+        if not ended and self._tracking.system_metrics and (self._curves or self._only_infers):
             self._send_metrics(self._system_metrics())
         self._send_files(versions)
         if ended and self._status != status:
@@ -110,10 +112,12 @@ class Mirror:
     def _send_setup(self) -> None:
         folder = self._folder
         setup = yaml.safe_load(folder.config_file.read_bytes()) if folder.config_file.exists() else {}
+        self._only_infers = setup.get("task") == "infer"
         if folder.plan_file.exists():
             plan = files.read_json(folder.plan_file)
             self._sources, self._stages = plan["sources"], plan["stages"]
-            setup["plan"] = {
+            # MLflow's plot starts with the first parameters that differ; `source` sorts after their causes.
+            setup["source"] = {
                 name: {shown: source[fact] for fact, shown in _SOURCE_FACTS.items()}
                 for name, source in self._sources.items()
             }
