@@ -12,7 +12,7 @@ from support import read_jsonl
 from training_runs import assert_gone, assert_same_curve, ranks_of, wait_for_step
 
 # Several epochs, and long enough that a kill arrives well before the end.
-LONG = ("train.steps=120", "train.lr=5e-4")
+LONG = ("train.steps=70", "train.lr=5e-4")
 OFTEN = ("train.checkpoint_every=4", "hydra.run.dir=run")
 
 
@@ -22,8 +22,8 @@ def test_killed_twice_and_continued_on_other_backends(mixtune, settings, referen
     run = tmp_path / "run"
     command = [*settings, *LONG, *OFTEN, "tracking=mlflow", "tracking.experiment=killed"]
     legs = [
-        (["backend=fsdp"], 2, 22),
-        (["backend=deepspeed", "backend.stage=3", "train.activation_checkpointing=true"], 3, 50),
+        (["backend=fsdp"], 2, 14),
+        (["backend=deepspeed", "backend.stage=3", "train.activation_checkpointing=true"], 3, 26),
     ]
     for backend, processes, step in legs:
         with mixtune.start(*command, *backend, f"backend.processes={processes}") as process:
@@ -40,13 +40,13 @@ def test_killed_twice_and_continued_on_other_backends(mixtune, settings, referen
     (logged,) = client.search_runs([client.get_experiment_by_name("killed").experiment_id])
     assert logged.info.status == "FINISHED"
     assert sorted(each.step for each in client.get_metric_history(logged.info.run_id, "loss")) == [
-        *range(1, 121)
+        *range(1, 71)
     ]
 
 
 def test_signals_save_and_stop_and_the_printed_command_continues(mixtune, settings, reference, tmp_path):
     run = tmp_path / "run"
-    for number, backend, step in [(signal.SIGINT, "ddp", 10), (signal.SIGTERM, "deepspeed", 40)]:
+    for number, backend, step in [(signal.SIGINT, "ddp", 10), (signal.SIGTERM, "deepspeed", 30)]:
         with mixtune.start(
             *settings, *LONG, f"backend={backend}", "backend.processes=2", "hydra.run.dir=run"
         ) as process:

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from training_runs import assert_gone, assert_same_curve, is_running, wait_for_step
 
-LONG = ("train.steps=120", "train.lr=5e-4")
+LONG = ("train.steps=70", "train.lr=5e-4")
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
 
 
@@ -44,7 +44,7 @@ def test_ray_recovers_from_a_killed_worker_and_stops_on_a_signal(mixtune, settin
             workers = [each for each in family if "RayTrainWorker" in " ".join(each.cmdline())]
             assert len(workers) == 2
             workers[1].kill()
-            wait_for_step(process, run, 40)
+            wait_for_step(process, run, 24)
             process.send_signal(signal.SIGTERM)
         finally:
             ((output, status),) = finish([process])

@@ -123,12 +123,17 @@ class DeepSpeed:
         return self.tools.safe_get_full_optimizer_state(self.parameters[name], part)
 
     def write(self, name: str, part: str, value: torch.Tensor) -> None:
-        # ZeRO-3 pads a tensor to equal shards, and then reads its last shard past the end of `value`.
-        value = torch.nn.functional.pad(value.flatten(), (0, -value.numel() % self.world.size))
+        parameter, tools = self.parameters[name], self.tools
+        set_weight, set_moment = tools.safe_set_full_fp32_param, tools.safe_set_full_optimizer_state
+        if self.module.zero_optimization_stage() == 3:
+            # The setters for whole tensors fail on one that does not divide evenly among the ranks.
+            set_weight, set_moment = tools.safe_set_local_fp32_param, tools.safe_set_local_optimizer_state
+            padded = torch.nn.functional.pad(value.flatten(), (0, -value.numel() % self.world.size))
+            value = padded.view(self.world.size, -1)[self.world.rank]
         if part == "weight":
-            self.tools.safe_set_full_fp32_param(self.parameters[name], value)
+            set_weight(parameter, value)
         else:
-            self.tools.safe_set_full_optimizer_state(self.parameters[name], value, part)
+            set_moment(parameter, value, part)
 
     def weights_written(self, step: int) -> None:
         # A step that changes nothing: only then do the moments exist, and the working copy of the
