@@ -193,5 +193,6 @@ def test_a_rank_reopens_a_source_with_numpy_alone(prepared):
     source = prepared(counting(50, holdout=5))
     stored = json.dumps(source.to_dict())
     assert pieces(PreparedSource.from_dict(json.loads(stored)).holdout) == pieces(source.holdout)
-    code = "import sys, mixtune.data.prepared; print({'torch', 'pyarrow', 'fsspec', 'jinja2'} & set(sys.modules))"
+    code = "import sys, mixtune.data.prepared\n"
+    code += "print({'torch', 'pyarrow', 'fsspec', 'jinja2'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

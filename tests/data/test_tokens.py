@@ -99,7 +99,8 @@ TEMPLATES = {
     "ends twice": (CHATML + "{% if not add_generation_prompt %}{{ eos_token }}{% endif %}", "<|im_end|>"),
     "strips thinking": (
         each(
-            "<|im_start|>{{ m.role }}\n{{ m.content if loop.last else m.content.split('</think>')[-1] }}<|im_end|>\n"
+            "<|im_start|>{{ m.role }}\n"
+            "{{ m.content if loop.last else m.content.split('</think>')[-1] }}<|im_end|>\n"
         )
         + GENERATE,
         "<|im_end|>",
@@ -140,6 +141,19 @@ def test_a_template_that_changes_the_content_is_followed(folders):
     _, replies = encoded(thinking, turns("q", "<think>x</think>a", "q", "<think>y</think>b"))
     assert replies == ["a<|im_end|>", "<think>y</think>b<|im_end|>"]
     assert encoded(load(folders / "split", TEMPLATES["trims"][0]), turns("q", " a\n"))[1] == ["a<|im_end|>"]
+
+
+def test_a_template_may_end_the_last_reply_with_another_token(folders):
+    body = "<|im_start|>{{ m.role }}\n{{ m.content }}"
+    body += "{{ eos_token if loop.last and m.role == 'assistant' else '<|im_end|>' }}"
+    tokenizer = load(folders / "split", each(body) + GENERATE)
+    assert encoded(tokenizer, turns("q", "a", "q", "b"))[1] == ["a<|im_end|>", "b</s>"]
+    assert tokenizer.stop_ids == [2, 4]
+
+
+def test_a_template_that_leaves_out_the_reply_is_refused(folders):
+    with pytest.raises(UserError, match="cannot be found in what the chat template renders"):
+        encoded(load(folders / "split", each("{{ m.role }}<|im_end|>")), turns("q", "a"))
 
 
 def test_a_template_without_an_end_token_gets_one(folders):
@@ -222,7 +236,8 @@ def test_what_a_template_lacks_is_written_out_and_what_it_has_is_left_to_it(fold
     assert replies == ['{"name": "f", "arguments": {"a": 1}}<|im_end|>', "A<|im_end|>"]
     assert strict.decode(ids).startswith('<|im_start|>user\nS\n\nTools:\n{"name": "f"}\n\nQ<|im_end|>')
     assert "<|im_start|>user\nR<|im_end|>" in strict.decode(ids)
-    body = "<|im_start|>{{ m.role }}\n{{ m.content }}{% for c in m.tool_calls %}CALL {{ c.function.name }}{% endfor %}"
+    body = "<|im_start|>{{ m.role }}\n{{ m.content }}"
+    body += "{% for c in m.tool_calls %}CALL {{ c.function.name }}{% endfor %}"
     able = load(folders / "split", "{{ tools | tojson if tools }}" + each(body + "<|im_end|>") + GENERATE)
     ids, replies = encoded(able, given)
     assert ids == able.hf.apply_chat_template(messages, tools=tools, return_dict=False)

@@ -198,13 +198,14 @@ class Builder:
         if (progress.barren if bounded else progress.records) <= limit:
             return
         if bounded:
-            why = f"{limit:,} records in a row without an example ({count_list(progress.dropped)}). Check the data"
+            why = f"{limit:,} records in a row without an example ({count_list(progress.dropped)}). Fix that"
         elif item.source.shuffle:
             why = f"{limit:,} records, and shuffle must read them all. Set {item.where}.shuffle=false"
         else:
             why = f"{limit:,} records and may be endless. Set {item.where}.max_examples or .max_tokens"
         raise UserError(
-            f"source '{item.name}': {item.source._target_} gave over {why}, or raise tokenization.stream_limit."
+            f"source '{item.name}': {item.source._target_} gave over {why}, "
+            "or raise tokenization.stream_limit."
         )
 
     @staticmethod
@@ -219,7 +220,8 @@ class Builder:
             return
         (item.folder / "journal.jsonl").unlink()
         if progress.dropped:
-            why = f"all its records were left out ({count_list(progress.dropped)}). {progress.first_broken or ''}"
+            why = f"all its records were left out ({count_list(progress.dropped)}). "
+            why += progress.first_broken or ""
         elif item.source.max_tokens and progress.barren:
             why = f"the first one is longer than {item.where}.max_tokens."
         else:

@@ -4,6 +4,7 @@ import json
 import re
 from datetime import datetime
 from functools import cached_property
+from itertools import islice
 from typing import Any, NoReturn
 
 import jinja2
@@ -11,6 +12,7 @@ from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from mixtune.data.chunks import BadRecord
+from mixtune.data.engines import any_of
 from mixtune.errors import UserError
 
 Messages = list[dict[str, Any]]
@@ -122,15 +124,23 @@ class ChatTemplate:
         }
 
     @cached_property
-    def end_token(self) -> str | None:
-        """The special token with which the template ends a reply, if it has one."""
-        try:
-            text = self.render([_turn("user", 0), _turn("assistant", 1)])
-        except BadRecord:
-            return None  # Said with the record's place when a conversation meets the same refusal.
-        _, shown, after = text.rpartition(_SLOT.format(1))
-        found = self._specials.search(after) if shown else None
-        return found[0] if found else None
+    def end_tokens(self) -> list[str]:
+        """The special token that ends the last reply and, where it is another, the one for earlier replies."""
+        turns = [_turn(role, number) for number, role in enumerate(["user", "assistant"] * 2)]
+        found = []
+        for count in (2, 4):
+            try:
+                _, shown, after = self.render(turns[:count]).partition(_SLOT.format(1))
+            except BadRecord:
+                break  # Said with the record's place when a conversation meets the same refusal.
+            if not shown or not (match := self._specials.search(after.partition(_SLOT.format(2))[0])):
+                break
+            found.append(match[0])
+        return list(dict.fromkeys(found))
+
+    @cached_property
+    def _shows_replies(self) -> bool:
+        return self._shows([_turn("user", 0), {"role": "assistant", "content": "mixtune_probe"}])
 
     def adapt(self, messages: Messages) -> tuple[Messages, Any]:
         """The messages and tool schemas to render, with what the template lacks written out as text."""
@@ -201,6 +211,9 @@ class ChatTemplate:
                     raise _not_found(number)
             end = self._reply_end(text, len(before), messages, number, tools)
             parts += [text[position : len(before)], text[len(before) : end]]
+            called = [call["function"]["name"] for call in turn.get("tool_calls", ())]
+            if not self._shows_replies or not all(name in parts[-1] for name in called):
+                raise _not_found(number)
             position = end
         return [*parts, text[position:]]
 
@@ -208,14 +221,11 @@ class ChatTemplate:
         content = messages[number]["content"].strip()
         through = self.render(messages[: number + 1], tools)
         shared = len(through) if text.startswith(through) else _shared_length(text, through)
-        if self.end_token:
-            # The content may hold the end token itself, under `special_tokens=control`.
-            end = start - 1
-            for _ in range(content.count(self.end_token) + 1):
-                if (end := text.find(self.end_token, end + 1)) < 0:
-                    break
-            if end >= 0 and (end < shared or shared < len(through) - len(self.end_token)):
-                return end + len(self.end_token)
+        # The content may hold an end token itself, under `special_tokens=control`.
+        ending = any_of(self.end_tokens)
+        found = next(islice(ending.finditer(text, start), len(ending.findall(content)), None), None)
+        if found and (found.start() < shared or shared < len(through)):
+            return found.end()
         if shared <= start:
             raise _not_found(number)
         return shared
@@ -228,6 +238,7 @@ def _shared_length(first: str, second: str) -> int:
 
 def _not_found(number: int) -> BadRecord:
     return BadRecord(
-        f"has a reply (message {number + 1}) that the chat template does not show. Set model.chat_template.",
+        f"has a reply (message {number + 1}) that cannot be found in what the chat template renders. "
+        "Set model.chat_template.",
         "refused by the chat template",
     )

@@ -80,7 +80,7 @@ def _named_files(value: Any, cache_dir: str) -> list[str]:
 
 
 def code_identity(target: str, arguments: Any, key: str, cache_dir: str) -> Any:
-    """The module that `target` names, the modules of the user's own that it imports, and its arguments' files."""
+    """The module of `target`, the user's own modules that it imports, and its arguments' files."""
     found = load_target(target, key)
     installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
     roots = [inspect.getmodule(found), sys.modules.get(target.replace(":", ".").rpartition(".")[0])]
@@ -112,8 +112,8 @@ def pin_revision(source: Source, where: str, cache_dir: str) -> Source:
         refused = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
         if refused or not (known := cache.recall(note)):
             raise UserError(
-                f"{where}.hub: cannot find '{source.hub}' on the hub: {error}\nCheck the name, {where}.revision "
-                "and the network. For a private set, set HF_TOKEN."
+                f"{where}.hub: cannot find '{source.hub}' on the hub: {error}\nCheck the name, "
+                f"{where}.revision and the network. For a private set, set HF_TOKEN."
             ) from None
         console.notice(f"the hub cannot be reached, so '{source.hub}' is taken at commit {known['commit']}.")
         commit = known["commit"]

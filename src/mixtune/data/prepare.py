@@ -130,8 +130,8 @@ def _write_index(folder: Path, items: list[Input], settings: dict[str, Any], onl
         wanted = index.holdout_size(settings["holdout"], total)
         if wanted >= total and not only_evaluated:
             raise UserError(
-                f"source '{main.name}' has {total:,} examples, so a holdout of {wanted:,} leaves none to train "
-                f"on. Lower {where}.holdout, or set {where}.weight=0 to only evaluate it."
+                f"source '{main.name}' has {total:,} examples, so a holdout of {wanted:,} leaves none to "
+                f"train on. Lower {where}.holdout, or set {where}.weight=0 to only evaluate it."
             )
         bound = np.uint64(index.holdout_bound(everything, wanted))
         held = index.where(everything, lambda found: found < bound)
@@ -172,8 +172,8 @@ def _warnings(main: Input, stored: list[dict[str, Any]], wanted: int, held: int)
     ]
     if spelled := sum(part["spelled"] for part in stored):
         warnings.append(
-            f"{spelled:,} example(s) spell a special token, which is encoded as plain text. If it is meant as "
-            f"the token, set {main.where}.special_tokens=control."
+            f"{spelled:,} example(s) spell a special token, which is encoded as plain text. If it is "
+            f"meant as the token, set {main.where}.special_tokens=control."
         )
     if not held and main.source.holdout != 0:
         warnings.append(

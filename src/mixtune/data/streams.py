@@ -13,6 +13,9 @@ from mixtune.data.locations import arrow_chunks
 from mixtune.errors import UserError, suggest
 from mixtune.imports import load_target
 
+# The cache of `datasets` does not notice that a local folder's files have changed.
+_AFRESH = {"download_mode": "force_redownload", "verification_mode": "no_checks"}
+
 
 def describe(error: BaseException) -> str:
     """An exception from the user's code, with the line that raised it."""
@@ -44,8 +47,7 @@ def open_stream(records: Records, where: str) -> Any:
                 split=records.split,
                 revision=records.revision,
                 streaming=records.streaming,
-                # Its own cache does not notice that a folder's files have changed.
-                download_mode="force_redownload" if os.path.isdir(records.hub) else None,
+                **(_AFRESH if os.path.isdir(records.hub) else {}),
             )
     function = load_target(str(records._target_), f"{where}._target_")
     with blame(f"{where}._target_: {records._target_}"):
@@ -59,7 +61,8 @@ def open_stream(records: Records, where: str) -> Any:
         isinstance(stream, Iterable) or hasattr(stream, "__getitem__")
     ):
         raise UserError(
-            f"{where}._target_: {records._target_} returned {type(stream).__name__}, not an iterable of dicts."
+            f"{where}._target_: {records._target_} returned {type(stream).__name__}, "
+            "not an iterable of dicts."
         )
     return stream
 

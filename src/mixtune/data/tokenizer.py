@@ -85,8 +85,9 @@ class Tokenizer:
     @cached_property
     def stop_ids(self) -> list[int]:
         """Every id that ends a reply or a text."""
-        end = self.chat.end_token
-        return list(dict.fromkeys([self.eos_id, *([self.description.markers[end]] if end else [])]))
+        return list(
+            dict.fromkeys([self.eos_id, *map(self.description.markers.__getitem__, self.chat.end_tokens)])
+        )
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, special tokens included. A model may have spare ids, which have no text."""
@@ -113,7 +114,7 @@ class Tokenizer:
         parts = chat.split(messages, tools, generation_prompt)
         trained = [False] * len(parts)
         trained[1::2] = [turn.get("weight") != 0 for turn in messages if turn["role"] == "assistant"]
-        if not generation_prompt and messages[-1]["role"] == "assistant" and not chat.end_token:
+        if not generation_prompt and messages[-1]["role"] == "assistant" and not chat.end_tokens:
             parts[-2:] = [parts[-2] + parts[-1] + self.description.variables["eos_token"], ""]
         return parts, trained
 
@@ -226,7 +227,8 @@ def _load(model: Model) -> Any:
             )
         except Exception as error:
             raise UserError(
-                f"cannot load the tokenizer of '{name}': {error}\nCheck model.name, or set model.tokenizer.name."
+                f"cannot load the tokenizer of '{name}': {error}\n"
+                "Check model.name, or set model.tokenizer.name."
             ) from None
         if len(loaded) <= len(loaded.added_tokens_decoder):  # What transformers makes of missing files.
             raise UserError(f"'{name}' holds no tokenizer. Set model.tokenizer.name.")
@@ -292,8 +294,8 @@ def _describe_custom(custom: Any, model: Model, template: str | None) -> Descrip
     missing = [name for name in ("encode", "decode", "vocab_size", "eos_id") if not hasattr(custom, name)]
     if missing:
         raise UserError(
-            f"{where} has no {', '.join(missing)}. A tokenizer needs encode(text) -> ids, decode(ids) -> text, "
-            "vocab_size and eos_id."
+            f"{where} has no {', '.join(missing)}. A tokenizer needs encode(text) -> ids, "
+            "decode(ids) -> text, vocab_size and eos_id."
         )
     with blame(where):
         vocab_size, eos_id = operator.index(custom.vocab_size), operator.index(custom.eos_id)
@@ -322,9 +324,10 @@ def load_tokenizer(model: Model, folder: str | None = None) -> Tokenizer:
         files.check_version(stored, FORMAT_VERSION, marker)
         if not model.tokenizer._target_:
             raise UserError(
-                f"{marker.parent} was trained with the custom tokenizer {stored['_target_']}, and mixtune runs "
-                f"only code that you name. If you trust it, set model.tokenizer._target_={stored['_target_']} "
-                f"and the model.tokenizer.args that {marker} lists."
+                f"{marker.parent} was trained with the custom tokenizer {stored['_target_']}, and "
+                "mixtune runs only code that you name. If you trust it, set "
+                f"model.tokenizer._target_={stored['_target_']} and the model.tokenizer.args "
+                f"that {marker} lists."
             )
     loaded = _load(model)
     if _is_transformers(loaded):

@@ -118,8 +118,8 @@ class _Process:
             answer = pickle.load(self._answers)  # From our own child, over a private pipe.
         except (EOFError, OSError, pickle.UnpicklingError):
             raise JobFailed(
-                f"a tokenizing process ended with status {self._process.wait()} at or after {chunk.place(0)}. "
-                "If memory ran out, lower tokenization.workers."
+                f"a tokenizing process ended with status {self._process.wait()} at or after "
+                f"{chunk.place(0)}. If memory ran out, lower tokenization.workers."
             ) from None
         if isinstance(answer, Exception):
             raise answer

@@ -70,7 +70,8 @@ def show_brief(config: Config, sources: dict[str, PreparedSource], schedule: Sch
     ]
     console.table([*header, "held out", "dropped", "truncated"], rows)
     console.say(
-        f"{schedule.steps:,} step(s) of {schedule.batch_size:,} row(s) of up to {config.train.seq_len:,} tokens."
+        f"{schedule.steps:,} step(s) of {schedule.batch_size:,} row(s) "
+        f"of up to {config.train.seq_len:,} tokens."
     )
     for note in notes(config, sources, schedule):
         console.say(f"- {note}")
