@@ -58,7 +58,7 @@ def test_the_wheel_runs_the_sample_and_scores_it_again(mixtune, tmp_path):
     run = tmp_path / "run"
     assert str(tmp_path / "site/mixtune/sample") in (run / "config.yaml").read_text()
     first, *_, last = read_jsonl(run / "metrics.jsonl")
-    for name, share in {"logbook": "25.0%", "sums": "25.0%", "tickets": "50.0%"}.items():
+    for name, share in {"logbook": "25%", "sums": "25%", "tickets": "50%"}.items():
         before, after = (record[f"eval/loss/{name}"] for record in (first, last))
         assert after < before
         assert [name, share, f"{before:.3f}", f"{after:.3f}"] in map(str.split, output.splitlines())

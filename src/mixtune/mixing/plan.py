@@ -9,6 +9,7 @@ from fractions import Fraction
 
 from mixtune.config.sampler import Sampler
 from mixtune.config.schema import Config
+from mixtune.data.prepared import PreparedSource
 from mixtune.errors import UserError
 from mixtune.imports import load_target
 from mixtune.mixing import rules
@@ -24,7 +25,10 @@ class Size:
     rows: int
 
 
-def make_schedule(config: Config, sizes: Mapping[str, Size]) -> Schedule:
+Sizes = Mapping[str, Size | PreparedSource]
+
+
+def make_schedule(config: Config, sizes: Sizes) -> Schedule:
     sampler, batch_size = config.sampler, config.train.batch_size
     if not sizes:
         raise UserError("the mixture has no source. Choose one with mixture=NAME or mixture=file.")
@@ -64,7 +68,7 @@ def make_schedule(config: Config, sizes: Mapping[str, Size]) -> Schedule:
     return schedule
 
 
-def _stages(config: Config, sizes: Mapping[str, Size], notes: list[str]) -> list[tuple[float, list[float]]]:
+def _stages(config: Config, sizes: Sizes, notes: list[str]) -> list[tuple[float, list[float]]]:
     """Each stage's end, as a fraction of the run, and its weights."""
     sampler = config.sampler
     stated = {name: config.mixture.sources[name].weight for name in sizes}

@@ -19,7 +19,7 @@ def show(config: Config, folder: RunFolder) -> None:
         console.table(
             ["source", "share", "held-out loss before", "after"],
             [
-                [name, f"{source['weight']:.1%}"]
+                [name, f"{100 * source['weight']:.3g}%"]
                 + [_cell(record.get(f"eval/loss/{name}"), ".3f") for record in (first, last)]
                 for name, source in files.read_json(folder.plan_file)["sources"].items()
             ],

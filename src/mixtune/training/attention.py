@@ -105,8 +105,8 @@ def _attend(
         key, value = key.index_select(2, pieces.key_index), value.index_select(2, pieces.key_index)
     if pieces.varlen and not dropout and query.shape[-1] == value.shape[-1]:
         return _varlen(query, key, value, pieces, scale, window)
-    if (groups := query.shape[1] // key.shape[1]) > 1:
-        # SDPA's fused kernels do not all take grouped heads.
+    if (groups := query.shape[1] // key.shape[1]) > 1 and query.is_cuda:
+        # CUDA's fused kernel for masks does not take grouped heads.
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     queries, keys = (
         [sum(sizes[block]) for block in pieces.blocks] for sizes in (pieces.queries, pieces.keys)
@@ -114,10 +114,9 @@ def _attend(
     parts = zip(
         query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), pieces.masks(window), strict=True
     )
+    options: dict[str, Any] = {"scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
     outputs = [
-        F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=scale).transpose(
-            1, 2
-        )
+        F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, **options).transpose(1, 2)
         for q, k, v, mask in parts
     ]
     return torch.cat(outputs, 1)

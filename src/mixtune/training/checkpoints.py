@@ -135,7 +135,8 @@ class Checkpoints:
     def save(self, backend: Backend, step: int, eval_loss: float | None) -> None:
         """Copy the state out; it is written and published while training goes on."""
         self.wait()
-        manifest = {"format_version": FORMAT_VERSION, "step": step, "eval_loss": eval_loss, "files": {}}
+        manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "step": step, "eval_loss": eval_loss}
+        manifest["files"] = {}
         self._folder = ExitStack()
         if self.world.is_main:
             target = files.atomic(Path(self._path(step))) if self.is_local else tempfile.TemporaryDirectory()

@@ -10,19 +10,32 @@ from transformers import GenerationConfig
 from mixtune import files
 from mixtune.config.schema import Config
 from mixtune.data.tokenizer import Tokenizer
+from mixtune.errors import JobFailed
 from mixtune.tracking.folder import RunFolder
 from mixtune.training import model as models
 
 
-def export(config: Config, folder: RunFolder, tokenizer: Tokenizer, trained: dict[str, torch.Tensor]) -> None:
+def export(
+    config: Config,
+    folder: RunFolder,
+    tokenizer: Tokenizer,
+    trained: dict[str, torch.Tensor],
+    buffers: dict[str, torch.Tensor],
+) -> None:
     """`trained` holds every trainable tensor, whole and in fp32."""
     is_lora = config.adapter.kind == "lora"
     model = models.build(config, tokenizer.vocab_size, hollow=not is_lora)
     wrapper = models.add_adapter(model, config.adapter, config.seed) if is_lora else None
-    _check_all_present(model, trained)
-    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-        if name in trained:
-            tensor.data = trained[name]
+    wanted = {name: value for name, value in model.named_parameters() if value.requires_grad}
+    if odd := wanted.keys() ^ trained.keys():
+        raise JobFailed(
+            f"cannot export {', '.join(sorted(odd))}: the model's config and its weights disagree. "
+            "If it says tie_word_embeddings but has a head of its own, correct that in its config.json."
+        )
+    for name, parameter in wanted.items():
+        parameter.data = trained[name]
+    for name, buffer in model.named_buffers():
+        buffer.data = buffers[name]
     model.generation_config = _generation_config(config, model, tokenizer)
     for leftover in folder.path.glob(".*.partial"):
         shutil.rmtree(leftover, ignore_errors=True)
@@ -36,11 +49,6 @@ def export(config: Config, folder: RunFolder, tokenizer: Tokenizer, trained: dic
     with files.atomic(folder.model) as scratch:
         model.save_pretrained(scratch)
         tokenizer.save(scratch)
-
-
-def _check_all_present(model: Any, trained: dict[str, torch.Tensor]) -> None:
-    wanted = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    assert wanted <= trained.keys(), f"no trained value for {sorted(wanted - trained.keys())}"
 
 
 def _generation_config(config: Config, model: Any, tokenizer: Tokenizer) -> Any:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ class MicroBatch:
     sources: torch.Tensor  # and the index of its source
     idle: bool = False  # It only keeps this rank in step with the others' collectives.
 
-    def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "MicroBatch":
+    def _map(self, function: Callable[[torch.Tensor], Any]) -> "MicroBatch":
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
         return dataclasses.replace(self, **{name: function(value) for name, value in tensors.items()})
 

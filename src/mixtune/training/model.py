@@ -65,7 +65,7 @@ def build(config: Config, vocab_size: int, dtype: torch.dtype = torch.float32, h
     # from_pretrained keeps some modules in fp32, and all ranks must agree.
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
-    return model
+    return model.requires_grad_(True)
 
 
 def add_adapter(model: Any, adapter: Adapter, seed: int) -> Any:

@@ -54,10 +54,12 @@ def main(job: dict[str, Any]) -> None:
             "train.activation_checkpointing=true or use backend=fsdp; task=plan gives an estimate."
         ) from None
     trained = _trained_tensors(loop.backend, world)
-    del loop
+    objective = next(each for each in loop.backend.module.modules() if isinstance(each, Objective))
+    buffers = {name: buffer.cpu() for name, buffer in objective.model.named_buffers()}
+    del loop, objective
     gc.collect()
     if tokenizer is not None:
-        export(config, folder, tokenizer, trained)
+        export(config, folder, tokenizer, trained, buffers)
 
 
 def _open_shared(
@@ -174,12 +176,10 @@ def _describe(config: Config, world: World, route: Route, tokens: int, reason: s
 
 
 def _trained_tensors(backend: backends.Backend, world: World) -> dict[str, torch.Tensor]:
-    """All that export needs, on rank 0's CPU. No device holds more than one whole tensor."""
+    """On rank 0's CPU. No device holds more than one whole tensor."""
     trained = {}
     for name in backend.shapes:
         value = backend.read(name, "weight")
         if world.is_main:
             trained[name] = value.cpu()
-    for name, buffer in backend.module.named_buffers():
-        trained[name.removeprefix("module.").removeprefix("model.")] = buffer.cpu()
     return trained

@@ -135,7 +135,8 @@ class Budget:
             *([] if sharded else [("backend=fsdp", "backend", {"kind": "fsdp"})]),  # type: ignore[list-item]
             ("backend.offload=true", "backend", {"offload": True}),
         ]
-        budget, taken = self, []
+        budget = self
+        taken: list[str] = []
         for override, section, values in remedies:
             tried = budget.having(section, **values)
             if (
