@@ -83,6 +83,7 @@ class StandIn:
         self.jobs: dict[str, dict[str, Any]] = {}
         self.invocations = 0
         self._python = python
+        self._scratch = tempfile.TemporaryDirectory(prefix="mixtune-standin-", ignore_cleanup_errors=True)
         self._lock = threading.Lock()
         self._moto = create_backend_app("s3")
         self._server = make_server("127.0.0.1", port, self._app, threaded=True)
@@ -99,6 +100,7 @@ class StandIn:
     def __exit__(self, *_: object) -> None:
         self._server.shutdown()
         self._server.server_close()
+        self._scratch.cleanup()  # A job that is still running would leave its model there.
 
     def overrides(self) -> list[str]:
         """What points mixtune here."""
@@ -194,7 +196,7 @@ class StandIn:
 
     @contextlib.contextmanager
     def container(self, definition: dict[str, Any]) -> Iterator[Container]:
-        with tempfile.TemporaryDirectory(prefix="mixtune-standin-") as folder:
+        with tempfile.TemporaryDirectory(dir=self._scratch.name) as folder:
             bucket, key = _split(definition["ModelDataUrl"])
             body = self.s3.get_object(Bucket=bucket, Key=key)["Body"]
             with tarfile.open(fileobj=body, mode="r|gz", bufsize=1 << 16) as archive:
