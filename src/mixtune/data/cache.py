@@ -174,7 +174,7 @@ class Writer:
         tokens = int(described["length"].sum())
         arrays = shard.tokens[:tokens], shard.ignored[:tokens], described
         for file, running, array in zip(self._files, self._hashes, arrays, strict=True):
-            data = array.view(np.uint8)
+            data = array.view(np.uint8).data
             running.update(data)
             if array is arrays[1] and not array.any():
                 file.truncate(file.seek(len(data), os.SEEK_CUR))  # A hole: plain text's mask takes no disk.

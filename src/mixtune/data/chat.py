@@ -125,7 +125,7 @@ class ChatTemplate:
 
     @cached_property
     def end_tokens(self) -> list[str]:
-        """The special token that ends the last reply and, where it is another, the one for earlier replies."""
+        """The special token that ends the last reply and, if it is another, that of earlier replies."""
         turns = [_turn(role, number) for number, role in enumerate(["user", "assistant"] * 2)]
         found = []
         for count in (2, 4):

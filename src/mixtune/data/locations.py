@@ -104,7 +104,8 @@ def _in_folder(filesystem: Any, folder: str, records: Records, where: str) -> li
     if filesystem.isfile(f"{folder}/state.json") and filesystem.isfile(f"{folder}/dataset_info.json"):
         listed = _saved(filesystem, f"{folder}/state.json")["_data_files"]
         return [f"{folder}/{PurePosixPath(entry['filename']).name}" for entry in listed]
-    found, left_out = [], []
+    found: list[str] = []
+    left_out: list[str] = []
     for name in sorted(filesystem.find(folder)):
         parts = name[len(folder) + 1 :].split("/")
         if any(part.startswith(".") for part in parts) or not parts[-1]:

@@ -36,4 +36,5 @@ class PreparedSource:
 
     @staticmethod
     def from_dict(values: dict[str, Any]) -> "PreparedSource":
-        return PreparedSource(**values | {part: Rows(**values[part]) for part in ("train", "holdout")})
+        opened: dict[str, Any] = {part: Rows(**values[part]) for part in ("train", "holdout")}
+        return PreparedSource(**values | opened)

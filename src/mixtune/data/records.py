@@ -78,7 +78,7 @@ def _load_transform(records: Records, where: str) -> Callable[[Fields, int], Any
     arguments = copy.deepcopy(records.transform_args)
     with blame(f"{where}.transform: {records.transform}"):
         # A class is built once per worker, so it can load a side table.
-        function = target(**arguments) if inspect.isclass(target) else partial(target, **arguments)
+        function: Any = target(**arguments) if inspect.isclass(target) else partial(target, **arguments)
         signature = inspect.signature(function)
     indexed = "index" in signature.parameters and "index" not in arguments
     try:

@@ -80,7 +80,7 @@ def plain(value: Any) -> Any:
 
 def _numbered(stream: Any, records: Records, where: str) -> Iterator[tuple[int, Any, int]]:
     if isinstance(stream, Sized) and not isinstance(stream, Iterable):
-        stream = map(stream.__getitem__, range(len(stream)))  # type: ignore[attr-defined]
+        stream = map(stream.__getitem__, range(len(stream)))  # type: ignore[index]
     number = 0
     try:
         for number, item in enumerate(stream, 1):

@@ -33,7 +33,7 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 def _reader(lines: Iterable[str], delimiter: str, records: Records, **options: Any) -> Any:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    quoting = csv.QUOTE_MINIMAL if records.quotes else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if records.quotes else csv.QUOTE_NONE
     return csv.reader(lines, delimiter=delimiter, quoting=quoting, **options)
 
 

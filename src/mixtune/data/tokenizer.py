@@ -197,7 +197,10 @@ class Tokenizer:
         if self.hf is not None:
             self.hf.save_pretrained(folder)
             return
-        stored = {"_target_": self.model.tokenizer._target_, "args": self.model.tokenizer.args}
+        stored: dict[str, Any] = {
+            "_target_": self.model.tokenizer._target_,
+            "args": self.model.tokenizer.args,
+        }
         stored |= {"vocab_size": self.vocab_size, "eos_id": self.eos_id}
         files.write_json(Path(folder, CUSTOM_FILE), {"format_version": FORMAT_VERSION, **stored})
         files.write_text(Path(folder, "chat_template.jinja"), self.description.chat_template)
