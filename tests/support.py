@@ -24,6 +24,7 @@ TINY_ARCHITECTURES = {
     "cohere": {**_LLAMA, "logit_scale": 0.5},
     "gemma2": {**_LLAMA, "head_dim": 8, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "phimoe": {**_LLAMA, "sliding_window": 32, "num_local_experts": 2, "router_jitter_noise": 0.0},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"]},
 }

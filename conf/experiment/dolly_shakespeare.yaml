@@ -11,8 +11,9 @@ backend:
 train:
   seq_len: 256                       # tokens a row
   batch_size: 160                    # 10 rows a worker
+  micro_batch_size: 10               # in one pass
   precision: fp16                    # a T4 has no bf16
-  activation_checkpointing: true     # to fit in 16 GB
+  activation_checkpointing: true     # to save memory
   schedule: constant                 # the run is too short for a decay
   warmup: 0                          # or for a warm-up
 inference:

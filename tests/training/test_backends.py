@@ -59,3 +59,9 @@ def test_same_curve_and_model_as_one_process(mixtune, settings, reference, tmp_p
 def test_mixed_precision_stays_within_its_noise(mixtune, settings, reference, tmp_path, overrides):
     mixtune(*settings, *overrides, "backend.processes=2", "hydra.run.dir=run")
     assert_same_curve(tmp_path / "run", reference(), tolerance=0.06)
+
+
+def test_deepspeed_starts_from_the_unrounded_weights(mixtune, settings, tmp_path, tiny_model):
+    unmoved = ["train.lr=0", "train.steps=1", "train.precision=bf16"]
+    mixtune(*settings, *unmoved, "backend=deepspeed", "hydra.run.dir=run")
+    assert torch.equal(logits(tmp_path / "run/model"), logits(tiny_model))

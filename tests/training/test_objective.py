@@ -71,6 +71,11 @@ def test_an_architecture_that_leaks_is_found_and_trained_unpacked(tiny_models, n
     assert_matches_stock(model, stock, route)
 
 
+def test_a_sliding_window_that_only_the_mask_applies_is_not_lost(tiny_models):
+    route, notes = probe(AutoModelForCausalLM.from_pretrained(tiny_models("phimoe")))
+    assert not route.packed and "sliding window" in notes[0]
+
+
 def test_a_logit_rule_that_we_do_not_know_is_kept(tiny_models, monkeypatch):
     monkeypatch.setattr(LogitRule, "of", lambda architecture: LogitRule())
     model, stock = (AutoModelForCausalLM.from_pretrained(tiny_models("granite")) for _ in range(2))

@@ -143,4 +143,7 @@ class Launcher(Section):
     address: str | None = key(
         None, "A Ray cluster; else RAY_ADDRESS, else a new local one.", used_by=("ray",)
     )
+    use_gpu: bool | None = key(
+        None, "Give each worker a GPU; else if the cluster has any now.", used_by=("ray",)
+    )
     max_restarts: int = key(3, "Restarts after a worker dies.", minimum=0, used_by=("ray",))

@@ -17,6 +17,8 @@ from mixtune.errors import Interrupted, UserError
 from mixtune.launch import devices, outcome
 
 RENDEZVOUS = "MIXTUNE_RENDEZVOUS"
+# Long enough for rank 0 to download a large model while the others wait.
+COLLECTIVE_SECONDS = 7200
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # What an outside launcher set for this process does not describe its children.
 _INHERITED = ("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_", "PMI_", "OMPI_COMM_")

@@ -12,18 +12,17 @@ from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from typing import Any
 
 from mixtune import console
-from mixtune.errors import Interrupted, JobFailed
+from mixtune.config.training import Launcher
+from mixtune.errors import Interrupted, JobFailed, UserError
 from mixtune.launch import devices, local, outcome, stop
 from mixtune.launch.ray_cluster import start_ray
 from mixtune.redaction import redact
 
 
-def run_ranks(
-    target: str, payload: Any, processes: int | None, address: str | None, max_restarts: int, storage: str
-) -> Any:
+def run_ranks(target: str, payload: Any, processes: int | None, launcher: Launcher, storage: str) -> Any:
     """Like `local.run_ranks`. When a worker dies, `target` is called again on a fresh set of workers."""
-    job = {"target": target, "payload": payload, "processes": processes, "max_restarts": max_restarts}
-    job |= {"address": address or os.environ.get("RAY_ADDRESS"), "storage": storage}
+    job = {**vars(launcher), "target": target, "payload": payload, "processes": processes, "storage": storage}
+    job["address"] = launcher.address or os.environ.get("RAY_ADDRESS")
     # Ray's driver state is global too, so it gets a process of its own.
     return local.run_ranks(f"{__name__}:_drive", job, use_gpus=False)
 
@@ -49,15 +48,20 @@ def _fit(job: dict[str, Any]) -> Any:
 
     resources = ray.cluster_resources()
     gpus = int(resources.get("GPU", 0))
-    workers = job["processes"] or max(gpus, 1)
-    if workers > (gpus or resources.get("CPU", 0)):
+    use_gpu = gpus > 0 if job["use_gpu"] is None else job["use_gpu"]
+    workers = job["processes"] or max(gpus * use_gpu, 1)
+    if workers > (gpus if use_gpu else resources.get("CPU", 0)):
+        if not job["address"]:
+            raise UserError(f"{workers} Ray worker(s) need a GPU each, and this machine has {gpus}.")
         console.notice(f"the Ray cluster has too few devices for {workers} workers; waiting for it to grow.")
     outcomes, stops = (Queue(actor_options={"num_cpus": 0}) for _ in range(2))
     trainer = TorchTrainer(
         _work,
         train_loop_config={"job": job, "outcomes": outcomes, "stops": stops},
-        torch_config=TorchConfig(backend="cpu:gloo,cuda:nccl" if gpus else "gloo"),
-        scaling_config=ScalingConfig(num_workers=workers, use_gpu=gpus > 0),
+        torch_config=TorchConfig(
+            backend="cpu:gloo,cuda:nccl" if use_gpu else "gloo", timeout_s=local.COLLECTIVE_SECONDS
+        ),
+        scaling_config=ScalingConfig(num_workers=workers, use_gpu=use_gpu),
         run_config=RunConfig(
             name=uuid.uuid4().hex,
             storage_path=job["storage"],

@@ -60,11 +60,9 @@ def _launch(config: Config, folder: RunFolder, job: dict[str, Any]) -> None:
     if outside.rank() is not None:
         outside.run_ranks(_RANK_MAIN, job, processes)
     elif config.launcher.kind == "ray":
-        launcher, storage = config.launcher, folder.path / ".ray"
+        storage = folder.path / ".ray"
         try:
-            ray_train.run_ranks(
-                _RANK_MAIN, job, processes, launcher.address, launcher.max_restarts, str(storage)
-            )
+            ray_train.run_ranks(_RANK_MAIN, job, processes, config.launcher, str(storage))
         finally:
             shutil.rmtree(storage, ignore_errors=True)
     else:

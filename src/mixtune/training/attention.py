@@ -28,6 +28,7 @@ class Pieces:
         self.keys = batch.lengths
         self.queries = [length - left for length, left in zip(batch.lengths, batch.borrowed, strict=True)]
         self.key_index = batch.context if any(batch.borrowed) else None
+        self.windowed = False  # Whether any layer has asked for a sliding window.
         self._masks: dict[int | None, list[torch.Tensor | None]] = {}
 
     @functools.cached_property
@@ -87,6 +88,7 @@ def attend(
     """Takes [1, heads, tokens, dim] and returns [1, tokens, heads, dim], as transformers expects."""
     if attention_mask is not None or any(others.get(name) is not None for name in ("softcap", "s_aux")):
         raise NotImplementedError("its attention has a bias, a cap or sinks")
+    pieces.windowed |= sliding_window is not None
     query, key = query.to(value.dtype), key.to(value.dtype)
     return _attend(query, key, value, pieces, scaling, dropout, sliding_window), None
 

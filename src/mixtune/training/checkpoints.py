@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import fsspec
-import psutil
 import safetensors
 import safetensors.torch
 import torch
@@ -27,6 +26,7 @@ from mixtune import console, files
 from mixtune.config.training import Train
 from mixtune.errors import JobFailed
 from mixtune.training.backends import PARTS, Backend
+from mixtune.training.device import total_memory
 from mixtune.training.world import World
 
 FORMAT_VERSION = 1
@@ -48,10 +48,6 @@ class Checkpoints:
         self.fs, self.root = fsspec.url_to_fs(location, use_listings_cache=False)
         self._writer = ThreadPoolExecutor(1)
         self._pending: deque[Future[None]] = deque()
-        # How far training may run ahead of the disk. On a CPU that memory is training's own.
-        self._most_pending = (
-            max(2, psutil.virtual_memory().available // 4 // _FILE_BYTES) if world.on_gpu else 2
-        )
 
     def _path(self, step: int) -> str:
         return f"{self.root}/step-{step:06d}"
@@ -142,8 +138,11 @@ class Checkpoints:
             target = files.atomic(Path(self._path(step))) if self.is_local else tempfile.TemporaryDirectory()
             scratch = Path(self._folder.enter_context(target))  # type: ignore[arg-type]
             scratch.mkdir(exist_ok=True)
+        # How far training may run ahead of the disk. On a CPU that memory is training's own.
+        spare = total_memory(torch.device("cpu"), 1) // 8 if self.world.on_gpu else 0
+        largest_file = _FILE_BYTES + 4 * max(shape.numel() for shape in backend.shapes.values())
         for tensors in self._gather(backend):
-            self.wait(self._most_pending - 1)
+            self.wait(max(1, spare // largest_file))
             self._submit(self._write_file, scratch, tensors, manifest)
         if self.world.is_main:
             self._submit(self._publish, scratch, manifest)

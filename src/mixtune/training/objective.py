@@ -104,11 +104,18 @@ def _packing_problem(
             batch = micro_batches.from_pieces(
                 ids, np.ones(len(ids), bool), np.array([0, len(first)]), lengths, lengths * 0, packed=True
             )
-            after.append(model(**_inputs(batch, Route(True, False))).logits[0, -len(stock) :])
+            inputs = _inputs(batch, Route(True, False))
+            after.append(model(**inputs).logits[0, -len(stock) :])
     except (NotImplementedError, TypeError) as error:
         return str(error)
     finally:
         model.set_attn_implementation(before)
+    text = model.config.get_text_config()
+    slides = getattr(text, "sliding_window", None) and "sliding_attention" in (
+        getattr(text, "layer_types", None) or ["sliding_attention"]
+    )
+    if slides and not inputs["pieces"].windowed:  # The window is longer than the tokens tried here.
+        return "its sliding window exists only in its mask"
     if _differ(after[0], after[1], 2e-6):
         return "one example changes the next one's logits"
     return "packing changes its logits" if _differ(after[0], stock, 1e-4) else None

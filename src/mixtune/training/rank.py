@@ -54,6 +54,7 @@ def main(job: dict[str, Any]) -> None:
             "train.activation_checkpointing=true or use backend=fsdp; task=plan gives an estimate."
         ) from None
     trained = _trained_tensors(loop.backend, world)
+    world.gather(None)  # NCCL only queued those reads, and no rank may leave before they are done.
     objective = next(each for each in loop.backend.module.modules() if isinstance(each, Objective))
     buffers = {name: buffer.cpu() for name, buffer in objective.model.named_buffers()}
     del loop, objective

@@ -133,7 +133,11 @@ class Budget:
             ("train.micro_batch_size=1", "train", {"micro_batch_size": 1}),
             ("train.activation_checkpointing=true", "train", {"activation_checkpointing": True}),
             *([] if sharded else [("backend=fsdp", "backend", {"kind": "fsdp"})]),  # type: ignore[list-item]
-            ("backend.offload=true", "backend", {"offload": True}),
+            (
+                f"backend={self.config.backend.kind} " * sharded + "backend.offload=true",
+                "backend",
+                {"offload": True},
+            ),
         ]
         budget = self
         taken: list[str] = []

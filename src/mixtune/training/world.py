@@ -13,8 +13,7 @@ from mixtune.errors import JobFailed, UserError
 from mixtune.launch import local, outside
 
 T = TypeVar("T")
-# Long enough for rank 0 to download a large model while the others wait.
-_TIMEOUT = timedelta(hours=2)
+_TIMEOUT = timedelta(seconds=local.COLLECTIVE_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -69,6 +68,7 @@ def join(needs_group: bool) -> World:
             raise UserError(f"this node runs more ranks than its {torch.cuda.device_count()} GPUs.")
         device = torch.device("cuda", index)
         torch.cuda.set_device(device)
+        os.environ["LOCAL_RANK"] = str(index)  # accelerate and DeepSpeed take it for the device.
     if (needs_group or size > 1) and not dist.is_initialized():
         file = os.environ.get(local.RENDEZVOUS)
         store = dist.FileStore(file, size) if file else dist.PrefixStore("group", outside.store())

@@ -29,7 +29,7 @@ def _settings(objective: Objective, config: Config, world: World) -> dict[str, A
     layer = max(sum(value.numel() for value in each.parameters()) for each in models.layers(objective.model))
     zero: dict[str, Any] = {
         "stage": config.backend.stage,
-        "overlap_comm": world.on_gpu,
+        "overlap_comm": world.on_gpu and config.backend.stage > 1,
         # DeepSpeed's defaults are gigabytes, whatever the model.
         "reduce_bucket_size": layer,
         "allgather_bucket_size": 4 * layer,
@@ -63,7 +63,6 @@ def _settings(objective: Objective, config: Config, world: World) -> dict[str, A
 class DeepSpeed:
     def __init__(self, objective: Objective, config: Config, world: World) -> None:
         os.environ.setdefault("DS_ACCELERATOR", world.device.type)
-        os.environ["LOCAL_RANK"] = str(world.device.index) if world.on_gpu else os.environ["LOCAL_RANK"]
         import deepspeed
 
         deepspeed.utils.logger.setLevel(logging.ERROR)
@@ -82,11 +81,15 @@ class DeepSpeed:
         ]
         self.adamw = torch.optim.AdamW(groups, betas=backends.BETAS, eps=backends.EPSILON, fused=True)
         deepspeed.init_distributed("nccl" if world.on_gpu else "gloo")
+        dtype = objective.compute_dtype
+        # DeepSpeed makes its fp32 weights from the rounded ones, so the real ones are put back below.
+        exact = {name: value.data for name, value in self.parameters.items() if value.dtype != dtype}
+        for value in objective.parameters():
+            # A cast would touch the other ranks' hollow weights, and so take real memory.
+            value.data = value.data.to(dtype) if world.is_main else torch.empty_like(value, dtype=dtype)
         try:
             if config.backend.stage == 3:
                 # Shard tensor by tensor; `initialize` would first move the whole model to the device.
-                for parameter in objective.parameters():
-                    parameter.data = parameter.data.to(objective.compute_dtype)
                 deepspeed.zero.Init(module=objective, config_dict_or_path=settings)
                 for buffer in objective.buffers():
                     buffer.data = buffer.data.to(world.device)
@@ -100,6 +103,10 @@ class DeepSpeed:
             raise JobFailed(f"DeepSpeed did not start ZeRO stage {config.backend.stage}.")
         self.linked = config.backend.stage == 3
         self.held = sum(getattr(value, "ds_tensor", value).numel() for value in objective.parameters())
+        if exact:
+            for name in list(exact):
+                self.write(name, "weight", world.broadcast(exact.pop(name)))
+            self.weights_written(0)
 
     def accumulate(self, batch: MicroBatch, weight: float, last: bool) -> torch.Tensor:
         # Ranks' gradients are averaged, and we want their sum.
@@ -142,7 +149,7 @@ class DeepSpeed:
             micro_batches.idle().to(self.world.device), 1.0 / self.module.optimizer.loss_scale, True
         )
         if not math.isfinite(self.update(0.0)):
-            raise JobFailed("DeepSpeed could not restore the checkpoint: its first step overflowed.")
+            raise JobFailed("DeepSpeed could not take the weights: a step on them overflowed.")
         for state in self.adamw.state.values():
             state["step"].fill_(step)
 
