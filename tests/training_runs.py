@@ -10,7 +10,22 @@ import torch
 from support import read_jsonl, write_jsonl
 from transformers import AutoModelForCausalLM
 
-WORDS = "the work shall mean any form of this license under copyright notice you may".split()
+WORDS = [
+    "the",
+    "work",
+    "shall",
+    "mean",
+    "any",
+    "form",
+    "of",
+    "this",
+    "license",
+    "under",
+    "copyright",
+    "notice",
+    "you",
+    "may",
+]
 
 
 def write_mixture(folder):
