@@ -33,7 +33,7 @@ def write(
     ranked = sorted(groups, key=lambda name: (groups[name].mean(metric), name == SEARCHED))
     baseline = next(name for name in ranked if name != SEARCHED)
     searched = groups[SEARCHED]
-    mixtures = {
+    mixtures: dict[str, dict[str, Any]] = {
         name: {
             "weights": {source: plan["weight"] for source, plan in groups[name].runs[0].sources.items()},
             "losses": groups[name].values(metric),

@@ -18,7 +18,7 @@ def digest(text: str, length: int = 8) -> str:
 
 def flatten(values: dict[Any, Any], rename: Callable[[str], str] = str) -> dict[str, Any]:
     """Nested mappings as one, under dotted keys. Lists stay whole."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, dict):
             flat |= {f"{rename(str(name))}.{inner}": item for inner, item in flatten(value, rename).items()}

@@ -111,7 +111,9 @@ def write_runs(comparison: Comparison, path: Path) -> None:
     """One line a run, unfinished ones last."""
     varied, metrics, sources = list(comparison.groups[0].varied), comparison.metrics, comparison.sources
     shares = [f"share/{source}/{kind}" for source in sources for kind in ("planned", "realised")]
-    lines = [["rank", "status", "folder", "command", "mlflow_run_id", "seed", *varied, *metrics, *shares]]
+    lines: list[list[Any]] = [
+        ["rank", "status", "folder", "command", "mlflow_run_id", "seed", *varied, *metrics, *shares]
+    ]
 
     def start(rank: int | None, run: Run) -> list[Any]:
         where = [run.summary["status"], str(run.folder.path), shlex.join(run.command)]
