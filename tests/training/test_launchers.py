@@ -31,10 +31,14 @@ def assert_trained_on_two(run, reference):
     assert summary["parameters_per_rank"] == summary["parameters"] / 2
 
 
-def test_ray_recovers_from_a_killed_worker_and_stops_on_a_signal(mixtune, settings, reference, tmp_path):
+def test_ray_recovers_from_a_killed_worker_and_stops_on_a_signal(
+    mixtune, settings, reference, tmp_path, tiny_model
+):
     run = tmp_path / "run"
     command = [*settings, *LONG, "backend=fsdp", "backend.processes=2", "train.checkpoint_every=4"]
-    command += ["hydra.run.dir=run"]
+    # Ray's workers start in a folder of their own, so these must be resolved beforehand.
+    shutil.copytree(tiny_model, tmp_path / "base")
+    command += ["hydra.run.dir=run", "model.name=base", "cache_dir=tokens"]
     with mixtune.start(*command, "launcher=ray") as process:
         try:
             wait_for_step(process, run, 10)

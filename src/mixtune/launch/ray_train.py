@@ -1,6 +1,7 @@
 """Run a function on Ray Train's workers."""
 
 import io
+import logging
 import os
 import queue
 import sys
@@ -128,6 +129,7 @@ def _work(config: dict[str, Any]) -> None:
     if rank == 0:
         threading.Thread(target=relay_stop, daemon=True).start()
         config["outcomes"].put((rank, {"kind": "started"}))
+    logging.getLogger().setLevel(logging.WARNING)  # Ray Train lowers it, and each download would be logged.
     out, err = (_Relay(config["outcomes"], rank, stream) for stream in ("stdout", "stderr"))
     with redirect_stdout(out), redirect_stderr(err):
         ended = outcome.capture(job["target"], job["payload"])

@@ -37,6 +37,7 @@ def run_job(
         folder.write_config(recorded)
         with Tracker(recorded, folder, parent, run_name), _status(folder, command):
             if config.task != "infer":
+                folder.update_summary(training_command=command)
                 sources, schedule = prepare_and_plan(config, folder)
                 plan.show_brief(config, sources, schedule)
                 if _scores(config) and config.inference.baseline:
