@@ -1,4 +1,4 @@
-"""Training speed beside TRL and the stock Trainer: python benchmarks/training.py [dolly] [shakespeare]
+"""Training beside TRL and the stock Trainer: python benchmarks/training.py [dolly shakespeare memory]
 
 Each contender trains for one epoch on the same examples, in the same precision, in a fresh process with the
 same environment. Only the steps are timed, and only real tokens count.
@@ -27,6 +27,7 @@ from mixtune.data.prepare import prepare
 from mixtune.mixing.batches import iter_batches
 from mixtune.mixing.plan import make_schedule
 from mixtune.tracking.folder import RunFolder
+from mixtune.training import sizing
 from mixtune.training.device import choose_precision, matmul_rate
 from mixtune.training.metrics import MetricsLog
 from mixtune.training.micro_batches import Splitter
@@ -215,6 +216,33 @@ def shakespeare(work: Path, arguments: argparse.Namespace) -> None:
     )
 
 
+MEMORY_CASES = [
+    "model=smollm2_135m backend=single",
+    "model=smollm2_135m backend=single adapter=lora",
+    "model=smollm2_135m backend=fsdp backend.processes=2 train.activation_checkpointing=true",
+    "model=pythia_70m backend=ddp backend.processes=2",
+    "model=pythia_70m backend=deepspeed backend.stage=2 backend.processes=2",
+    "model=pythia_70m backend=deepspeed backend.stage=3 backend.processes=2",
+]
+
+
+def memory(work: Path, arguments: argparse.Namespace) -> None:
+    """The plan's estimate against rank 0's peak over two steps."""
+    shared = ["task=train", "tracking=none", "mixture=file", "train.seq_len=256", "train.batch_size=2"]
+    shared += [f"mixture.sources.data.path={arguments.data / 'tiny_shakespeare.txt'}", "train.steps=2"]
+    shared += ["mixture.sources.data.holdout=0", f"cache_dir={work / 'cache'}"]
+    for case in MEMORY_CASES:
+        config = compose([*shared, *case.split()])
+        estimate = float(sizing.describe(config, config.backend.processes or 1).split()[4])
+        with tempfile.TemporaryDirectory(dir=work) as run:
+            command = [sys.executable, "-m", "mixtune", *shared, *case.split(), f"hydra.run.dir={run}"]
+            subprocess.run(command, cwd=work, check=True, capture_output=True)
+            peak = RunFolder(run).metrics()[-1]["peak_memory_gb"]
+        console.say(
+            f"{case}: estimated {estimate:.2f} GB, measured {peak:.2f} GB, {estimate / peak - 1:+.0%}"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["dolly", "shakespeare"])
@@ -229,7 +257,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for part in arguments.parts:
         with tempfile.TemporaryDirectory() as work:
-            {"dolly": dolly, "shakespeare": shakespeare}[part](Path(work), arguments)
+            {"dolly": dolly, "shakespeare": shakespeare, "memory": memory}[part](Path(work), arguments)
 
 
 if __name__ == "__main__":
