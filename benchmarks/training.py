@@ -40,7 +40,7 @@ SMOL, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"
 ENVIRONMENT = os.environ | {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 ENVIRONMENT |= {"HF_HUB_DISABLE_TELEMETRY": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}
 ENVIRONMENT |= {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
-ROWS = 3  # Rows of 512 a step: as many tokens as TRL's default of 8 Dolly examples.
+ROWS = 2  # Rows of 512 a step: as many tokens as TRL's default of 8 Dolly examples.
 _TUNED = {"packing": True, "gradient_checkpointing": False}
 _ONE_ROW = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": ROWS}
 TRL = {
@@ -248,7 +248,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=["dolly", "shakespeare"])
     parser.add_argument("--data", type=Path, default=DATA)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--examples", type=int, default=24)
+    parser.add_argument("--examples", type=int, default=23)
     parser.add_argument("--lines", type=int, default=60)
     parser.add_argument(
         "--trl", nargs="*", choices=TRL, default=["defaults", "packed"], help="TRL's settings"

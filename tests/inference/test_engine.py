@@ -90,7 +90,7 @@ def test_every_architecture_equals_stock_transformers(tiny_models, architecture)
         expected = [likelihood(model, prompt, choice) for choice in prompt.choices]
         assert scored[prompt.id]["log_likelihoods"] == pytest.approx(expected, abs=1e-3)
 
-    plain = architecture in ("mistral", "bloom", "mamba", "lfm2")
+    plain = architecture in ("mistral", "phimoe", "bloom", "mamba", "lfm2")
     assert len(notices) == plain and all("plain" in notice for notice in notices)
 
 

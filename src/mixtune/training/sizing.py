@@ -75,6 +75,8 @@ class Budget:
         on_device = not (backend.offload and self.device == "cuda")
         gathered = (outside_layers + 2 * shape.per_layer) * (2 * width + 4)
         if backend.kind == "fsdp":
+            # On a CPU, rank 0 loads the whole model into the memory that it trains in.
+            gathered += 4 * shape.parameters * (self.device == "cpu")
             return on_device * (16 * trainable + frozen) / (backend.shard_size or self.processes) + gathered
         if backend.kind == "deepspeed":
             weights = (trainable * width + frozen) / (self.processes if backend.stage == 3 else 1)
@@ -93,9 +95,16 @@ class Budget:
         return tokens * per_layer * (shape.layers + 1)
 
     def needed(self, tokens: int) -> float:
-        head = self.shape.vocabulary * self.shape.hidden * (4 + 2 * self._width)
+        # The head's summed gradient, and one chunk's or else two half-precision copies.
+        head = 8 * self.shape.vocabulary * self.shape.hidden
         logits = min(tokens * self.shape.vocabulary, 2**27) * (self._width + 8 * (self.device == "cuda"))
-        return _RUNTIME[self.device] + self.state() + self.activations(tokens) + head + logits
+        activations, train = self.activations(tokens), self.config.train
+        if self.config.backend.kind in ("single", "ddp") and (
+            tokens >= math.ceil(train.batch_size / self.processes) * train.seq_len
+        ):
+            # With one pass a step, gradients appear only as activations are freed.
+            activations = max(0, activations - 4 * self.shape.trainable)
+        return _RUNTIME[self.device] + self.state() + activations + head + logits
 
     def fits(self, tokens: int) -> bool:
         return self.needed(tokens) <= _USABLE * self.memory
