@@ -54,3 +54,19 @@ def shared_store(tmp_path_factory):
 def mixtune(tmp_path, tiny_model, shared_store):
     """The real command, run in `tmp_path` on the tiny model."""
     return Command(tmp_path, tiny_model, shared_store)
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    """A client of a moto server, which s3:// URLs now lead to."""
+    import boto3
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
+    s3fs.S3FileSystem.clear_instance_cache()
+    yield boto3.client("s3")
+    server.stop()
+    s3fs.S3FileSystem.clear_instance_cache()

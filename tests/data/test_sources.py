@@ -122,33 +122,18 @@ def test_a_web_address(prepared, tmp_path):
             prepared({"path": f"{url}/missing.txt"})
 
 
-def test_s3(prepared, tmp_path, monkeypatch):
-    import boto3
-    import s3fs
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    try:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
-        s3fs.S3FileSystem.clear_instance_cache()
-        client = boto3.client("s3")
-        client.create_bucket(Bucket="corpus")
-        client.put_object(
-            Bucket="corpus", Key="set/a.txt.gz", Body=gzip.compress("\n".join(LINES[:3]).encode())
-        )
-        pyarrow.parquet.write_table(pyarrow.table({"text": LINES[3:]}), tmp_path / "b.parquet")
-        client.upload_file(str(tmp_path / "b.parquet"), "corpus", "set/b.parquet")
-        first, again = prepared({"path": "s3://corpus/set"}), prepared({"path": "s3://corpus/set/*"})
-        assert (texts(first.train), again.cached) == (LINES, True)
-        client.put_object(Bucket="corpus", Key="set/a.txt.gz", Body=gzip.compress(b"new"))
-        assert texts(prepared({"path": "s3://corpus/set/a.txt.gz"}).train) == ["new"]
-        assert texts(prepared({"path": "s3://corpus/set"}).train) == [*LINES[3:], "new"]
-        with pytest.raises(UserError, match="s3://corpus/missing"):
-            prepared({"path": "s3://corpus/missing"})
-    finally:
-        s3fs.S3FileSystem.clear_instance_cache()
-        server.stop()
+def test_s3(prepared, tmp_path, s3):
+    s3.create_bucket(Bucket="corpus")
+    s3.put_object(Bucket="corpus", Key="set/a.txt.gz", Body=gzip.compress("\n".join(LINES[:3]).encode()))
+    pyarrow.parquet.write_table(pyarrow.table({"text": LINES[3:]}), tmp_path / "b.parquet")
+    s3.upload_file(str(tmp_path / "b.parquet"), "corpus", "set/b.parquet")
+    first, again = prepared({"path": "s3://corpus/set"}), prepared({"path": "s3://corpus/set/*"})
+    assert (texts(first.train), again.cached) == (LINES, True)
+    s3.put_object(Bucket="corpus", Key="set/a.txt.gz", Body=gzip.compress(b"new"))
+    assert texts(prepared({"path": "s3://corpus/set/a.txt.gz"}).train) == ["new"]
+    assert texts(prepared({"path": "s3://corpus/set"}).train) == [*LINES[3:], "new"]
+    with pytest.raises(UserError, match="s3://corpus/missing"):
+        prepared({"path": "s3://corpus/missing"})
 
 
 def mixture(**sources):

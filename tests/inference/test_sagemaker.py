@@ -369,7 +369,7 @@ def test_a_dry_run_prints_the_very_requests_and_sends_nothing(scoring, aws, sett
         ({"environment": {"A": "x" * 1025}}, "inference.environment"),
         ({"environment": {"A-B": "x"}}, "inference.environment"),
         ({"environment": {"HF_MODEL_ID": "x"}}, "bypass"),
-        ({"ami_version": "newest"}, "inference.ami_version"),
+        ({"ami_version": "gpu_580"}, "inference.ami_version"),
         ({"container": "tgi"}, "inference.image"),
         ({"region": "af-south-1"}, "inference.image"),
         ({"container": "vllm", "choices": ["a", "b"]}, "likelihood"),

@@ -126,29 +126,16 @@ def test_a_later_format_is_refused(tmp_path):
         opened(tmp_path).restore(Tensors(0))
 
 
-def test_s3(monkeypatch):
-    import boto3
-    import s3fs
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    try:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
-        s3fs.S3FileSystem.clear_instance_cache()
-        client = boto3.client("s3")
-        with pytest.raises(JobFailed, match="cannot write checkpoints"):
-            opened("s3://checkpoints/run")
-        client.create_bucket(Bucket="checkpoints")
-        store = opened("s3://checkpoints/run")
-        assert store.restore(Tensors(0)) == 0
-        for step in (1, 2, 3):
-            save(store, step)
-        keys = [each["Key"] for each in client.list_objects_v2(Bucket="checkpoints")["Contents"]]
-        assert {key.split("/")[1] for key in keys} == {"step-000002", "step-000003"}
-        assert_restores("s3://checkpoints/run", 3)
-        client.delete_object(Bucket="checkpoints", Key="run/step-000003/manifest.json")
-        assert_restores("s3://checkpoints/run", 2)
-    finally:
-        server.stop()
-        s3fs.S3FileSystem.clear_instance_cache()
+def test_s3(s3):
+    with pytest.raises(JobFailed, match="cannot write checkpoints"):
+        opened("s3://checkpoints/run")
+    s3.create_bucket(Bucket="checkpoints")
+    store = opened("s3://checkpoints/run")
+    assert store.restore(Tensors(0)) == 0
+    for step in (1, 2, 3):
+        save(store, step)
+    keys = [each["Key"] for each in s3.list_objects_v2(Bucket="checkpoints")["Contents"]]
+    assert {key.split("/")[1] for key in keys} == {"step-000002", "step-000003"}
+    assert_restores("s3://checkpoints/run", 3)
+    s3.delete_object(Bucket="checkpoints", Key="run/step-000003/manifest.json")
+    assert_restores("s3://checkpoints/run", 2)
