@@ -120,6 +120,8 @@ def _single_run(command: list[str], cleaned: list[str], folders: Sequence[Path])
             _task(composed, path, command if has_folder else [*command, f"hydra.run.dir={path}"])
         finally:
             with suppress(OSError):
+                if not has_folder and os.listdir(path) == [".lock"]:
+                    (path / ".lock").unlink()
                 path.rmdir()  # Hydra made it; it stays only if something was written.
 
 

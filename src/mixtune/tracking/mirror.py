@@ -81,14 +81,17 @@ class Mirror:
         if not ended and self._status != status:
             self._client.update_run(self.run_id, status)
             self._status = status
+        # Read in the reverse of the order they are written in, so that no step is seen before its plan,
+        # and no summary before its steps.
+        summary = self._folder.summary()
+        records = self._tail.read()
         versions = artifacts.versions(self._folder, ended)
         if any(self._read.get(name) != versions.get(name) for name in ("config.yaml", "plan.json")):
             self._send_setup()
             self._read = versions
-        summary = self._folder.summary()
         self._set_tags({f"mixtune.{name}": summary.get(name) for name in _SUMMARY_TAGS})
         self._set_tags({"mixtune.command": shlex.join(summary.get("command", [])) or None})
-        self._send_metrics(self._step_metrics())
+        self._send_metrics(self._step_metrics(records))
         self._send_metrics(self._scores(summary["metrics"]))
         # MLflow's plot starts with the first metric logged, which should be the loss and not the CPU's load.
         if not ended and self._tracking.system_metrics and (self._curves or self._only_infers):
@@ -137,8 +140,8 @@ class Mirror:
             }
         )
 
-    def _step_metrics(self) -> Iterator[tuple[str, float, int]]:
-        for record in self._tail.read():
+    def _step_metrics(self, records: list[dict[str, Any]]) -> Iterator[tuple[str, float, int]]:
+        for record in records:
             self._curves.update(record)
             self._step = record.pop("step")
             values = {name: value for name, value in record.items() if _is_number(value)}
