@@ -251,7 +251,7 @@ def main() -> None:
     parser.add_argument("--examples", type=int, default=23)
     parser.add_argument("--lines", type=int, default=60)
     parser.add_argument(
-        "--trl", nargs="*", choices=TRL, default=["defaults", "packed"], help="TRL's settings"
+        "--trl", nargs="*", choices=TRL, default=["defaults", "packed-one-pass"], help="TRL's settings"
     )
     parser.add_argument("--no-loss", dest="loss", action="store_false", help="skip the held-out loss")
     arguments = parser.parse_args()
