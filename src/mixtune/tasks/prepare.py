@@ -3,7 +3,7 @@
 from mixtune import files
 from mixtune.config.schema import Config
 from mixtune.data.prepare import PreparedSource, prepare
-from mixtune.mixing.plan import Size, make_schedule
+from mixtune.mixing.plan import make_schedule
 from mixtune.mixing.schedule import Schedule
 from mixtune.redaction import redact
 from mixtune.tasks import plan
@@ -14,16 +14,16 @@ FORMAT_VERSION = 1
 
 def prepare_and_plan(config: Config, folder: RunFolder) -> tuple[dict[str, PreparedSource], Schedule]:
     sources = prepare(config)
-    sizes = {name: Size(source.examples, source.tokens, source.rows) for name, source in sources.items()}
-    schedule = make_schedule(config, sizes)
+    schedule = make_schedule(config, sources)
+    shares, epochs = schedule.shares, schedule.epochs  # Each is computed for all sources at once.
     described = {
         name: {
             "examples": source.examples,
             "tokens": source.tokens,
             "supervised_tokens": source.supervised_tokens,
             "rows": source.rows,
-            "weight": schedule.shares[name],
-            "epochs": schedule.epochs[name],
+            "weight": shares[name],
+            "epochs": epochs[name],
             "dropped": source.dropped,
             "truncated": source.truncated,
             "truncated_tokens": source.truncated_tokens,
