@@ -67,6 +67,8 @@ SETTINGS = [
     "train.max_grad_norm=0.5",
     "train.eval_every=10",
 ]
+# Long enough to be stopped halfway.
+LONG = ("train.steps=70", "train.lr=5e-4")
 
 
 def assert_same_curve(folder, reference, tolerance=1e-4):

@@ -1,11 +1,9 @@
 """The one entrypoint: arguments in, a task run, an exit status out."""
 
 import argparse
-import errno
 import importlib
 import os
 import sys
-import traceback
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -17,7 +15,7 @@ from omegaconf import DictConfig
 
 from mixtune import console
 from mixtune.config import compose, overrides, reference
-from mixtune.errors import JobFailed, UserError, suggest
+from mixtune.errors import UserError, explain, suggest
 from mixtune.launch import outside, stop
 
 
@@ -57,8 +55,7 @@ def main() -> None:
     except UserError as error:
         _exit(2, str(error), error)
     except Exception as error:
-        expected = isinstance(error, JobFailed) or getattr(error, "errno", 0) in (errno.ENOSPC, errno.EACCES)
-        _exit(1, str(error) if expected else traceback.format_exc(), error)
+        _exit(1, explain(error), error)
 
 
 def _exit(status: int, message: str, error: BaseException) -> NoReturn:
@@ -130,14 +127,8 @@ def _task(composed: DictConfig, path: Path, command: list[str]) -> None:
     # Imported only now, so that a config error is quick.
     from mixtune.tracking.folder import RunFolder
 
-    if config.task == "cache":
-        importlib.import_module("mixtune.tasks.cache").run(config)
-    elif config.task in ("search", "report"):
-        importlib.import_module(f"mixtune.tasks.{config.task}").run(config, RunFolder(path), command)
-    else:
-        from mixtune.tasks.job import run_job
-
-        run_job(config, RunFolder(path), command)
+    module = config.task if config.task in ("cache", "search", "report") else "job"
+    importlib.import_module(f"mixtune.tasks.{module}").run(config, RunFolder(path), command)
 
 
 def _multirun(cleaned: list[str], config_dir: str | None) -> None:

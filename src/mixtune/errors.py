@@ -1,6 +1,8 @@
 """The failures that mixtune reports in a few lines, without a traceback."""
 
 import difflib
+import errno
+import traceback
 from collections.abc import Iterable
 
 
@@ -14,6 +16,18 @@ class JobFailed(RuntimeError):
 
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM stopped the job. It can be continued."""
+
+
+def is_expected(error: BaseException) -> bool:
+    """Whether its message says all. A full disk or a denied file is no fault in our code either."""
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
+    return isinstance(error, UserError | JobFailed | KeyboardInterrupt)
+
+
+def explain(error: BaseException) -> str:
+    """What the user is told of `error`."""
+    return str(error) if is_expected(error) else "".join(traceback.format_exception(error)).rstrip()
 
 
 def suggest(wrong: str, right: Iterable[str]) -> str:

@@ -171,13 +171,15 @@ def test_task_cache_shows_and_clears_only_what_is_ours_and_idle(configure, prepa
     config = configure({"path": tmp_path / "a.txt"})
     theirs = Path(config.cache_dir, "sources", "thesis.txt")
     theirs.write_text("mine")
-    cache_task.run(config)
+    cache_task.run(config, None, [])
     shown = capsys.readouterr().out
     assert "500,000" in shown
     assert str(tmp_path / "b.txt") in shown
     assert 2 <= float(shown.partition("holds 2 source(s), ")[2].split()[0]) < 3.2
     busy = cache.entries(config.cache_dir)[0]
     with cache.locked(busy, "data"):
-        cache_task.run(dataclasses.replace(config, cache=dataclasses.replace(config.cache, clear=True)))
+        cache_task.run(
+            dataclasses.replace(config, cache=dataclasses.replace(config.cache, clear=True)), None, []
+        )
     assert cache.entries(config.cache_dir) == [busy]
     assert theirs.exists()

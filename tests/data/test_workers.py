@@ -7,7 +7,7 @@ from support import write_jsonl
 
 from mixtune.config.schema import Config
 from mixtune.data import decoding
-from mixtune.data.workers import available_cpus, choose
+from mixtune.data.workers import choose
 from mixtune.errors import JobFailed, UserError
 
 MODES = [("threads", 1), ("threads", 4), ("processes", 1), ("processes", 4)]
@@ -109,22 +109,3 @@ def test_a_worker_that_dies_fails_the_job(prepared, tmp_path):
 )
 def test_auto_chooses(rust, transform, size, cpus, expected):
     assert choose(Config(), rust, transform, size, cpus)[:2] == expected
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({}, 64),
-        ({"cpu.max": "max 100000"}, 64),
-        ({"cpu.max": "250000 100000"}, 3),
-        ({"pod/cpu.max": "400000 100000", "pod/job/cpu.max": "max 100000"}, 4),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
-    ],
-)
-def test_cpus_follow_affinity_and_cgroup_quotas(tmp_path, monkeypatch, files, expected):
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(64))
-    for name, content in (files | {"membership": "0::/pod/job"}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(content + "\n")
-    assert available_cpus(tmp_path, tmp_path / "membership") == expected

@@ -1,3 +1,4 @@
+import errno
 import os
 import sys
 import threading
@@ -14,10 +15,14 @@ def act(payload):
     rank = int(os.environ["RANK"])
     if payload == "report":
         return [rank, os.environ["WORLD_SIZE"], os.getpid()]
+    if payload == "threads":
+        return os.environ.get("OMP_NUM_THREADS")
     if rank == 0:
         time.sleep(600)
     if payload == "exit":
         os._exit(3)
+    if payload == "deny":
+        raise PermissionError(errno.EACCES, "the cause")
     raise {"refuse": UserError, "crash": KeyError}[payload]("the cause")
 
 
@@ -36,6 +41,7 @@ def test_returns_rank_0s_result_from_a_fresh_process():
     [
         ("refuse", UserError, "^the cause$"),
         ("crash", JobFailed, "(?s)rank 1 crashed.*KeyError: 'the cause'"),
+        ("deny", JobFailed, r"^\[Errno 13\] the cause$"),
         ("exit", JobFailed, "rank 1 exited with status 3"),
     ],
 )
@@ -69,3 +75,32 @@ def test_jobs_side_by_side_never_share_a_gpu(tmp_path, monkeypatch, capsys):
 )
 def test_first_slurm_host(nodes, first):
     assert outside.first_host(nodes) == first
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 64),
+        ({"cpu.max": "max 100000"}, 64),
+        ({"cpu.max": "250000 100000"}, 3),
+        ({"pod/cpu.max": "400000 100000", "pod/job/cpu.max": "max 100000"}, 4),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_cpus_follow_affinity_and_cgroup_quotas(tmp_path, monkeypatch, files, expected):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(64))
+    for name, content in (files | {"membership": "0::/pod/job"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content + "\n")
+    assert devices.cpu_count(tmp_path, tmp_path / "membership") == expected
+
+
+@pytest.mark.parametrize(
+    ("cpus", "processes", "threads"), [(128, 1, None), (4, 1, "4"), (4, 3, "1"), (128, 4, "32")]
+)
+def test_ranks_take_no_more_threads_than_their_share_of_the_quota(monkeypatch, cpus, processes, threads):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 64)
+    monkeypatch.setattr(devices, "cpu_count", lambda: cpus)
+    assert local.run_ranks("test_local:act", "threads", processes, use_gpus=False) == threads

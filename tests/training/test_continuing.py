@@ -9,10 +9,9 @@ import sys
 
 import pytest
 from support import read_jsonl
-from training_runs import assert_gone, assert_same_curve, ranks_of, wait_for_step
+from training_runs import LONG, assert_gone, assert_same_curve, ranks_of, wait_for_step
 
 # Several epochs, and long enough that a kill arrives well before the end.
-LONG = ("train.steps=70", "train.lr=5e-4")
 OFTEN = ("train.checkpoint_every=4", "hydra.run.dir=run")
 
 

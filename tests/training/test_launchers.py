@@ -10,9 +10,8 @@ import sys
 
 import psutil
 import pytest
-from training_runs import assert_gone, assert_same_curve, is_running, wait_for_step
+from training_runs import LONG, assert_gone, assert_same_curve, is_running, wait_for_step
 
-LONG = ("train.steps=70", "train.lr=5e-4")
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
 
 

@@ -44,7 +44,7 @@ def clean(override: str, folders: Sequence[Path]) -> str:
     if key in ("hydra/sweeper", "hydra/launcher") and value in ("optuna", "joblib"):
         require_extra(value, override)
     if "@" in key or re.match(r"hydra[./]", key):
-        return f"{left}={_quote(value) if key.endswith('.dir') and not _is_one_value(value) else value}"
+        return f"{left}={quote(value) if key.endswith('.dir') and not _is_one_value(value) else value}"
     if known := options(key, folders):
         for option in value.split(",") if re.fullmatch(r"[\w./,-]+", value) else ():
             if option.removesuffix(".yaml") not in known:
@@ -75,7 +75,7 @@ def last_wins(overrides: Sequence[str]) -> list[str]:
     return list(latest.values())
 
 
-def _quote(text: str) -> str:
+def quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
@@ -98,10 +98,10 @@ def _as_text(key: str, value: str, annotation: Any) -> str:
     if value == "null":
         return value
     if annotation is str and name in TEXT_KEYS:
-        return escape_dollars(value if quoted else _quote(value))
+        return escape_dollars(value if quoted else quote(value))
     if annotation is str and not quoted:
         is_sweep = parsed is not None and parsed.is_sweep_override()
-        return value if is_sweep or (parsed and isinstance(parsed.value(), str)) else _quote(value)
+        return value if is_sweep or (parsed and isinstance(parsed.value(), str)) else quote(value)
     if name in LABEL_KEYS and re.fullmatch(r"""\[[^\[\]'"\\$]+\]""", value):
-        return "[" + ",".join(_quote(item.strip()) for item in value[1:-1].split(",")) + "]"
+        return "[" + ",".join(quote(item.strip()) for item in value[1:-1].split(",")) + "]"
     return value

@@ -26,6 +26,7 @@ from mixtune.data.records import count_list, read_chunks
 from mixtune.data.streams import open_stream
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.errors import UserError
+from mixtune.launch.devices import cpu_count
 
 
 @dataclasses.dataclass
@@ -126,9 +127,7 @@ class Builder:
         is_rust = self._worker.tokenizer.description.definition is not None
         has_transform = any(item.source.transform for item in self._missing)
         size = None if None in sizes else sum(sizes)  # type: ignore[arg-type]
-        mode, count, why = workers.choose(
-            self._config, is_rust, has_transform, size, workers.available_cpus()
-        )
+        mode, count, why = workers.choose(self._config, is_rust, has_transform, size, cpu_count())
         pool: workers.Pool
         if mode == "ray":
             from mixtune.data.ray_data import RayPool
@@ -152,7 +151,7 @@ class Builder:
                 f"source '{item.name}': fastokens and tokenizers gave different ids on a sample, so the "
                 "source is tokenized again with the slower tokenizers."
             )
-            (item.folder / "journal.jsonl").unlink()
+            cache.forget_progress(item.folder)
             distrusted.touch()
             return self._build(item, False)
 
@@ -212,13 +211,13 @@ class Builder:
     def _check_result(item: Input, progress: cache.Progress) -> None:
         with suppress(FileNotFoundError):
             if local_stats(item.files) != item.stats:
-                (item.folder / "journal.jsonl").unlink()
+                cache.forget_progress(item.folder)
                 raise UserError(
                     f"source '{item.name}': {item.source.path} changed while it was read. Run again."
                 )
         if progress.examples:
             return
-        (item.folder / "journal.jsonl").unlink()
+        cache.forget_progress(item.folder)
         if progress.dropped:
             why = f"all its records were left out ({count_list(progress.dropped)}). "
             why += progress.first_broken or ""

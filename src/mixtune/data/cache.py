@@ -30,6 +30,7 @@ from mixtune.errors import UserError
 # Part of every key. Raise it with any change to the files, or to the tokens that a record gives.
 FORMAT_VERSION = 1
 ARRAYS = ("tokens.bin", "ignored.bin", "examples.bin")
+_JOURNAL = "journal.jsonl"
 _KEY = re.compile(r"[0-9a-f]{32}(\.json)?")
 
 
@@ -121,13 +122,13 @@ class Writer:
         (folder / "source.json").unlink(missing_ok=True)
         shutil.rmtree(folder / "index", ignore_errors=True)
         self.folder, self.progress, self._dtype = folder, Progress(), dtype
-        if not (folder / "journal.jsonl").exists():
+        if not (folder / _JOURNAL).exists():
             for name in ARRAYS:  # New files, as cutting one short would crash a job that has it mapped.
                 (folder / name).unlink(missing_ok=True)
-        for name in (*ARRAYS, "journal.jsonl"):
+        for name in (*ARRAYS, _JOURNAL):
             (folder / name).touch()
         self._files = [stack.enter_context((folder / name).open("r+b")) for name in ARRAYS]
-        self._journal = stack.enter_context((folder / "journal.jsonl").open("r+b"))
+        self._journal = stack.enter_context((folder / _JOURNAL).open("r+b"))
         self._hashes = [xxhash.xxh3_128() for _ in ARRAYS]
 
     def _sizes(self, progress: Progress) -> list[int]:
@@ -204,8 +205,13 @@ class Writer:
         totals = {name: value for name, value in vars(self.progress).items() if name != "barren"}
         stored = {"location": location, "dtype": self._dtype, "digest": _digest(self._hashes), "sizes": sizes}
         manifest = remember(self.folder / "source.json", **stored, **totals)
-        (self.folder / "journal.jsonl").unlink()
+        forget_progress(self.folder)
         return manifest
+
+
+def forget_progress(folder: Path) -> None:
+    """Make the next `Writer` start from nothing."""
+    (folder / _JOURNAL).unlink()
 
 
 def _digest(hashes: list[Any]) -> str:

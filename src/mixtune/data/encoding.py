@@ -11,11 +11,12 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from mixtune.config.sources import Source
+from mixtune.data.chat import Messages
 from mixtune.data.chunks import BadRecord, Chunk, Dropped
 from mixtune.data.engines import Engine, FastEngine, RustEngine
 from mixtune.data.records import Refiner, items_of
 from mixtune.data.rows import ranges
-from mixtune.data.shapes import NOT_TEXT, Messages, Shaper, Tokens
+from mixtune.data.shapes import NOT_TEXT, Shaper, Tokens
 from mixtune.data.streams import describe
 from mixtune.data.tokenizer import Tokenizer
 
@@ -241,10 +242,7 @@ def count_targets(ignored: np.ndarray, starts: np.ndarray, lengths: np.ndarray) 
 
 def _described(hashes: list[int], lengths: np.ndarray, ignored: np.ndarray, splittable: Any) -> np.ndarray:
     examples = np.empty(len(hashes), EXAMPLE)
-    examples["hash"], examples["length"], examples["splittable"] = (
-        np.array(hashes, np.uint64),
-        lengths,
-        splittable,
-    )
+    examples["hash"] = np.array(hashes, np.uint64)
+    examples["length"], examples["splittable"] = lengths, splittable
     examples["targets"] = count_targets(ignored, np.cumsum(lengths) - lengths, lengths)
     return examples

@@ -16,8 +16,9 @@ from mixtune import console
 from mixtune.config.sources import Source
 from mixtune.config.training import Model
 from mixtune.data import cache
+from mixtune.data.description import Description, given_template, source_of
 from mixtune.data.locations import File, readable
-from mixtune.data.tokenizer import Description, Tokenizer, given_template, load_tokenizer, source_of
+from mixtune.data.tokenizer import Tokenizer, load_tokenizer
 from mixtune.errors import UserError
 from mixtune.imports import load_target
 

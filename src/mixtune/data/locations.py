@@ -226,11 +226,8 @@ def _chunks(raw: IO[bytes], counted: Any, file: File, records: Records, where: s
 
 def file_chunks(file: File, records: Records, where: str) -> Iterator[Chunk]:
     # A web server may not serve ranges, and only the columnar formats need them.
-    streamed = "http" in file.filesystem.protocol and (records.format or file.format) not in (
-        "parquet",
-        "arrow",
-    )
-    options = {"block_size": 0} if streamed else {}
+    columnar = (records.format or file.format) in ("parquet", "arrow")
+    options = {"block_size": 0} if "http" in file.filesystem.protocol and not columnar else {}
     with readable(file.name), file.filesystem.open(file.path, "rb", **options) as raw:
         counted, done = _Counted(raw), 0
         for chunk in _chunks(raw, counted, file, records, where):

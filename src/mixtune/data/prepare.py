@@ -18,8 +18,6 @@ from mixtune.data.prepared import PreparedSource
 from mixtune.data.rows import Rows
 from mixtune.errors import UserError
 
-__all__ = ["PreparedSource", "prepare"]
-
 
 def prepare(config: Config) -> dict[str, PreparedSource]:
     """The prepared sources, in the mixture's order."""
@@ -64,9 +62,8 @@ def _prepare_source(config: Config, items: list[Input], builder: Builder) -> Pre
         )
     cached = True
     with ExitStack() as stack:
-        for item in sorted(
-            items, key=lambda item: item.folder
-        ):  # One order for all jobs, or they could deadlock.
+        # One order for all jobs, or they could deadlock.
+        for item in sorted(items, key=lambda item: item.folder):
             stack.enter_context(cache.locked(item.folder, item.name))
             if not (manifest := cache.intact(item.folder, "source.json")):
                 if (item.folder / "source.json").exists():
@@ -83,11 +80,8 @@ def _prepare_source(config: Config, items: list[Input], builder: Builder) -> Pre
             "sample": [source.max_examples, source.max_tokens] if source.shuffle else [],
         }
         only_evaluated = source.weight == 0
-        folder = (
-            main.folder
-            / "index"
-            / cache.key_of([part["digest"] for part in stored], settings, only_evaluated)
-        )
+        digests = [part["digest"] for part in stored]
+        folder = main.folder / "index" / cache.key_of(digests, settings, only_evaluated)
         made = cache.intact(folder, "index.json") or _write_index(folder, items, settings, only_evaluated)
         train, held = index.Counts(**made["train"]), index.Counts(**made["holdout"])
         counted = [train] if made["evaluates_all"] else [train, held]
@@ -97,7 +91,7 @@ def _prepare_source(config: Config, items: list[Input], builder: Builder) -> Pre
         return PreparedSource(
             name=main.name,
             location=str(source.location),
-            fingerprint=cache.key_of([part["digest"] for part in stored], settings, made["evaluates_all"]),
+            fingerprint=cache.key_of(digests, settings, made["evaluates_all"]),
             cached=cached,
             train=Rows(str(main.folder), str(folder / "train"), stored[0]["dtype"]),
             holdout=Rows(str(items[-1].folder), str(folder / "holdout"), stored[-1]["dtype"]),

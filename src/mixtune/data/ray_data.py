@@ -14,8 +14,9 @@ from mixtune.config.schema import Config
 from mixtune.data.chunks import Chunk
 from mixtune.data.encoding import Job, Worker
 from mixtune.data.tokenizer import Tokenizer
-from mixtune.data.workers import Results, attempt, available_cpus, request
+from mixtune.data.workers import Results, attempt, request
 from mixtune.errors import JobFailed, UserError
+from mixtune.launch.devices import cpu_count
 from mixtune.launch.ray_cluster import start_ray
 
 _CHUNKS_PER_TASK = 16  # At most, in one round; a round is what the driver holds in memory.
@@ -41,7 +42,7 @@ class RayPool:
     def __init__(self, tokenizer: Tokenizer, config: Config) -> None:
         address = config.tokenization.address or config.launcher.address or os.environ.get("RAY_ADDRESS")
         with ExitStack() as stack:
-            start_ray(address, config.tokenization.workers or available_cpus(), stack, "tokenization.address")
+            start_ray(address, config.tokenization.workers or cpu_count(), stack, "tokenization.address")
             import ray.data
 
             context = ray.data.DataContext.get_current()

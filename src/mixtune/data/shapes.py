@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from mixtune.config.sources import Records
+from mixtune.data.chat import Messages
 from mixtune.data.chunks import BadRecord, Dropped
 from mixtune.data.fields import SHAPES, Fields, as_text, fill, listing
 from mixtune.data.records import Record
-
-Messages = list[dict[str, Any]]
 
 _ROLES = {name: name for name in ("system", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "developer": "system", "function_call": "assistant"}

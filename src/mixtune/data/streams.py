@@ -88,11 +88,8 @@ def _numbered(stream: Any, records: Records, where: str) -> Iterator[tuple[int, 
             if not isinstance(fields, dict):
                 yield number, BadRecord(f"is {type(item).__name__}, not a dict of fields."), 0
             else:
-                yield (
-                    number,
-                    fields,
-                    sum(len(part) for part in fields.values() if isinstance(part, str | list)),
-                )
+                size = sum(len(part) for part in fields.values() if isinstance(part, str | list))
+                yield number, fields, size
     except Exception as error:
         raise UserError(
             f"{where}: {records.location} failed after record {number} with {describe(error)}"

@@ -1,10 +1,6 @@
 """One tokenizer for preparing, training, export and inference, whatever library is behind it."""
 
-import copy
 import dataclasses
-import json
-import operator
-import os
 from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,32 +8,24 @@ from typing import Any
 
 from mixtune import files
 from mixtune.config.training import Model
-from mixtune.data.chat import PLAIN_TEMPLATE, ChatTemplate, Messages
+from mixtune.data.chat import ChatTemplate, Messages
 from mixtune.data.chunks import BadRecord
+from mixtune.data.description import (
+    Description,
+    describe_custom,
+    describe_transformers,
+    given_template,
+    is_transformers,
+    load,
+    source_of,
+)
 from mixtune.data.engines import Engine, Flat, PythonEngine, RustEngine, any_of, flatten, unflatten
-from mixtune.data.streams import blame
 from mixtune.errors import UserError
-from mixtune.imports import load_target
 
 CUSTOM_FILE = "mixtune_tokenizer.json"
 FORMAT_VERSION = 1
 # Put inside a special token that a message spells, so that it survives the template as plain text.
 _GUARD = "\ufdd0\ufdd1"
-
-
-@dataclasses.dataclass
-class Description:
-    """All that decides a tokenizer's ids. With `definition`, it works without importing transformers."""
-
-    definition: str | None  # tokenizer.json, where `tokenizers` is behind it.
-    vocab_size: int
-    eos_id: int
-    start_ids: list[int]  # What the tokenizer puts in front of a text.
-    specials: dict[str, int]
-    markers: dict[str, int]  # The special tokens, and other added ones that could end a reply.
-    variables: dict[str, str]  # `eos_token` and the like, for the chat template.
-    chat_template: str
-    tool_template: str | None = None
 
 
 class Tokenizer:
@@ -55,12 +43,12 @@ class Tokenizer:
 
     @cached_property
     def _loaded(self) -> Any:
-        return _load(self.model)
+        return load(self.model)
 
     @property
     def hf(self) -> Any:
         """The transformers tokenizer, or None for a custom one."""
-        return self._loaded if _is_transformers(self._loaded) else None
+        return self._loaded if is_transformers(self._loaded) else None
 
     @cached_property
     def engine(self) -> Engine:
@@ -206,116 +194,6 @@ class Tokenizer:
         files.write_text(Path(folder, "chat_template.jinja"), self.description.chat_template)
 
 
-def _is_transformers(loaded: Any) -> bool:
-    return any(base.__name__ == "PreTrainedTokenizerBase" for base in type(loaded).__mro__)
-
-
-def source_of(model: Model) -> tuple[str, str | None]:
-    """The hub id or folder of the tokenizer, and its revision."""
-    return (model.tokenizer.name, None) if model.tokenizer.name else (model.name, model.revision)
-
-
-def _load(model: Model) -> Any:
-    if target := model.tokenizer._target_:
-        build = load_target(target, "model.tokenizer._target_")
-        with blame(f"model.tokenizer._target_: {target}"):
-            loaded = build(**copy.deepcopy(model.tokenizer.args))
-    else:
-        from transformers import AutoTokenizer
-
-        name, revision = source_of(model)
-        try:
-            loaded = AutoTokenizer.from_pretrained(
-                name, revision=revision, trust_remote_code=model.trust_remote_code
-            )
-        except Exception as error:
-            raise UserError(
-                f"cannot load the tokenizer of '{name}': {error}\n"
-                "Check model.name, or set model.tokenizer.name."
-            ) from None
-        if len(loaded) <= len(loaded.added_tokens_decoder):  # What transformers makes of missing files.
-            raise UserError(f"'{name}' holds no tokenizer. Set model.tokenizer.name.")
-    if _is_transformers(loaded):
-        starts = _start_ids(loaded) == [loaded.bos_token_id]
-        loaded.chat_template = given_template(model) or loaded.chat_template or _plain_template(starts)
-    return loaded
-
-
-def _plain_template(starts: bool) -> str:
-    return ("{{ bos_token }}" if starts else "") + PLAIN_TEMPLATE
-
-
-def given_template(model: Model) -> str | None:
-    template = model.chat_template
-    if template and os.path.isfile(template):
-        with blame(f"model.chat_template: reading {template}"):
-            return Path(template).read_text(encoding="utf-8-sig")
-    if template and "{{" not in template and "{%" not in template:
-        raise UserError(f"model.chat_template: '{template}' is neither a file nor a Jinja template.")
-    return template
-
-
-def _start_ids(hf: Any) -> list[int]:
-    bare, whole = hf.encode("a", add_special_tokens=False), hf.encode("a")
-    return next((whole[:at] for at in range(len(whole)) if whole[at : at + len(bare)] == bare), [])
-
-
-def _describe_transformers(hf: Any) -> Description:
-    if hf.eos_token_id is None:
-        raise UserError(
-            "the tokenizer has no end token, so it is not a causal model's. Set model.tokenizer.name."
-        )
-    definition = None
-    if type(getattr(hf, "backend_tokenizer", None)).__module__ == "tokenizers":
-        parsed = json.loads(hf.backend_tokenizer.to_str())
-        definition = json.dumps(parsed | {"truncation": None, "padding": None, "post_processor": None})
-    added = hf.added_tokens_decoder
-    specials = {token.content: id for id, token in added.items() if token.special} | {
-        hf.eos_token: hf.eos_token_id
-    }
-    bracketed = {token.content: id for id, token in added.items() if token.content.startswith(("<", "["))}
-    templates = hf.chat_template if isinstance(hf.chat_template, dict) else {"default": hf.chat_template}
-    if "default" not in templates:
-        raise UserError("the model has several chat templates and no default. Set model.chat_template.")
-    return Description(
-        definition=definition,
-        vocab_size=max(hf.get_vocab().values()) + 1,
-        eos_id=hf.eos_token_id,
-        start_ids=_start_ids(hf),
-        specials=dict(sorted(specials.items())),
-        markers=dict(sorted((bracketed | specials).items())),
-        variables={
-            name: token for name, token in sorted(hf.special_tokens_map.items()) if isinstance(token, str)
-        },
-        chat_template=templates["default"],
-        tool_template=templates.get("tool_use"),
-    )
-
-
-def _describe_custom(custom: Any, model: Model, template: str | None) -> Description:
-    where = f"model.tokenizer._target_: {model.tokenizer._target_}"
-    missing = [name for name in ("encode", "decode", "vocab_size", "eos_id") if not hasattr(custom, name)]
-    if missing:
-        raise UserError(
-            f"{where} has no {', '.join(missing)}. A tokenizer needs encode(text) -> ids, "
-            "decode(ids) -> text, vocab_size and eos_id."
-        )
-    with blame(where):
-        vocab_size, eos_id = operator.index(custom.vocab_size), operator.index(custom.eos_id)
-        start_ids = [] if getattr(custom, "bos_id", None) is None else [operator.index(custom.bos_id)]
-        specials = {
-            str(name): operator.index(id) for name, id in getattr(custom, "special_tokens", {}).items()
-        }
-    variables = {}
-    for name, id in [("eos", eos_id), *(("bos", id) for id in start_ids)]:
-        variables[f"{name}_token"] = next((text for text in specials if specials[text] == id), f"<|{name}|>")
-        specials[variables[f"{name}_token"]] = id
-    if not all(0 <= id < vocab_size for id in specials.values()):
-        raise UserError(f"{where} has a special token outside its vocab_size of {vocab_size}: {specials}.")
-    template = template or getattr(custom, "chat_template", None) or _plain_template(bool(start_ids))
-    return Description(None, vocab_size, eos_id, start_ids, specials, specials, variables, template)
-
-
 def load_tokenizer(model: Model, folder: str | None = None) -> Tokenizer:
     """The tokenizer that `model` asks for or, with `folder`, the one of that exported model or hub id."""
     if folder is not None and str(folder) != model.name:
@@ -332,12 +210,12 @@ def load_tokenizer(model: Model, folder: str | None = None) -> Tokenizer:
                 f"model.tokenizer._target_={stored['_target_']} and the model.tokenizer.args "
                 f"that {marker} lists."
             )
-    loaded = _load(model)
-    if _is_transformers(loaded):
-        return Tokenizer(_describe_transformers(loaded), model, loaded)
+    loaded = load(model)
+    if is_transformers(loaded):
+        return Tokenizer(describe_transformers(loaded), model, loaded)
     saved = marker.with_name("chat_template.jinja")
     template = given_template(model) or (saved.read_text("utf-8") if stored and saved.is_file() else None)
-    description = _describe_custom(loaded, model, template)
+    description = describe_custom(loaded, model, template)
     if stored and (stored["vocab_size"], stored["eos_id"]) != (description.vocab_size, description.eos_id):
         raise UserError(
             f"model.tokenizer._target_ gives another vocabulary than {marker.parent} was trained with. "

@@ -1,6 +1,5 @@
 """Encode chunks on threads, in processes or on Ray, and hand the shards back in order."""
 
-import math
 import os
 import pickle
 import queue
@@ -12,7 +11,6 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Protocol
 
 from mixtune.config.schema import Config
@@ -20,7 +18,6 @@ from mixtune.data.chunks import Chunk
 from mixtune.data.encoding import Job, Shard, Worker
 from mixtune.data.engines import EngineMismatch
 from mixtune.errors import JobFailed, UserError
-from mixtune.launch.devices import cpu_count
 
 # Below these sizes, starting processes takes longer than they save.
 _PYTHON_BYTES, _RUST_BYTES = 2**20, 2**26
@@ -36,24 +33,6 @@ class Pool(Protocol):
     def close(self) -> None: ...
 
 
-def available_cpus(
-    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> int:
-    """The CPUs that this process may run on, within the quota of its cgroup and of every one above it."""
-    count = cpu_count()
-    groups = [Path()]
-    with suppress(OSError):
-        groups += [Path(line.split(":", 2)[-1].lstrip("/")) for line in membership.read_text().splitlines()]
-    for group in {parent for own in groups for parent in (own, *own.parents)}:
-        second = [cgroups / group / "cpu.max"]
-        first = [cgroups / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
-        for paths in (second, first):
-            with suppress(OSError, ValueError):  # No such file, or the quota is "max".
-                quota, period = map(int, " ".join(path.read_text() for path in paths).split())
-                count = min(count, math.ceil(quota / period)) if quota > 0 else count
-    return count
-
-
 def choose(
     config: Config, is_rust: bool, has_transform: bool, size: int | None, cpus: int
 ) -> tuple[str, int, str]:
@@ -62,11 +41,8 @@ def choose(
     if kind != "auto":
         return kind, workers, f"tokenization={kind}"
     if workers == 1:
-        return (
-            "threads",
-            1,
-            "tokenization.workers=1" if config.tokenization.workers else "one CPU is available",
-        )
+        why = "tokenization.workers=1" if config.tokenization.workers else "one CPU is available"
+        return "threads", 1, why
     if is_rust and not has_transform:
         if size is not None and size >= _RUST_BYTES and workers > 2:
             return "processes", workers, "at this size, parsing in Python would hold up the threads"

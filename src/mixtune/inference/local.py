@@ -72,20 +72,17 @@ def answer(work: Work, model: Any, rank: int = 0, ranks: int = 1) -> None:
     """Save a result for each owed record that falls to this rank."""
     from mixtune.inference.engine.core import Engine
 
-    inference = work.config.inference
-    counts, before = work.ledger.counts(), work.ledger.saved()
-    done = counts.records - counts.owed
     settings = work.settings()
-    engine = Engine(model, work.decode, inference.batch_tokens, console.notice)
+    engine = Engine(model, work.decode, work.config.inference.batch_tokens, console.notice)
     unsaved: dict[int, Result] = {}
 
     def save() -> float:
         work.ledger.save(unsaved)
         unsaved.clear()
-        bar.update(done + work.ledger.saved() - before - bar.n)
+        refresh()
         return time.monotonic()
 
-    with console.progress(inference.name, counts.records, "record", initial=done, disable=rank > 0) as bar:
+    with work.progress(shown=rank == 0) as refresh:
         saved_at = 0.0
         try:
             for chats in work.ledger.owed(_WINDOW, rank, ranks):

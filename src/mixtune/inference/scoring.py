@@ -1,6 +1,5 @@
 """Read an answer out of each output, and compare it with the label."""
 
-import json
 import math
 import re
 from collections import Counter
@@ -11,6 +10,7 @@ from typing import Any
 from mixtune.config.inference import Inference
 from mixtune.errors import UserError
 from mixtune.imports import load_target
+from mixtune.tracking.names import as_text
 
 # With more different labels than this, they are free text rather than classes.
 MAX_CLASSES = 100
@@ -20,10 +20,6 @@ _NUMBER = re.compile(r"[-+]?(\d+|\d{1,3}(,\d{3})+)?(\.\d+)?")
 _METRIC_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_ -]{0,79}")
 _OWN_METRICS = ("accuracy", "accuracy_low", "accuracy_high", "macro_f1", "unreadable", "records", "errors")
 _Z = 1.959964  # 95%
-
-
-def as_text(label: Any) -> str:
-    return label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
 
 
 def normal(text: str) -> str:

@@ -7,12 +7,11 @@ import json
 import os
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import aiohttp
 
-from mixtune import console
 from mixtune.config.schema import Config
 from mixtune.errors import JobFailed, UserError, suggest
 from mixtune.inference.ledger import Result
@@ -169,7 +168,6 @@ def _retry_after(header: str) -> float:
 async def _run(work: Work) -> None:
     inference, ledger = work.config.inference, work.ledger
     concurrency = inference.concurrency or _CONCURRENCY
-    counts, before = ledger.counts(), ledger.saved()
     key = os.environ.get(API_KEY, "").strip()
     async with aiohttp.ClientSession(
         headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -179,57 +177,57 @@ async def _run(work: Work) -> None:
     ) as session:
         client = _Client(work, session)
         model = await client.model()
-        if counts.outputs and ledger.get("served_model") != model:
+        if ledger.counts().outputs and ledger.get("served_model") != model:
             raise UserError(
                 f"{client.url} served {ledger.get('served_model')!r} for the outputs so far, and now serves "
                 f"{model!r}. Serve the first again, or set a new inference.name."
             )
         ledger.set("served_model", model)
-        path = "/chat/completions" if inference.sent_as == "messages" else "/completions"
-        prompts = _prompts(work)
-        results: dict[int, Result] = {}
-        failures: dict[int, str] = {}
-        unanswered_in_a_row = 0
+        with work.progress() as refresh:
+            await _send_all(work, client, model, concurrency, refresh)
 
-        async def send() -> None:
-            nonlocal unanswered_in_a_row
-            for position, prompt in prompts:
-                try:
-                    results[position] = await client.ask(
-                        path, {"model": model, **prompt, **completion(work, position)}
-                    )
-                    unanswered_in_a_row = 0
-                except _Rejected as error:
-                    results[position] = {"error": str(error)}
-                except _Unanswered as error:
-                    failures[position] = str(error)
-                    unanswered_in_a_row += 1
-                    # The server is down, and the rest would only wait out their retries too.
-                    if unanswered_in_a_row >= max(concurrency, 8):
-                        return
 
-        done = counts.records - counts.owed
-        bar = console.progress(inference.name, counts.records, "record", initial=done)
+async def _send_all(
+    work: Work, client: _Client, model: str, concurrency: int, refresh: Callable[[], None]
+) -> None:
+    path = "/chat/completions" if work.config.inference.sent_as == "messages" else "/completions"
+    prompts = _prompts(work)
+    results: dict[int, Result] = {}
+    failures: dict[int, str] = {}
+    unanswered_in_a_row = 0
 
-        def save() -> None:
-            ledger.save(results)
-            ledger.note_failures(failures)
-            results.clear()
-            failures.clear()
-            bar.update(done + ledger.saved() - before - bar.n)
+    async def send() -> None:
+        nonlocal unanswered_in_a_row
+        for position, prompt in prompts:
+            body = {"model": model, **prompt, **completion(work, position)}
+            try:
+                results[position] = await client.ask(path, body)
+                unanswered_in_a_row = 0
+            except _Rejected as error:
+                results[position] = {"error": str(error)}
+            except _Unanswered as error:
+                failures[position] = str(error)
+                unanswered_in_a_row += 1
+                # The server is down, and the rest would only wait out their retries too.
+                if unanswered_in_a_row >= max(concurrency, 8):
+                    return
 
-        senders = {asyncio.create_task(send()) for _ in range(concurrency)}
-        try:
-            while not all(sender.done() for sender in senders):
-                ended, _ = await asyncio.wait(
-                    senders, timeout=_SAVE_SECONDS, return_when=asyncio.FIRST_EXCEPTION
-                )
-                save()
-                for sender in ended:
-                    sender.result()
-        finally:
+    def save() -> None:
+        work.ledger.save(results)
+        work.ledger.note_failures(failures)
+        results.clear()
+        failures.clear()
+        refresh()
+
+    senders = {asyncio.create_task(send()) for _ in range(concurrency)}
+    try:
+        while not all(sender.done() for sender in senders):
+            ended, _ = await asyncio.wait(senders, timeout=_SAVE_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
             save()
-            bar.close()
-            for sender in senders:
-                sender.cancel()
-            await asyncio.gather(*senders, return_exceptions=True)
+            for sender in ended:
+                sender.result()
+    finally:
+        save()
+        for sender in senders:
+            sender.cancel()
+        await asyncio.gather(*senders, return_exceptions=True)

@@ -1,11 +1,13 @@
 """What the job hands to a target, and the way from prompts to tokens and back that all targets share."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from mixtune import console
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
 from mixtune.inference.engine.prompts import Prompt, Reply, Settings
@@ -72,6 +74,19 @@ class Work:
             top_p=inference.top_p,
             seed=self.config.seed,
         )
+
+    @contextlib.contextmanager
+    def progress(self, shown: bool = True) -> Iterator[Callable[..., None]]:
+        """A bar over all records. Call what it yields, with any status to show, after saving results."""
+        counts, before = self.ledger.counts(), self.ledger.saved()
+        name, done = self.config.inference.name, counts.records - counts.owed
+        with console.progress(name, counts.records, "record", initial=done, disable=not shown) as bar:
+
+            def refresh(status: str = "") -> None:
+                bar.set_postfix_str(status, refresh=False)
+                bar.update(done + self.ledger.saved() - before - bar.n)
+
+            yield refresh
 
     def seed(self, position: int) -> int:
         """For a server. Each record has its own, or equal prompts would get equal samples."""

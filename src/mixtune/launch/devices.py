@@ -1,5 +1,6 @@
-"""Count GPUs, and keep jobs that run side by side off each other's."""
+"""Count CPUs and GPUs, and keep jobs that run side by side off each other's GPUs."""
 
+import math
 import os
 import shutil
 import tempfile
@@ -28,8 +29,20 @@ def visible_gpus() -> list[str]:
     return [name.strip() for name in listed.split(",")][:count] if listed else list(map(str, range(count)))
 
 
-def cpu_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def cpu_count(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """The CPUs that this process may run on, within the quota of its cgroup and of every one above it."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    groups = [Path()]
+    with suppress(OSError):
+        groups += [Path(line.split(":", 2)[-1].lstrip("/")) for line in membership.read_text().splitlines()]
+    for group in {parent for own in groups for parent in (own, *own.parents)}:
+        version_2 = [cgroups / group / "cpu.max"]
+        version_1 = [cgroups / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
+        for paths in (version_2, version_1):
+            with suppress(OSError, ValueError):  # No such file, or the quota is "max".
+                quota, period = map(int, " ".join(path.read_text() for path in paths).split())
+                count = min(count, math.ceil(quota / period)) if quota > 0 else count
+    return count
 
 
 @contextmanager

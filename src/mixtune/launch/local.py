@@ -1,6 +1,7 @@
 """Run a function in fresh processes on this machine."""
 
 import json
+import math
 import os
 import signal
 import subprocess
@@ -11,6 +12,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from mixtune import console
 from mixtune.errors import Interrupted, UserError
@@ -69,8 +72,10 @@ def run_ranks(target: str, payload: Any, processes: int = 1, use_gpus: bool = Tr
 
 def _environment(folder: Path, processes: int) -> dict[str, str]:
     defaults = {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}
+    # torch alone takes a thread per physical core, which is right unless they are shared or rationed.
+    if (threads := max(1, devices.cpu_count() // processes)) < (psutil.cpu_count(logical=False) or math.inf):
+        defaults["OMP_NUM_THREADS"] = str(threads)
     if processes > 1:
-        defaults["OMP_NUM_THREADS"] = str(max(1, devices.cpu_count() // processes))
         defaults["GLOO_SOCKET_IFNAME"] = LOOPBACK
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_INHERITED)}
     # A file rendezvous needs no port, so jobs that run side by side cannot collide.

@@ -1,12 +1,10 @@
 """Carry a function's result or failure from one process to another, as JSON."""
 
-import errno
 import pkgutil
 import time
-import traceback
 from typing import Any, NoReturn
 
-from mixtune.errors import Interrupted, JobFailed, UserError
+from mixtune.errors import Interrupted, JobFailed, UserError, explain, is_expected
 
 Outcome = dict[str, Any]
 
@@ -21,19 +19,16 @@ def capture(target: str, payload: Any) -> Outcome:
 
 def of_error(error: BaseException) -> Outcome:
     if isinstance(error, UserError):
-        kind, message = "refused", str(error)
+        kind = "refused"
     elif isinstance(error, KeyboardInterrupt):
-        kind, message = "interrupted", str(error)
-    elif isinstance(error, JobFailed) or (isinstance(error, OSError) and error.errno == errno.ENOSPC):
-        kind, message = "failed", str(error)
+        kind = "interrupted"
     else:
-        kind, message = "crashed", "".join(traceback.format_exception(error)).rstrip()
-    return {"kind": kind, "message": message, "time": time.time()}
+        kind = "failed" if is_expected(error) else "crashed"
+    return {"kind": kind, "message": explain(error), "time": time.time()}
 
 
 def raise_failure(outcome: Outcome, rank: int) -> NoReturn:
     if outcome["kind"] == "crashed":
         raise JobFailed(f"rank {rank} crashed:\n{outcome['message']}")
-    raise {"refused": UserError, "interrupted": Interrupted, "failed": JobFailed}[outcome["kind"]](
-        outcome["message"]
-    )
+    kinds = {"refused": UserError, "interrupted": Interrupted, "failed": JobFailed}
+    raise kinds[outcome["kind"]](outcome["message"])

@@ -4,7 +4,6 @@ import io
 import json
 import re
 import shlex
-import traceback
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
@@ -13,8 +12,9 @@ from typing import Any
 import filelock
 
 from mixtune import console
+from mixtune.config.overrides import quote
 from mixtune.config.schema import Config
-from mixtune.errors import JobFailed, UserError
+from mixtune.errors import JobFailed, UserError, explain
 from mixtune.redaction import redact
 from mixtune.tracking import names
 from mixtune.tracking.folder import RunFolder
@@ -86,7 +86,7 @@ def run_child(
     parent: RunFolder, name: str, config: Config, digest: str, command: list[str], quiet: bool = False
 ) -> RunFolder:
     """Run or continue one job, unless it is finished. A failure is recorded in its folder, not raised."""
-    from mixtune.tasks.job import run_job
+    from mixtune.tasks import job
 
     with _job_folder(parent, name, digest) as folder:
         if folder.summary()["status"] == "finished":
@@ -97,7 +97,7 @@ def run_child(
         command = [*command, override("hydra.run.dir", folder.path)]
         try:
             with redirect_stdout(io.StringIO()) if quiet else nullcontext():
-                run_job(config, folder, command, parent, name)
+                job.run(config, folder, command, parent, name)
         except Exception as error:
             _record_failure(folder, name, command, error)
     return folder
@@ -121,16 +121,13 @@ def refuse_child(parent: RunFolder, name: str, command: list[str], error: UserEr
 
 
 def _record_failure(folder: RunFolder, name: str, command: list[str], error: Exception) -> None:
-    expected = isinstance(error, UserError | JobFailed)
-    console.error(f"{name}: {error if expected else ''.join(traceback.format_exception(error))}")
+    console.error(f"{name}: {explain(error)}")
     folder.update_summary(status="failed", command=command, error=redact(str(error) or repr(error)))
 
 
 def override(key: str, value: Any) -> str:
     """An override that Hydra reads back as `value`."""
-    from hydra.core.override_parser.types import Quote, QuotedString
-
     if not isinstance(value, Path | str):
         return f"{key}={json.dumps(value)}"
     plain = re.fullmatch(r"[\w./-]+", str(value), re.ASCII)
-    return f"{key}={value if plain else QuotedString(str(value), Quote.single).with_quotes()}"
+    return f"{key}={value if plain else quote(str(value))}"

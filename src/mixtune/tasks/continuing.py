@@ -10,7 +10,8 @@ from mixtune.config.schema import Config
 from mixtune.data.prepare import prepare
 from mixtune.data.prepared import PreparedSource
 from mixtune.errors import UserError
-from mixtune.mixing.plan import Schedule, make_schedule
+from mixtune.mixing.plan import make_schedule
+from mixtune.mixing.schedule import Schedule
 from mixtune.tracking.folder import FORMAT_VERSION, RunFolder
 
 _SHAPE_TRAINING = ("seed", "model", "adapter", "mixture", "sampler", "train")

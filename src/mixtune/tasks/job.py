@@ -16,7 +16,7 @@ from mixtune.tracking.folder import RunFolder
 from mixtune.tracking.tracker import Tracker
 
 
-def run_job(
+def run(
     config: Config,
     folder: RunFolder,
     command: list[str],

@@ -2,7 +2,8 @@
 
 from mixtune import files
 from mixtune.config.schema import Config
-from mixtune.data.prepare import PreparedSource, prepare
+from mixtune.data.prepare import prepare
+from mixtune.data.prepared import PreparedSource
 from mixtune.mixing.plan import make_schedule
 from mixtune.mixing.schedule import Schedule
 from mixtune.redaction import redact

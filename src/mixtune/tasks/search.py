@@ -13,7 +13,8 @@ from mixtune.config.experiments import Search
 from mixtune.config.sampler import Sampler
 from mixtune.config.schema import Config
 from mixtune.config.training import absolute_if_local
-from mixtune.data.prepare import PreparedSource, prepare
+from mixtune.data.prepare import prepare
+from mixtune.data.prepared import PreparedSource
 from mixtune.errors import JobFailed, UserError, suggest
 from mixtune.mixing.plan import make_schedule
 from mixtune.tasks import children, plan, search_result

@@ -1,6 +1,5 @@
 """What a search found: said plainly, stored in search.json, and written as a mixture to train on."""
 
-import dataclasses
 import math
 import shlex
 from typing import Any
@@ -97,14 +96,8 @@ def verdict(result: dict[str, Any]) -> list[str]:
 
 
 def _stated(section: keys.Section) -> dict[str, Any]:
-    values = dataclasses.asdict(section)
-    return {
-        field.name: values[field.name] for field in dataclasses.fields(section) if _is_set(section, field)
-    }
-
-
-def _is_set(section: keys.Section, field: dataclasses.Field[Any]) -> bool:
-    return getattr(section, field.name) != keys.default(field)
+    defaults = vars(type(section)())
+    return {name: value for name, value in vars(section).items() if value != defaults[name]}
 
 
 def mixture_yaml(config: Config, shares: dict[str, float], winner: str) -> str:

@@ -13,7 +13,7 @@ from mixtune.data.prepared import PreparedSource
 from mixtune.errors import UserError
 from mixtune.imports import require_extra
 from mixtune.launch import devices, local, outside, ray_train
-from mixtune.mixing.plan import Schedule
+from mixtune.mixing.schedule import Schedule
 from mixtune.tasks import continuing
 from mixtune.tracking.folder import MetricsTail, RunFolder
 
@@ -55,8 +55,13 @@ def run(config: Config, folder: RunFolder, sources: dict[str, PreparedSource], s
     )
 
 
+def _processes(config: Config) -> int | None:
+    """None leaves it to the launcher, which takes one per GPU."""
+    return 1 if config.backend.kind == "single" else config.backend.processes
+
+
 def _launch(config: Config, folder: RunFolder, job: dict[str, Any]) -> None:
-    processes = 1 if config.backend.kind == "single" else config.backend.processes
+    processes = _processes(config)
     if outside.rank() is not None:
         outside.run_ranks(_RANK_MAIN, job, processes)
     elif config.launcher.kind == "ray":
@@ -109,5 +114,4 @@ def _progress(folder: RunFolder, steps: int) -> Iterator[None]:
 def show_memory(config: Config) -> None:
     from mixtune.training import sizing
 
-    processes = 1 if config.backend.kind == "single" else config.backend.processes
-    console.say("\n" + sizing.describe(config, processes or max(1, devices.gpu_count())))
+    console.say("\n" + sizing.describe(config, _processes(config) or max(1, devices.gpu_count())))

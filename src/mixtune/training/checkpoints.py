@@ -5,6 +5,7 @@ A checkpoint is a folder `step-N` of safetensors files that hold whole fp32 tens
 place; on an object store, which has no rename, the manifest is written last.
 """
 
+import hashlib
 import json
 import re
 import shutil
@@ -34,11 +35,8 @@ _FILE_BYTES = 64 * 2**20
 
 
 def _digest(path: Path | str) -> str:
-    digest = xxhash.xxh3_64()
     with open(path, "rb") as file:
-        while block := file.read(2**22):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 class Checkpoints:

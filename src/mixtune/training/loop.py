@@ -18,7 +18,7 @@ from mixtune.data.prepared import PreparedSource
 from mixtune.errors import Interrupted, JobFailed
 from mixtune.launch import stop
 from mixtune.mixing.batches import Batch, gather, iter_batches
-from mixtune.mixing.plan import Schedule
+from mixtune.mixing.schedule import Schedule
 from mixtune.tracking.folder import RunFolder
 from mixtune.training import device as devices
 from mixtune.training.backends import Backend

@@ -14,7 +14,7 @@ from mixtune.config.schema import Config
 from mixtune.data.prepared import PreparedSource
 from mixtune.data.tokenizer import load_tokenizer
 from mixtune.errors import JobFailed, UserError
-from mixtune.mixing.plan import Schedule
+from mixtune.mixing.schedule import Schedule
 from mixtune.tracking.folder import RunFolder
 from mixtune.training import attention, backends, sizing
 from mixtune.training import device as devices

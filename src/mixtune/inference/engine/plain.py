@@ -36,6 +36,7 @@ class Plain:
         device = self.model.device
         rows = [draft.prompt.tokens for draft in drafts]
         gaps = [len(rows[0]) - len(row) for row in rows]
+        padded = [[0] * gap + row for gap, row in zip(gaps, rows, strict=True)]
 
         def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
             # Leaves `generate` one token to pick, so that both paths sample and stop alike.
@@ -49,9 +50,7 @@ class Plain:
         usual, self.model.generation_config = self.model.generation_config, GenerationConfig()
         try:
             self.model.generate(
-                input_ids=torch.tensor([[0] * gap + row for gap, row in zip(gaps, rows, strict=True)]).to(
-                    device
-                ),
+                input_ids=torch.tensor(padded, device=device),
                 attention_mask=(torch.arange(len(rows[0])) >= torch.tensor(gaps)[:, None]).long().to(device),
                 max_new_tokens=settings.max_new_tokens,
                 do_sample=False,

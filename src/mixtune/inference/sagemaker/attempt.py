@@ -109,10 +109,8 @@ class Attempt:
     def wait(self) -> str:
         """Collect results until the job ends, and return its status. That says nothing of what it did."""
         ledger, inference = self._work.ledger, self._work.config.inference
-        counts, before = ledger.counts(), ledger.saved()
-        done = counts.records - counts.owed
         failed_looks = 0
-        with console.progress(inference.name, counts.records, "record", initial=done) as bar:
+        with self._work.progress() as refresh:
             while True:
                 try:
                     # In this order, so that the last listing comes after the job's end.
@@ -127,8 +125,7 @@ class Attempt:
                         ) from None
                 else:
                     failed_looks = 0
-                    bar.set_postfix_str(job["TransformJobStatus"], refresh=False)
-                    bar.update(done + ledger.saved() - before - bar.n)
+                    refresh(job["TransformJobStatus"])
                     if job["TransformJobStatus"] in _ENDED:
                         break
                 time.sleep(inference.poll_seconds * (1 + failed_looks))

@@ -70,11 +70,10 @@ def run(work: Work) -> None:
         _dry_run(work)
         return
     _check_account(work.config)
+    retries = _RETRIES if inference.retries is None else inference.retries
     try:
         jobs = _attach(work)
-        while (owed := ledger.counts().owed) and jobs <= (
-            _RETRIES if inference.retries is None else inference.retries
-        ):
+        while (owed := ledger.counts().owed) and jobs <= retries:
             if jobs:
                 console.notice(f"{owed} record(s) are still owed, and go into another job.")
             attempt = Attempt(work, new_state(work))
