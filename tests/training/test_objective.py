@@ -84,6 +84,16 @@ def test_a_logit_rule_that_we_do_not_know_is_kept(tiny_models, monkeypatch):
     assert_matches_stock(model, stock, route)
 
 
+def test_chunked_head_in_bf16_over_several_chunks_of_the_vocabulary():
+    torch.manual_seed(0)
+    head, hidden = torch.nn.Linear(8, 5000, bias=False), torch.randn(20, 8, requires_grad=True)
+    targets, inputs = torch.randint(5000, (20,)), [hidden, head.weight]
+    total, _ = head_loss(head, LogitRule(), torch.bfloat16, hidden, targets, 1.0)
+    expected = torch.nn.functional.cross_entropy(head(hidden), targets, reduction="sum")
+    ours, theirs = (torch.autograd.grad(each, inputs) for each in (total, expected))
+    torch.testing.assert_close(ours, theirs, atol=0.03, rtol=0)
+
+
 def test_chunked_head_with_a_bias_and_several_chunks():
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(8, 70_000), torch.randn(300, 8, requires_grad=True)
@@ -96,6 +106,34 @@ def test_chunked_head_with_a_bias_and_several_chunks():
     torch.testing.assert_close(
         torch.autograd.grad(total * 0.1, inputs), torch.autograd.grad(expected.sum() * 0.1, inputs)
     )
+
+
+@pytest.mark.parametrize("window", [None, 12])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_is_each_pieces_own_on_every_kernel(monkeypatch, dtype, window):
+    """In bf16 the longest piece takes SDPA, and the others matrix products."""
+    monkeypatch.setattr(attention, "_MOST_KEYS_BY_PRODUCTS", 110)
+    rows = [[10], [100, 2, 17], [30, 30, 30, 9, 1], [120]]
+    (batch,) = Splitter(World(), True, 1000, None).split(make_batch(rows))
+    assert any(batch.borrowed) and max(batch.lengths) > 110
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, heads, batch.input_ids.numel(), 8, requires_grad=True) for heads in (6, 2, 2)]
+    pieces = attention.Pieces(batch)
+    ours, _ = attention.attend(
+        None, *(each.to(dtype) for each in inputs), None, pieces=pieces, scaling=0.3, sliding_window=window
+    )
+    expected = []
+    for at, borrowed in zip(batch.context.split(batch.lengths), batch.borrowed, strict=True):
+        query, key, value = (each[0, :, at].repeat_interleave(6 // each.shape[1], 0) for each in inputs)
+        seen = torch.ones(len(at), len(at), dtype=torch.bool).tril().triu(1 - (window or len(at)))
+        scores = (0.3 * query @ key.mT).masked_fill(~seen, -torch.inf)
+        expected.append((scores.softmax(-1) @ value)[:, borrowed:].transpose(0, 1))
+    upstream = torch.randn(ours.shape)
+    ours, theirs = (
+        [each, *torch.autograd.grad(each, inputs, upstream)]
+        for each in (ours.float(), torch.cat(expected)[None])
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-5 if dtype is torch.float32 else 0.08, rtol=0)
 
 
 def test_flash_attention_is_refused_where_it_cannot_run():

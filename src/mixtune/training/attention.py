@@ -16,6 +16,8 @@ from transformers import AttentionInterface
 from mixtune.training.micro_batches import MicroBatch, from_pieces
 
 NAME = "mixtune_packed"
+# Up to this many keys, a block's probabilities take less memory than its layer's other activations.
+_MOST_KEYS_BY_PRODUCTS = 1024
 
 
 class Pieces:
@@ -29,7 +31,7 @@ class Pieces:
         self.queries = [length - left for length, left in zip(batch.lengths, batch.borrowed, strict=True)]
         self.key_index = batch.context if any(batch.borrowed) else None
         self.windowed = False  # Whether any layer has asked for a sliding window.
-        self._masks: dict[int | None, list[torch.Tensor | None]] = {}
+        self._masks: dict[Any, list[torch.Tensor | None]] = {}
 
     @functools.cached_property
     def offsets(self) -> torch.Tensor:
@@ -48,25 +50,34 @@ class Pieces:
             size += length
         return [slice(start, end) for start, end in itertools.pairwise([*starts, len(self.keys)])]
 
-    def masks(self, window: int | None) -> list[torch.Tensor | None]:
-        """Per block, which keys each query sees; None where that is plainly causal."""
-        if window not in self._masks:
+    def masks(self, window: int | None, dtype: torch.dtype, groups: int) -> list[torch.Tensor | None]:
+        """Per block, 0 where a query sees a key and -inf elsewhere; None if SDPA can do without."""
+        if (window, dtype, groups) not in self._masks:
             positions = self.positions.split([sum(self.queries[block]) for block in self.blocks])
-            self._masks[window] = [
-                self._mask(self.queries[block], self.keys[block], position, window)
-                for block, position in zip(self.blocks, positions, strict=True)
-            ]
-        return self._masks[window]
+            masks: list[torch.Tensor | None] = []
+            for block, position in zip(self.blocks, positions, strict=True):
+                queries, keys = self.queries[block], self.keys[block]
+                if _by_products(self.device, dtype, sum(keys)):
+                    masks.append(self._mask(queries, keys, position, window, dtype).repeat(groups, 1))
+                elif queries == keys and len(keys) == 1 and (window is None or keys[0] <= window):
+                    masks.append(None)
+                else:
+                    masks.append(self._mask(queries, keys, position, window, dtype))
+            self._masks[window, dtype, groups] = masks
+        return self._masks[window, dtype, groups]
 
     def _mask(
-        self, queries: list[int], keys: list[int], position: torch.Tensor, window: int | None
-    ) -> torch.Tensor | None:
-        if queries == keys and len(keys) == 1 and (window is None or keys[0] <= window):
-            return None
+        self,
+        queries: list[int],
+        keys: list[int],
+        position: torch.Tensor,
+        window: int | None,
+        dtype: torch.dtype,
+    ) -> torch.Tensor:
         first_key = self._on_device(np.repeat(np.cumsum(keys) - keys, queries))
         back = (first_key + position)[:, None] - torch.arange(sum(keys), device=self.device)
         reach = position.clamp(max=window - 1) if window else position
-        return (back >= 0) & (back <= reach[:, None])
+        return torch.where((back >= 0) & (back <= reach[:, None]), 0.0, -torch.inf).to(dtype)
 
     def _on_device(self, values: Any) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32).to(self.device, non_blocking=True)
@@ -113,15 +124,33 @@ def _attend(
     queries, keys = (
         [sum(sizes[block]) for block in pieces.blocks] for sizes in (pieces.queries, pieces.keys)
     )
-    parts = zip(
-        query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), pieces.masks(window), strict=True
-    )
-    options: dict[str, Any] = {"scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
-    outputs = [
-        F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, **options).transpose(1, 2)
-        for q, k, v, mask in parts
-    ]
-    return torch.cat(outputs, 1)
+    masks = pieces.masks(window, value.dtype, query.shape[1] // key.shape[1])
+    parts = zip(query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), masks, strict=True)
+    return torch.cat([_block(*part, scale, dropout).transpose(1, 2) for part in parts], 1)
+
+
+def _by_products(device: torch.device, dtype: torch.dtype, keys: int) -> bool:
+    """On a CPU, SDPA's bf16 kernel is several times slower than plain matrix products."""
+    return device.type == "cpu" and dtype is torch.bfloat16 and keys <= _MOST_KEYS_BY_PRODUCTS
+
+
+def _block(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    scale: float | None,
+    dropout: float,
+) -> torch.Tensor:
+    if mask is None or not _by_products(value.device, value.dtype, key.shape[2]):
+        grouped = query.shape[1] != key.shape[1]
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, dropout, mask is None, scale=scale, enable_gqa=grouped
+        )
+    # The heads that share a key head act as that head's queries, so no key is copied.
+    rows = query.reshape(key.shape[1], -1, query.shape[3])
+    scores = torch.baddbmm(mask, rows, key.squeeze(0).mT, alpha=scale or query.shape[3] ** -0.5)
+    return torch.bmm(F.dropout(scores.softmax(-1), dropout), value.squeeze(0)).view(*query.shape[:3], -1)
 
 
 def _varlen(

@@ -1,6 +1,7 @@
 """Settings and measurements of the device that a rank trains on."""
 
 import ctypes
+import os
 import resource
 import sys
 import time
@@ -28,6 +29,15 @@ def is_emulated(device: torch.device, precision: str) -> bool:
         "fp16": torch.ops.mkldnn._is_mkldnn_fp16_supported,
     }
     return device.type == "cpu" and precision in native and not native[precision]()
+
+
+def allow_for_varying_shapes(seq_len: int) -> None:
+    """No two passes are of one size. Call this before the first tensor operation, which reads these."""
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # Else it fragments.
+    # A CPU's bf16 products get a kernel per shape, and the 1,024 that are kept by default pin over 1 GB.
+    for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(max(128, seq_len // 16)))
 
 
 def tune(device: torch.device, precision: str) -> None:
@@ -65,8 +75,9 @@ def matmul_rate(device: torch.device, precision: str) -> float:
     """FLOP a second in a large matrix product: the limit that `mfu` is a share of."""
     size = 8192 if device.type == "cuda" else 128 if is_emulated(device, precision) else 1024
     matrix = torch.rand(size, size, device=device, dtype=DTYPES[precision])
-    seconds = []
-    for _ in range(6):
+    seconds: list[float] = []
+    # The best of many, as a busy moment would make every later step look efficient.
+    while len(seconds) < 3 or (sum(seconds) < 0.3 and len(seconds) < 50):
         start = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         seconds.append(time.perf_counter() - start)

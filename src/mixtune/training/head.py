@@ -57,7 +57,7 @@ class _HeadLoss(torch.autograd.Function):
             if gradients[0] is not None:
                 gradients[0][rows] = slopes @ matrix
             if gradients[1] is not None:
-                gradients[1] += slopes.T @ inputs[rows]
+                _add_product(gradients[1], slopes.T, inputs[rows])
             if gradients[2] is not None:
                 gradients[2] += slopes.sum(0, dtype=torch.float32)
         ctx.gradients, ctx.upstream = gradients, upstream
@@ -75,6 +75,16 @@ class _HeadLoss(torch.autograd.Function):
             None,
             None,
         )
+
+
+def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """`total += left @ right`, without a second tensor as large as the head."""
+    if left.dtype is total.dtype:
+        total.addmm_(left, right)
+        return
+    rows = 2**26 // total.shape[1] if total.is_cuda else 2048
+    for part, lefts in zip(total.split(rows), left.split(rows), strict=True):
+        part += lefts @ right
 
 
 def _cross_entropy(

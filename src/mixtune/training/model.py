@@ -56,8 +56,11 @@ def build(config: Config, vocab_size: int, dtype: torch.dtype = torch.float32, h
                 )
             model.tie_weights()
         else:
+            # By default transformers fetches GPU kernels from the hub, which is remote code, and puts its
+            # own forward passes back at every `train()` and `eval()`.
+            options |= {"use_kernels": False, "weights_only": True}
             model = AutoModelForCausalLM.from_pretrained(
-                config.model.name, config=architecture, dtype=dtype, weights_only=True, **options
+                config.model.name, config=architecture, dtype=dtype, **options
             )
             if (held := model.get_input_embeddings().weight.shape[0]) < vocab_size:
                 console.notice(f"the model's {held} embeddings grow to the tokenizer's {vocab_size} tokens.")

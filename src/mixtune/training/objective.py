@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from mixtune.training import attention, micro_batches
+from mixtune.training import attention, micro_batches, norms
 from mixtune.training.head import LogitRule, head_loss
 from mixtune.training.micro_batches import MicroBatch
 
@@ -26,6 +26,7 @@ class Objective(torch.nn.Module):
     def __init__(self, model: Any, route: Route, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self.route, self.compute_dtype = model, route, dtype
+        self.fused_norms = norms.fuse(model, dtype)
         if route.packed:
             model.set_attn_implementation(attention.NAME)
         if route.chunked_head:

@@ -28,10 +28,8 @@ from mixtune.training.world import World, join
 
 
 def main(job: dict[str, Any]) -> None:
-    # Passes differ in size, which fragments CUDA's default allocator.
-    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     config, folder = Config.from_dict(job["config"]), RunFolder(job["folder"])
+    devices.allow_for_varying_shapes(config.train.seq_len)
     if config.backend.kind != "deepspeed":
         # Saving a model would import DeepSpeed, for seconds and with warnings, just because it is installed.
         sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
@@ -115,7 +113,8 @@ def _assemble(
     if config.train.compile:
         for layer in models.layers(model):
             layer.compile(dynamic=True)  # Layers are alike, so they share one compilation.
-    backend = backends.create(Objective(model, route, dtype), config, world)
+    objective = Objective(model, route, dtype)
+    backend = backends.create(objective, config, world)
     devices.tune(world.device, precision)
     if world.is_main:
         folder.write_setup(
@@ -126,7 +125,7 @@ def _assemble(
             parameters_per_rank=backend.held,
             precision=precision,
         )
-        console.say(_describe(config, world, route, tokens, reason))
+        console.say(_describe(config, world, objective, tokens, reason))
     splitter = Splitter(world, route.packed, tokens, config.train.micro_batch_size)
     schedule = Schedule.from_dict(job["schedule"])
     return Loop(config, world, folder, sources, schedule, backend, splitter, checkpoints, shape)
@@ -158,7 +157,8 @@ def _route(model: Any, world: World, dtype: torch.dtype) -> Route:
     return route
 
 
-def _describe(config: Config, world: World, route: Route, tokens: int, reason: str) -> str:
+def _describe(config: Config, world: World, objective: Objective, tokens: int, reason: str) -> str:
+    route = objective.route
     backend = config.backend.kind + (
         f" (ZeRO-{config.backend.stage})" if config.backend.kind == "deepspeed" else ""
     )
@@ -168,6 +168,7 @@ def _describe(config: Config, world: World, route: Route, tokens: int, reason: s
         f"up to {tokens:,} tokens a pass",
         f"{kernel}, shared prefixes computed once" if route.packed else "unpacked",
         "chunked loss" if route.chunked_head else "loss from full logits",
+        *["fused RMSNorm"] * bool(objective.fused_norms),
         "fused AdamW",
         *["compiled"] * config.train.compile,
     ]

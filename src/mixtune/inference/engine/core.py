@@ -25,6 +25,7 @@ def load_model(name: str, precision: str, device: str, adapter: str | None = Non
         precision = "fp32"
     elif precision == "auto":
         precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    options["use_kernels"] = False  # Else transformers fetches GPU kernels from the hub: remote code.
     model = AutoModelForCausalLM.from_pretrained(name, dtype=DTYPES[precision], device_map=device, **options)
     if adapter:
         from peft import PeftModel

@@ -1,0 +1,63 @@
+"""The fused RMSNorm against the modules that it replaces."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from mixtune.config.compose import compose
+from mixtune.inference.engine.core import load_model
+from mixtune.training import model as models
+from mixtune.training import norms
+
+
+@pytest.mark.parametrize("kind", [LlamaRMSNorm, Gemma2RMSNorm, torch.nn.RMSNorm])
+@pytest.mark.parametrize("size", [1e-3, 1, 300])
+def test_values_and_gradients_are_the_modules_own(kind, size):
+    torch.manual_seed(0)
+    stock = kind(24, 1e-5)
+    torch.nn.init.normal_(stock.weight)
+    fused = copy.deepcopy(stock)
+    assert norms.fuse(fused, torch.float32) == 1
+    # As a query's heads arrive: four dimensions, and not contiguous.
+    inputs = (size * torch.randn(1, 5, 3, 24)).transpose(1, 2).requires_grad_()
+    upstream, results = torch.randn(1, 3, 5, 24), []
+    for module in (fused, stock):
+        output = module(inputs)
+        of_inputs, of_weight = torch.autograd.grad(output, [inputs, module.weight], upstream)
+        results.append([output, size * of_inputs, of_weight])
+    torch.testing.assert_close(*results)
+
+
+def test_a_norm_that_computes_something_else_is_left_alone():
+    class CentredRMSNorm(LlamaRMSNorm):
+        def forward(self, inputs):
+            return super().forward(inputs - inputs.mean(-1, keepdim=True))
+
+    class LateEpsilonRMSNorm(LlamaRMSNorm):
+        def forward(self, inputs):
+            return self.weight * inputs / (inputs.square().mean(-1, keepdim=True).sqrt() + 1e-6)
+
+    class GatedRMSNorm(LlamaRMSNorm):
+        def forward(self, inputs, gate=1):
+            return super().forward(inputs * gate)
+
+    odd = [CentredRMSNorm(8), LateEpsilonRMSNorm(8), GatedRMSNorm(8), torch.nn.LayerNorm(8, bias=False)]
+    assert norms.fuse(torch.nn.ModuleList(odd), torch.float32) == 0
+
+
+@pytest.mark.parametrize("hollow", [False, True])
+def test_every_rank_fuses_and_stays_fused(tiny_model, hollow):
+    model = models.build(compose([f"model.name={tiny_model}"]), 0, hollow=hollow)
+    assert norms.fuse(model, torch.bfloat16) == 5
+    model.train().eval().train()
+    assert model.model.norm(torch.ones(1, 2, 32)).dtype is torch.bfloat16
+
+
+def test_no_kernel_comes_from_the_hub(tiny_model):
+    assert AutoModelForCausalLM.from_pretrained(tiny_model).use_kernels, "use_kernels=False is now unneeded"
+    assert not models.build(compose([f"model.name={tiny_model}"]), 0).use_kernels
+    assert not load_model(tiny_model, "fp32", "cpu").use_kernels
