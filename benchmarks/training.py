@@ -28,32 +28,43 @@ from mixtune.mixing.batches import iter_batches
 from mixtune.mixing.plan import make_schedule
 from mixtune.tracking.folder import RunFolder
 from mixtune.training import sizing
-from mixtune.training.device import choose_precision, matmul_rate
+from mixtune.training.device import matmul_rate
 from mixtune.training.metrics import MetricsLog
 from mixtune.training.micro_batches import Splitter
+from mixtune.training.precision import fastest_first
 from mixtune.training.world import World
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-PRECISION = choose_precision("auto", DEVICE)
+PRECISION = fastest_first("auto", DEVICE)[0]
 SMOL, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"
-# mixtune sets this allocator policy for itself, so every contender gets it.
+# mixtune sets this allocator policy and these cache sizes for itself, so every contender gets them.
 ENVIRONMENT = os.environ | {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+ENVIRONMENT |= {"LRU_CACHE_CAPACITY": "128", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128"}
 ENVIRONMENT |= {"HF_HUB_DISABLE_TELEMETRY": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}
 ENVIRONMENT |= {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
 ROWS = 2  # Rows of 512 a step: as many tokens as TRL's default of 8 Dolly examples.
-_TUNED = {"packing": True, "gradient_checkpointing": False}
-_ONE_ROW = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": ROWS}
-TRL = {
+_LEAN = {"gradient_checkpointing": False}
+_PACKED = _LEAN | {"packing": True, "per_device_train_batch_size": 1, "gradient_accumulation_steps": ROWS}
+_ONE_PASS = {"per_device_train_batch_size": ROWS, "gradient_accumulation_steps": 1}
+_EAGER = {"attention": "eager"}
+_SORTED = {"train_sampling_strategy": "group_by_length"}
+TRL: dict[str, dict[str, Any]] = {
     "defaults": {},
-    "packed": _TUNED | _ONE_ROW,
-    "packed-eager": _TUNED | _ONE_ROW | {"attention": "eager"},
-    "packed-one-pass": _TUNED | {"per_device_train_batch_size": ROWS},
-    "unpadded": {"gradient_checkpointing": False} | _ONE_ROW | {"gradient_accumulation_steps": 8},
+    "packed": _PACKED,
+    "packed-eager": _PACKED | _EAGER,
+    "packed-one-pass": _PACKED | _ONE_PASS,
+    "packed-one-pass-eager": _PACKED | _ONE_PASS | _EAGER,
+    "packed-eager-compiled": _PACKED | _EAGER | {"torch_compile": True},
+    "unpadded-eager": _LEAN | _EAGER | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8},
+    "sorted-eager": _LEAN
+    | _EAGER
+    | _SORTED
+    | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4},
 }
 
 
 def run_peer(work: Path, job: dict[str, Any]) -> dict[str, float]:
-    job |= {"precision": PRECISION, "output": str(work / "peer")}
+    job = {"precision": PRECISION, "output": str(work / "peer")} | job
     script = Path(__file__).with_name("training_peer.py")
     done = subprocess.run(
         [sys.executable, script, json.dumps(job)], env=ENVIRONMENT, capture_output=True, text=True
@@ -105,10 +116,10 @@ def loading_seconds(folder: RunFolder) -> float:
     return time.perf_counter() - start
 
 
-def one_epoch(work: Path, overrides: list[str]) -> tuple[list[str], Any]:
+def one_epoch(work: Path, overrides: list[str], precision: str = PRECISION) -> tuple[list[str], Any]:
     """The overrides of a one-process run on a source without a holdout, and that source."""
     overrides = [*overrides, "task=train", "backend=single", "launcher=local", "backend.processes=null"]
-    overrides += [f"train.precision={PRECISION}", f"cache_dir={work / 'cache'}"]
+    overrides += [f"train.precision={precision}", f"cache_dir={work / 'cache'}"]
     (source,) = prepare(compose(overrides)).values()
     return overrides, source
 
@@ -192,15 +203,18 @@ def shakespeare(work: Path, arguments: argparse.Namespace) -> None:
     lines = [line for line in lines if line.strip() and not line.strip().endswith(":")][: arguments.lines]
     (work / "lines.txt").write_text("\n".join(lines))
     (work / "peer.json").write_text(json.dumps(lines))
+    precision = "fp16" if DEVICE.type == "cuda" else "fp32"  # bf16 ruins this model.
     overrides, source = one_epoch(
         work,
         ["experiment=dolly_shakespeare", "model=pythia_70m", "mixture.sources.plays.holdout=0",
          f"mixture.sources.plays.path={work / 'lines.txt'}"],
+        precision,
     )  # fmt: skip
     # Both make one update from all the lines, and both recompute activations, as the recipe does.
     job = {
         "trainer": "stock",
         "model": PYTHIA,
+        "precision": precision,
         "data": str(work / "peer.json"),
         "gradient_checkpointing": True,
     }
@@ -212,7 +226,7 @@ def shakespeare(work: Path, arguments: argparse.Namespace) -> None:
             run_mixtune(work, [*overrides, f"train.batch_size={source.rows}"])[0]["seconds"]
         )
     report(
-        f"One epoch of {len(lines)} lines ({source.tokens} tokens), {PYTHIA}, {PRECISION}", seconds, "seconds"
+        f"One epoch of {len(lines)} lines ({source.tokens} tokens), {PYTHIA}, {precision}", seconds, "seconds"
     )
 
 

@@ -61,6 +61,13 @@ def test_mixed_precision_stays_within_its_noise(mixtune, settings, reference, tm
     assert_same_curve(tmp_path / "run", reference(), tolerance=0.06)
 
 
+def test_lora_with_narrow_frozen_weights_on_shards(mixtune, settings, reference, tmp_path):
+    mixtune(
+        *settings, *LORA, "backend=fsdp", "backend.processes=2", "train.precision=bf16", "hydra.run.dir=run"
+    )
+    assert_same_curve(tmp_path / "run", reference(*LORA), tolerance=0.06)
+
+
 def test_deepspeed_starts_from_the_unrounded_weights(mixtune, settings, tmp_path, tiny_model):
     unmoved = ["train.lr=0", "train.steps=1", "train.precision=bf16"]
     mixtune(*settings, *unmoved, "backend=deepspeed", "hydra.run.dir=run")

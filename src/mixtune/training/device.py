@@ -10,25 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def choose_precision(asked: str, device: torch.device) -> str:
-    """`auto` is bf16 where the hardware has it, else fp16 on a GPU and fp32 on a CPU."""
-    if asked != "auto":
-        return asked
-    if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
-
-
-def is_emulated(device: torch.device, precision: str) -> bool:
-    """Whether this CPU lacks the instructions for `precision`."""
-    native = {
-        "bf16": torch.ops.mkldnn._is_mkldnn_bf16_supported,
-        "fp16": torch.ops.mkldnn._is_mkldnn_fp16_supported,
-    }
-    return device.type == "cpu" and precision in native and not native[precision]()
+from mixtune.training.precision import DTYPES, is_emulated
 
 
 def allow_for_varying_shapes(seq_len: int) -> None:

@@ -38,8 +38,8 @@ def load_architecture(config: Config) -> Any:
     return architecture
 
 
-def build(config: Config, vocab_size: int, dtype: torch.dtype = torch.float32, hollow: bool = False) -> Any:
-    """The model on the CPU, without any adapter.
+def build(config: Config, vocab_size: int, hollow: bool = False) -> Any:
+    """The model on the CPU in fp32, without any adapter.
 
     The weights of a `hollow` model are allocated but never touched, so they take no real memory.
     """
@@ -52,7 +52,7 @@ def build(config: Config, vocab_size: int, dtype: torch.dtype = torch.float32, h
             text.vocab_size = max(text.vocab_size, vocab_size)
             with no_init_weights() if hollow else torch.no_grad():
                 model = AutoModelForCausalLM.from_config(
-                    architecture, dtype=dtype, trust_remote_code=config.model.trust_remote_code
+                    architecture, dtype=torch.float32, trust_remote_code=config.model.trust_remote_code
                 )
             model.tie_weights()
         else:
@@ -60,14 +60,11 @@ def build(config: Config, vocab_size: int, dtype: torch.dtype = torch.float32, h
             # own forward passes back at every `train()` and `eval()`.
             options |= {"use_kernels": False, "weights_only": True}
             model = AutoModelForCausalLM.from_pretrained(
-                config.model.name, config=architecture, dtype=dtype, **options
+                config.model.name, config=architecture, dtype=torch.float32, **options
             )
             if (held := model.get_input_embeddings().weight.shape[0]) < vocab_size:
                 console.notice(f"the model's {held} embeddings grow to the tokenizer's {vocab_size} tokens.")
                 model.resize_token_embeddings(vocab_size, mean_resizing=False)
-    # from_pretrained keeps some modules in fp32, and all ranks must agree.
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype)
     return model.requires_grad_(True)
 
 
@@ -92,6 +89,18 @@ def add_adapter(model: Any, adapter: Adapter, seed: int) -> Any:
             raise UserError(f"adapter.targets: the model has no module '{target}'. It has: {known}.")
     torch.manual_seed(seed)
     return peft.get_peft_model(model, settings)
+
+
+def narrow_frozen(model: Any, dtype: torch.dtype, hollow: bool) -> None:
+    """Frozen weights need no fp32 copy."""
+    for value in model.parameters():
+        if not value.requires_grad:
+            narrow(value, dtype, hollow)
+
+
+def narrow(value: torch.Tensor, dtype: torch.dtype, hollow: bool) -> None:
+    # A cast would touch hollow weights, and so take real memory.
+    value.data = torch.empty_like(value, dtype=dtype) if hollow else value.data.to(dtype)
 
 
 def layers(model: Any) -> list[torch.nn.Module]:

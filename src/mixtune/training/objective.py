@@ -85,8 +85,7 @@ def probe(model: Any) -> tuple[Route, list[str]]:
 
 
 def _differ(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> bool:
-    tolerance *= 1 if theirs.dtype is torch.float32 else 500
-    return not (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()
+    return not (ours - theirs).norm() <= tolerance * theirs.norm()
 
 
 def _packing_problem(

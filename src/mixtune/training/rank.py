@@ -19,12 +19,15 @@ from mixtune.tracking.folder import RunFolder
 from mixtune.training import attention, backends, sizing
 from mixtune.training import device as devices
 from mixtune.training import model as models
+from mixtune.training import precision as precisions
 from mixtune.training.checkpoints import Checkpoints
 from mixtune.training.export import export
 from mixtune.training.loop import Loop
 from mixtune.training.micro_batches import Splitter
 from mixtune.training.objective import Objective, Route, probe
 from mixtune.training.world import World, join
+
+_TRIAL_TOKENS = 48  # Of the data, on which a precision is tried.
 
 
 def main(job: dict[str, Any]) -> None:
@@ -95,11 +98,11 @@ def _assemble(
     location = f"{uri.rstrip('/')}/{job['id']}" if uri else str(folder.checkpoints)
     checkpoints = Checkpoints(location, config.train, world)
     checkpoints.check_writable()
-    precision = world.from_main(devices.choose_precision(config.train.precision, world.device))
-    dtype = devices.DTYPES[precision]
-    if devices.is_emulated(world.device, precision):
-        world.notice(f"this CPU emulates {precision}, tens of times slower than train.precision=fp32.")
-    model = _model(config, world, vocab_size, dtype)
+    model = _model(config, world, vocab_size)
+    precision = _precision(config, world, model, sources)
+    dtype = precisions.DTYPES[precision]
+    route = _route(model, world, dtype)
+    models.narrow_frozen(model, dtype, hollow=not world.is_main)
     shape = sizing.Shape.of(model)
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     budget = sizing.budget(shape, config, world.size, world.device, local_ranks).having(
@@ -109,7 +112,6 @@ def _assemble(
     config, tokens = budget.config, budget.tokens_per_pass()
     if not budget.fits(tokens):
         world.notice(f"a device may need {budget.needed(tokens) / sizing.GB:.1f} GB. {budget.advice()}")
-    route = _route(model, world, dtype)
     if config.train.compile:
         for layer in models.layers(model):
             layer.compile(dynamic=True)  # Layers are alike, so they share one compilation.
@@ -131,17 +133,25 @@ def _assemble(
     return Loop(config, world, folder, sources, schedule, backend, splitter, checkpoints, shape)
 
 
-def _model(config: Config, world: World, vocab_size: int, dtype: torch.dtype) -> Any:
-    is_lora = config.adapter.kind == "lora"
-    # Frozen weights need no fp32 master copy.
-    model = models.build(config, vocab_size, dtype if is_lora else torch.float32, hollow=not world.is_main)
-    if is_lora:
+def _model(config: Config, world: World, vocab_size: int) -> Any:
+    model = models.build(config, vocab_size, hollow=not world.is_main)
+    if config.adapter.kind == "lora":
         models.add_adapter(model, config.adapter, config.seed)
     if config.train.activation_checkpointing:
         models.enable_activation_checkpointing(model)
     for buffer in model.buffers():
         buffer.data = world.broadcast(buffer.data).cpu()
     return model
+
+
+def _precision(config: Config, world: World, model: Any, sources: list[PreparedSource]) -> str:
+    ids = torch.tensor(sources[0].train.tokens[: min(_TRIAL_TOKENS, config.train.seq_len)].tolist())
+    asked = config.train.precision
+    chosen = precisions.choose(asked, world.device, model, ids) if world.is_main else (asked, [])
+    precision, notes = world.from_main(chosen)
+    for note in notes:
+        world.notice(note)
+    return precision
 
 
 def _route(model: Any, world: World, dtype: torch.dtype) -> Route:

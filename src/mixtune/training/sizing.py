@@ -9,6 +9,7 @@ import torch
 from mixtune.config.schema import Config
 from mixtune.training import device as devices
 from mixtune.training import model as models
+from mixtune.training import precision as precisions
 from mixtune.training.micro_batches import MicroBatch
 
 GB = 2**30
@@ -65,7 +66,7 @@ class Budget:
 
     @property
     def _width(self) -> int:
-        return devices.DTYPES[self.config.train.precision].itemsize
+        return precisions.DTYPES[self.config.train.precision].itemsize
 
     def state(self) -> float:
         """Bytes of weights, gradients, optimizer state and their working copies."""
@@ -173,7 +174,7 @@ def describe(config: Config, processes: int) -> str:
         model = models.build(config, 0, hollow=True)
         if config.adapter.kind == "lora":
             models.add_adapter(model, config.adapter, config.seed)
-    precision = devices.choose_precision(config.train.precision, device)
+    precision = precisions.fastest_first(config.train.precision, device)[0]
     plan = budget(Shape.of(model), config, processes, device, processes).having("train", precision=precision)
     plan, reason = plan.with_backend()
     tokens = plan.tokens_per_pass()

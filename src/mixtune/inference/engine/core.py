@@ -67,9 +67,24 @@ class Engine:
             self.fast_length, self._said_plain = 0, True
             token_bytes = 2 * model.dtype.itemsize * getattr(config, "hidden_size", 4096)
             token_bytes *= getattr(config, "num_hidden_layers", 32)
+        self._check_resolution()
         on_gpu = model.device.type == "cuda"
         memory = torch.cuda.mem_get_info(model.device)[0] * 0.6 if on_gpu else _CPU_CACHE_BYTES
         self.batch_tokens = batch_tokens or max(1, int(memory // token_bytes))
+
+    @torch.inference_mode()
+    def _check_resolution(self) -> None:
+        """Some models, such as the small Pythias, have logits too large for half precision to rank."""
+        model = self.model
+        if model.dtype != torch.float32:
+            logits = model(
+                input_ids=torch.tensor([[1, 2, 3, 4]], device=model.device), use_cache=False
+            ).logits
+            if (largest := logits.amax(-1).abs().max().item()) * torch.finfo(model.dtype).eps > 2:
+                self._notice(
+                    f"this model's logits reach {largest:.0f}, where {model.dtype} cannot tell likely tokens "
+                    "from unlikely ones. Set inference.precision=fp32."
+                )
 
     @torch.inference_mode()
     def _probe(self, config: Any) -> int:

@@ -85,8 +85,7 @@ class DeepSpeed:
         # DeepSpeed makes its fp32 weights from the rounded ones, so the real ones are put back below.
         exact = {name: value.data for name, value in self.parameters.items() if value.dtype != dtype}
         for value in objective.parameters():
-            # A cast would touch the other ranks' hollow weights, and so take real memory.
-            value.data = value.data.to(dtype) if world.is_main else torch.empty_like(value, dtype=dtype)
+            models.narrow(value, dtype, hollow=not world.is_main)
         try:
             if config.backend.stage == 3:
                 # Shard tensor by tensor; `initialize` would first move the whole model to the device.

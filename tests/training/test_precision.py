@@ -1,0 +1,73 @@
+"""A model that half precision would ruin is found before it is trained."""
+
+import pytest
+import torch
+from support import read_jsonl
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from mixtune.inference.engine.core import Engine, load_model
+from mixtune.training import precision
+
+CPU, IDS = torch.device("cpu"), torch.arange(5, 45)
+
+
+@pytest.fixture(scope="module")
+def offset_model(tiny_models, tmp_path_factory):
+    """As in pythia-70m, all logits share an offset that softmax ignores and that bf16 cannot carry."""
+    model, folder = (
+        AutoModelForCausalLM.from_pretrained(tiny_models("gpt_neox")),
+        tmp_path_factory.mktemp("m"),
+    )
+    norm = model.gpt_neox.final_layer_norm
+    with torch.no_grad():
+        norm.weight[0], norm.bias[0] = 0, 25
+        model.get_output_embeddings().weight[:, 0] = 40
+    model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(tiny_models("gpt_neox")).save_pretrained(folder)
+    return folder
+
+
+def test_the_estimate_is_what_autocast_really_does(offset_model):
+    model = AutoModelForCausalLM.from_pretrained(offset_model)
+    exact = model(IDS[None]).logits[0].log_softmax(-1)
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = model(IDS[None]).logits[0].float().log_softmax(-1)
+    real = torch.nn.functional.kl_div(rounded, exact, log_target=True, reduction="batchmean").item()
+    assert real > 0.2 and precision.rounding_error(model, IDS, "bf16") == pytest.approx(real, rel=0.2)
+    assert torch.equal(model(IDS[None]).logits[0].log_softmax(-1), exact)
+
+
+def test_auto_takes_the_fastest_that_is_harmless(monkeypatch, offset_model, tiny_model):
+    monkeypatch.setattr(precision, "fastest_first", lambda asked, device: ["bf16", "fp16", "fp32"])
+    monkeypatch.setattr(precision, "is_emulated", lambda device, name: False)
+    sound, offset = map(AutoModelForCausalLM.from_pretrained, (tiny_model, offset_model))
+    assert precision.choose("auto", CPU, sound, IDS) == ("bf16", [])
+    chosen, (note,) = precision.choose("auto", CPU, offset, IDS)
+    assert chosen == "fp16" and "rounding to bf16" in note
+    offset.get_output_embeddings().weight.data[:, 0] = 4000  # Past the largest number in fp16.
+    assert precision.choose("auto", CPU, offset, IDS)[0] == "fp32"
+
+
+def test_a_precision_that_was_asked_for_is_kept_with_a_notice(offset_model):
+    chosen, notes = precision.choose("bf16", CPU, AutoModelForCausalLM.from_pretrained(offset_model), IDS)
+    assert chosen == "bf16" and "train.precision=auto would not use it" in notes[0]
+
+
+def test_ranks_agree_on_the_wider_precision(mixtune, settings, offset_model, tmp_path):
+    output = mixtune(
+        *[*settings, f"model.name={offset_model}", "train.precision=auto", "train.steps=1"],
+        *["adapter=lora", "backend=ddp", "backend.processes=2", "hydra.run.dir=run"],
+    )
+    assert "\n  fp32," in output and len(read_jsonl(tmp_path / "run/metrics.jsonl")) == 2
+    assert ("rounding to bf16" in output) == ("bf16" in precision.fastest_first("auto", CPU))
+
+
+def test_inference_says_so_too(offset_model, tiny_model):
+    for folder, name, count in (
+        (offset_model, "bf16", 1),
+        (offset_model, "fp32", 0),
+        (tiny_model, "bf16", 0),
+    ):
+        notices = []
+        Engine(load_model(folder, name, "cpu"), notice=notices.append)
+        assert sum("inference.precision=fp32" in each for each in notices) == count
