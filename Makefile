@@ -19,7 +19,7 @@ ui: .venv/.base  ## Open http://127.0.0.1:5000 once it is up.
 	MLFLOW_DISABLE_TELEMETRY=true MLFLOW_MODEL_CATALOG_URI= \
 		$(BIN)/mlflow ui --workers 1 --backend-store-uri sqlite:///outputs/mlflow.db
 
-bench: .venv/.bench
+bench: .venv/.bench  ## About an hour on 2 cores.
 	for area in tokenization mixing inference training; do $(BIN)/python benchmarks/$$area.py || exit; done
 
 docs: .venv/.base

@@ -9,16 +9,18 @@ from pathlib import Path
 
 import torch
 from harness import DATA, compare
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from mixtune import console
 from mixtune.config.schema import Config
 from mixtune.inference import job, local, models
+from mixtune.inference.engine.core import load_model
 from mixtune.inference.entries import read_entries
 from mixtune.inference.work import Work
 from mixtune.tasks import infer
 from mixtune.tracking.folder import RunFolder
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = (
     "You are a sentiment classifier. Read the sentence from a movie review and decide how its author feels "
@@ -61,7 +63,7 @@ class Contest:
     def __init__(self, config):
         self.config = config
         self.found = models.find(MODEL, None, "model.name")
-        self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+        self.model = load_model(MODEL, "fp32", DEVICE)
         self.tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
         self.our_tokenizer = Work(config, self.found, None).tokenizer
         self.chats = [entry.prompt for entry in read_entries(config.inference.data)]
@@ -75,7 +77,7 @@ class Contest:
             inputs = self.tokenizer.apply_chat_template(
                 chats, add_generation_prompt=True, padding=True, return_tensors="pt"
             )
-        ids = self.model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False)
+        ids = self.model.generate(**inputs.to(DEVICE), max_new_tokens=max_new_tokens, do_sample=False)
         return self.tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
     def stock(self, size):
@@ -104,9 +106,11 @@ class Contest:
         return seconds
 
 
-def against_generate(title, config, arguments):
+def against_generate(title, config, sizes, arguments):
     contest = Contest(config)
-    contenders = {f"generate, batches of {size}": contest.stock(size) for size in arguments.batch_sizes}
+    contenders = {
+        f"generate, batches of {size}": contest.stock(size) for size in arguments.batch_sizes or sizes
+    }
     medians = compare(title, {"mixtune local": contest.ours, **contenders}, "seconds", arguments.repeats)
     for name in contenders:
         console.say(f"{name} takes {medians[name] / medians['mixtune local']:.2f} times as long")
@@ -152,35 +156,39 @@ def on_the_standin(arguments):
     return outputs
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["short", "long", "standin"])
-    parser.add_argument("--data", type=Path, default=DATA)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--prompts", type=int, help="else 200, or 16 for `long`")
-    parser.add_argument("--batch-sizes", type=int, nargs="*", default=[1, 8, 16, 32, 64])
-    parser.add_argument("--records-per-request", type=int, nargs="+", default=[64, 1])
-    parser.add_argument(
-        "--reference", type=Path, help="keeps one-by-one outputs, to check other runs against"
-    )
-    arguments = parser.parse_args()
-    if arguments.part == "standin":
-        outputs = on_the_standin(arguments)
-    elif arguments.part == "short":
-        outputs = against_generate("Reviews under one system prompt", reviews(arguments), arguments)
-    else:
-        outputs = against_generate("Long outputs, no shared prefix", questions(arguments), arguments)
-
-    single, kept = "generate, batches of 1", arguments.reference
-    if kept and single in outputs:
-        kept.write_text(json.dumps(outputs[single]))
-    elif kept and kept.exists():
-        outputs[single] = json.loads(kept.read_text())
-    reference = single if single in outputs else next(iter(outputs))
+def agreement(outputs, reference):
     for name, texts in outputs.items():
         if name != reference:
             equal = sum(map(str.__eq__, texts, outputs[reference]))
             console.say(f"{name}: {equal} of {len(texts)} outputs equal those of '{reference}'")
+
+
+def main():
+    parts = ["short", "standin", "long"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=parts, help=f"any of {', '.join(parts)}; else all")
+    parser.add_argument("--data", type=Path, default=DATA)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--prompts", type=int, help="else 200, or 16 for `long`")
+    parser.add_argument(
+        "--batch-sizes", type=int, nargs="+", help="of `generate`; the first is the reference"
+    )
+    parser.add_argument("--records-per-request", type=int, nargs="+", default=[64, 1])
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"there is no part {', '.join(unknown)}")
+    short = {}
+    if "short" in arguments.parts:
+        short |= against_generate(
+            "Reviews under one system prompt", reviews(arguments), [1, 16, 32, 64], arguments
+        )
+    if "standin" in arguments.parts:
+        short |= on_the_standin(arguments)
+    long = {}
+    if "long" in arguments.parts:
+        long = against_generate("Long outputs, no shared prefix", questions(arguments), [8, 16], arguments)
+    for outputs in filter(None, [short, long]):
+        agreement(outputs, min(outputs, key=lambda name: not name.startswith("generate")))
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ Usage: mixtune [group=option ...] [key=value ...] [flags]
   mixtune                                                  train and score the built-in sample
   mixtune mixture=file mixture.sources.data.path=my.jsonl  train on one file
   mixtune --config-dir conf mixture=mine task=plan         preview conf/mixture/mine.yaml
+  mixtune ... model.name=HUB_ID_OR_FOLDER                  start from any other model
   mixtune -m sampler=temperature sampler.alpha=0.3,0.5,1   sweep
   mixtune ... hydra.run.dir=DIR                            name the run folder, or continue it
 
@@ -37,7 +38,7 @@ Flags:
   --cfg job         print the composed config and stop
   --help SECTION    list a section's keys: {sections}
   --version         print the version"""
-_COMMON = ("model.name", "train.epochs", "train.batch_size", "train.seq_len", "train.lr", "backend.processes")
+_COMMON = ("train.epochs", "train.batch_size", "train.seq_len", "train.lr", "backend.processes")
 
 
 def _groups(folders: Sequence[Path]) -> dict[str, list[str]]:
