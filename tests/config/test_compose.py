@@ -94,6 +94,20 @@ def test_yaml_keeps_text(tmp_path):
     assert source.values == {"label": {"0": "No", "1": "Yes", "true": "True", "010": "12:30"}}
 
 
+@pytest.mark.parametrize("name", ["c++", "français", "中文", "my notes", "2024", "007", "3d", "a-b", "x/y"])
+def test_any_sources_keys_can_be_overridden(tmp_path, name):
+    write(
+        tmp_path,
+        "mixture/mine.yaml",
+        f'sources: {{"{name}": {{path: a.csv, holdout: 3}}, b: {{path: b.csv}}}}',
+    )
+    given = [f"mixture.sources.{name}.weight=2", f"mixture.sources.{name}.values.label.très bon=Good"]
+    sources = compose(["mixture=mine", *given], tmp_path).mixture.sources
+    assert list(sources) == [name, "b"]
+    source = sources[name]
+    assert (source.weight, source.holdout, source.values) == (2, 3, {"label": {"très bon": "Good"}})
+
+
 def test_omegaconf_still_needs_the_text_loader():
     assert yaml.load("no", yaml_text.stock_loader()) is False
 

@@ -82,6 +82,7 @@ def compose(arguments: Sequence[str] = (), config_dir: str | Path | None = None)
 def resolve(composed: DictConfig) -> Config:
     with readable_errors():
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    values = overrides.merge_escaped(values)
     if "experiment" in values:
         raise UserError("an experiment's YAML file must start with the line: # @package _global_")
     _refuse_credentials(values, "")

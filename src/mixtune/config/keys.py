@@ -53,6 +53,13 @@ def join(where: str, name: object) -> str:
     return f"{where}.{name}" if where else str(name)
 
 
+def merge(old: Any, new: Any) -> Any:
+    """`new` laid over `old`, mapping by mapping."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {name: merge(old.get(name), value) for name, value in new.items()}
+
+
 def without_none(annotation: Any) -> Any:
     if isinstance(annotation, types.UnionType):
         (annotation,) = (member for member in get_args(annotation) if member is not types.NoneType)

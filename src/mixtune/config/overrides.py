@@ -1,5 +1,6 @@
 """Check command-line overrides before Hydra writes them anywhere, and quote the text in them."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -66,7 +67,29 @@ def clean(override: str, folders: Sequence[Path]) -> str:
             f"""shell's own, as in: "{key}='some text'" """
         )
     # Every key exists already, so the `+` that Hydra users type by habit must not be an error.
-    return f"{key}={value}"
+    return f"{'.'.join(map(_escaped, key.split('.')))}={value}"
+
+
+def _escaped(name: str) -> str:
+    """Hydra's keys are ASCII identifiers, and a source may be called `c++` or `français`."""
+    is_plain = re.fullmatch(r"[A-Za-z_][\w-]*|0|[1-9]\d*", name, re.ASCII)
+    return name if is_plain else f"__{os.fsencode(name).hex()}__"
+
+
+def unescaped(key: str) -> str:
+    """A key or a name as it was typed."""
+    return re.sub(r"\b__((?:[0-9a-f]{2})+)__\b", lambda hexed: os.fsdecode(bytes.fromhex(hexed[1])), key)
+
+
+def merge_escaped(values: Any) -> Any:
+    """Composed values, with what is under an escaped name merged into what is under the name itself."""
+    if not isinstance(values, dict):
+        return [merge_escaped(item) for item in values] if isinstance(values, list) else values
+    merged: dict[Any, Any] = {}
+    for name, value in values.items():
+        name = unescaped(name) if isinstance(name, str) else name
+        merged[name] = keys.merge(merged.get(name), merge_escaped(value))
+    return merged
 
 
 def last_wins(overrides: Sequence[str]) -> list[str]:

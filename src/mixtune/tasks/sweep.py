@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from mixtune import console
 from mixtune.config import compose, keys
+from mixtune.config.overrides import unescaped
 from mixtune.config.schema import Config
 from mixtune.errors import JobFailed, UserError, suggest
 from mixtune.launch import stop
@@ -52,7 +53,7 @@ def run(overrides: Sequence[str], config_dir: str | Path | None = None) -> None:
 def _swept_keys(master: DictConfig) -> list[str]:
     listed = [f"{key}={value}" for key, value in (master.hydra.sweeper.get("params") or {}).items()]
     parsed = OverridesParser.create().parse_overrides([*listed, *master.hydra.overrides.task])
-    return [override.key_or_group for override in parsed if override.is_sweep_override()]
+    return [unescaped(override.key_or_group) for override in parsed if override.is_sweep_override()]
 
 
 def _shared_config(master: DictConfig, swept: list[str]) -> Config:

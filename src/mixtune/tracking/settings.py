@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from mixtune.config import keys
+from mixtune.config.overrides import unescaped
 from mixtune.config.schema import Config
 from mixtune.tracking.names import as_text
 
@@ -40,7 +41,7 @@ def settings(config: Config) -> dict[str, Setting]:
 def parse_overrides(arguments: Iterable[str]) -> dict[str, str]:
     """The `key=value` words of a command."""
     pairs = (argument.partition("=") for argument in arguments if not argument.startswith(("-", "/")))
-    return {key.lstrip("+"): value for key, equals, value in pairs if equals}
+    return {unescaped(key.lstrip("+")): value for key, equals, value in pairs if equals}
 
 
 def short_key(key: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from mixtune.config import keys
 from mixtune.config.schema import Config
 from mixtune.errors import JobFailed, UserError
 from mixtune.training import backends, micro_batches
@@ -15,14 +16,6 @@ from mixtune.training import model as models
 from mixtune.training.micro_batches import MicroBatch
 from mixtune.training.objective import Objective
 from mixtune.training.world import World, check_size
-
-
-def _merge(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(ours)
-    for name, value in theirs.items():
-        nested = isinstance(value, dict) and isinstance(ours.get(name), dict)
-        merged[name] = _merge(ours[name], value) if nested else value
-    return merged
 
 
 def _settings(objective: Objective, config: Config, world: World) -> dict[str, Any]:
@@ -57,7 +50,7 @@ def _settings(objective: Objective, config: Config, world: World) -> dict[str, A
             "hysteresis": 1,
         },
     }
-    return _merge(ours, config.backend.deepspeed)
+    return keys.merge(ours, config.backend.deepspeed)
 
 
 class DeepSpeed:
