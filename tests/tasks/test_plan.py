@@ -1,8 +1,15 @@
 import json
+import re
 import shutil
 
+import pytest
 from data_support import turns
 from support import write_jsonl
+
+from mixtune.config.compose import compose
+from mixtune.data.prepare import prepare
+from mixtune.mixing.plan import make_schedule
+from mixtune.tasks.plan import notes as notes_of
 
 MIXTURE = """
 sources:
@@ -54,3 +61,22 @@ def test_the_plan_reports_each_source_and_needs_no_weights(mixtune, tiny_model, 
         assert said in output
     assert "| [[Positive<|im_end|>]]" in rows
     assert "\x1b" not in output
+
+
+@pytest.mark.parametrize("count", [120, 400, 3000])
+def test_a_small_file_gets_the_overrides_that_make_a_real_run_of_it(tiny_model, tmp_path, count):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"messages": turns(f"q{n}", "yes")} for n in range(count)])
+    given = ["mixture=file", f"mixture.sources.data.path={file}", f"model.name={tiny_model}"]
+
+    def planned(*more):
+        config = compose([*given, f"cache_dir={tmp_path}", *more])
+        sources = prepare(config)
+        schedule = make_schedule(config, sources)
+        return schedule.steps, notes_of(config, sources, schedule)
+
+    steps, notes = planned()
+    promised, overrides = re.fullmatch(r".* only 1 update.* about (\d+), add: (.*)", notes[-1]).groups()
+    assert steps == 1
+    steps, notes = planned(*overrides.split())
+    assert steps >= 20 and steps == pytest.approx(int(promised), rel=0.15) and not notes
+    assert not any("update" in note for note in planned("train.steps=1")[1])

@@ -1,11 +1,13 @@
 """Print what a run would train on."""
 
+import math
 from itertools import groupby
 
 import numpy as np
 
 from mixtune import console
 from mixtune.config.schema import Config
+from mixtune.config.training import Train
 from mixtune.data.identity import identify_tokenizer
 from mixtune.data.prepared import PreparedSource
 from mixtune.data.records import count_list
@@ -14,11 +16,31 @@ from mixtune.mixing.schedule import Schedule
 
 _MANY_EPOCHS = 4  # Repeating data is nearly as good as new data up to about here.
 _HEAVY = 0.1  # The fraction of a source's examples whose truncation calls for a warning.
+_FEW_STEPS, _ENOUGH_STEPS = 10, 20  # Below the first, the user is told how to reach the second.
 _SHOWN = 300  # Characters of each part of the example.
 
 
 def _percent(share: float) -> str:
     return f"{100 * share:.3g}%"
+
+
+def _too_short(train: Train, sources: list[PreparedSource], steps: int) -> str | None:
+    """The defaults suit large data. On a small file they make one update, and the model learns nothing."""
+    if train.steps or steps >= _FEW_STEPS:
+        return None
+    longest = max(int(source.train.locate(np.arange(source.rows))[1].max()) for source in sources)
+    seq_len = min(train.seq_len, max(256, 1 << (longest - 1).bit_length()))
+    rows = sum(-(-source.tokens // seq_len) if train.packing else source.rows for source in sources)
+    batch_size = min(train.batch_size, max(1, rows // _ENOUGH_STEPS))
+    epochs = max(train.epochs, min(_MANY_EPOCHS, -(-_ENOUGH_STEPS * batch_size // rows)))
+    better = {"seq_len": seq_len, "batch_size": batch_size, "epochs": epochs}
+    changed = [f"train.{name}={value:g}" for name, value in better.items() if value != getattr(train, name)]
+    if not changed:
+        return None
+    return (
+        f"warning: the run makes only {steps} update(s), as there is little data for steps this large. For "
+        f"about {math.ceil(epochs * rows / batch_size)}, add: {' '.join(changed)}"
+    )
 
 
 def notes(config: Config, sources: dict[str, PreparedSource], schedule: Schedule) -> list[str]:
@@ -42,10 +64,11 @@ def notes(config: Config, sources: dict[str, PreparedSource], schedule: Schedule
         if epochs[name] > _MANY_EPOCHS:
             own.append(
                 f"warning: it is repeated {epochs[name]:,.1f} times and may be memorised. Lower its "
-                "weight, or shorten the run."
+                + ("weight, or shorten the run." if schedule.steps > 1 else "weight, or train.batch_size.")
             )
         found += [f"source '{name}': {note}" for note in own]
-    return found
+    trained = [source for name, source in sources.items() if epochs[name]]
+    return found + list(filter(None, [_too_short(config.train, trained, schedule.steps)]))
 
 
 def show_brief(config: Config, sources: dict[str, PreparedSource], schedule: Schedule) -> None:
