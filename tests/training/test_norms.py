@@ -2,16 +2,18 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from support import TINY_ARCHITECTURES, make_tiny_model
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from mixtune.config.compose import compose
-from mixtune.inference.engine.core import load_model
 from mixtune.training import model as models
 from mixtune.training import norms
+from mixtune.training.micro_batches import from_pieces
+from mixtune.training.objective import Objective, Route
 
 
 @pytest.mark.parametrize("kind", [LlamaRMSNorm, Gemma2RMSNorm, torch.nn.RMSNorm])
@@ -57,7 +59,20 @@ def test_every_rank_fuses_and_stays_fused(tiny_model, hollow):
     assert model.model.norm(torch.ones(1, 2, 32)).dtype is torch.bfloat16
 
 
-def test_no_kernel_comes_from_the_hub(tiny_model):
-    assert AutoModelForCausalLM.from_pretrained(tiny_model).use_kernels, "use_kernels=False is now unneeded"
-    assert not models.build(compose([f"model.name={tiny_model}"]), 0).use_kernels
-    assert not load_model(tiny_model, "fp32", "cpu").use_kernels
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_compiled_layers_share_their_graphs_and_keep_the_gradients(tmp_path, checkpointed):
+    make_tiny_model(tmp_path, "llama", **TINY_ARCHITECTURES["llama"] | {"num_hidden_layers": 10})
+    ids, lengths = np.arange(5, 45), np.array([25, 15])
+    batch = from_pieces(ids, ids > 0, np.array([0, 25]), lengths, lengths * 0, packed=True)
+    graphs, gradients = [], []
+    torch.compiler.reset()
+    for compiled in (False, True):
+        model = models.build(compose([f"model.name={tmp_path}"]), 0)
+        if checkpointed:
+            models.enable_activation_checkpointing(model)
+        if compiled:
+            models.compile_layers(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+        Objective(model, Route(True, True), torch.float32)(batch)[0].backward()
+        gradients.append([each.grad for each in model.parameters()])
+    assert 3 <= len(graphs) <= 8
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)

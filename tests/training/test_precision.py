@@ -48,6 +48,17 @@ def test_auto_takes_the_fastest_that_is_harmless(monkeypatch, offset_model, tiny
     assert precision.choose("auto", CPU, offset, IDS)[0] == "fp32"
 
 
+def test_an_overflow_after_a_norm_is_found(tiny_models):
+    model = AutoModelForCausalLM.from_pretrained(tiny_models("gemma2"))
+    model.model.layers[0].post_feedforward_layernorm.weight.data[:] = 1e5
+    assert precision.rounding_error(model, IDS, "bf16") < 0.01
+    assert "overflows" in precision.choose("fp16", CPU, model, IDS)[1][0]
+    notices = []
+    model.model.layers[0].post_feedforward_layernorm.weight.data[:] = 6e4
+    Engine(model.half(), notice=notices.append)
+    assert "inference.precision=fp32" in notices[-1]
+
+
 def test_a_precision_that_was_asked_for_is_kept_with_a_notice(offset_model):
     chosen, notes = precision.choose("bf16", CPU, AutoModelForCausalLM.from_pretrained(offset_model), IDS)
     assert chosen == "bf16" and "train.precision=auto would not use it" in notes[0]

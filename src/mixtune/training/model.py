@@ -13,10 +13,12 @@ from mixtune import console
 from mixtune.config.schema import Config
 from mixtune.config.training import Adapter, Model
 from mixtune.errors import UserError
+from mixtune.inference.engine import hub_kernels
 
 
 @contextmanager
 def _loading(model: Model) -> Iterator[dict[str, Any]]:
+    hub_kernels.allow(model.trust_remote_code)
     try:
         yield {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
     except (OSError, ValueError) as error:
@@ -29,6 +31,8 @@ def load_architecture(config: Config) -> Any:
     """The model's transformers config."""
     with _loading(config.model) as options:
         architecture = AutoConfig.from_pretrained(config.model.name, **options)
+    for name, value in hub_kernels.OWN_IMPLEMENTATIONS.items():
+        setattr(architecture, f"_{name}", value)
     limit = getattr(architecture.get_text_config(), "max_position_embeddings", None)
     if limit and 0 < limit < config.train.seq_len:
         raise UserError(
@@ -56,8 +60,6 @@ def build(config: Config, vocab_size: int, hollow: bool = False) -> Any:
                 )
             model.tie_weights()
         else:
-            # By default transformers fetches GPU kernels from the hub, which is remote code, and puts its
-            # own forward passes back at every `train()` and `eval()`.
             options |= {"use_kernels": False, "weights_only": True}
             model = AutoModelForCausalLM.from_pretrained(
                 config.model.name, config=architecture, dtype=torch.float32, **options
@@ -108,6 +110,13 @@ def layers(model: Any) -> list[torch.nn.Module]:
     named = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
     lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
     return named or list(max(lists, key=len, default=()))
+
+
+def compile_layers(model: Any, **options: Any) -> None:
+    """Layers are alike, so they share compilations. A whole one would not compile once it is checkpointed."""
+    for layer in layers(model):
+        for part in layer.children():
+            part.compile(dynamic=True, **options)
 
 
 def enable_activation_checkpointing(model: Any) -> None:

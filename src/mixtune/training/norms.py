@@ -4,8 +4,8 @@ transformers writes it as six, which keep two fp32 copies of the input for the b
 layer after it then keeps a narrow copy of its own. This keeps the input alone, and hands on one narrow copy.
 """
 
-import functools
 import inspect
+import types
 from typing import Any
 
 import torch
@@ -29,14 +29,15 @@ class _RMSNorm(torch.autograd.Function):
         wide, gain = inputs.float(), weight.float() + ctx.offset
         scaled = upstream.to(torch.float32, copy=True).mul_(scale)
         products = (scaled * wide).flatten(0, -2)
-        # Through the scale, each input also moves all the others of its position.
-        shared = (products @ gain).view_as(scale).mul_(scale.square()).div_(-len(gain))
         of_weight = products.sum(0) if ctx.needs_input_grad[1] else None
+        # Through the scale, each input also moves all the others of its position. This is no matrix
+        # product, because torch.compile would run that under the forward pass's autocast.
+        shared = products.mul_(gain).sum(-1).view_as(scale).mul_(scale.square()).div_(-len(gain))
         return scaled.mul_(gain).addcmul_(wide, shared), of_weight, None, None, None
 
 
-def _forward(module: Any, offset: int, epsilon: float, dtype: torch.dtype, inputs: torch.Tensor) -> Any:
-    return _RMSNorm.apply(inputs, module.weight, offset, epsilon, dtype)
+def _forward(module: Any, inputs: torch.Tensor) -> Any:
+    return _RMSNorm.apply(inputs, module.weight, *module.fused_rule)
 
 
 @torch.no_grad()
@@ -69,7 +70,10 @@ def _recognise(module: Any) -> tuple[int, float] | None:
 
 def fuse(model: torch.nn.Module, dtype: torch.dtype) -> int:
     """Replace the forward pass of each RMSNorm with one that gives `dtype`. Returns how many there were."""
-    found = {module: rule for module in model.modules() if (rule := _recognise(module))}
+    found: dict[Any, tuple[int, float]] = {
+        module: rule for module in model.modules() if (rule := _recognise(module))
+    }
     for module, rule in found.items():
-        module.forward = functools.partial(_forward, module, *rule, dtype)
+        # A method, since torch.compile would compile a partial anew for each layer.
+        module.forward, module.fused_rule = types.MethodType(_forward, module), (*rule, dtype)
     return len(found)

@@ -31,21 +31,22 @@ def is_emulated(device: torch.device, precision: str) -> bool:
 
 @torch.no_grad()
 def rounding_error(model: Any, ids: torch.Tensor, precision: str) -> float:
-    """The KL divergence that rounding every product to `precision` causes in an fp32 model's predictions."""
+    """How far (KL) an fp32 model's predictions move when its products and norms are rounded."""
     if precision == "fp32":
         return 0.0
 
     def predict() -> torch.Tensor:
         return model.eval()(input_ids=ids[None], use_cache=False).logits[0].log_softmax(-1)
 
+    def rounded(module: Any, inputs: Any, output: Any) -> Any:
+        return output.to(DTYPES[precision]).float() if torch.is_tensor(output) else output
+
     exact = predict()
     with ExitStack() as hooks:
         # Rounding in fp32 is as quick on a host that lacks the precision as on one that has it.
         for module in model.modules():
-            if type(module) in (torch.nn.Linear, Conv1D):
-                hooks.enter_context(
-                    module.register_forward_hook(lambda _, __, output: output.to(DTYPES[precision]).float())
-                )
+            if isinstance(module, torch.nn.Linear | Conv1D) or type(module).__name__.endswith("RMSNorm"):
+                hooks.enter_context(module.register_forward_hook(rounded))
         error = (exact.exp() * (exact - predict())).sum(-1).mean()
     return error.nan_to_num(torch.inf).item()
 
@@ -57,7 +58,8 @@ def choose(asked: str, device: torch.device, model: Any, ids: torch.Tensor) -> t
         if (error := rounding_error(model, ids, precision)) <= _HARMLESS:
             break
         outcome = "so it is not used" if asked == "auto" else "so train.precision=auto would not use it"
-        notes.append(f"rounding to {precision} adds about {error:.2f} to this model's loss, {outcome}.")
+        harm = f"adds about {error:.2f} to this model's loss" if error < 100 else "overflows in this model"
+        notes.append(f"rounding to {precision} {harm}, {outcome}.")
     if is_emulated(device, precision):
         notes.append(f"this CPU emulates {precision}, tens of times slower than train.precision=fp32.")
     return precision, notes

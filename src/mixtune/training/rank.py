@@ -113,8 +113,7 @@ def _assemble(
     if not budget.fits(tokens):
         world.notice(f"a device may need {budget.needed(tokens) / sizing.GB:.1f} GB. {budget.advice()}")
     if config.train.compile:
-        for layer in models.layers(model):
-            layer.compile(dynamic=True)  # Layers are alike, so they share one compilation.
+        models.compile_layers(model)
     objective = Objective(model, route, dtype)
     backend = backends.create(objective, config, world)
     devices.tune(world.device, precision)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from . import hub_kernels
 from .attention import Prefill, Unsupported
 from .decoding import Decode
 from .packed import Finished, Packed
@@ -25,7 +26,8 @@ def load_model(name: str, precision: str, device: str, adapter: str | None = Non
         precision = "fp32"
     elif precision == "auto":
         precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    options["use_kernels"] = False  # Else transformers fetches GPU kernels from the hub: remote code.
+    hub_kernels.allow(options.get("trust_remote_code", False))
+    options |= {"use_kernels": False, **hub_kernels.OWN_IMPLEMENTATIONS}
     model = AutoModelForCausalLM.from_pretrained(name, dtype=DTYPES[precision], device_map=device, **options)
     if adapter:
         from peft import PeftModel
@@ -75,14 +77,12 @@ class Engine:
     @torch.inference_mode()
     def _check_resolution(self) -> None:
         """Some models, such as the small Pythias, have logits too large for half precision to rank."""
-        model = self.model
+        model, tokens = self.model, torch.tensor([[1, 2, 3, 4]], device=self.model.device)
         if model.dtype != torch.float32:
-            logits = model(
-                input_ids=torch.tensor([[1, 2, 3, 4]], device=model.device), use_cache=False
-            ).logits
-            if (largest := logits.amax(-1).abs().max().item()) * torch.finfo(model.dtype).eps > 2:
+            largest = model(input_ids=tokens, use_cache=False).logits.amax(-1).abs().max().item()
+            if not largest * torch.finfo(model.dtype).eps <= 2:  # NaN too.
                 self._notice(
-                    f"this model's logits reach {largest:.0f}, where {model.dtype} cannot tell likely tokens "
+                    f"this model's logits reach {largest:.0f}, so {model.dtype} cannot tell likely tokens "
                     "from unlikely ones. Set inference.precision=fp32."
                 )
 

@@ -1,0 +1,21 @@
+"""Keep transformers from fetching GPU kernels from the hub, which it does by default.
+
+They are remote code. A model that has them also resets its forward passes at each `train()` and `eval()`.
+"""
+
+from typing import Any, NoReturn
+
+from transformers.integrations import hub_kernels
+
+# A model's config.json may name a kernel for these. None lets transformers choose among its own.
+OWN_IMPLEMENTATIONS = {"attn_implementation": None, "experts_implementation": None}
+_fetch = getattr(hub_kernels, "get_kernel_hub", None)
+
+
+def allow(trusted: bool) -> None:
+    """Quantised checkpoints and a few architectures fetch kernels whatever `from_pretrained` is told."""
+    hub_kernels.get_kernel_hub = _fetch if trusted else _refuse
+
+
+def _refuse(name: str, *_: Any, **__: Any) -> NoReturn:
+    raise ValueError(f"it would run the kernel {name} from the hub, which needs trust_remote_code.")
