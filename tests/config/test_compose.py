@@ -26,6 +26,8 @@ def write(folder, name, text):
     ("override", "message"),
     [
         ("train.lrr=1", "Did you mean 'train.lr'"),
+        ("train.learning_rate=1", "Did you mean 'train.lr'"),
+        ("num_train_epochs=1", "Did you mean 'train.epochs'"),
         ("trian.lr=1", "Did you mean 'train'"),
         ("seq_len=8", "Did you mean 'train.seq_len'"),
         ("samplr=weights", "Did you mean 'sampler'"),

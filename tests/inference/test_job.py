@@ -12,6 +12,7 @@ from mixtune.errors import JobFailed, UserError
 from mixtune.inference import job, local
 from mixtune.inference.engine.core import Engine
 from mixtune.inference.ledger import Ledger
+from mixtune.inference.work import Work
 from mixtune.tasks import infer
 
 pytestmark = pytest.mark.usefixtures("workers")
@@ -288,3 +289,19 @@ def test_memory_does_not_grow_with_the_records(scoring, monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] - peaks[1] < 500_000  # The further prompts alone are 2 MB.
+
+
+@pytest.mark.parametrize(
+    ("reply", "data", "said"),
+    [
+        ("", {}, "12 of 12 outputs are empty"),
+        ("Positive", {}, "every record got the same answer, 'Positive'"),
+        ("Positive", {"label": None}, "there is no accuracy"),
+    ],
+)
+def test_a_result_that_means_little_says_so(scoring, monkeypatch, capsys, reply, data, said):
+    monkeypatch.setattr(Work, "decode", lambda self, tokens: reply)
+    scoring(data=data)
+    notices = [line for line in capsys.readouterr().err.splitlines() if line.startswith("notice:")]
+    notices = [line for line in notices if "max_new_tokens" not in line]
+    assert len(notices) == 1 and said in notices[0]

@@ -72,11 +72,22 @@ def test_a_small_file_gets_the_overrides_that_make_a_real_run_of_it(tiny_model, 
         config = compose([*given, f"cache_dir={tmp_path}", *more])
         sources = prepare(config)
         schedule = make_schedule(config, sources)
-        return schedule.steps, notes_of(config, sources, schedule)
+        return schedule, notes_of(config, sources, schedule)
 
-    steps, notes = planned()
+    schedule, notes = planned()
     promised, overrides = re.fullmatch(r".* only 1 update.* about (\d+), add: (.*)", notes[-1]).groups()
-    assert steps == 1
-    steps, notes = planned(*overrides.split())
-    assert steps >= 20 and steps == pytest.approx(int(promised), rel=0.15) and not notes
+    assert schedule.steps == 1 and 1 <= schedule.epochs["data"] < 2 and "train.lr=0.0001" in overrides
+    schedule, notes = planned(*overrides.split())
+    assert schedule.steps >= 20 and schedule.steps == pytest.approx(int(promised), rel=0.15) and not notes
     assert not any("update" in note for note in planned("train.steps=1")[1])
+
+
+def test_a_newcomers_slips_are_named_before_training(mixtune, tmp_path):
+    (tmp_path / "a.csv").write_text("Question,Team\n" + "".join(f"q{n},t{n % 2}\n" for n in range(20)))
+    plan = ["task=plan", "mixture.sources.data.path=a.csv", "mixture.sources.data.prompt={Question}"]
+    output = mixtune(*plan, "mixture.sources.data.response=Team", ok=False)
+    assert "For the field, write {Team}" in output and "on_error" not in output
+    plan.append("mixture.sources.data.response={Team}")
+    output = mixtune(*plan, "inference.data.path=a.csv", ok=False)
+    assert "Set inference.data.prompt to a template" in output
+    assert "logbook, sums, tickets are the demo's sources" in mixtune(*plan)

@@ -117,9 +117,26 @@ def declared(schema: type[Section], where: str = "") -> Iterator[tuple[str, data
             yield join(where, field.name), field
 
 
+# What transformers and TRL call them.
+_KNOWN_AS = {
+    "learning_rate": "lr",
+    "num_train_epochs": "epochs",
+    "max_steps": "steps",
+    "max_length": "seq_len",
+    "max_seq_length": "seq_len",
+    "per_device_train_batch_size": "micro_batch_size",
+    "gradient_checkpointing": "activation_checkpointing",
+    "lr_scheduler_type": "schedule",
+    "save_steps": "checkpoint_every",
+    "eval_steps": "eval_every",
+}
+
+
 def unknown_key(schema: type[Section], where: str, name: str) -> UserError:
     own = [field.name for field in dataclasses.fields(schema)]
-    deeper = [dotted for dotted, field in declared(schema, where) if field.name == name]
+    deeper = [
+        dotted for dotted, field in declared(schema, where) if field.name in (name, _KNOWN_AS.get(name))
+    ]
     hint = f"Did you mean '{deeper[0]}'?" if deeper else suggest(name, own)
     if not deeper:
         hint = hint.replace("mean '", f"mean '{join(where, '')}")

@@ -23,6 +23,7 @@ Usage: mixtune [group=option ...] [key=value ...] [flags]
   mixtune mixture=file mixture.sources.data.path=my.jsonl  train on one file
   mixtune --config-dir conf mixture=mine task=plan         preview conf/mixture/mine.yaml
   mixtune ... model.name=HUB_ID_OR_FOLDER                  start from any other model
+  mixtune ... inference.data.path=test.jsonl               score the result; see --help inference
   mixtune -m sampler=temperature sampler.alpha=0.3,0.5,1   sweep
   mixtune ... hydra.run.dir=DIR                            name the run folder, or continue it
 

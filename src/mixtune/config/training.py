@@ -78,7 +78,7 @@ class Train(Section):
         "auto", "Of the matrix products; weights stay fp32.", choices=("auto", "fp32", "bf16", "fp16")
     )
     activation_checkpointing: bool = key(False, "Recompute activations to save memory.", free=True)
-    compile: bool = key(False, "Compile each layer with `torch.compile`; for long runs.", free=True)
+    compile: bool = key(False, "Compile the layers with `torch.compile`; for long runs.", free=True)
     eval_every: int = key(100, "Steps between evaluations; 0 keeps the first and last.", minimum=0, free=True)
     eval_sources: list[str] | None = key(None, "The sources averaged in `eval/loss`; else all held out.")
     eval_part: str = key("all", "Which held-out rows are evaluated.", choices=("all", "even", "odd"))

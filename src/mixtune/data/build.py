@@ -179,10 +179,11 @@ class Builder:
             ):
                 examples, records, full = _within_limits(shard, len(chunk.numbers), writer.progress, item)
                 if source.on_error != "skip" and shard.broken and shard.broken[0][0] < records:
-                    raise UserError(
-                        f"source '{item.name}': {shard.broken[0][1]}\n"
-                        f"To pass over such records and count them, set {where}.on_error=skip."
-                    )
+                    position, message = shard.broken[0]
+                    # When the very first record fails, the config is the likelier cause.
+                    if chunk.start + position:
+                        message += f"\nTo pass over such records and count them, set {where}.on_error=skip."
+                    raise UserError(f"source '{item.name}': {message}")
                 writer.append(shard, examples, records, None if full else stamps.pop(chunk.start))
                 advance(chunk)
                 if full:

@@ -79,6 +79,10 @@ def as_text(value: Any) -> str:
 
 def fill(parts: list[str], fields: Fields, key: str) -> str:
     """A parsed template, filled in. A field's value is never read as a template itself."""
+    if len(parts) == 1 and parts[0] in fields:
+        raise BadRecord(
+            f"has a field '{parts[0]}', but {key} is those very words. For the field, write {{{parts[0]}}}."
+        )
     filled = parts.copy()
     for position in range(1, len(parts), 2):
         value = fields.get(parts[position])

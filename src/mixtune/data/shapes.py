@@ -152,9 +152,9 @@ class Shaper:
         if empty:
             return empty
         lists = [name for name, value in fields.items() if isinstance(value, list)]
+        keys = "text, or .prompt and .response, to templates" if shapes is SHAPES else "prompt to a template"
         raise BadRecord(
-            f"has no known shape {listing(fields)}. Set {self._where}.text, or .prompt and .response, to "
-            "templates such as '{field}'."
+            f"has no known shape {listing(fields)}. Set {self._where}.{keys} such as '{{field}}'."
             + (f" If the records are the list in '{lists[0]}', set {self._where}.field." if lists else ""),
             "missing field",
         )

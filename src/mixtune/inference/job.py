@@ -47,12 +47,18 @@ def fill(ledger: Ledger, config: Config) -> str:
     if not counts.records:
         raise UserError(f"inference.data: {config.inference.data.location} has no records.")
     # After training, a bad record costs no other. Before it, there is still time to fix the data.
-    if not counts.owed or (config.task == "run" and counts.errors > config.inference.max_errors):
+    if not counts.owed or (config.task != "infer" and counts.errors > config.inference.max_errors):
         first = next(line["error"] for line in ledger.lines() if not line.get("owed"))
         rest = f"\nTo go on without {counts.errors} such record(s), set inference.max_errors={counts.errors}."
         raise UserError(first + (rest if counts.owed else ""))
     scorer(ledger, config.inference)  # Refuses labels that no answer could match.
     return digest.hexdigest()
+
+
+def read_through(config: Config) -> str:
+    """`fill` for its checks and its digest alone."""
+    with Ledger("") as scratch:  # SQLite keeps a nameless database in a temporary file.
+        return fill(scratch, config)
 
 
 def scorer(ledger: Ledger, inference: Inference) -> Scorer:
@@ -115,8 +121,7 @@ def open_ledger(config: Config, folder: RunFolder, model: Found | None) -> Ledge
     """The ledger that this command continues, or a new one."""
     path = ledger_file(folder, config.inference.name)
     if has_work_to_protect(path):
-        with Ledger("") as scratch:
-            refuse_changes(path, describe(config, fill(scratch, config), model))
+        refuse_changes(path, describe(config, read_through(config), model))
     else:
         with files.atomic(path) as partial, Ledger(partial) as ledger:
             ledger.set("job", describe(config, fill(ledger, config), model))
@@ -127,7 +132,7 @@ def write_predictions(ledger: Ledger, inference: Inference, path: Path) -> dict[
     """Write one line per record. Returns the counts, the scores and some of what went wrong."""
     scoring = scorer(ledger, inference)
     counts = ledger.counts()
-    truncated = unfinished = 0
+    truncated = unfinished = empty = 0
     problems: dict[bool, dict[str, Any]] = {True: {}, False: {}}  # A few reasons of owed ids, and of errors.
     with (
         files.atomic(path) as partial,
@@ -137,6 +142,7 @@ def write_predictions(ledger: Ledger, inference: Inference, path: Path) -> dict[
             scoring.add(line)
             truncated += "truncated" in line
             unfinished += "unfinished" in line
+            empty += "error" not in line and not line["output"].strip()
             if "error" in line and len(reasons := problems["owed" in line]) < 3:
                 reasons.setdefault(line["error"], line["id"])
             file.write(_one_line(line) + "\n")
@@ -146,6 +152,7 @@ def write_predictions(ledger: Ledger, inference: Inference, path: Path) -> dict[
         "owed": counts.owed,
         "truncated": truncated,
         "unfinished": unfinished,
+        "empty": empty,
         "scores": scoring.metrics(),
         "confusion": scoring.confusion(),
         "problems": [f"id {id_!r}: {reason}" for reason, id_ in problems[counts.owed > 0].items()],

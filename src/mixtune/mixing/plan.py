@@ -38,6 +38,15 @@ def make_schedule(config: Config, sizes: Sizes) -> Schedule:
     trained = {name: rows[at] for at, name in enumerate(names) if any(weights[at] for _, weights in stages)}
     homogeneous = sampler.batching == "homogeneous"
 
+    wanted = math.ceil(_decimal(config.train.epochs) * sum(trained.values()))
+    by_epochs = not (config.train.steps or config.train.until or sampler.kind == "unimax")
+    if by_epochs and 2 * wanted <= batch_size:
+        # Rounding up to a whole step would only repeat the same rows within it.
+        notes.append(
+            f"The one step takes {wanted} row(s), as the data cannot fill train.batch_size={batch_size}."
+        )
+        batch_size = wanted
+
     caps: list[int] = []
     most = MAX_ROWS // batch_size
     draws_per_step = 1 if homogeneous else batch_size

@@ -10,7 +10,6 @@ from mixtune.config.schema import Config
 from mixtune.errors import UserError
 from mixtune.imports import require_extra
 from mixtune.inference import job, models
-from mixtune.inference.ledger import Ledger
 from mixtune.inference.work import Work
 from mixtune.tracking.folder import RunFolder
 
@@ -38,8 +37,7 @@ def check(config: Config, folder: RunFolder) -> None:
     path, output = job.ledger_file(folder, inference.name), job.predictions_file(folder, inference.name)
     if output.exists() and not path.exists() and inference.name not in folder.summary()["inference"]:
         raise UserError(f"{output} exists and is not this run's. Set another inference.name.")
-    with Ledger("") as scratch:  # SQLite keeps a nameless database in a temporary file.
-        data = job.fill(scratch, config)
+    data = job.read_through(config)
     will_train = config.task == "run" and not inference.model and not folder.model.exists()
     config, found = (config, None) if will_train else _choose_model(config, folder, None)
     if job.has_work_to_protect(path):
@@ -119,6 +117,13 @@ def _show(name: str, written: dict[str, Any], output: str) -> None:
         console.notice(f"{written['truncated']} prompt(s) were too long and lost their middle.")
     if written["unfinished"]:
         console.notice(f"{written['unfinished']} output(s) were cut off by inference.max_new_tokens.")
+    if written["empty"]:
+        console.notice(
+            f"{written['empty']} of {written['records']} outputs are empty. A model that was trained too "
+            "little often stops at once: raise train.epochs or train.lr."
+        )
+    if not written["scores"]:
+        console.notice("there is no accuracy, as inference.data.label names no field with labels.")
     console.say(f"{name}: {written['records']} records in {output}")
     scores = dict(written["scores"])
     parts = []
@@ -129,6 +134,10 @@ def _show(name: str, written: dict[str, Any], output: str) -> None:
     if parts := parts + [f"{score} {value:.4g}" for score, value in scores.items()]:
         console.say(f"{name}: {', '.join(parts)}")
     confusion = written["confusion"]
+    if confusion and sum(map(any, confusion["counts"])) > 1:
+        given = [any(column) for column in zip(*confusion["counts"], strict=True)]
+        if sum(given) == 1 and not given[-1]:  # The last stands for the unreadable ones.
+            console.notice(f"every record got the same answer, '{confusion['answers'][given.index(True)]}'.")
     if confusion and len(confusion["labels"]) <= _LARGEST_PRINTED_MATRIX:
         rows = zip(confusion["labels"], confusion["counts"], strict=True)
         console.table(["label \\ answer", *confusion["answers"]], ([label, *row] for label, row in rows))

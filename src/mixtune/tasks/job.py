@@ -9,6 +9,7 @@ from typing import Any
 from mixtune import console
 from mixtune.config.schema import Config
 from mixtune.errors import JobFailed, UserError
+from mixtune.inference.job import read_through
 from mixtune.redaction import redact
 from mixtune.tasks import continuing, infer, plan, results, train
 from mixtune.tasks.prepare import prepare_and_plan
@@ -72,6 +73,8 @@ def _check(config: Config, folder: RunFolder) -> None:
         train.check(config)
     if _scores(config):
         infer.check(config, folder)
+    elif config.task == "plan" and _scores(dataclasses.replace(config, task="run")):
+        read_through(config)
 
 
 def _plan(config: Config, folder: RunFolder, command: list[str]) -> None:

@@ -6,6 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from mixtune import console
+from mixtune.config.compose import PACKAGE
 from mixtune.config.schema import Config
 from mixtune.config.training import Train
 from mixtune.data.identity import identify_tokenizer
@@ -16,7 +17,8 @@ from mixtune.mixing.schedule import Schedule
 
 _MANY_EPOCHS = 4  # Repeating data is nearly as good as new data up to about here.
 _HEAVY = 0.1  # The fraction of a source's examples whose truncation calls for a warning.
-_FEW_STEPS, _ENOUGH_STEPS = 10, 20  # Below the first, the user is told how to reach the second.
+_FEW_STEPS = 10  # With fewer, the user is given settings for little data:
+_STEPS_AN_EPOCH, _SMALL_EPOCHS, _SMALL_LR = 20, 3, 1e-4
 _SHOWN = 300  # Characters of each part of the example.
 
 
@@ -31,9 +33,9 @@ def _too_short(train: Train, sources: list[PreparedSource], steps: int) -> str |
     longest = max(int(source.train.locate(np.arange(source.rows))[1].max()) for source in sources)
     seq_len = min(train.seq_len, max(256, 1 << (longest - 1).bit_length()))
     rows = sum(-(-source.tokens // seq_len) if train.packing else source.rows for source in sources)
-    batch_size = min(train.batch_size, max(1, rows // _ENOUGH_STEPS))
-    epochs = max(train.epochs, min(_MANY_EPOCHS, -(-_ENOUGH_STEPS * batch_size // rows)))
-    better = {"seq_len": seq_len, "batch_size": batch_size, "epochs": epochs}
+    batch_size = min(train.batch_size, max(1, rows // _STEPS_AN_EPOCH))
+    epochs, lr = max(train.epochs, _SMALL_EPOCHS), max(train.lr, _SMALL_LR)
+    better = {"seq_len": seq_len, "batch_size": batch_size, "epochs": epochs, "lr": lr}
     changed = [f"train.{name}={value:g}" for name, value in better.items() if value != getattr(train, name)]
     if not changed:
         return None
@@ -64,9 +66,14 @@ def notes(config: Config, sources: dict[str, PreparedSource], schedule: Schedule
         if epochs[name] > _MANY_EPOCHS:
             own.append(
                 f"warning: it is repeated {epochs[name]:,.1f} times and may be memorised. Lower its "
-                + ("weight, or shorten the run." if schedule.steps > 1 else "weight, or train.batch_size.")
+                "weight, or shorten the run."
             )
         found += [f"source '{name}': {note}" for note in own]
+    demo = [name for name, source in sources.items() if source.location.startswith(str(PACKAGE / "sample"))]
+    if 0 < len(demo) < len(sources):
+        found.append(
+            f"warning: {', '.join(demo)} are the demo's sources. To train on yours alone, add mixture=none."
+        )
     trained = [source for name, source in sources.items() if epochs[name]]
     return found + list(filter(None, [_too_short(config.train, trained, schedule.steps)]))
 

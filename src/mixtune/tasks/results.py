@@ -31,9 +31,15 @@ def show(config: Config, folder: RunFolder) -> None:
         console.table(
             ["inference", "accuracy before", "after"], [[name, _cell(old, ".1%"), _cell(new, ".1%")]]
         )
+        if old is None and folder.model.exists():
+            console.say("inference.baseline=true also scores the model before training.")
     console.say(f"\nResults: {folder.path}")
     if folder.model.exists():
         console.say(f"Model:   {folder.model}")
+        if size := sum(file.stat().st_size for file in folder.checkpoints.glob("*/*")):
+            console.say(
+                f"         It does not need checkpoints/ beside it, which takes {size / 2**30:.2f} GB."
+            )
     if summary.get("mlflow_run_id"):
         console.say(f"MLflow:  run {summary['mlflow_run_id']} in {tracking_uri(config)}")
 
