@@ -7,6 +7,7 @@ same environment. Only the steps are timed, and only real tokens count.
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -42,7 +43,7 @@ ENVIRONMENT = os.environ | {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": s
 ENVIRONMENT |= {"LRU_CACHE_CAPACITY": "128", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128"}
 ENVIRONMENT |= {"HF_HUB_DISABLE_TELEMETRY": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}
 ENVIRONMENT |= {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
-ROWS = 2  # Rows of 512 a step: as many tokens as TRL's default of 8 Dolly examples.
+ROWS = 2  # Rows of 512 a step: about as many tokens as TRL's default of 8 Dolly examples.
 _LEAN = {"gradient_checkpointing": False}
 _PACKED = _LEAN | {"packing": True, "per_device_train_batch_size": 1, "gradient_accumulation_steps": ROWS}
 _ONE_PASS = {"per_device_train_batch_size": ROWS, "gradient_accumulation_steps": 1}
@@ -96,6 +97,7 @@ def run_mixtune(work: Path, overrides: list[str]) -> tuple[dict[str, float], Run
     first, last = min(step for step in beside if step >= min(1, len(steps))), max(beside)
     return {
         "seconds": sum(seconds),
+        "median_step": statistics.median(seconds),
         "tokens": sum(step["tokens"] for step in steps),
         "peak_gb": steps[-1]["peak_memory_gb"],
         "flops": sum(step["mfu"] * each for step, each in zip(steps, seconds, strict=True)) / sum(seconds),
@@ -234,9 +236,9 @@ MEMORY_CASES = [
     "model=smollm2_135m backend=single",
     "model=smollm2_135m backend=single adapter=lora",
     "model=smollm2_135m backend=fsdp backend.processes=2 train.activation_checkpointing=true",
-    "model=pythia_70m backend=ddp backend.processes=2",
-    "model=pythia_70m backend=deepspeed backend.stage=2 backend.processes=2",
-    "model=pythia_70m backend=deepspeed backend.stage=3 backend.processes=2",
+    "model=pythia_70m train.precision=fp32 backend=ddp backend.processes=2",
+    "model=pythia_70m train.precision=fp32 backend=deepspeed backend.stage=2 backend.processes=2",
+    "model=pythia_70m train.precision=fp32 backend=deepspeed backend.stage=3 backend.processes=2",
 ]
 
 
@@ -259,13 +261,13 @@ def memory(work: Path, arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["dolly", "shakespeare"])
+    parser.add_argument("parts", nargs="*", default=["dolly", "shakespeare", "memory"])
     parser.add_argument("--data", type=Path, default=DATA)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--examples", type=int, default=23)
-    parser.add_argument("--lines", type=int, default=60)
+    parser.add_argument("--examples", type=int, default=96)
+    parser.add_argument("--lines", type=int, default=160)
     parser.add_argument(
-        "--trl", nargs="*", choices=TRL, default=["defaults", "packed-one-pass"], help="TRL's settings"
+        "--trl", nargs="*", choices=TRL, default=["defaults", "packed-eager"], help="TRL's settings"
     )
     parser.add_argument("--no-loss", dest="loss", action="store_false", help="skip the held-out loss")
     arguments = parser.parse_args()

@@ -1,6 +1,7 @@
 """One epoch under TRL's SFTTrainer or the stock Trainer. training.py runs it and reads its last line."""
 
 import json
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -14,7 +15,8 @@ from mixtune.training.device import peak_memory
 
 
 class Clock(transformers.TrainerCallback):
-    seconds = 0.0
+    def __init__(self) -> None:
+        self.steps: list[float] = []
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.start = time.perf_counter()
@@ -22,7 +24,7 @@ class Clock(transformers.TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        self.seconds += time.perf_counter() - self.start
+        self.steps.append(time.perf_counter() - self.start)
 
 
 def main(
@@ -57,7 +59,8 @@ def main(
     loop.train()
     peak = peak_memory(network.device) / 2**30
     network.save_pretrained(output)
-    print("\n" + json.dumps({"seconds": clock.seconds, "peak_gb": peak, "steps": loop.state.global_step}))
+    times = {"seconds": sum(clock.steps), "median_step": statistics.median(clock.steps)}
+    print("\n" + json.dumps(times | {"peak_gb": peak, "steps": loop.state.global_step}))
 
 
 if __name__ == "__main__":
