@@ -309,6 +309,17 @@ def test_the_fast_engine_gives_the_ids_of_transformers(folders, name):
         assert unflatten(fast.encode(texts, control)) == expected["input_ids"]
 
 
+def test_the_fast_engine_is_replaced_as_it_fills_and_gives_the_same_ids(folders, monkeypatch):
+    reference, texts = load(folders / "split").engine, wide_texts(50)
+    expected = unflatten(reference.encode(texts, False))
+    monkeypatch.setattr(engines, "_TOKENS_PER_BACKEND", 1.5 * sum(map(len, expected)))
+    fast, backends = FastEngine(reference), []
+    for _ in range(6):
+        assert unflatten(fast.encode(texts, False)) == expected
+        backends.append(fast._backend)
+    assert len(set(map(id, backends))) == 3
+
+
 @pytest.mark.parametrize("family", ["sentencepiece", "unigram"])
 def test_a_tokenizer_that_the_fast_engine_lacks_gets_a_notice(folders, prepared, tmp_path, capsys, family):
     (tmp_path / "a.txt").write_text("the License")

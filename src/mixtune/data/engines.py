@@ -1,6 +1,8 @@
 """What turns text into ids: `tokenizers`, `fastokens`, or a tokenizer written in Python."""
 
+import ctypes
 import re
+import sys
 import threading
 from array import array
 from collections.abc import Callable, Iterable, Sequence
@@ -11,6 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 Flat = tuple[np.ndarray, np.ndarray]  # The ids of many texts one after another, and how many each has.
+_TOKENS_PER_BACKEND = 2**25
 
 
 class Engine(Protocol):
@@ -62,6 +65,12 @@ class RustEngine:
         return self._backend(True).decode(ids, skip_special_tokens=False)
 
 
+def _return_freed_memory() -> None:
+    """glibc would keep it in the arena of the thread that had it, where no other can use it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 class EngineMismatch(Exception):
     """`fastokens` gave other ids than `tokenizers`."""
 
@@ -71,14 +80,26 @@ class FastEngine:
     does not support the tokenizer."""
 
     def __init__(self, reference: RustEngine) -> None:
+        self._reference, self._lock = reference, threading.Lock()
+        self._backend: Any = None
+        self._tokens = 0
+        self._current()
+
+    def _current(self) -> Any:
+        """It remembers every word that it has met, so it is replaced now and then to keep memory flat."""
         import fastokens
 
-        self._reference = reference
-        self._backend = fastokens.Tokenizer.from_json_str(reference.definition)
+        with self._lock:
+            if self._backend is None or self._tokens > _TOKENS_PER_BACKEND:
+                self._backend, self._tokens = None, 0
+                _return_freed_memory()
+                self._backend = fastokens.Tokenizer.from_json_str(self._reference.definition)
+                _return_freed_memory()
+            return self._backend
 
     def encode(self, texts: list[str], control: bool) -> Flat:
         try:
-            ids, offsets = self._backend.encode_batch_flat(texts, split_special_tokens=not control)
+            ids, offsets = self._current().encode_batch_flat(texts, split_special_tokens=not control)
         except ValueError:
             # SmolLM2 lacks tokens for some control characters, which only the reference passes over.
             if len(texts) == 1:
@@ -87,6 +108,7 @@ class FastEngine:
                 self.encode(half, control) for half in (texts[: len(texts) // 2], texts[len(texts) // 2 :])
             ]
             return np.concatenate([ids for ids, _ in halves]), np.concatenate([sizes for _, sizes in halves])
+        self._tokens += len(ids) // 4
         return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8"))
 
     def cross_check(self, texts: list[str], control: bool, size: int) -> None:

@@ -10,15 +10,15 @@ import numpy as np
 from mixtune.data.rows import Rows, ranges
 from mixtune.mixing.schedule import Schedule
 
-_TOKENS_AHEAD = 2**21  # Enough to spread NumPy's cost per call; they take about 10 MB.
-_MOST_STEPS_AHEAD = 512
+_TOKENS_AHEAD = 2**22  # Enough to spread NumPy's cost per call; they take about 20 MB.
+_MOST_STEPS_AHEAD = 1024
 
 
 @dataclasses.dataclass
 class Batch:
     """Rows laid end to end, with no padding. A piece is an example, or one part of a split text."""
 
-    ids: np.ndarray  # Per token, as int64.
+    ids: np.ndarray  # Per token, in the narrow type that they are stored in.
     supervised: np.ndarray  # Per token.
     lengths: np.ndarray  # Per piece.
     pieces_per_row: np.ndarray
@@ -64,30 +64,6 @@ def gather(rows: Sequence[Rows], sources: np.ndarray, indices: np.ndarray) -> Ba
     sources, indices = np.asarray(sources, np.int64), np.asarray(indices, np.int64)
     if not len(sources):
         return Batch(sources, np.zeros(0, bool), sources, sources, sources)
-    batch = _read(rows, sources, indices)
-    return dataclasses.replace(batch, ids=batch.ids.astype(np.int64))
-
-
-def rank_rows(batch: Batch, world_size: int) -> list[np.ndarray]:
-    """Each rank's rows of `batch`, balanced by tokens: the longest row left goes to the idlest rank."""
-    tokens = batch.tokens_per_row
-    loads = [(0, rank) for rank in range(world_size)]
-    ranks = np.empty(len(batch), np.int64)
-    for row in np.argsort(-tokens, kind="stable").tolist():
-        load, rank = loads[0]
-        ranks[row] = rank
-        heapq.heapreplace(loads, (load + int(tokens[row]), rank))
-    return [np.flatnonzero(ranks == rank) for rank in range(world_size)]
-
-
-def _load(schedule: Schedule, rows: Sequence[Rows], first: int, last: int) -> Iterator[Batch]:
-    """The batches of steps `first` to `last`, cut from one read per source."""
-    sources, indices = schedule.span(first, last)
-    return _split(_read(rows, sources.ravel(), indices.ravel()), schedule.batch_size)
-
-
-def _read(rows: Sequence[Rows], sources: np.ndarray, indices: np.ndarray) -> Batch:
-    """`gather`, with the ids still in their stored width, which is cheaper to move."""
     wanted = {source: np.flatnonzero(sources == source) for source in np.unique(sources).tolist()}
     pieces_per_row = np.empty(len(sources), np.int64)
     located = {}
@@ -108,6 +84,24 @@ def _read(rows: Sequence[Rows], sources: np.ndarray, indices: np.ndarray) -> Bat
         _copy_pieces(arrays, located[source][0], lengths[at], first_token[at])
     ignored[first_token[:-1]] = True
     return Batch(ids, np.logical_not(ignored, out=ignored), lengths, pieces_per_row, sources)
+
+
+def rank_rows(batch: Batch, world_size: int) -> list[np.ndarray]:
+    """Each rank's rows of `batch`, balanced by tokens: the longest row left goes to the idlest rank."""
+    tokens = batch.tokens_per_row
+    loads = [(0, rank) for rank in range(world_size)]
+    ranks = np.empty(len(batch), np.int64)
+    for row in np.argsort(-tokens, kind="stable").tolist():
+        load, rank = loads[0]
+        ranks[row] = rank
+        heapq.heapreplace(loads, (load + int(tokens[row]), rank))
+    return [np.flatnonzero(ranks == rank) for rank in range(world_size)]
+
+
+def _load(schedule: Schedule, rows: Sequence[Rows], first: int, last: int) -> Iterator[Batch]:
+    """The batches of steps `first` to `last`, cut from one read per source."""
+    sources, indices = schedule.span(first, last)
+    return _split(gather(rows, sources.ravel(), indices.ravel()), schedule.batch_size)
 
 
 def _copy_pieces(
@@ -145,7 +139,7 @@ def _split(batch: Batch, size: int) -> Iterator[Batch]:
         batch.sources.reshape(-1, size),
         strict=True,
     ):
-        ids, supervised = batch.ids[token:token_end].astype(np.int64), batch.supervised[token:token_end]
+        ids, supervised = batch.ids[token:token_end], batch.supervised[token:token_end]
         yield Batch(ids, supervised, batch.lengths[piece:piece_end], pieces_per_row, sources)
 
 
