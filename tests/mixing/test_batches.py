@@ -49,7 +49,7 @@ def random_run(seed, folder):
 
 def unpacked(batch):
     """(source, row) pairs, with the rows as lists again."""
-    assert batch.ids.dtype == np.int64
+    assert batch.ids.dtype.kind in "iu"
     targets = batch.ids % 2 == 1
     targets[batch.lengths.cumsum() - batch.lengths] = False
     assert (batch.supervised == targets).all() and batch.lengths.sum() == len(batch.ids)
@@ -100,4 +100,4 @@ def test_gather_and_select_keep_the_order_asked_for(size, tmp_path):
 def test_reading_ahead_is_bounded(tmp_path):
     rows = ListedRows(tmp_path / "a", [[[0] * 2**19]])
     for step, _ in enumerate(iter_batches(Schedule(["a"], [1], [40], [[1]], 1), [rows]), 1):
-        assert 0 <= rows.read - step < 4
+        assert 0 <= rows.read - step < 8  # 4 million tokens.

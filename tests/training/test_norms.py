@@ -34,6 +34,12 @@ def test_values_and_gradients_are_the_modules_own(kind, size):
     torch.testing.assert_close(*results)
 
 
+def test_an_overflow_is_not_hidden():
+    norm = LlamaRMSNorm(8)
+    norms.fuse(norm, torch.float32)
+    assert norm(torch.full((1, 2, 8), 1e30)).isnan().all()
+
+
 def test_a_norm_that_computes_something_else_is_left_alone():
     class CentredRMSNorm(LlamaRMSNorm):
         def forward(self, inputs):

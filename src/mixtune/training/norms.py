@@ -18,6 +18,8 @@ class _RMSNorm(torch.autograd.Function):
     ) -> torch.Tensor:
         wide = inputs.float()
         squares = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_()
+        # An overflow would scale everything to 0, and a diverged run would go on. NaN stops it.
+        squares.nan_to_num_(torch.nan, posinf=torch.nan)
         scale = squares.div_(len(weight)).add_(epsilon).rsqrt_()
         ctx.save_for_backward(inputs, weight, scale)
         ctx.offset = offset
