@@ -49,7 +49,7 @@ def random_run(seed, folder):
 
 def unpacked(batch):
     """(source, row) pairs, with the rows as lists again."""
-    assert batch.ids.dtype.kind in "iu"
+    assert batch.ids.dtype in (np.uint16, np.uint32)
     targets = batch.ids % 2 == 1
     targets[batch.lengths.cumsum() - batch.lengths] = False
     assert (batch.supervised == targets).all() and batch.lengths.sum() == len(batch.ids)

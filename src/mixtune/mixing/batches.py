@@ -63,7 +63,7 @@ def gather(rows: Sequence[Rows], sources: np.ndarray, indices: np.ndarray) -> Ba
     """The batch whose nth row is row `indices[n]` of source `sources[n]`."""
     sources, indices = np.asarray(sources, np.int64), np.asarray(indices, np.int64)
     if not len(sources):
-        return Batch(sources, np.zeros(0, bool), sources, sources, sources)
+        return Batch(np.zeros(0, np.uint16), np.zeros(0, bool), sources, sources, sources)
     wanted = {source: np.flatnonzero(sources == source) for source in np.unique(sources).tolist()}
     pieces_per_row = np.empty(len(sources), np.int64)
     located = {}
