@@ -80,6 +80,8 @@ def test_a_small_file_gets_the_overrides_that_make_a_real_run_of_it(tiny_model, 
     schedule, notes = planned(*overrides.split())
     assert schedule.steps >= 20 and schedule.steps == pytest.approx(int(promised), rel=0.15) and not notes
     assert not any("update" in note for note in planned("train.steps=1")[1])
+    schedule, notes = planned("train.packing=false", "train.batch_size=2", "train.epochs=0.001")
+    assert schedule.steps < 10 and not any("little data" in note for note in notes)
 
 
 def test_a_newcomers_slips_are_named_before_training(mixtune, tmp_path):

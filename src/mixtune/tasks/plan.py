@@ -28,7 +28,8 @@ def _percent(share: float) -> str:
 
 def _too_short(train: Train, sources: list[PreparedSource], steps: int) -> str | None:
     """The defaults suit large data. On a small file they make one update, and the model learns nothing."""
-    if train.steps or steps >= _FEW_STEPS:
+    # A small train.epochs makes few steps of large data too, and that is no lack of data.
+    if train.steps or max(steps, sum(source.rows for source in sources) // train.batch_size) >= _FEW_STEPS:
         return None
     longest = max(int(source.train.locate(np.arange(source.rows))[1].max()) for source in sources)
     seq_len = min(train.seq_len, max(256, 1 << (longest - 1).bit_length()))
