@@ -15,7 +15,7 @@ from data_support import counting, fields, pieces, texts
 from support import write_jsonl
 
 from mixtune.config.sources import Source
-from mixtune.data import identity
+from mixtune.data import hub, identity
 from mixtune.data.prepare import prepare
 from mixtune.errors import UserError
 from mixtune.mixing.plan import make_schedule
@@ -96,7 +96,7 @@ def test_a_hub_set_is_keyed_by_its_commit(tmp_path, monkeypatch, capsys):
             self.wfile.write(json.dumps({"id": "a/b", "sha": commit}).encode())
 
     def key(revision=None):
-        pinned = identity.pin_revision(Source(hub="a/b", revision=revision), "here", str(tmp_path))
+        pinned = hub.pin_revision(Source(hub="a/b", revision=revision), "here", str(tmp_path))
         return pinned.revision, identity.source_key(pinned, [], "here", None, str(tmp_path))
 
     with serving(Hub) as url:

@@ -21,6 +21,7 @@ class Model(Section):
     revision: str | None = key(None, "A hub branch, tag or commit.")
     init: str = key("pretrained", "Where the first weights come from.", choices=("pretrained", "random"))
     chat_template: str | None = key(None, "A Jinja chat template, or a file with one; else the model's own.")
+    chat_template_args: dict[str, Any] = key({}, "Its variables, such as `{enable_thinking: false}`.")
     trust_remote_code: bool = key(False, "Run code that ships with the model.", free=True)
     tokenizer: TokenizerConfig = key(TokenizerConfig(), "The tokenizer.")
 

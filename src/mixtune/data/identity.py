@@ -12,14 +12,12 @@ from typing import Any
 
 import xxhash
 
-from mixtune import console
 from mixtune.config.sources import Source
 from mixtune.config.training import Model
 from mixtune.data import cache
 from mixtune.data.description import Description, given_template, source_of
 from mixtune.data.locations import File, readable
 from mixtune.data.tokenizer import Tokenizer, load_tokenizer
-from mixtune.errors import UserError
 from mixtune.imports import load_target
 
 _LARGE = 2**26  # Bytes; a larger file is hashed again only when its size or times change.
@@ -98,29 +96,6 @@ def code_identity(target: str, arguments: Any, key: str, cache_dir: str) -> Any:
         if own:
             waiting += [inspect.getmodule(value) for value in list(vars(module).values())]
     return target, arguments, hashes, _named_files(arguments, cache_dir)
-
-
-def pin_revision(source: Source, where: str, cache_dir: str) -> Source:
-    """`source` with a hub set's branch or tag replaced by its commit."""
-    if not source.hub or os.path.isdir(source.hub):
-        return source
-    from huggingface_hub import HfApi, errors
-
-    note = Path(cache_dir, "notes", cache.key_of("hub", source.hub, source.revision) + ".json")
-    try:
-        commit = HfApi().dataset_info(source.hub, revision=source.revision, timeout=20).sha
-    except Exception as error:
-        refused = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
-        if refused or not (known := cache.recall(note)):
-            raise UserError(
-                f"{where}.hub: cannot find '{source.hub}' on the hub: {error}\nCheck the name, "
-                f"{where}.revision and the network. For a private set, set HF_TOKEN."
-            ) from None
-        console.notice(f"the hub cannot be reached, so '{source.hub}' is taken at commit {known['commit']}.")
-        commit = known["commit"]
-    else:
-        cache.remember(note, commit=commit)
-    return dataclasses.replace(source, revision=commit)
 
 
 def source_key(source: Source, files: list[File], where: str, tokenizer: Any, cache_dir: str) -> str:

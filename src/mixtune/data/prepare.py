@@ -11,7 +11,7 @@ import numpy as np
 from mixtune import console, files
 from mixtune.config.schema import Config
 from mixtune.config.sources import Source
-from mixtune.data import cache, identity, index
+from mixtune.data import cache, hub, identity, index
 from mixtune.data.build import Builder, Input, local_stats
 from mixtune.data.locations import find_files
 from mixtune.data.prepared import PreparedSource
@@ -39,7 +39,7 @@ def prepare(config: Config) -> dict[str, PreparedSource]:
 def _parts(name: str, source: Source, cache_dir: str) -> list[Input]:
     """The source and, if it has its own, its evaluation data."""
     where = f"mixture.sources.{name}"
-    variants = [identity.pin_revision(source, where, cache_dir)]
+    variants = [hub.pin_revision(source, where, cache_dir)]
     whole = dataclasses.replace(variants[0], max_examples=None, max_tokens=None, shuffle=False)
     if source.eval_path:
         variants.append(
