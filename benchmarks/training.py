@@ -86,9 +86,7 @@ def run_mixtune(work: Path, overrides: list[str]) -> tuple[dict[str, float], Run
             with suppress(psutil.Error, FileNotFoundError):
                 step = folder.metrics_file.read_bytes().count(b"\n") - 1
                 if step not in beside:
-                    others = [
-                        each for each in process.children() if "mixtune.launch.worker" not in each.cmdline()
-                    ]
+                    others = [each for each in process.children(recursive=True) if "-rank" not in each.name()]
                     beside[step] = sum(sum(each.cpu_times()[:2]) for each in [process, *others])
     assert process.wait() == 0, (work / "log").read_text()
     steps = folder.metrics()[1:]

@@ -1,7 +1,10 @@
 import os
 
+import forked
 import pytest
 from support import SHARED, TINY_ARCHITECTURES, Command, make_tiny_model
+
+from mixtune.launch.environment import library_defaults
 
 # Tests talk to loopback only.
 os.environ.update(
@@ -16,6 +19,8 @@ os.environ.update(
 # Tests run side by side, and spinning threads would only slow each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+os.environ.update(library_defaults() | dict(os.environ))
+forked.remember_environment()
 
 
 @pytest.fixture(scope="session")

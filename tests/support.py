@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import forked
+
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 
@@ -77,7 +79,10 @@ def write_jsonl(path, records):
 
 
 class Command:
-    """Runs `mixtune` in `folder`. Later overrides win over the ones given here."""
+    """Runs `mixtune` in `folder`. Later overrides win over the ones given here.
+
+    It is forked from a process that has the libraries loaded. `fresh=True` starts a new interpreter.
+    """
 
     def __init__(self, folder, model, store):
         self.folder = folder
@@ -88,10 +93,11 @@ class Command:
         defaults = [default for default in self.defaults if default.partition("=")[0] not in given]
         return [sys.executable, "-m", "mixtune", *defaults, *map(str, arguments)]
 
-    def start(self, *arguments, **options):
+    def start(self, *arguments, fresh=False, **options):
         """Start it in the background; stdout and stderr arrive together."""
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen(self.argv(*arguments), cwd=self.folder, **(pipes | options))
+        popen = subprocess.Popen if fresh else forked.popen
+        return popen(self.argv(*arguments), cwd=self.folder, **(pipes | options))
 
     def __call__(self, *arguments, ok=True, **options):
         """Run it to its end, check its exit status against `ok`, and return what it printed."""

@@ -121,8 +121,11 @@ def wait_for_step(process, folder, step):
 
 
 def ranks_of(process):
-    children = psutil.Process(process.pid).children(recursive=True)
-    return [child for child in children if is_running(child) and "mixtune.launch.worker" in child.cmdline()]
+    """In the order of their ranks."""
+    children = filter(is_running, psutil.Process(process.pid).children(recursive=True))
+    return sorted(
+        (child for child in children if child.name().startswith("mixtune-rank")), key=psutil.Process.name
+    )
 
 
 def is_running(process):

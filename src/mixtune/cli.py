@@ -16,7 +16,8 @@ from omegaconf import DictConfig
 from mixtune import console
 from mixtune.config import compose, overrides, reference
 from mixtune.errors import UserError, explain, suggest
-from mixtune.launch import outside, stop
+from mixtune.launch import forkserver, outside, stop
+from mixtune.launch.environment import library_defaults
 
 
 class _Parser(argparse.ArgumentParser):
@@ -73,6 +74,9 @@ def _run(arguments: argparse.Namespace) -> None:
 
         console.say(f"mixtune {version('mixtune')}")
         return
+    os.environ.update(library_defaults() | dict(os.environ))
+    if not outside.rank():
+        forkserver.fork_servers()
     cleaned = compose.clean(arguments.overrides, folders)
     command = ["mixtune"]
     command += ["--config-dir", str(folders[0])] if arguments.config_dir else []

@@ -1,15 +1,14 @@
 import json
-import os
 import subprocess
 import sys
 import uuid
 
+import forked
 import mlflow
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric_name, _validate_param_name
-from support import ROOT
 from written_runs import (
     add_predictions,
     add_steps,
@@ -54,9 +53,8 @@ def script(body, *arguments, **options):
         "from mixtune.tracking.tracker import Tracker\n"
         "config = make_config(tracking=json.loads(sys.argv[1])); folder = start_run(sys.argv[2], config)\n"
     )
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **options.pop("env", {})}
     argv = [sys.executable, "-c", start + body, *map(str, arguments)]
-    return subprocess.Popen(argv, env=environment, text=True, **options)
+    return forked.popen(argv, text=True, **options)
 
 
 def test_the_run_folder_is_mirrored(tracking, tmp_path):

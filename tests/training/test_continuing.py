@@ -69,7 +69,7 @@ def test_a_dead_rank_ends_the_job_and_leaves_no_process(mixtune, settings, tmp_p
     ) as process:
         wait_for_step(process, tmp_path / "run", 2)
         ranks = ranks_of(process)
-        next(rank for rank in ranks if rank.environ()["RANK"] == "1").kill()
+        ranks[1].kill()
         output, _ = process.communicate(timeout=60)
     assert process.returncode == 1 and "rank 1 was killed by SIGKILL" in output
     assert_gone(ranks)

@@ -1,15 +1,15 @@
-"""Run a function in fresh processes on this machine."""
+"""Run a function in new processes on this machine."""
 
 import json
 import math
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,9 @@ import psutil
 
 from mixtune import console
 from mixtune.errors import Interrupted, UserError
-from mixtune.launch import devices, outcome
+from mixtune.launch import devices, forkserver, outcome, worker
+from mixtune.launch.environment import library_defaults
+from mixtune.launch.forkserver import Child
 
 RENDEZVOUS = "MIXTUNE_RENDEZVOUS"
 # Long enough for rank 0 to download a large model while the others wait.
@@ -25,6 +27,11 @@ COLLECTIVE_SECONDS = 7200
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # What an outside launcher set for this process does not describe its children.
 _INHERITED = ("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_", "PMI_", "OMPI_COMM_")
+
+
+def preload(modules: Sequence[str]) -> None:
+    """Begin to import `modules`, once for all later ranks. None of them may touch a GPU as it loads."""
+    _server().preload(modules)
 
 
 def run_ranks(target: str, payload: Any, processes: int = 1, use_gpus: bool = True) -> Any:
@@ -45,16 +52,15 @@ def run_ranks(target: str, payload: Any, processes: int = 1, use_gpus: bool = Tr
         lifeline, held = os.pipe()
         stack.callback(os.close, lifeline)
         stack.callback(os.close, held)
-        children = []
+        nothing = stack.enter_context(open(os.devnull, "rb")).fileno()
+        server, children = _server(), []
         for rank in range(processes):
-            child = subprocess.Popen(
-                # -P: a file in the user's folder must not shadow a library.
-                [sys.executable, "-P", "-m", "mixtune.launch.worker", folder, str(lifeline)],
-                env={**environment, "RANK": str(rank), "LOCAL_RANK": str(rank)},
-                stdin=subprocess.DEVNULL,
-                pass_fds=[lifeline],
-                # Ctrl-C reaches the parent alone, which then stops all ranks in the same way.
-                start_new_session=True,
+            # Each has a session of its own. Ctrl-C reaches the parent alone, which stops all in the same way.
+            child = server.start(
+                f"{worker.__name__}:main",
+                [str(folder), _threads(processes)],
+                {**environment, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+                [nothing, 1, 2, lifeline],
             )
             stack.callback(_kill, child)
             children.append(child)
@@ -70,11 +76,20 @@ def run_ranks(target: str, payload: Any, processes: int = 1, use_gpus: bool = Tr
             raise
 
 
+def _server() -> forkserver.Server:
+    return forkserver.server(forkserver.MODELS, library_defaults() | dict(os.environ))
+
+
+def _threads(processes: int) -> int | None:
+    """A rank's threads. None leaves them to the user's variables or to torch, which takes one per core."""
+    if "OMP_NUM_THREADS" in os.environ or "MKL_NUM_THREADS" in os.environ:
+        return None
+    share = max(1, devices.cpu_count() // processes)
+    return share if share < (psutil.cpu_count(logical=False) or math.inf) else None
+
+
 def _environment(folder: Path, processes: int) -> dict[str, str]:
-    defaults = {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}
-    # torch alone takes a thread per physical core, which is right unless they are shared or rationed.
-    if (threads := max(1, devices.cpu_count() // processes)) < (psutil.cpu_count(logical=False) or math.inf):
-        defaults["OMP_NUM_THREADS"] = str(threads)
+    defaults = library_defaults()
     if processes > 1:
         defaults["GLOO_SOCKET_IFNAME"] = LOOPBACK
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_INHERITED)}
@@ -83,28 +98,27 @@ def _environment(folder: Path, processes: int) -> dict[str, str]:
     return {**defaults, **inherited, **sizes, RENDEZVOUS: str(folder / "rendezvous")}
 
 
-def _kill(child: subprocess.Popen[bytes]) -> None:
-    # The whole group, since a rank may have started helpers of its own.
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(child.pid, signal.SIGKILL)
+def _kill(child: Child) -> None:
+    child.kill()
     child.wait()
 
 
-def _outcome(child: subprocess.Popen[bytes], file: Path, rank: int) -> outcome.Outcome:
-    if child.returncode == 0 and file.exists():
+def _outcome(child: Child, file: Path, rank: int) -> outcome.Outcome:
+    status = child.returncode or 0
+    if status == 0 and file.exists():
         return json.loads(file.read_bytes())
-    how = f"exited with status {child.returncode}"
-    if child.returncode < 0:
-        how = f"was killed by {signal.Signals(-child.returncode).name}"
-    hint = " That often means that memory ran out." * (child.returncode == -signal.SIGKILL)
+    how = f"exited with status {status}"
+    if status < 0:
+        how = f"was killed by {signal.Signals(-status).name}"
+    hint = " That often means that memory ran out." * (status == -signal.SIGKILL)
     return {"kind": "failed", "message": f"rank {rank} {how}.{hint}", "time": 0}
 
 
-def _wait(children: Sequence[subprocess.Popen[bytes]], folder: Path) -> Any:
+def _wait(children: Sequence[Child], folder: Path) -> Any:
     ended: dict[int, outcome.Outcome] = {}
     deadline = float("inf")
     while len(ended) < len(children) and time.monotonic() < deadline:
-        time.sleep(0.05)
+        wait([child.news for rank, child in enumerate(children) if rank not in ended], 0.1)
         for rank, child in enumerate(children):
             if rank not in ended and child.poll() is not None:
                 ended[rank] = _outcome(child, folder / f"{rank}.json", rank)

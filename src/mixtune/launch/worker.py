@@ -1,4 +1,4 @@
-"""The program that each local rank runs: `python -m mixtune.launch.worker FOLDER`."""
+"""What each local rank runs, in a child of the fork server."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from mixtune.launch import outcome, stop
+from mixtune.launch import outcome, serving, stop
 
 
 def _die_with_parent(lifeline: int) -> None:
@@ -17,25 +17,20 @@ def _die_with_parent(lifeline: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def main() -> None:
-    folder, lifeline = Path(sys.argv[1]), int(sys.argv[2])
-    os.set_inheritable(lifeline, False)
+def main(folder: str, threads: int | None, lifeline: int) -> None:
     threading.Thread(target=_die_with_parent, args=(lifeline,), daemon=True).start()
     stop.install()
+    rank = os.environ["RANK"]
+    serving.set_name(f"mixtune-rank{rank}")
+    if threads:
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+        if torch := sys.modules.get("torch"):  # OpenMP read the variable when it was loaded.
+            torch.set_num_threads(threads)
     if int(os.environ["WORLD_SIZE"]) > 1 and not os.environ.get("CUDA_VISIBLE_DEVICES"):
         # On busy CPUs, gloo's socket thread pre-empts the holder of a lock and then spins on that lock.
         with suppress(AttributeError, OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    job = json.loads((folder / "job.json").read_bytes())
-    result_file = folder / f"{os.environ['RANK']}.json"
+    job = json.loads(Path(folder, "job.json").read_bytes())
     result = outcome.capture(job["target"], job["payload"])
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    result_file.write_text(json.dumps(result))
-    sys.stdout.flush()
-    sys.stderr.flush()
-    # An orderly exit could wait for ever on a collective whose other ranks have failed.
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    main()
+    Path(folder, f"{rank}.json").write_text(json.dumps(result))

@@ -11,7 +11,7 @@ from mixtune.config.schema import Config
 from mixtune.errors import JobFailed, UserError
 from mixtune.inference.job import read_through
 from mixtune.redaction import redact
-from mixtune.tasks import continuing, infer, plan, results, train
+from mixtune.tasks import continuing, infer, plan, preload, results, train
 from mixtune.tasks.prepare import prepare_and_plan
 from mixtune.tracking.folder import RunFolder
 from mixtune.tracking.tracker import Tracker
@@ -28,6 +28,10 @@ def run(
     if config.inference.baseline and config.model.init == "random" and config.task == "run":
         console.notice("inference.baseline is skipped, as model.init=random leaves no model to score first.")
         config = dataclasses.replace(config, inference=dataclasses.replace(config.inference, baseline=False))
+    if config.task in ("run", "train") and not folder.model.exists():
+        preload.for_training(config.launcher, config.adapter)
+    if _scores(config) and config.inference.kind == "local":
+        preload.for_inference()
     with folder.claim():
         # Refusals come first, so that a refused command leaves the folder as it was.
         _check(config, folder)

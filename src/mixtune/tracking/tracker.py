@@ -1,13 +1,10 @@
 """Mirror a run folder to MLflow from the background. A failure here is a notice, never the job's."""
 
 import atexit
-import contextlib
 import dataclasses
 import json
 import os
 import select
-import subprocess
-import sys
 import threading
 import time
 from types import TracebackType
@@ -15,6 +12,8 @@ from typing import Any, Self
 
 from mixtune import console
 from mixtune.config.schema import Config
+from mixtune.errors import JobFailed
+from mixtune.launch import forkserver
 from mixtune.tracking.folder import RunFolder
 from mixtune.tracking.worker import recorded_status
 
@@ -30,48 +29,49 @@ def tracking_uri(config: Config) -> str:
     return uri
 
 
+class _Process:
+    """The process of `worker.py`. It is spared Ctrl-C, which it must record, and ends with its input."""
+
+    def __init__(self) -> None:
+        (their_input, requests), (replies, their_output) = os.pipe(), os.pipe()
+        self.stdin, self.stdout = os.fdopen(requests, "wb"), os.fdopen(replies, "rb")
+        with open(their_input, "rb"), open(their_output, "wb"), open(os.devnull, "wb") as nothing:
+            server = forkserver.server(forkserver.TRACKING, os.environ)
+            streams = [their_input, their_output, nothing.fileno()]
+            self.child = server.start("mixtune.tracking.worker:main", [], os.environ, streams)
+
+
 class _Worker:
-    """The process of `worker.py`. All jobs of a command share it, so MLflow is imported once."""
+    """All jobs of a command share one process, so MLflow is imported once."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: _Process | None = None
 
     def ask(self, request: dict[str, Any], timeout: float | None) -> dict[str, Any]:
         with self._lock:
             # It is kept only after a whole exchange, so that no reply is taken for the next request's.
             process, self._process = self._process, None
             try:
-                if process is None or process.poll() is not None:
-                    process = self._start()
-                assert process.stdin and process.stdout
+                if process is None or process.child.poll() is not None:
+                    process = _Process()
                 process.stdin.write(json.dumps(request).encode() + b"\n")
                 process.stdin.flush()
                 answered, _, _ = select.select([process.stdout], [], [], timeout)
                 line = process.stdout.readline() if answered else b""
-            except OSError as error:
+            except (OSError, JobFailed) as error:
                 return {"error": f"the tracking process failed: {error}"}
             if not line:
-                process.kill()
+                process.child.kill()
                 return {"error": "the tracking process died" if answered else f"no answer in {timeout} s"}
             self._process = process
             return json.loads(line)
 
     def close(self) -> None:
         if self._process:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.communicate(timeout=2)
-
-    @staticmethod
-    def _start() -> subprocess.Popen[bytes]:
-        # Its own session keeps Ctrl-C from it, as it has that to record. It ends when its input does.
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", "mixtune.tracking.worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+            self._process.stdin.close()
+            self._process.child.wait(2)
+            self._process.stdout.close()
 
 
 _worker = _Worker()

@@ -74,8 +74,3 @@ def main() -> None:
             with folder.claim():
                 status = recorded_status(folder)
             _answer(request | {"status": status}, {})
-
-
-if __name__ == "__main__":
-    main()
-    os._exit(0)  # Unloading MLflow takes a second and saves nothing.
