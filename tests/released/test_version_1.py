@@ -1,0 +1,103 @@
+"""Today's code on the folders that release 4b734b5 wrote, and on every key that it had."""
+
+import csv
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+from support import read_jsonl
+
+from mixtune.config import compose, keys, overrides
+from mixtune.config.schema import Config
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("name", ["stopped", "stopped_lora"])
+def test_a_stopped_run_ends_as_the_release_would_have_ended_it(release, name):
+    folder = release.folder / name
+    before = read_jsonl(folder / "metrics.jsonl")
+    release.again(name)
+    ours, theirs = read_jsonl(folder / "metrics.jsonl"), read_jsonl(release.folder / f"expected/{name}.jsonl")
+    assert 1 < len(before) < len(theirs) and ours[: len(before)] == before
+    for our, their in zip(ours, theirs, strict=True):
+        assert our.keys() >= their.keys()
+        assert [our.get(key) for key in ("step", "rows", "tokens")] == [
+            their.get(key) for key in ("step", "rows", "tokens")
+        ]
+        losses = {key: value for key, value in their.items() if "loss" in key}
+        assert {key: our[key] for key in losses} == pytest.approx(losses, abs=1e-4)
+    assert read_json(folder / "summary.json")["status"] == "finished"
+    assert all(source["cached"] for source in read_json(folder / "plan.json")["sources"].values())
+
+
+def test_a_finished_run_stays_as_it_is_and_its_adapter_and_mlflow_run_take_more(release):
+    folder = release.folder / "lora"
+    kept = contents(folder / "model") | contents(folder / "adapter")
+    metrics, outputs = read_json(folder / "summary.json")["metrics"], read_jsonl(folder / "predictions.jsonl")
+    release.again("lora")
+    release.again("lora", "task=infer", "inference.name=again", f"inference.model={folder / 'adapter'}")
+    assert contents(folder / "model") | contents(folder / "adapter") == kept
+    assert read_json(folder / "summary.json")["metrics"].items() >= metrics.items()
+    for name in ("predictions", "again"):
+        found = read_jsonl(folder / f"{name}.jsonl")
+        assert all(ours.items() >= theirs.items() for ours, theirs in zip(found, outputs, strict=True))
+    with closing(sqlite3.connect(release.folder / "mlflow.db")) as store:
+        assert store.execute("select status from runs").fetchall() == [("FINISHED",)]
+        logged = dict(store.execute("select key, value from latest_metrics"))
+    assert (logged["eval/loss"], logged["again/records"]) == (metrics["eval/loss"], 40)
+
+
+def test_a_half_done_ledger_is_finished(release):
+    with closing(sqlite3.connect(release.folder / "ledger/inference/predictions.sqlite")) as ledger:
+        (done,) = ledger.execute("select count(*) from results").fetchone()
+    assert 0 < done < 40
+    assert f"{40 - done} of 40 records are still owed" in release.again("ledger")
+    ours, theirs = (
+        read_jsonl(release.folder / name) for name in ("ledger/predictions.jsonl", "expected/ledger.jsonl")
+    )
+    assert all(our.items() >= their.items() for our, their in zip(ours, theirs, strict=True))
+
+
+def test_a_sweep_knows_its_jobs_and_a_report_ranks_them(release):
+    sweep = release.folder / "sweep"
+    jobs = {path.parent for path in sweep.glob("*/summary.json")}
+    assert release.again("sweep").count("finished already") == len(jobs) == 2
+    assert {path.parent for path in sweep.glob("*/summary.json")} == jobs
+    release("task=report", f"report.runs=[{sweep},{release.folder / 'lora'}]", "hydra.run.dir=report")
+    with (release.folder / "report/report.csv").open(encoding="utf-8-sig") as file:
+        reported = list(csv.DictReader(file))
+    losses = [
+        read_json(job / "summary.json")["metrics"]["eval/loss"] for job in [*jobs, release.folder / "lora"]
+    ]
+    assert sorted(float(row["eval/loss"]) for row in reported) == pytest.approx(sorted(losses))
+
+
+def test_every_key_choice_and_option_is_still_taken(release):
+    interface, folders = read_json(release.folder / "interface.json"), compose.search_folders(None)
+    today = dict(keys.declared(Config))
+    assert len(interface["keys"]) > 200
+    for name, released in interface["keys"].items():
+        assert set(released["choices"]) <= set(keys.rules(today[name]).choices or released["choices"]), name
+        # An unstated split now means the train split only where the data has splits.
+        assert keys.default(today[name]) == released["default"] or name.endswith(".split"), name
+        if name != "task":
+            overrides.clean(f"{name.replace('<name>', 'a')}={json.dumps(released['default'])}", folders)
+    needs = {
+        "mixture=file": ["mixture.sources.data.path=a.txt"],
+        "inference=server": ["inference.url=http://127.0.0.1:1/v1"],
+        "inference=sagemaker": [
+            "inference.s3_uri=s3://bucket/a",
+            "inference.role=arn:aws:iam::123456789012:role/a",
+        ],
+        "sampler=staged": ["sampler.stages=[{until:1.0,weights:{sums:1}}]"],
+    }
+    for option in interface["options"]:
+        compose.compose([option, *needs.get(option, ())])
