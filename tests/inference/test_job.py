@@ -8,8 +8,9 @@ from support import read_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mixtune import files
+from mixtune.data.tokenizer import Tokenizer
 from mixtune.errors import JobFailed, UserError
-from mixtune.inference import job, local
+from mixtune.inference import job, local, work
 from mixtune.inference.engine.core import Engine
 from mixtune.inference.ledger import Ledger
 from mixtune.inference.work import Work
@@ -175,6 +176,9 @@ def test_a_prompt_has_exactly_one_start_token(scoring, model_with_start_token, a
         ({"name": "../up"}, "cannot be"),
         ({"name": "c++"}, "cannot be"),
         ({"kind": "none"}, "nothing to do"),
+        ({"extra_body": {"top_k": 5}}, "inference=local runs none"),
+        ({"kind": "sagemaker", "extra_body": {"top_k": 5}}, "container=handler runs none"),
+        ({"kind": "server", "extra_body": {"stream": True}}, "cannot set stream"),
         ({"kind": "server"}, "needs inference.url"),
         ({"kind": "server", "url": "localhost:1"}, "must look like"),
         ({"kind": "server", "url": "http://127.0.0.1:1", "choices": ["a", "b"]}, "likelihood"),
@@ -305,3 +309,36 @@ def test_a_result_that_means_little_says_so(scoring, monkeypatch, capsys, reply,
     notices = [line for line in capsys.readouterr().err.splitlines() if line.startswith("notice:")]
     notices = [line for line in notices if "max_new_tokens" not in line]
     assert len(notices) == 1 and said in notices[0]
+
+
+@pytest.mark.parametrize("data", [{}, {"raw": True, "system": None}], ids=["chat", "raw"])
+def test_an_empty_prompt_is_that_records_error(scoring, asked, data):
+    for index, text in ((2, ""), (3, " \n"), (4, None)):
+        scoring.records[index]["text"] = text
+    scoring.write(scoring.records)
+    with pytest.raises(JobFailed, match=r"(?s)3 of 12 records ended in an error.*line 3 has an empty prompt"):
+        scoring(data=data)
+    assert [prompt.id for prompt in asked] == [0, 1, *range(5, 12)]
+
+
+@pytest.mark.parametrize("on_too_long", ["error", "truncate"])
+def test_a_huge_prompt_is_never_tokenized_whole(scoring, monkeypatch, asked, on_too_long):
+    text = "first " + "x " * 20_000 + "last"
+    scoring.write([*scoring.records, {"key": "huge", "text": text, "label": 0}])
+    scoring(on_too_long=on_too_long, max_errors=1, name="whole")
+    whole, sizes, encode = list(asked), [], Tokenizer.encode_prompts
+    asked.clear()
+    monkeypatch.setattr(work, "_LONGEST_PROMPT", 5000)
+    monkeypatch.setattr(
+        Tokenizer,
+        "encode_prompts",
+        lambda self, *given: sizes.append(len(str(given))) or encode(self, *given),
+    )
+    scoring(on_too_long=on_too_long, max_errors=1)
+    assert asked == whole and max(sizes) < 10_000
+    if on_too_long == "error":
+        assert "characters pass the limit of 5000" in scoring.lines()[-1]["error"]
+    else:
+        assert scoring.lines()[-1]["truncated"] == pytest.approx(
+            scoring.lines("whole")[-1]["truncated"], abs=2
+        )

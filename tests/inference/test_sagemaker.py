@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import math
+import shutil
 import signal
 import threading
 import time
@@ -13,6 +15,7 @@ from support import read_jsonl
 from mixtune.errors import JobFailed, UserError
 from mixtune.inference.sagemaker import api, attempt
 from mixtune.inference.sagemaker.standin import BUCKET, ROLE, Refused, StandIn
+from mixtune.inference.sagemaker.standin_process import server_of
 from mixtune.tasks import infer
 
 
@@ -134,6 +137,8 @@ DAMAGE = {
     "truncated": lambda data: data[:-20],
     "one answer in place of another": lambda data: data.replace(lines(data)[-1], lines(data)[0]),
     "not json": lambda data: b"\xff<html>\n",
+    "nested too deep": lambda data: b"[" * 100_000,
+    "too large": lambda data: data + b" " * (33 << 20),
     "other json": lambda data: b'{"replies": [{"id": 4}, 7]}\n[]\n',
 }
 
@@ -303,6 +308,59 @@ def test_a_stock_server_gets_one_record_a_request_and_one_start_token(scoring, a
     assert_all_done(scoring, aws, jobs=1, model=stock["model"])
     (job,) = aws.jobs.values()
     assert (job["BatchStrategy"], job["MaxConcurrentTransforms"], aws.invocations) == ("SingleRecord", 64, 12)
+
+
+@pytest.fixture(scope="module")
+def opinionated_model(tmp_path_factory, model_with_start_token):
+    folder = shutil.copytree(model_with_start_token, tmp_path_factory.mktemp("opinionated") / "model")
+    settings = {"do_sample": True, "top_k": 1, "repetition_penalty": 0.2, "eos_token_id": 2}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    return str(folder)
+
+
+@pytest.mark.parametrize("container", ["vllm", "tgi", "lmi"])
+def test_a_stock_server_decodes_and_finishes_as_the_local_engine(
+    scoring, aws, stock, opinionated_model, workers, container
+):
+    sent = []
+    aws.edit_input = lambda job, file, data: sent.append((data, *aws.models.values())) or data
+    scoring(model=opinionated_model, stop=["e", "t"], name="here")
+    scoring(**stock | {"model": opinionated_model}, stop=["e", "t"], container=container, timeout=900)
+    assert scoring.lines() == scoring.lines("here")
+    assert {"unfinished" in line for line in scoring.lines()} == {True, False}
+    body = json.loads(lines(sent[0][0])[0])
+    assert body.get("parameters", body)["stop"] == ["e", "t"]
+    assert server_of(sent[0][1]["PrimaryContainer"]) == (container, 900 if container == "lmi" else math.inf)
+
+
+def test_extra_body_reaches_a_stock_server(scoring, stock, capsys):
+    extra = {"parameters": {"typical_p": 0.5, "details": None}}
+    scoring(**stock, container="tgi", extra_body=extra, dry_run=True)
+    parameters = json.loads(capsys.readouterr().out.splitlines()[-1])["parameters"]
+    assert parameters == {"max_new_tokens": 6, "do_sample": False, "return_full_text": True, "typical_p": 0.5}
+
+
+def test_the_handler_gets_a_request_for_each_gpu(scoring, settings):
+    # As in instance_gpu_info.json of sagemaker-core.
+    counts = {"p2.xlarge": 1, "p2.8xlarge": 8, "p2.16xlarge": 16, "p3.2xlarge": 1, "p3.8xlarge": 4}
+    counts |= {"p3.16xlarge": 8, "g4dn.12xlarge": 4, "g4dn.16xlarge": 1, "g5.8xlarge": 1, "g5.48xlarge": 8}
+    for instance, gpus in counts.items():
+        config = scoring.config(**settings | {"concurrency": None, "instance_type": f"ml.{instance}"})
+        assert api.create_transform_job(config, "job", "s3://b", 1)["MaxConcurrentTransforms"] == gpus
+
+
+@pytest.mark.parametrize(
+    ("container", "image"),
+    [
+        ("lmi", "djl-inference:0.38.0-lmi29.0.0-cu130"),
+        ("vllm", "vllm:0.30.0-gpu-py312-cu130-ubuntu24.04-sagemaker"),
+    ],
+)
+def test_default_images_are_ones_that_sagemaker_core_lists(scoring, settings, container, image):
+    request = api.create_model(
+        scoring.config(**settings, container=container), "model", "s3://b/model.tar.gz"
+    )
+    assert request["PrimaryContainer"]["Image"] == f"763104351884.dkr.ecr.us-east-1.amazonaws.com/{image}"
 
 
 def test_a_server_that_reads_only_the_first_document_loses_nothing_silently(scoring, aws, stock):

@@ -155,3 +155,54 @@ def test_the_command_reads_outputs_by_default(mixtune, tmp_path):
     grid(tmp_path / "outputs/sweep", {0.1: [3.0], 0.2: [2.0]})
     assert "Lowest eval/loss: train.lr=0.2." in mixtune("task=report")
     assert len(list(tmp_path.glob("outputs/*/report.html"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("last", "verdict", "ranks"),
+    [
+        (0.7, "A tie: all 3 have the same eval/loss.", "111"),
+        (0.9, "Lowest eval/loss, in a tie: train.lr=", "113"),
+    ],
+)
+def test_an_exact_tie_is_no_lead(tmp_path, capsys, last, verdict, ranks):
+    grid(tmp_path / "sweep", {0.1: [0.7] * 2, 0.2: [0.7] * 3, 0.3: [last] * 2})
+    report.write(Report(), [tmp_path], RunFolder(tmp_path / "out"))
+    printed = capsys.readouterr().out
+    assert "".join(line[0] for line in printed.splitlines()[2:5]) == ranks
+    assert verdict in printed
+    assert "Its lead" not in printed and printed.count("tied for best") == ranks.count("1")
+    assert {row["train.lr"]: row["rank"] for row in read_csv(tmp_path / "out/report.csv")}["0.3"] == ranks[2]
+
+
+DAMAGE = {
+    "zeroed": lambda data: bytes(len(data)),
+    "cut": lambda data: data[: len(data) // 2],
+    "NUL at the end": lambda data: data + bytes(64),
+    "a line of NUL": lambda data: data + bytes(64) + b"\n",
+    "not UTF-8": lambda data: b"\xff" + data[1:],
+    "other JSON": lambda data: b"[7]\n",
+    "keys changed": lambda data: (
+        data.replace(b's"', b'z"').replace(b"s:", b"z:").replace(b'"step', b'"stop').replace(b'"id', b'"if')
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["summary.json", "config.yaml", "plan.json", "metrics.jsonl", "predictions.jsonl"]
+)
+def test_a_damaged_file_is_named_and_the_other_runs_are_ranked(tmp_path, capsys, name):
+    for kind, damage in DAMAGE.items():
+        if (name, kind) == ("metrics.jsonl", "cut"):
+            continue  # So it looks while it is written.
+        grid(tmp_path / kind, {0.1: [3.0], 0.2: [2.0]})
+        folder = RunFolder(tmp_path / kind / "0.1-0")
+        add_predictions(folder, [{"id": index, "output": "x"} for index in range(3)])
+        (folder.path / name).write_bytes(damage((folder.path / name).read_bytes()))
+        report.write(Report(), [tmp_path / kind], RunFolder(tmp_path / "out"))
+        assert str(folder.path / name) in capsys.readouterr().err, kind
+        assert len(read_csv(tmp_path / "out/report.csv")) == (2 if name.endswith(".jsonl") else 1)
+
+
+def test_a_training_that_the_first_release_marked_failed_over_an_inference_is_ranked(tmp_path):
+    finished_run(tmp_path / "run", make_config()).update_summary(status="failed", metrics={"step": 4})
+    assert len(compared(tmp_path).runs) == 1

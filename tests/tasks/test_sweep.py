@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 import yaml
-from written_runs import make_config, mlflow_runs, wait_until
+from written_runs import finished_run, make_config, mlflow_runs, wait_until
 
 from mixtune.config.compose import compose
 from mixtune.errors import UserError
@@ -179,6 +179,30 @@ def test_a_job_is_known_by_what_it_would_find():
         moved,
     ]
     assert len({plain, *map(children.identity, others)}) == 5
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"inference": {"model": "org/a"}},
+        {"inference": {"image": "other"}},
+        {"inference": {"environment": {"OPTION_QUANTIZE": "fp8"}}},
+        {"inference": {"endpoint_url": "http://127.0.0.1:1"}},
+        {"model": {"name": "some/model", "trust_remote_code": True}},
+        {"mixture": {"sources": {"web": {"path": "/data/0.txt", "eval_path": "/data/test.txt"}}}},
+    ],
+    ids=str,
+)
+def test_a_key_that_a_continued_run_may_change_can_still_make_a_job_new(sections):
+    assert children.identity(make_config(["web"], **sections)) != children.identity(make_config(["web"]))
+
+
+def test_a_job_of_the_first_release_is_found_by_its_config(tmp_path, monkeypatch):
+    monkeypatch.setattr("mixtune.tasks.job.run", lambda *_: None)
+    configs = [make_config(task="train", inference={"model": name}) for name in ("org/a", "org/b", None)]
+    old = finished_run(tmp_path / "job-f6cb23c41485", configs[0])  # As that release named all three.
+    found = [children.run_child(RunFolder(tmp_path), "job", config, ["mixtune"]).path for config in configs]
+    assert found[0] == old.path and len(set(found)) == 3
 
 
 def test_job_folders_are_safe_and_short_whatever_the_values(tmp_path):

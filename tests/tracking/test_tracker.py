@@ -209,3 +209,52 @@ def test_the_store_is_the_key_else_the_environment_else_outputs(tmp_path, monkey
     assert tracking_uri(compose(["tracking.uri=sqlite:///a.db"])) == f"sqlite:///{tmp_path}/a.db"
     with pytest.raises(UserError, match=r"tracking\.uri.*sqlite:///"):
         compose(["tracking.uri=./mlruns"])
+
+
+def test_many_sources_log_few_rows_and_end_on_their_true_shares(tracking, tmp_path):
+    sources = [f"s{index}" for index in range(40)]
+    config = make_config(sources, tracking=tracking)
+    folder = start_run(tmp_path, config)
+    with folder.metrics_file.open("w") as file:
+        for step in range(1, 101):
+            losses = {f"loss/{name}": step for name in sources}
+            file.write(json.dumps({"step": step, "loss": step, **losses, "rows": {f"s{step % 4}": 1}}) + "\n")
+    for _ in range(2):
+        assert Tracker(config, folder).catch_up(0)
+    (run,) = runs(tracking)
+    assert len(history(tracking, run, "loss")) == 100
+    assert history(tracking, run, "loss/s7") == [(1, 1), (40, 40), (80, 80)]
+    assert history(tracking, run, "share/s1/realised") == [(40, 0.25), (80, 0.25), (100, 0.25)]
+    assert {key for key in run.data.params if ".s7." in key} == {"mixture.sources.s7.path", "source.s7.share"}
+
+
+def test_steps_around_nul_bytes_are_logged(tracking, tmp_path):
+    config = make_config(tracking=tracking)
+    folder = start_run(tmp_path, config)
+    for steps, damage in (([0, 1], bytes(50)), ([2], b'{"st\xff\n'), ([3], bytes(50))):
+        add_steps(folder, steps)
+        folder.metrics_file.write_bytes(folder.metrics_file.read_bytes() + damage)
+    assert Tracker(config, folder).catch_up(0)
+    assert history(tracking, *runs(tracking), "loss") == [(step, 1 / step) for step in (1, 2, 3)]
+
+
+def test_a_damaged_link_to_mlflow_is_named(tracking, tmp_path, capsys):
+    config = make_config(tracking=tracking)
+    folder = finished_run(tmp_path, config)
+    (tmp_path / ".tracking.json").write_text('{"format_version": 1}')
+    assert not Tracker(config, folder).catch_up(60)
+    assert ".tracking.json is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("uri", "advice"),
+    [
+        ("databricks://work", "tracking.experiment=/Users/<your user name>/mixtune"),
+        ("arn:aws:sagemaker:us-east-1:123456789012:mlflow-tracking-server/a", "pip install sagemaker-mlflow"),
+    ],
+)
+def test_what_a_managed_mlflow_needs_is_said_at_the_start(tmp_path, capsys, monkeypatch, uri, advice):
+    monkeypatch.setitem(sys.modules, "sagemaker_mlflow", None)
+    monkeypatch.setattr(Tracker, "_sync", lambda *_: pytest.fail("it was contacted"))
+    with Tracker(make_config(tracking={"uri": uri}), RunFolder(tmp_path)):
+        assert advice in capsys.readouterr().err

@@ -17,6 +17,8 @@ _TAKEN = ("metrics", "eval", "loss", "rows", "system")
 
 _LOCAL, _SERVER, _SAGEMAKER = ("local",), ("server",), ("sagemaker",)
 _REMOTE = _SERVER + _SAGEMAKER
+# Fields of a request on which reading its answer depends, and the one value that each may be given.
+_OWN_FIELDS = {"stream": False, "echo": False, "n": 1} | dict.fromkeys(("messages", "prompt", "inputs"), ...)
 
 
 @dataclass
@@ -90,6 +92,7 @@ class Inference(Section):
         choices=("messages", "text", "tokens"),
         used_by=_SERVER,
     )
+    extra_body: dict[str, Any] = key({}, "Fields to lay over each request to a server; null removes one.")
 
     s3_uri: str | None = key(None, "S3 prefix for the model and the data.", used_by=_SAGEMAKER, free=True)
     role: str | None = key(None, "ARN of the job's execution role.", used_by=_SAGEMAKER, free=True)
@@ -141,10 +144,26 @@ class Inference(Section):
                 raise UserError(
                     f"{where}.{name} must look like http://host:8000, not {getattr(self, name)!r}."
                 )
+        if self.extra_body and self.kind != "none":
+            self._check_extra_body(where)
         if self.kind == "server":
             self._check_server(where)
         if self.kind == "sagemaker":
             self._check_sagemaker(where)
+
+    def _check_extra_body(self, where: str) -> None:
+        if self.kind == "local" or (self.kind == "sagemaker" and self.container == "handler"):
+            target = "inference=local" if self.kind == "local" else f"{where}.container=handler"
+            raise UserError(
+                f"{where}.extra_body changes the requests to a server, and {target} runs none. Remove it, or "
+                f"use inference=server, or inference=sagemaker with {where}.container=vllm, lmi or tgi."
+            )
+        for name, value in self.extra_body.items():
+            if name in _OWN_FIELDS and value != _OWN_FIELDS[name]:
+                raise UserError(
+                    f"{where}.extra_body cannot set {name}, as each request must get one whole answer to "
+                    "one record's prompt. Remove it."
+                )
 
     def _check_server(self, where: str) -> None:
         if self.url is None:

@@ -9,7 +9,7 @@ from mixtune.data.fields import as_text
 from mixtune.data.records import Record, read_records
 from mixtune.data.shapes import Shaper
 from mixtune.errors import UserError
-from mixtune.inference.ledger import Entry
+from mixtune.inference.ledger import Chat, Entry
 
 _WHERE = "inference.data"
 
@@ -24,7 +24,16 @@ def read_entries(data: InferenceData) -> Iterator[Entry]:
         except UserError as error:
             yield Entry(id_, record.place, None, label, str(error))
         else:
-            yield Entry(id_, record.place, prompt, label)
+            empty = f"{_WHERE}: {record.place} has an empty prompt." if _is_empty(prompt) else None
+            yield Entry(id_, record.place, prompt, label, empty)
+
+
+def _is_empty(prompt: Chat) -> bool:
+    """As in training, a system message does not make up for a user who says nothing."""
+    if isinstance(prompt, str):
+        return not prompt.strip()
+    asked = [turn for turn in prompt if turn["role"] == "user"] or prompt
+    return not any(turn["content"].strip() for turn in asked)
 
 
 def _id(record: Record, data: InferenceData) -> str | int:

@@ -16,7 +16,7 @@ from mixtune.config.inference import Inference
 from mixtune.config.schema import Config
 from mixtune.errors import JobFailed, UserError
 from mixtune.inference.entries import read_entries
-from mixtune.inference.ledger import Entry, Ledger
+from mixtune.inference.ledger import NOT_RUN, Entry, Ledger
 from mixtune.inference.models import Found
 from mixtune.inference.scoring import MAX_CLASSES, Scorer
 from mixtune.tracking.folder import RunFolder
@@ -76,6 +76,7 @@ def describe(config: Config, data: str, model: Found | None) -> dict[str, Any]:
         "inference": dataclasses.asdict(config.inference),
         "seed": config.seed if config.inference.temperature else None,
         "data": data,
+        "chat_template_args": config.model.chat_template_args,
         "model": model and {"name": model.name, "identity": model.identity, "tokenizing": tokenizing},
     }
 
@@ -85,14 +86,19 @@ def has_work_to_protect(path: Path) -> bool:
     if not path.exists():
         return False
     with Ledger(path) as ledger:
+        ledger.verify()
         return bool(ledger.counts().outputs or ledger.get(PENDING))
 
 
 def refuse_changes(path: Path, now: dict[str, Any], will_train: bool = False) -> None:
     with Ledger(path) as ledger:
-        old = ledger.get("job")
+        old = ledger.job()
     before, after = (keys.build(Inference, each["inference"], "inference") for each in (old, now))
     found = changes(before, after, "inference")
+    # As text too, since a field that is null differs from one that is absent.
+    if not found and before.extra_body != after.extra_body:
+        found = changes(json.dumps(before.extra_body), json.dumps(after.extra_body), "inference.extra_body")
+    found += changes(old.get("chat_template_args", {}), now["chat_template_args"], "model.chat_template_args")
     if not found:
         found = changes(old["seed"], now["seed"], "seed")
     if old["data"] != now["data"] and not any(line.startswith("inference.data.") for line in found):
@@ -121,9 +127,13 @@ def open_ledger(config: Config, folder: RunFolder, model: Found | None) -> Ledge
     """The ledger that this command continues, or a new one."""
     path = ledger_file(folder, config.inference.name)
     if has_work_to_protect(path):
-        refuse_changes(path, describe(config, read_through(config), model))
+        with Ledger("") as scratch:
+            refuse_changes(path, describe(config, fill(scratch, config), model))
+            with Ledger(path) as ledger:
+                # An earlier release may have taken records that this one refuses.
+                ledger.save(scratch.errors())
     else:
-        with files.atomic(path) as partial, Ledger(partial) as ledger:
+        with files.atomic(path) as partial, Ledger(partial, shown=path) as ledger:
             ledger.set("job", describe(config, fill(ledger, config), model))
     return Ledger(path)
 
@@ -132,7 +142,7 @@ def write_predictions(ledger: Ledger, inference: Inference, path: Path) -> dict[
     """Write one line per record. Returns the counts, the scores and some of what went wrong."""
     scoring = scorer(ledger, inference)
     counts = ledger.counts()
-    truncated = unfinished = empty = 0
+    truncated = unfinished = empty = only_reasoned = 0
     problems: dict[bool, dict[str, Any]] = {True: {}, False: {}}  # A few reasons of owed ids, and of errors.
     with (
         files.atomic(path) as partial,
@@ -142,8 +152,9 @@ def write_predictions(ledger: Ledger, inference: Inference, path: Path) -> dict[
             scoring.add(line)
             truncated += "truncated" in line
             unfinished += "unfinished" in line
-            empty += "error" not in line and not line["output"].strip()
-            if "error" in line and len(reasons := problems["owed" in line]) < 3:
+            only_reasoned += "unfinished" in line and "reasoning" in line and not line["output"].strip()
+            empty += "error" not in line and "reasoning" not in line and not line["output"].strip()
+            if "error" in line and line["error"] != NOT_RUN and len(reasons := problems["owed" in line]) < 3:
                 reasons.setdefault(line["error"], line["id"])
             file.write(_one_line(line) + "\n")
     return {
@@ -153,6 +164,7 @@ def write_predictions(ledger: Ledger, inference: Inference, path: Path) -> dict[
         "truncated": truncated,
         "unfinished": unfinished,
         "empty": empty,
+        "only_reasoned": only_reasoned,
         "scores": scoring.metrics(),
         "confusion": scoring.confusion(),
         "problems": [f"id {id_!r}: {reason}" for reason, id_ in problems[counts.owed > 0].items()],
@@ -169,8 +181,9 @@ def failure(written: dict[str, Any], inference: Inference, path: Path) -> JobFai
     """Why the job is not done, if it is not."""
     examples = "".join(f"\n  {problem}" for problem in written["problems"])
     if written["owed"]:
+        such_as = f", such as:{examples}" if examples else "."
         return JobFailed(
-            f"{written['owed']} of {written['records']} records got no result, such as:{examples}\n"
+            f"{written['owed']} of {written['records']} records got no result{such_as}\n"
             "The others are saved. Running the command again does only these."
         )
     if written["errors"] > inference.max_errors:

@@ -1,5 +1,6 @@
 """Which records have a result and which are owed. On disk, so memory stays flat and results outlive us."""
 
+import contextlib
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,9 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from mixtune import files
-from mixtune.errors import UserError
+from mixtune.errors import JobFailed, UserError
 
 FORMAT_VERSION = 1
+NOT_RUN = "it was not run"
 
 Chat = list[dict[str, Any]] | str  # Messages, or text that is already rendered.
 Result = dict[str, Any]  # {"output", ...} or {"error"}.
@@ -23,10 +25,15 @@ create table records (
 create table results (position integer not null unique, is_error integer not null, value text not null);
 """
 _OWED = "not exists (select 1 from results where results.position = records.position)"
+_SAVE = "insert or ignore into results values (?, ?, ?)"
+# Prompts that are read, and so tokenized, together hold about this many characters at most.
+_BATCH_CHARACTERS = 8_000_000
+# SQLite's codes for a file that is sound, but cannot be written now.
+_UNWRITABLE = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_BUSY")
 
 
 class Entry(NamedTuple):
-    """An input record. With `error`, it has no prompt."""
+    """An input record. With `error`, its prompt is never run."""
 
     id: str | int
     place: str
@@ -48,17 +55,19 @@ class Counts(NamedTuple):
 class Ledger:
     """Records are known by position here and to targets; the user's ids only reach the predictions."""
 
-    def __init__(self, path: Path | str) -> None:
+    def __init__(self, path: Path | str, shown: Path | None = None) -> None:
+        """`shown` is the path that messages name, where `path` is a scratch file."""
         self.path = Path(path)
-        # Several workers write to it. The default journal, unlike WAL, also works on network disks.
-        self._db = sqlite3.connect(path, timeout=600)
-        try:
+        self._name = shown or path or "a temporary file in TMPDIR"
+        with self._explained():
+            # Several workers write to it. The default journal, unlike WAL, also works on network disks.
+            self._db = sqlite3.connect(path, timeout=600)
             if not self._db.execute("select 1 from sqlite_master").fetchone():
-                self._db.executescript(_SCHEMA)
-                self.set("format_version", FORMAT_VERSION)
-            files.check_version({"format_version": self.get("format_version")}, FORMAT_VERSION, path)
-        except sqlite3.DatabaseError as error:
-            raise UserError(f"{path} cannot be used ({error}). Remove it to start again.") from None
+                first = f"insert into state values ('format_version', '{FORMAT_VERSION}');"
+                self._db.executescript(f"begin; {_SCHEMA} {first} commit;")
+        if not isinstance(version := self.get("format_version"), int):
+            raise self._damaged("it has no format version")
+        files.check_version({"format_version": version}, FORMAT_VERSION, path)
 
     def __enter__(self) -> Self:
         return self
@@ -66,60 +75,127 @@ class Ledger:
     def __exit__(self, *_: object) -> None:
         self._db.close()
 
+    def _damaged(self, reason: object) -> UserError:
+        return UserError(
+            f"{self._name} is damaged ({reason}). Restore it, or remove it to start this inference again."
+        )
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            if not (getattr(error, "sqlite_errorname", None) or "").startswith(_UNWRITABLE):
+                raise self._damaged(error) from None
+            raise JobFailed(
+                f"cannot write {self._name} ({error}). Its disk may be full, or the file may have reached "
+                "the limit of `ulimit -f`. What it holds is kept: make room, and run the command again."
+            ) from None
+
+    def _rows(self, query: str, *values: Any) -> list[Any]:
+        with self._explained():
+            return self._db.execute(query, values).fetchall()
+
+    def _write(self, query: str, rows: Iterable[Any]) -> None:
+        with self._explained(), self._db:
+            self._db.executemany(query, rows)
+
+    def _load(self, text: Any) -> Any:
+        try:
+            return json.loads(text)
+        except (ValueError, TypeError):
+            raise self._damaged("a value is not JSON") from None
+
+    def verify(self) -> None:
+        """Read all of it, as damage to a page that no query needs could still hide records."""
+        ((verdict,),) = self._rows("pragma integrity_check(1)")
+        if verdict != "ok":
+            raise self._damaged(verdict.splitlines()[-1])
+        # SQLite does not check the bytes inside a value. JSON has no NUL of its own.
+        for table, column in (("records", "prompt"), ("results", "value"), ("state", "value")):
+            if self._rows(f"select 1 from {table} where instr(cast({column} as blob), x'00') limit 1"):
+                raise self._damaged("part of it is zeroed")
+
     def get(self, name: str) -> Any:
-        row = self._db.execute("select value from state where name = ?", (name,)).fetchone()
-        return json.loads(row[0]) if row else None
+        rows = self._rows("select value from state where name = ?", name)
+        return self._load(rows[0][0]) if rows else None
+
+    def job(self) -> dict[str, Any]:
+        """What its outputs were made with."""
+        job = self.get("job")
+        if not (isinstance(job, dict) and job.keys() >= {"inference", "seed", "data", "model"}):
+            raise self._damaged("it does not say which job it holds")
+        return job
 
     def set(self, name: str, value: Any) -> None:
-        with self._db:
-            self._db.execute("replace into state values (?, ?)", (name, json.dumps(value)))
+        self._write("replace into state values (?, ?)", [(name, json.dumps(value))])
 
     def names(self, start: str) -> list[str]:
-        return [
-            name for (name,) in self._db.execute("select name from state where instr(name, ?) = 1", (start,))
-        ]
+        return [name for (name,) in self._rows("select name from state where instr(name, ?) = 1", start)]
 
     def forget(self, *starts: str) -> None:
         """Unset every name that starts so."""
-        with self._db:
-            self._db.executemany("delete from state where instr(name, ?) = 1", [(start,) for start in starts])
+        self._write("delete from state where instr(name, ?) = 1", [(start,) for start in starts])
 
     def fill(self, entries: Iterable[Entry]) -> None:
-        with self._db:
+        with self._explained(), self._db:
             for position, entry in enumerate(entries):
                 # 7 and "7" are one id to most programs that will read the predictions.
-                key = json.dumps(str(entry.id))
-                row = (position, key, *map(json.dumps, (entry.id, entry.place, entry.prompt, entry.label)))
+                key, prompt = json.dumps(str(entry.id)), None if entry.error else entry.prompt
+                row = (position, key, *map(json.dumps, (entry.id, entry.place, prompt, entry.label)))
                 try:
                     self._db.execute("insert into records values (?, ?, ?, ?, ?, ?, null, null)", row)
                 except sqlite3.IntegrityError:
-                    (first,) = self._db.execute("select place from records where key = ?", (key,)).fetchone()
+                    ((first,),) = self._rows("select place from records where key = ?", key)
                     raise UserError(
                         f"inference.data: {json.loads(first)} and {entry.place} share the id {entry.id!r}. "
                         "Make the ids unique, or unset inference.data.id to number the records."
                     ) from None
                 if entry.error:
-                    self._insert({position: {"error": entry.error}})
+                    self._db.execute(_SAVE, (position, True, json.dumps({"error": entry.error})))
 
-    def owed(self, size: int, part: int = 0, parts: int = 1) -> Iterator[dict[int, Chat]]:
-        """The prompts that have no result, by position, `size` at a time; of every `parts`, one."""
+    def owed(
+        self, size: int, part: int = 0, parts: int = 1, failed: bool | None = None
+    ) -> Iterator[dict[int, Chat]]:
+        """The prompts that have no result, by position, up to `size` at a time; of every `parts`, one.
+
+        `failed` keeps only those that were, or were not, tried without a result."""
+        tried = "" if failed is None else f"and failure is {'not' if failed else ''} null"
         query = (
             f"select position, prompt from records where position > ? and position % ? = ? and {_OWED} "
-            "order by position limit ?"
+            f"{tried} order by position limit ?"
         )
         after = -1
-        while rows := self._db.execute(query, (after, parts, part, size)).fetchall():
-            after = rows[-1][0]
-            yield {position: json.loads(prompt) for position, prompt in rows}
+        while chats := self._prompts(query, after, parts, part, size):
+            after = max(chats)
+            yield chats
+
+    def sample_untried(self, size: int) -> dict[int, Chat]:
+        """Owed prompts that were never tried, from all over the records."""
+        chosen = f"select position from records where {_OWED} and failure is null order by random() limit ?"
+        return self._prompts(f"select position, prompt from records where position in ({chosen})", size)
+
+    def _prompts(self, query: str, *values: Any) -> dict[int, Chat]:
+        chats, characters = {}, 0
+        with self._explained(), contextlib.closing(self._db.execute(query, values)) as rows:
+            for position, prompt in rows:
+                chats[position] = self._load(prompt)
+                if (characters := characters + len(prompt)) > _BATCH_CHARACTERS:
+                    break
+        return chats
+
+    def failed(self) -> frozenset[int]:
+        """The owed positions that were tried."""
+        rows = self._rows(f"select position from records where failure not null and {_OWED}")
+        return frozenset(position for (position,) in rows)
+
+    def errors(self) -> dict[int, Result]:
+        rows = self._rows("select position, value from results where is_error")
+        return {position: self._load(value) for position, value in rows}
 
     def save(self, results: Mapping[int, Result]) -> None:
         """The first result for a position stands."""
-        with self._db:
-            self._insert(results)
-
-    def _insert(self, results: Mapping[int, Result]) -> None:
-        rows = [(position, "error" in result, json.dumps(result)) for position, result in results.items()]
-        self._db.executemany("insert or ignore into results values (?, ?, ?)", rows)
+        self._write(_SAVE, [(at, "error" in result, json.dumps(result)) for at, result in results.items()])
 
     def note_failures(self, reasons: Mapping[int, str]) -> None:
         """Say why records got no result this time. They stay owed."""
@@ -129,30 +205,31 @@ class Ledger:
         self._note("truncated", tokens)
 
     def _note(self, column: str, values: Mapping[int, Any]) -> None:
-        with self._db:
-            self._db.executemany(f"update records set {column} = ?2 where position = ?1", values.items())
+        self._write(f"update records set {column} = ?2 where position = ?1", values.items())
+
+    def owe_again(self, reasons: Mapping[int, str]) -> None:
+        """Turn these records' errors into failures."""
+        self.note_failures(reasons)
+        self._write("delete from results where is_error and position = ?", [(at,) for at in reasons])
 
     def forget_errors(self) -> None:
         """Owe the records that ended in an error again, but for those that never had a prompt."""
-        with self._db:
-            self._db.execute(
-                "delete from results where is_error and "
-                "(select prompt from records where records.position = results.position) != 'null'"
-            )
+        prompt = "select prompt from records where records.position = results.position"
+        self._write(f"delete from results where is_error and ({prompt}) != 'null'", [()])
 
     def counts(self) -> Counts:
-        (records,) = self._db.execute("select count(*) from records").fetchone()
-        results, errors = self._db.execute("select count(*), total(is_error) from results").fetchone()
+        ((records,),) = self._rows("select count(*) from records")
+        ((results, errors),) = self._rows("select count(*), total(is_error) from results")
         return Counts(records, results - int(errors), int(errors))
 
     def saved(self) -> int:
         """A counter that rises by one per result. Cheap enough to drive a progress bar."""
-        return self._db.execute("select max(rowid) from results").fetchone()[0] or 0
+        return self._rows("select max(rowid) from results")[0][0] or 0
 
     def labels(self, limit: int) -> list[Any]:
         """Up to `limit` of the different labels."""
         query = "select distinct label from records where label != 'null' limit ?"
-        return [json.loads(label) for (label,) in self._db.execute(query, (limit,))]
+        return [self._load(label) for (label,) in self._rows(query, limit)]
 
     def lines(self) -> Iterator[dict[str, Any]]:
         """Every record's prediction, in input order. An owed one says so as its error."""
@@ -160,14 +237,15 @@ class Ledger:
             "select id, label, truncated, failure, value from records left join results using (position) "
             "order by position"
         )
-        for id_, label, truncated, failure, value in self._db.execute(query):
-            line = {"id": json.loads(id_), "output": None}
-            if label != "null":
-                line["label"] = json.loads(label)
-            if value:
-                line |= json.loads(value)
-            else:
-                line |= {"error": json.loads(failure or '"it was not run"'), "owed": True}
-            if truncated:
-                line["truncated"] = truncated
-            yield line
+        with self._explained():
+            for id_, label, truncated, failure, value in self._db.execute(query):
+                line = {"id": self._load(id_), "output": None}
+                if label != "null":
+                    line["label"] = self._load(label)
+                if value:
+                    line |= self._load(value)
+                else:
+                    line |= {"error": self._load(failure) if failure else NOT_RUN, "owed": True}
+                if truncated:
+                    line["truncated"] = truncated
+                yield line

@@ -1,40 +1,26 @@
 """The target that sends prompts to an OpenAI-compatible server."""
 
 import asyncio
-import contextlib
-import email.utils
-import json
-import os
-import random
-import time
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import aiohttp
-
+from mixtune import console
 from mixtune.config.schema import Config
-from mixtune.errors import JobFailed, UserError, suggest
-from mixtune.inference.ledger import Result
+from mixtune.errors import UserError
+from mixtune.inference import openai_api
+from mixtune.inference.client import Client, open_session
+from mixtune.inference.ledger import Chat, Result
+from mixtune.inference.openai_api import Rejected, Unanswered
 from mixtune.inference.work import Work
-from mixtune.redaction import redact
 
-# Not OPENAI_API_KEY, which would then go to whatever URL is given.
-API_KEY = "MIXTUNE_API_KEY"
 _CONCURRENCY = 32
-_RETRIES = 6
-_FIRST_WAIT, _LONGEST_WAIT = 0.5, 120.0
 _SAVE_SECONDS = 0.5
-_BAD_RECORD = (400, 413, 422)
+# Records in a row without an output, after which the fault may be the server's and not theirs.
+_STREAK = 8
+_LIMITS = {"max_tokens", "max_completion_tokens"}
 
-
-class _Unanswered(Exception):
-    """No usable answer this time. Asking again may help."""
-
-    wait = 0.0
-
-
-class _Rejected(Exception):
-    """The server will never take this request."""
+Requests = Iterator[tuple[int, dict[str, Any]]]
 
 
 def check(config: Config) -> None:
@@ -49,134 +35,12 @@ def run(work: Work) -> None:
     asyncio.run(_run(work))
 
 
-def completion(work: Work, position: int) -> dict[str, Any]:
-    """The generation settings of one record, in OpenAI's words."""
-    inference = work.config.inference
-    body: dict[str, Any] = {"max_tokens": inference.max_new_tokens, "temperature": inference.temperature}
-    if inference.temperature:
-        body |= {"top_p": inference.top_p, "seed": work.seed(position)}
-    # Some servers take only four. The output is cut at all of them afterwards.
-    return body | ({"stop": inference.stop[:4]} if inference.stop else {})
-
-
-def _chat_body(chat: Any) -> dict[str, Any]:
-    """OpenAI has tool schemas beside the messages, and a call's arguments as text."""
-    tools = chat[0].pop("tools", None)
-    for turn in chat:
-        for index, call in enumerate(turn.get("tool_calls", ())):
-            call.setdefault("id", f"call_{index}")
-            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return {"messages": chat, "tools": tools} if tools else {"messages": chat}
-
-
-def _prompts(work: Work) -> Iterator[tuple[int, dict[str, Any]]]:
-    sent_as = work.config.inference.sent_as
-    for chats in work.ledger.owed(256):
-        if sent_as == "messages":
-            yield from ((position, _chat_body(chat)) for position, chat in chats.items())
-        elif sent_as == "tokens":
-            yield from ((prompt.id, {"prompt": prompt.tokens}) for prompt in work.encode(chats))
-        else:
-            yield from (
-                (position, {"prompt": text}) for position, text in work.as_text(work.encode(chats)).items()
-            )
-
-
-class _Client:
-    def __init__(self, work: Work, session: aiohttp.ClientSession) -> None:
-        self._work = work
-        self._session = session
-        self._inference = work.config.inference
-        url = (self._inference.url or "").rstrip("/").removesuffix("/completions").removesuffix("/chat")
-        self.url = url if url.count("/") > 2 else f"{url}/v1"
-
-    async def _once(self, path: str, body: Any) -> Any:
-        url = self.url + path
-        try:
-            method = "GET" if body is None else "POST"
-            async with self._session.request(method, url, json=body, allow_redirects=False) as response:
-                text = (await response.read()).decode(errors="replace")
-        except TimeoutError:
-            raise _Unanswered(f"no answer within inference.timeout={self._inference.timeout} s") from None
-        except aiohttp.ClientError as error:
-            raise _Unanswered(str(error) or repr(error)) from None
-        said = f"HTTP {response.status}: {' '.join(redact(text).split())[:300]}"
-        if response.status in (408, 429) or response.status >= 500:
-            unanswered = _Unanswered(said)
-            unanswered.wait = _retry_after(response.headers.get("Retry-After", "0"))
-            raise unanswered
-        if response.status in _BAD_RECORD and body is not None:
-            raise _Rejected(said)
-        if response.status != 200:
-            fix = "Check inference.url, and set inference.served_model."
-            raise UserError(
-                f"{url} answered {said}\n" + (f"Set {API_KEY}." if response.status in (401, 403) else fix)
-            )
-        try:
-            return self._read(json.loads(text), body)
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise _Unanswered(f"not an OpenAI answer: {said}") from None
-
-    def _read(self, answer: Any, body: Any) -> Any:
-        if body is None:
-            return [model["id"] for model in answer["data"]]
-        (choice,) = answer["choices"]
-        text = choice["message"].get("content") if "messages" in body else choice["text"]
-        finish = choice.get("finish_reason")
-        if finish in ("abort", "error"):
-            raise _Unanswered(f"the server gave up on it (finish_reason: {finish})")
-        if not text and (calls := choice.get("message", {}).get("tool_calls")):
-            text = "\n".join(json.dumps(call["function"], ensure_ascii=False) for call in calls)
-        if text is None or finish == "content_filter":
-            raise _Rejected(f"the server gave no text (finish_reason: {finish})")
-        return self._work.text_result(text, finish)
-
-    async def ask(self, path: str, body: Any = None) -> Any:
-        for attempt in range(_RETRIES if self._inference.retries is None else self._inference.retries):
-            try:
-                return await self._once(path, body)
-            except _Unanswered as error:
-                # Jitter keeps requests that failed together from returning together.
-                wait = max(error.wait, _FIRST_WAIT * 2 ** min(attempt, 10) * random.uniform(0.5, 1))
-                await asyncio.sleep(min(wait, _LONGEST_WAIT))
-        return await self._once(path, body)
-
-    async def model(self) -> str:
-        if self._inference.served_model:
-            return self._inference.served_model
-        try:
-            served = await self.ask("/models")
-        except _Unanswered as error:
-            raise JobFailed(f"cannot list the models at {self.url}: {error}. Is the server up?") from None
-        if len(served) != 1:
-            raise UserError(
-                f"{self.url} has {len(served)} models: set inference.served_model. {suggest('', served[:20])}"
-            )
-        return served[0]
-
-
-def _retry_after(header: str) -> float:
-    with contextlib.suppress(ValueError):
-        return (
-            float(header)
-            if header.isdigit()
-            else email.utils.parsedate_to_datetime(header).timestamp() - time.time()
-        )
-    return 0.0
-
-
 async def _run(work: Work) -> None:
     inference, ledger = work.config.inference, work.ledger
     concurrency = inference.concurrency or _CONCURRENCY
-    key = os.environ.get(API_KEY, "").strip()
-    async with aiohttp.ClientSession(
-        headers={"Authorization": f"Bearer {key}"} if key else {},
-        timeout=aiohttp.ClientTimeout(total=inference.timeout),
-        connector=aiohttp.TCPConnector(limit=concurrency),
-        trust_env=not key,  # Proxies. A .netrc entry would clash with the key.
-    ) as session:
-        client = _Client(work, session)
-        model = await client.model()
+    async with open_session(inference.timeout, concurrency) as session:
+        client = Client(inference, session)
+        model, vllm = await client.model()
         if ledger.counts().outputs and ledger.get("served_model") != model:
             raise UserError(
                 f"{client.url} served {ledger.get('served_model')!r} for the outputs so far, and now serves "
@@ -184,50 +48,156 @@ async def _run(work: Work) -> None:
             )
         ledger.set("served_model", model)
         with work.progress() as refresh:
-            await _send_all(work, client, model, concurrency, refresh)
+            await _Sender(work, client, model, vllm, concurrency, refresh).send_all()
 
 
-async def _send_all(
-    work: Work, client: _Client, model: str, concurrency: int, refresh: Callable[[], None]
-) -> None:
-    path = "/chat/completions" if work.config.inference.sent_as == "messages" else "/completions"
-    prompts = _prompts(work)
-    results: dict[int, Result] = {}
-    failures: dict[int, str] = {}
-    unanswered_in_a_row = 0
+class _Sender:
+    def __init__(
+        self,
+        work: Work,
+        client: Client,
+        model: str,
+        vllm: bool,
+        concurrency: int,
+        refresh: Callable[[str], None],
+    ) -> None:
+        self._work, self._ledger, self._inference = work, work.ledger, work.config.inference
+        self._client, self._model, self._vllm = client, model, vllm
+        self._concurrency, self._refresh = concurrency, refresh
+        self._results: dict[int, Result] = {}
+        self._failures: dict[int, str] = {}
+        # The records that got no output since the last one did: why, and whether the server rejected them.
+        self._streak: dict[int, tuple[str, bool]] = {}
+        self._answered = 0
+        self._changes: dict[str, Any] = {}  # To the body, which this server turned out to need.
 
-    async def send() -> None:
-        nonlocal unanswered_in_a_row
-        for position, prompt in prompts:
-            body = {"model": model, **prompt, **completion(work, position)}
+    async def send_all(self) -> None:
+        """Records that failed before go last, so that they cannot stand in the way of the others."""
+        failed_before = self._ledger.failed()
+        tried: set[int] = set()
+        untried = self._requests(self._ledger.owed(256, failed=False))
+        untried = (request for request in untried if request[0] not in tried)
+        patience = _STREAK
+        while await self._send(untried, patience):
+            patience *= 2
+            if not self._is_failing():
+                continue
+            # Bad records often lie together, so a few from elsewhere tell them from a bad server.
+            sample = self._ledger.sample_untried(min(max(self._concurrency, 4), 16))
+            tried.update(sample)
+            answered = self._answered
+            await self._send(self._requests([sample]), retry=False)
+            if sample and self._answered == answered:
+                self._give_up()
+                return
+            # They had one try only.
+            failed_before |= self._ledger.failed().intersection(sample)
+        again = self._ledger.owed(256, failed=True)
+        await self._send(
+            self._requests({at: chat for at, chat in chats.items() if at in failed_before} for chats in again)
+        )
+
+    def _is_failing(self) -> bool:
+        if len(self._streak) < _STREAK:
+            return False
+        only_rejected = all(rejected for _, rejected in self._streak.values())
+        return not only_rejected or self._ledger.counts().errors > self._inference.max_errors
+
+    def _give_up(self) -> None:
+        """What a failing server rejected is no fault of the records, so they stay owed."""
+        self._ledger.owe_again({position: reason for position, (reason, _) in self._streak.items()})
+        last, rejected = list(self._streak.values())[-1]
+        advice = (
+            "If it refuses a field of the request, change that with inference.extra_body. If the records are "
+            "at fault, raise inference.max_errors."
+            if rejected
+            else "Run the command again once it is back."
+        )
+        console.notice(
+            f"stopping early, as {self._client.url} gave no output for {len(self._streak)} records in a row "
+            f"({last}). {advice}"
+        )
+
+    def _requests(self, batches: Iterable[Mapping[int, Chat]]) -> Requests:
+        for chats in batches:
+            yield from openai_api.prompts(self._work, chats, self._vllm)
+
+    async def _send(self, requests: Requests, patience: int | None = None, retry: bool = True) -> bool:
+        """Send them side by side. True if it paused, after `patience` records in a row without an output."""
+        paused = False
+
+        async def send() -> None:
+            nonlocal paused
+            while not paused and (request := next(requests, None)):
+                position, prompt = request
+                try:
+                    self._results[position] = await self._ask(position, prompt, retry)
+                    self._answered += 1
+                    self._streak.clear()
+                except Rejected as error:
+                    self._results[position] = {"error": str(error)}
+                    self._streak[position] = str(error), True
+                except Unanswered as error:
+                    self._failures[position] = str(error)
+                    self._streak[position] = str(error), False
+                paused = paused or (patience is not None and len(self._streak) >= patience)
+
+        senders = {asyncio.create_task(send()) for _ in range(self._concurrency)}
+        try:
+            while not all(sender.done() for sender in senders):
+                ended, _ = await asyncio.wait(
+                    senders, timeout=_SAVE_SECONDS, return_when=asyncio.FIRST_EXCEPTION
+                )
+                self._save()
+                for sender in ended:
+                    sender.result()
+        finally:
+            for sender in senders:
+                sender.cancel()
             try:
-                results[position] = await client.ask(path, body)
-                unanswered_in_a_row = 0
-            except _Rejected as error:
-                results[position] = {"error": str(error)}
-            except _Unanswered as error:
-                failures[position] = str(error)
-                unanswered_in_a_row += 1
-                # The server is down, and the rest would only wait out their retries too.
-                if unanswered_in_a_row >= max(concurrency, 8):
-                    return
+                self._save()
+            finally:
+                await asyncio.gather(*senders, return_exceptions=True)
+        return paused
 
-    def save() -> None:
-        work.ledger.save(results)
-        work.ledger.note_failures(failures)
-        results.clear()
-        failures.clear()
-        refresh()
+    async def _ask(self, position: int, prompt: dict[str, Any], retry: bool) -> Result:
+        inference = self._inference
+        ours = {"model": self._model, **prompt, **openai_api.generation(self._work, position, self._vllm)}
+        body = openai_api.with_extra(ours, self._changes | inference.extra_body)
+        path = "/chat/completions" if "messages" in body else "/completions"
+        try:
+            result = await self._client.ask(
+                path, body, functools.partial(openai_api.read_result, self._work), retry
+            )
+        except Rejected as error:
+            can_rename = "max_tokens" in body and not _LIMITS & inference.extra_body.keys()
+            if can_rename and "max_completion_tokens" in str(error) and "not supported" in str(error):
+                self._change("max_completion_tokens", inference.max_new_tokens, "is sent for max_tokens")
+                return await self._ask(position, prompt, retry)
+            if error.field in body and error.field not in ("messages", "prompt", "tools"):
+                raise UserError(
+                    f"{self._client.url} does not take the request's {error.field}: {error}\n"
+                    f"Leave it out with inference.extra_body.{error.field}=null, or give it a value there."
+                ) from None
+            raise
+        # Only the server knows its template, so an empty answer is the first sign of a model that reasons.
+        may_have_stopped = (
+            "stop" in body and "stop" not in inference.extra_body and "unfinished" not in result
+        )
+        if may_have_stopped and "messages" in body and not result["output"].strip():
+            self._change("stop", None, "is now applied here, as it may have ended a reply before its answer")
+            return await self._ask(position, prompt, retry)
+        return result
 
-    senders = {asyncio.create_task(send()) for _ in range(concurrency)}
-    try:
-        while not all(sender.done() for sender in senders):
-            ended, _ = await asyncio.wait(senders, timeout=_SAVE_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
-            save()
-            for sender in ended:
-                sender.result()
-    finally:
-        save()
-        for sender in senders:
-            sender.cancel()
-        await asyncio.gather(*senders, return_exceptions=True)
+    def _change(self, field: str, value: Any, why: str) -> None:
+        if field not in self._changes:
+            console.notice(f"{self._client.url}: {field} {why}.")
+        self._changes[field] = value
+
+    def _save(self) -> None:
+        self._ledger.save(self._results)
+        self._ledger.note_failures(self._failures)
+        self._results.clear()
+        self._failures.clear()
+        waiting = self._client.waiting
+        self._refresh(f"{waiting} waiting to be tried again" if waiting else "")

@@ -17,6 +17,11 @@ from mixtune.inference.models import Found
 if TYPE_CHECKING:
     from mixtune.data.tokenizer import Tokenizer
 
+# Tokenizing takes some hundred bytes of memory per character, so a prompt is measured before that. It may
+# have this many characters, or this many for each token that the model takes.
+_LONGEST_PROMPT, _CHARACTERS_PER_TOKEN = 2_000_000, 8
+_COUNTED_AT_ONCE = 100_000
+
 
 @dataclasses.dataclass
 class Work:
@@ -57,19 +62,32 @@ class Work:
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode([token for token in tokens if token not in self._hidden])
 
-    def settings(self) -> Settings:
-        inference, specials = self.config.inference, self.tokenizer.description.specials
+    @functools.cached_property
+    def stop_ids(self) -> list[int]:
+        specials = self.tokenizer.description.specials
         stop_ids = {
             *self.tokenizer.stop_ids,
-            *(specials[stop] for stop in inference.stop if stop in specials),
+            *(specials[stop] for stop in self.config.inference.stop if stop in specials),
         }
         # The model's own end ids are those of its own tokenizer.
         if not (self.config.model.tokenizer.name or self.config.model.tokenizer._target_):
             stop_ids.update(self.found.end_ids)
+        return sorted(stop_ids)
+
+    @property
+    def early_stops(self) -> list[str]:
+        return self.config.inference.stop
+
+    @property
+    def needs_special_tokens(self) -> bool:
+        return self._control
+
+    def settings(self) -> Settings:
+        inference = self.config.inference
         return Settings(
             max_new_tokens=inference.max_new_tokens,
-            stop_ids=sorted(stop_ids),
-            stop=inference.stop,
+            stop_ids=self.stop_ids,
+            stop=self.early_stops,
             temperature=inference.temperature,
             top_p=inference.top_p,
             seed=self.config.seed,
@@ -102,9 +120,9 @@ class Work:
         """The prompts that can be run. Each of the others gets its error in the ledger."""
         inference = self.config.inference
         errors: dict[int, Result] = {}
-        cuts = {}
+        cuts: dict[int, int] = {}
         prompts = []
-        for prompt in self._tokenize(chats, errors):
+        for prompt in self._tokenize(self._measured(chats, errors, cuts), errors):
             room = prompt.room(inference.max_new_tokens)
             fits = self.max_length - room if self.max_length else math.inf
             if len(prompt.tokens) > fits and (inference.on_too_long == "error" or fits < 2):
@@ -116,13 +134,44 @@ class Work:
                 continue
             if len(prompt.tokens) > fits:
                 # The instruction is at one end or the other, and the cue to answer is at the very end.
-                cuts[prompt.id] = len(prompt.tokens) - int(fits)
-                start = int(fits) // 2
-                del prompt.tokens[start : start + cuts[prompt.id]]
+                start, excess = int(fits) // 2, len(prompt.tokens) - int(fits)
+                cuts[prompt.id] = cuts.get(prompt.id, 0) + excess
+                del prompt.tokens[start : start + excess]
             prompts.append(prompt)
         self.ledger.save(errors)
         self.ledger.note_truncated(cuts)
         return prompts
+
+    def _measured(
+        self, chats: Mapping[int, Chat], errors: dict[int, Result], cuts: dict[int, int]
+    ) -> dict[int, Chat]:
+        """The prompts that are short enough to tokenize, or could be cut to that."""
+        limit = max(_LONGEST_PROMPT, _CHARACTERS_PER_TOKEN * (self.max_length or 0))
+        truncates = self.config.inference.on_too_long == "truncate" and self.max_length
+        kept = {}
+        for position, chat in chats.items():
+            turns = [{"content": chat}] if isinstance(chat, str) else chat
+            if (excess := _characters(chat) - limit) > 0:
+                longest = max(turns, key=lambda turn: len(turn["content"]))
+                text = longest["content"]
+                if not truncates or len(text) <= excess:
+                    advice = (
+                        "Shorten it" if truncates else "Shorten it, or set inference.on_too_long=truncate"
+                    )
+                    errors[position] = {
+                        "error": f"the prompt is too long: its {limit + excess} characters pass the limit of "
+                        f"{limit}. {advice}."
+                    }
+                    continue
+                start = (len(text) - excess) // 2
+                longest["content"] = text[:start] + text[start + excess :]
+                cuts[position] = self._count(text[start : start + excess])
+            kept[position] = turns[0]["content"] if isinstance(chat, str) else chat
+        return kept
+
+    def _count(self, text: str) -> int:
+        pieces = (text[start : start + _COUNTED_AT_ONCE] for start in range(0, len(text), _COUNTED_AT_ONCE))
+        return sum(len(self.tokenizer.engine.encode([piece], False)[0]) for piece in pieces)
 
     def _tokenize(self, chats: Mapping[int, Chat], errors: dict[int, Result]) -> list[Prompt]:
         tokenizer, choices = self.tokenizer, self.config.inference.choices or ()
@@ -174,10 +223,17 @@ class Work:
             return {"output": choices[odds.index(1.0)], "probabilities": probabilities}
         return self.text_result(self.decode(reply["tokens"]), reply["finish"])
 
-    def text_result(self, text: str, finish: str | None) -> Result:
+    def text_result(self, text: str, finish: str | None, reasoning: str | None = None) -> Result:
         """Servers differ in whether they return a stop string, so it is cut here for all."""
         if not isinstance(text, str):
             raise TypeError(f"{text!r:.80} is not text")
         if ends := [text.index(stop) for stop in self.config.inference.stop if stop in text]:
             return {"output": text[: min(ends)]}
         return {"output": text, "unfinished": True} if finish == "length" else {"output": text}
+
+
+def _characters(value: Any) -> int:
+    """In a prompt's messages, tool calls and schemas."""
+    if isinstance(value, dict | list):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 1

@@ -5,7 +5,7 @@ import json
 import re
 import shlex
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from mixtune.redaction import redact
 from mixtune.tracking import names
 from mixtune.tracking.folder import RunFolder
 from mixtune.tracking.settings import settings
+from mixtune.tracking.stored import Damaged
 from mixtune.tracking.tracker import Tracker
 
 # The jobs of the command that runs now, a line each. It is a file because jobs may run in other processes.
@@ -57,16 +58,35 @@ def jobs(parent: RunFolder) -> list[tuple[str, RunFolder]]:
     return [(name, RunFolder(parent.path / folder)) for folder, name in named.items()]
 
 
-def identity(config: Config, also: Collection[str] = ()) -> str:
-    """A digest of what the job would find, and of the free keys at or under those in `also`."""
+def identity(config: Config, also: Collection[str] = (), version: int = 2) -> str:
+    """A digest of what the job would find, and of the free keys at or under those in `also`.
+
+    Version 1 left out some keys that alter a result, such as `inference.model`."""
     # Defaults are left out, so that a release with a new key still knows the jobs of the one before.
     chosen = [
         (key, setting.value)
         for key, setting in settings(config).items()
         if not setting.is_default
-        and (not setting.is_free or any(f"{key}.".startswith(f"{other}.") for other in also))
+        and (
+            not (setting.may_change if version == 1 else setting.is_free)
+            or any(f"{key}.".startswith(f"{other}.") for other in also)
+        )
     ]
-    return names.digest(json.dumps(chosen), 12)
+    return names.digest(json.dumps(chosen if version == 1 else [version, chosen]), 12)
+
+
+def _digest(parent: RunFolder, config: Config, also: Collection[str]) -> str:
+    """What the job's folder ends in. One that version 1 named is the job's if its config says so."""
+    digest, old = identity(config, also), identity(config, also, version=1)
+    if any(parent.path.glob(f"*-{digest}")) or not (path := next(parent.path.glob(f"*-{old}"), None)):
+        return digest
+    folder = RunFolder(path)
+    # A later task=infer rewrites config.yaml, and never training.json.
+    for read in (folder.read_config, folder.training_config):
+        with suppress(UserError):
+            if (recorded := read()) and identity(recorded, also, version=1) == old:
+                return old if identity(recorded, also) == digest else digest
+    return old
 
 
 @contextmanager
@@ -79,17 +99,35 @@ def _job_folder(parent: RunFolder, name: str, digest: str) -> Iterator[RunFolder
         folder.path.mkdir(exist_ok=True)
         with (parent.path / _LEDGER).open("a") as ledger:
             ledger.write(json.dumps([folder.path.name, name]) + "\n")
+        _set_damaged_aside(folder)
         yield folder
 
 
+def _set_damaged_aside(folder: RunFolder) -> None:
+    """These files are written anew when the job is run again, which repeats no finished work."""
+    readers = {folder.summary_file: folder.summary, folder.config_file: folder.read_config}
+    for path, read in (readers | {folder.plan_file: folder.plan}).items():
+        try:
+            if path.exists():
+                read()
+        except Damaged:
+            console.notice(f"{path} is damaged. It is kept as {path.name}.damaged, and written anew.")
+            path.replace(f"{path}.damaged")
+
+
 def run_child(
-    parent: RunFolder, name: str, config: Config, digest: str, command: list[str], quiet: bool = False
+    parent: RunFolder,
+    name: str,
+    config: Config,
+    command: list[str],
+    swept: Collection[str] = (),
+    quiet: bool = False,
 ) -> RunFolder:
     """Run or continue one job, unless it is finished. A failure is recorded in its folder, not raised."""
     from mixtune.tasks import job
 
-    with _job_folder(parent, name, digest) as folder:
-        if folder.summary()["status"] == "finished":
+    with _job_folder(parent, name, _digest(parent, config, swept)) as folder:
+        if _is_finished(config, folder):
             console.say(f"== {name}: finished already")
             _check_data(config, folder)
             return folder
@@ -103,11 +141,27 @@ def run_child(
     return folder
 
 
+def _is_finished(config: Config, folder: RunFolder) -> bool:
+    """Some free keys ask more of the same job: a baseline, a real run after a dry one, or fewer errors."""
+    from mixtune.tasks import job
+
+    summary, inference = folder.summary(), config.inference
+    needed = [folder.config_file] if config.task == "infer" else [folder.config_file, folder.plan_file]
+    if summary["status"] != "finished" or not all(path.exists() for path in needed):
+        return False
+    allowed = 0 if inference.retry_errors else inference.max_errors
+    done = [summary["inference"].get(name) for name in job.inferences(config)]
+    return all(each and each.get("errors", 0) <= allowed for each in done)
+
+
 def _check_data(config: Config, folder: RunFolder) -> None:
-    from mixtune.tasks import continuing
+    from mixtune.tasks import continuing, infer, job
 
     try:
-        continuing.check(config, folder)
+        if config.task != "infer":
+            continuing.check(config, folder)
+        if job.scores(config):
+            infer.check_unchanged(config, folder)
     except UserError as error:
         # Its config is the same, so the reason is its data; the advice that follows is for a single run.
         reason = " ".join(line.strip() for line in str(error).splitlines()[1:-1]) or error

@@ -5,7 +5,7 @@ import importlib
 from types import ModuleType
 from typing import Any
 
-from mixtune import console, files
+from mixtune import console
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
 from mixtune.imports import require_extra
@@ -37,7 +37,13 @@ def check(config: Config, folder: RunFolder) -> None:
     path, output = job.ledger_file(folder, inference.name), job.predictions_file(folder, inference.name)
     if output.exists() and not path.exists() and inference.name not in folder.summary()["inference"]:
         raise UserError(f"{output} exists and is not this run's. Set another inference.name.")
-    data = job.read_through(config)
+    check_unchanged(config, folder)
+
+
+def check_unchanged(config: Config, folder: RunFolder) -> None:
+    """Read the records, find the model, and refuse them if the folder has outputs of others."""
+    inference = config.inference
+    path, data = job.ledger_file(folder, inference.name), job.read_through(config)
     will_train = config.task == "run" and not inference.model and not folder.model.exists()
     config, found = (config, None) if will_train else _choose_model(config, folder, None)
     if job.has_work_to_protect(path):
@@ -47,17 +53,20 @@ def check(config: Config, folder: RunFolder) -> None:
 def _choose_model(config: Config, folder: RunFolder, name: str | None) -> tuple[Config, models.Found | None]:
     """The model to score, and `config` with the `model` section that goes with it."""
     inference = config.inference
+    trained = folder.training_config()
+    # The command need not repeat how the run was trained.
+    variables = (trained.model.chat_template_args if trained else {}) | config.model.chat_template_args
     if inference.kind == "server" and inference.sent_as == "messages":
-        return config, None
+        section = dataclasses.replace(config.model, chat_template_args=variables)
+        return dataclasses.replace(config, model=section), None
     key = "inference.model" if inference.model else "model.name"
     name = name or inference.model
-    trained = files.read_json(folder.training_file)["config"] if folder.training_file.exists() else None
     if name is None and folder.model.exists():
         name = str(folder.model)
     elif name is None and trained:
         raise UserError(
             f"the training in {folder.path} has not finished, so it has no model/ to score. Finish it "
-            f"first, or score the model that it started from with inference.model={trained['model']['name']}."
+            f"first, or score the model that it started from with inference.model={trained.model.name}."
         )
     elif name is None and config.model.init == "random":
         raise UserError(
@@ -66,8 +75,8 @@ def _choose_model(config: Config, folder: RunFolder, name: str | None) -> tuple[
     name = name or config.model.name
     found = models.find(name, config.model.revision if name == config.model.name else None, key)
     if trained and found.name == str(folder.model):
-        # The command need not repeat how the run was trained. The template was exported with the model.
-        section = dataclasses.replace(Config.from_dict(trained).model, chat_template=None)
+        # The template was exported with the model.
+        section = dataclasses.replace(trained.model, chat_template=None, chat_template_args=variables)
         config = dataclasses.replace(config, model=section)
     return config, found
 
@@ -117,6 +126,11 @@ def _show(name: str, written: dict[str, Any], output: str) -> None:
         console.notice(f"{written['truncated']} prompt(s) were too long and lost their middle.")
     if written["unfinished"]:
         console.notice(f"{written['unfinished']} output(s) were cut off by inference.max_new_tokens.")
+    if written["only_reasoned"]:
+        console.notice(
+            f"{written['only_reasoned']} of those were still reasoning, and have no answer. Raise it, or "
+            "turn reasoning off if the template can, as with model.chat_template_args.enable_thinking=false."
+        )
     if written["empty"]:
         console.notice(
             f"{written['empty']} of {written['records']} outputs are empty. A model that was trained too "

@@ -1,19 +1,16 @@
 """One job: the stages of a task, in order, in one run folder."""
 
 import dataclasses
-import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import nullcontext
 from typing import Any
 
 from mixtune import console
 from mixtune.config.schema import Config
-from mixtune.errors import JobFailed, UserError
+from mixtune.errors import UserError
 from mixtune.inference.job import read_through
-from mixtune.redaction import redact
-from mixtune.tasks import continuing, infer, plan, preload, results, train
+from mixtune.tasks import continuing, infer, plan, preload, results, status, train
 from mixtune.tasks.prepare import prepare_and_plan
-from mixtune.tracking.folder import RunFolder
+from mixtune.tracking.folder import TRAIN, RunFolder
 from mixtune.tracking.tracker import Tracker
 
 
@@ -30,7 +27,7 @@ def run(
         config = dataclasses.replace(config, inference=dataclasses.replace(config.inference, baseline=False))
     if config.task in ("run", "train") and not folder.model.exists():
         preload.for_training(config.launcher, config.adapter)
-    if _scores(config) and config.inference.kind == "local":
+    if scores(config) and config.inference.kind == "local":
         preload.for_inference()
     with folder.claim():
         # Refusals come first, so that a refused command leaves the folder as it was.
@@ -40,25 +37,47 @@ def run(
             return folder.summary()
         recorded = continuing.to_record(config, folder)
         folder.write_config(recorded)
-        with Tracker(recorded, folder, parent, run_name), _status(folder, command):
+        owns = config.task != "infer" or not folder.training_file.exists()
+        with Tracker(recorded, folder, parent, run_name, owns), status.command(folder, command, owns):
             if config.task != "infer":
-                folder.update_summary(training_command=command)
-                sources, schedule = prepare_and_plan(config, folder)
-                plan.show_brief(config, sources, schedule)
-                if _scores(config) and config.inference.baseline:
-                    infer.run(_baseline(config), folder, model=config.model.name)
-                train.run(config, folder, sources, schedule)
-            if _scores(config):
-                infer.run(config, folder)
+                _train(config, folder, command)
+            if scores(config):
+                _infer(config, folder)
             elif config.task == "run" and config.inference.kind != "none":
                 console.notice("there is nothing to score, as inference.data.path is not set.")
     results.show(recorded, folder)
     return folder.summary()
 
 
-def _scores(config: Config) -> bool:
+def _train(config: Config, folder: RunFolder, command: list[str]) -> None:
+    folder.update_summary(training_command=command)
+    sources, schedule = prepare_and_plan(config, folder)
+    plan.show_brief(config, sources, schedule)
+    if scores(config) and config.inference.baseline:
+        _infer(_baseline(config), folder, model=config.model.name)
+    with status.stage(folder, TRAIN):
+        train.run(config, folder, sources, schedule)
+
+
+def _infer(config: Config, folder: RunFolder, model: str | None = None) -> None:
+    with (
+        nullcontext()
+        if config.inference.dry_run
+        else status.stage(folder, f"inference/{config.inference.name}")
+    ):
+        infer.run(config, folder, model)
+
+
+def scores(config: Config) -> bool:
     wanted = config.inference.kind != "none" and config.inference.data.location is not None
     return config.task == "infer" or (config.task == "run" and wanted)
+
+
+def inferences(config: Config) -> list[str]:
+    """The names under which the job scores a model."""
+    name, has_base = config.inference.name, config.task == "run" and config.model.init != "random"
+    before = [results.before(name)] if config.inference.baseline and has_base else []
+    return [*before, name] if scores(config) else []
 
 
 def _baseline(config: Config) -> Config:
@@ -75,14 +94,17 @@ def _check(config: Config, folder: RunFolder) -> None:
         continuing.check(config, folder)
     if config.task in ("run", "train"):
         train.check(config)
-    if _scores(config):
+    if scores(config):
         infer.check(config, folder)
-    elif config.task == "plan" and _scores(dataclasses.replace(config, task="run")):
+    elif config.task == "plan" and scores(dataclasses.replace(config, task="run")):
         read_through(config)
 
 
 def _plan(config: Config, folder: RunFolder, command: list[str]) -> None:
-    is_new = not folder.summary_file.exists() or folder.read_config().task in ("plan", "prepare")
+    if folder.config_file.exists():
+        is_new = not folder.summary_file.exists() or folder.read_config().task in ("plan", "prepare")
+    else:
+        is_new = not folder.training_file.exists()
     sources, schedule = prepare_and_plan(config, folder)
     if is_new:
         folder.write_config(config)
@@ -93,20 +115,3 @@ def _plan(config: Config, folder: RunFolder, command: list[str]) -> None:
     else:
         plan.show_brief(config, sources, schedule)
     console.say(f"\nThe plan is in {folder.plan_file}")
-
-
-@contextmanager
-def _status(folder: RunFolder, command: list[str]) -> Iterator[None]:
-    folder.update_summary(status="running", command=command, error=None)
-    try:
-        yield
-    except BaseException as error:
-        with suppress(OSError):  # A full disk must not hide the first error.
-            if isinstance(error, KeyboardInterrupt):
-                folder.update_summary(status="interrupted")
-            else:
-                folder.update_summary(status="failed", error=redact(str(error)))
-        if isinstance(error, KeyboardInterrupt | JobFailed):
-            error.add_note(f"To continue this run: {shlex.join(command)}")
-        raise
-    folder.update_summary(status="finished")

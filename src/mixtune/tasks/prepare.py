@@ -8,9 +8,7 @@ from mixtune.mixing.plan import make_schedule
 from mixtune.mixing.schedule import Schedule
 from mixtune.redaction import redact
 from mixtune.tasks import plan
-from mixtune.tracking.folder import RunFolder
-
-FORMAT_VERSION = 1
+from mixtune.tracking.folder import PLAN_VERSION, RunFolder
 
 
 def prepare_and_plan(config: Config, folder: RunFolder) -> tuple[dict[str, PreparedSource], Schedule]:
@@ -39,7 +37,7 @@ def prepare_and_plan(config: Config, folder: RunFolder) -> tuple[dict[str, Prepa
     files.write_json(
         folder.plan_file,
         {
-            "format_version": FORMAT_VERSION,
+            "format_version": PLAN_VERSION,
             "steps": schedule.steps,
             "sources": described,
             "stages": schedule.stages,

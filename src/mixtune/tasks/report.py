@@ -19,7 +19,7 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
 def write(report: Report, places: Sequence[str | Path], folder: RunFolder) -> None:
     """Compare the runs in `places`, and leave the report in `folder`."""
     compared = comparison.compare(comparison.find_runs(places), report)
-    show(compared, folder, tables.verdict(compared))
+    show(compared, folder, tables.verdict(compared) + tables.missing_stages(compared))
 
 
 def show(compared: comparison.Comparison, folder: RunFolder, notes: Sequence[str]) -> None:

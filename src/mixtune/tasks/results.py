@@ -1,8 +1,11 @@
 """The table that ends a run."""
 
-from mixtune import console, files
+from typing import Any
+
+from mixtune import console
 from mixtune.config.schema import Config
 from mixtune.tracking.folder import RunFolder
+from mixtune.tracking.stored import Damaged
 from mixtune.tracking.tracker import tracking_uri
 
 
@@ -13,15 +16,15 @@ def before(name: str) -> str:
 
 def show(config: Config, folder: RunFolder) -> None:
     summary = folder.summary()
-    if folder.model.exists() and folder.plan_file.exists():
-        first, *_, last = folder.metrics()
+    if folder.model.exists() and (sources := _planned(folder)):
+        first = next((record for record in folder.metrics() if record["step"] == 0), {})
         console.say()
         console.table(
             ["source", "share", "held-out loss before", "after"],
             [
                 [name, f"{100 * source['weight']:.3g}%"]
-                + [_cell(record.get(f"eval/loss/{name}"), ".3f") for record in (first, last)]
-                for name, source in files.read_json(folder.plan_file)["sources"].items()
+                + [_cell(record.get(f"eval/loss/{name}"), ".3f") for record in (first, summary["metrics"])]
+                for name, source in sources.items()
             ],
         )
     name = config.inference.name
@@ -42,6 +45,15 @@ def show(config: Config, folder: RunFolder) -> None:
             )
     if summary.get("mlflow_run_id"):
         console.say(f"MLflow:  run {summary['mlflow_run_id']} in {tracking_uri(config)}")
+
+
+def _planned(folder: RunFolder) -> dict[str, Any]:
+    """The job is done by now, and must not fail over a table."""
+    try:
+        return folder.plan()["sources"] if folder.plan_file.exists() else {}
+    except Damaged as error:
+        console.notice(str(error))
+        return {}
 
 
 def _cell(value: float | None, form: str) -> str:

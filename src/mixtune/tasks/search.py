@@ -162,8 +162,7 @@ class _Search:
         for index, source in enumerate(self.trained):
             config.mixture.sources[source].weight = weights[index] if weights else None
             keys[f"mixture.sources.{source}.weight"] = config.mixture.sources[source].weight
-        digest, command = children.identity(config), self._command(keys)
-        folder = children.run_child(self.folder, name, config, digest, command, quiet=True)
+        folder = children.run_child(self.folder, name, config, self._command(keys), quiet=True)
         if folder.summary()["status"] != "finished":
             raise JobFailed(f"the search stopped, as '{name}' failed.")
         metric = config.report.metric

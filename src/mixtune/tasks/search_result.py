@@ -82,6 +82,8 @@ def verdict(result: dict[str, Any]) -> list[str]:
         lines.append(
             f"The searched mixture beat all three baselines beyond the noise of seeds, {baseline} by {gap}."
         )
+    elif mixtures[SEARCHED]["mean"] == mixtures[baseline]["mean"]:
+        lines.append(f"Nothing beat the baseline {baseline}: the searched mixture ties with it.")
     elif result["winner"] == SEARCHED:
         lines.append(
             f"Nothing clearly beat the baselines: the searched mixture leads {baseline} by {gap}, but its "

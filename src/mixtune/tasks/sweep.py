@@ -120,9 +120,7 @@ class _Job:
         swept = (
             [field.name for field in dataclasses.fields(config)] if "experiment" in self.swept else self.swept
         )
-        summary = children.run_child(
-            parent, name, config, children.identity(config, swept), command
-        ).summary()
+        summary = children.run_child(parent, name, config, command, swept).summary()
         if summary["status"] != "finished":
             return None
         metric = self.shared.report.metric

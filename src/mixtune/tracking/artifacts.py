@@ -1,6 +1,5 @@
 """Send a run folder's files and its model to MLflow."""
 
-import itertools
 import json
 import tempfile
 from importlib import metadata
@@ -9,6 +8,7 @@ from typing import Any
 
 from mixtune.config.tracking import Tracking
 from mixtune.redaction import redact
+from mixtune.tracking import limits, stored
 from mixtune.tracking.comparison import predictions_files
 from mixtune.tracking.folder import RunFolder
 from mixtune.tracking.names import as_text, digest, redact_values
@@ -34,22 +34,30 @@ def versions(folder: RunFolder, ended: bool) -> dict[str, str]:
 def send_file(client: Any, run_id: str, file: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch) / file.name
-        with file.open(encoding="utf-8", newline="\n") as old, copy.open("w", encoding="utf-8") as new:
+        with (
+            file.open(encoding="utf-8", errors="replace", newline="\n") as old,
+            copy.open("w", encoding="utf-8") as new,
+        ):
             while lines := old.readlines(1 << 20):
                 text = "".join(lines)
                 masked = redact(text)
                 if masked != text and file.suffix == ".jsonl":
-                    masked = "".join(json.dumps(redact_values(json.loads(line))) + "\n" for line in lines)
+                    masked = "".join(map(_masked_line, lines))
                 new.write(masked)
-        client.log_artifact(run_id, str(copy))
+        with limits.uploading(copy.stat().st_size):
+            client.log_artifact(run_id, str(copy))
+
+
+def _masked_line(line: str) -> str:
+    record = stored.parse_line(line.encode(), {})
+    return redact(line) if record is None else json.dumps(redact_values(record)) + "\n"
 
 
 def send_tables(client: Any, run_id: str, folder: RunFolder) -> list[str]:
     """Send each inference's predictions and confusion matrix as tables, and return their paths."""
     tables = {}
     for name, file in predictions_files(folder).items():
-        with file.open("rb") as lines:
-            records = [json.loads(line) for line in itertools.islice(lines, TABLE_ROWS)]
+        records = list(stored.predictions(file, TABLE_ROWS))
         columns = list(dict.fromkeys(column for record in records for column in record))
         rows = [[as_text(record.get(column, "")) for column in columns] for record in records]
         tables[f"tables/{file.stem}.json"] = {"columns": columns, "data": rows}
@@ -61,7 +69,8 @@ def send_tables(client: Any, run_id: str, folder: RunFolder) -> list[str]:
             tables[f"confusion/{file.stem}.json"] = {"columns": columns, "data": rows}
     # This is what `log_table` writes. That function appends, which would double a table sent again.
     for path, table in tables.items():
-        client.log_dict(run_id, redact_values(table), path)
+        with limits.uploading(0):
+            client.log_dict(run_id, redact_values(table), path)
     return list(tables)
 
 
@@ -77,9 +86,10 @@ def send_model(tracking: Tracking, run: Any, model: Path) -> str:
     ]
     mlflow.start_run(run.info.run_id, log_system_metrics=False)
     try:
-        logged = mlflow.transformers.log_model(
-            str(model), name="model", task="text-generation", pip_requirements=requirements
-        )
+        with limits.uploading(max(file.stat().st_size for file in model.rglob("*"))):
+            logged = mlflow.transformers.log_model(
+                str(model), name="model", task="text-generation", pip_requirements=requirements
+            )
     finally:
         mlflow.end_run("FINISHED")  # The job did finish, even if its model could not be sent.
     return logged.model_uri

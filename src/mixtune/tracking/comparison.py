@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 import glob
-import itertools
 import json
 import math
 import statistics
@@ -12,12 +11,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from mixtune import console, files
+from mixtune import console
 from mixtune.config.experiments import Report
 from mixtune.config.schema import Config
 from mixtune.errors import UserError, suggest
-from mixtune.tracking import settings
-from mixtune.tracking.folder import RunFolder
+from mixtune.tracking import settings, stored
+from mixtune.tracking.folder import TRAIN, RunFolder
 from mixtune.tracking.names import as_text
 
 # outputs/, a sweep or a search, a job; and one to spare for a folder of the user's.
@@ -29,16 +28,29 @@ class Run:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.summary = folder.summary()
-        self.config: Config | None = folder.read_config() if folder.config_file.exists() else None
+        # A job whose config was refused has none.
+        has_config = folder.config_file.exists() or self.summary["status"] == "finished"
+        self.config: Config | None = folder.read_config() if has_config else None
         self.settings = settings.settings(self.config) if self.config else {}
         # A later `task=infer` in the same folder has a command of its own.
         command = self.summary.get("training_command") or self.summary.get("command", [])
         self.command = [word for word in command if "hydra.run.dir=" not in word]
         self.seed = self.config.seed if self.config else None
-        self.sources = files.read_json(folder.plan_file)["sources"] if folder.plan_file.exists() else {}
+        self.sources = folder.plan()["sources"] if folder.plan_file.exists() else {}
         self.metrics = {
             name: value for name, value in self.summary["metrics"].items() if isinstance(value, int | float)
         }
+
+    @property
+    def has_results(self) -> bool:
+        """Whether it can be ranked. A training that finished is, whatever became of an inference after it."""
+        statuses = {name: stage["status"] for name, stage in (self.summary.get("stages") or {}).items()}
+        if TRAIN in statuses:
+            return statuses[TRAIN] == "finished"
+        if self.config and self.config.task == "infer" and "finished" in statuses.values():
+            return True
+        # Before stages had a status, only a finished training put its last step among the metrics.
+        return self.summary["status"] == "finished" or "step" in self.metrics
 
     @functools.cached_property
     def _history(self) -> tuple[dict[str, dict[int, float]], collections.Counter[str]]:
@@ -49,7 +61,7 @@ class Run:
             for name, value in record.items():
                 if (
                     (name == "loss" or name.startswith("eval/loss"))
-                    and value is not None
+                    and isinstance(value, int | float)
                     and math.isfinite(value)
                 ):
                     curves[name][record["step"]] = value
@@ -65,8 +77,7 @@ class Run:
     def predictions(self, limit: int) -> Iterator[tuple[str, dict[str, Any]]]:
         """The first records of each inference, with its name."""
         for name, file in predictions_files(self.folder).items():
-            with file.open("rb") as lines:
-                yield from ((name, json.loads(line)) for line in itertools.islice(lines, limit))
+            yield from ((name, record) for record in stored.predictions(file, limit))
 
     def yardstick(self) -> str:
         """What its `eval/loss` was measured on."""
@@ -150,8 +161,21 @@ class Comparison:
     def metrics(self) -> list[str]:
         return list(dict.fromkeys([self.metric, *(name for run in self.runs for name in run.metrics)]))
 
+    def ties(self, group: Group, other: Group) -> bool:
+        # The mean of the same values can differ in its last digit with their number.
+        return math.isclose(group.mean(self.metric), other.mean(self.metric), rel_tol=1e-14)
+
+    def rank(self, group: Group) -> int:
+        """From 1. Groups that tie share the first of their places."""
+        return next(
+            at for at, other in enumerate(self.groups, 1) if other is group or self.ties(group, other)
+        )
+
     def differs_from_best(self, group: Group) -> bool | None:
-        return differ(self.groups[0].values(self.metric), group.values(self.metric))
+        """None if that cannot be told for some group that is best."""
+        best = (other for other in self.groups if other is self.groups[0] or self.ties(other, self.groups[0]))
+        answers = [differ(other.values(self.metric), group.values(self.metric)) for other in best]
+        return None if None in answers else all(answers)
 
 
 def find_runs(places: Iterable[str | Path]) -> list[Run]:
@@ -173,8 +197,13 @@ def find_runs(places: Iterable[str | Path]) -> list[Run]:
 
 def _run_folders(path: Path, depth: int) -> Iterator[Path]:
     if (path / "summary.json").is_file():
-        summary = files.read_json(path / "summary.json")
-        if "format_version" in summary and "kind" not in summary:
+        try:
+            is_run = "kind" not in RunFolder(path).summary()
+        except UserError:
+            # A run is told of when it is read. The file may also be a sweep's, or another program's.
+            is_run = (path / ".lock").exists() or RunFolder(path).plan_file.exists()
+            is_run = is_run and not any(path.glob("*/summary.json"))
+        if is_run:
             yield path
             return
     # MLflow's artifacts are copies of run folders.
@@ -184,7 +213,7 @@ def _run_folders(path: Path, depth: int) -> Iterator[Path]:
 
 
 def compare(runs: Sequence[Run], report: Report) -> Comparison:
-    finished = [run for run in runs if run.summary["status"] == "finished" and run.config]
+    finished = [run for run in runs if run.has_results and run.config]
     if not finished:
         raise UserError(f"none of the {len(runs)} runs has finished, so there is nothing to compare.")
     report = _with_known_metric(report, [name for run in finished for name in run.metrics])

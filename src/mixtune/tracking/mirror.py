@@ -13,10 +13,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import yaml
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 
-from mixtune import files
+from mixtune.config.sources import Source
 from mixtune.config.tracking import Tracking
 from mixtune.redaction import redact
 from mixtune.tracking import artifacts, names, store
@@ -24,6 +23,9 @@ from mixtune.tracking.folder import MetricsTail, RunFolder
 
 _LONGEST_VALUE = 6000
 _SYSTEM_SECONDS = 10
+# Each point and parameter is a row of MLflow's database, and with more sources than this they would take
+# more CPU than a small model's training.
+_FEW_SOURCES = 16
 _SOURCE_FACTS = {
     "weight": "share",
     "examples": "examples",
@@ -91,7 +93,9 @@ class Mirror:
             self._read = versions
         self._set_tags({f"mixtune.{name}": summary.get(name) for name in _SUMMARY_TAGS})
         self._set_tags({"mixtune.command": shlex.join(summary.get("command", [])) or None})
-        self._send_metrics(self._step_metrics(records))
+        stages = summary.get("stages") or {}
+        self._set_tags({f"mixtune.stage.{name}": stage["status"] for name, stage in stages.items()})
+        self._send_metrics(self._step_metrics(records, ended))
         self._send_metrics(self._scores(summary["metrics"]))
         # MLflow's plot starts with the first metric logged, which should be the loss and not the CPU's load.
         if not ended and self._tracking.system_metrics and (self._curves or self._only_infers):
@@ -114,16 +118,18 @@ class Mirror:
 
     def _send_setup(self) -> None:
         folder = self._folder
-        setup = yaml.safe_load(folder.config_file.read_bytes()) if folder.config_file.exists() else {}
+        setup = folder.config_values() if folder.config_file.exists() else {}
         self._only_infers = setup.get("task") == "infer"
         if folder.plan_file.exists():
-            plan = files.read_json(folder.plan_file)
+            plan = folder.plan()
             self._sources, self._stages = plan["sources"], plan["stages"]
             # MLflow's plot starts with the first parameters that differ; `source` sorts after their causes.
             setup["source"] = {
                 name: {shown: source[fact] for fact, shown in _SOURCE_FACTS.items()}
                 for name, source in self._sources.items()
             }
+            if len(self._sources) > _FEW_SOURCES:
+                _keep_what_is_set(setup)
             self._client.log_inputs(self.run_id, [_dataset(*source) for source in self._sources.items()])
         params = {
             names.shorten(key): _value(value) for key, value in names.flatten(setup, names.key_part).items()
@@ -140,19 +146,33 @@ class Mirror:
             }
         )
 
-    def _step_metrics(self, records: list[dict[str, Any]]) -> Iterator[tuple[str, float, int]]:
+    def _step_metrics(self, records: list[dict[str, Any]], ended: bool) -> Iterator[tuple[str, float, int]]:
+        """With many sources, the curves of each get one point in as many steps as there are sources."""
+        every = len(self._sources) if len(self._sources) > _FEW_SOURCES else 1
+        sent: dict[str, int] = {}
+
+        def points(values: dict[str, Any]) -> Iterator[tuple[str, float, int]]:
+            for name, value in values.items():
+                last = sent.get(name, self._latest.get(_metric_name(name), (-1, 0))[0])
+                width = every if name.startswith("loss/") else 1
+                if _is_number(value) and self._step // width > last // width:
+                    sent[name] = self._step
+                    yield name, value, self._step
+
         for record in records:
             self._curves.update(record)
             self._step = record.pop("step")
-            values = {name: value for name, value in record.items() if _is_number(value)}
-            self._rows.update(record.get("rows", {}))
-            if total := self._rows.total():
-                for name in self._sources:
-                    values[f"share/{name}/realised"] = self._rows[name] / total
-                    values[f"share/{name}/planned"] = _planned_share(self._stages, name, self._step)
-            for name, value in values.items():
-                if self._step > self._latest.get(_metric_name(name), (-1, 0))[0]:
-                    yield name, value, self._step
+            self._rows.update(record.get("rows") or {})
+            yield from points(record | (self._shares() if self._step % every == 0 else {}))
+        if ended:
+            yield from points(self._shares())
+
+    def _shares(self) -> dict[str, float]:
+        shares, total = {}, self._rows.total()
+        for name in self._sources if total else ():
+            shares[f"share/{name}/realised"] = self._rows[name] / total
+            shares[f"share/{name}/planned"] = _planned_share(self._stages, name, self._step)
+        return shares
 
     def _scores(self, metrics: dict[str, Any]) -> Iterator[tuple[str, float, int]]:
         """The summary's metrics that metrics.jsonl does not hold, such as inference's."""
@@ -203,6 +223,15 @@ class Mirror:
         if tracking.register_model and not registered.startswith(f"models:/{tracking.register_model}/"):
             uri = artifacts.register_model(tracking, self._tags["mixtune.model"])
             self._set_tags({"mixtune.registered_model": uri})
+
+
+def _keep_what_is_set(setup: dict[str, Any]) -> None:
+    """Of each source, only the keys that it sets and its share. plan.json has its size."""
+    defaults = vars(Source())
+    for source in setup.get("mixture", {}).get("sources", {}).values():
+        for key in [key for key, value in source.items() if value == defaults.get(key)]:
+            del source[key]
+    setup["source"] = {name: {"share": facts["share"]} for name, facts in setup["source"].items()}
 
 
 def _planned_share(stages: list[dict[str, Any]], source: str, step: int) -> float:

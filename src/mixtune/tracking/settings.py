@@ -11,12 +11,19 @@ from mixtune.tracking.names import as_text
 
 _BOOKKEEPING = ("cache_dir", "tracking", "report", "search", "hydra")
 _PLUMBING = ("tokenization", "launcher")
+# These and every path may change while a folder's work goes on, yet two jobs that differ in one can find
+# different things.
+_MAY_ALTER = (
+    *("model.trust_remote_code", "inference.model"),
+    *("inference.image", "inference.environment", "inference.endpoint_url"),
+)
 
 
 class Setting(NamedTuple):
     value: Any
     is_default: bool
     is_free: bool  # It can change how fast a run is, but not what it finds.
+    may_change: bool  # When a run is continued. Version 1 of a sweep took all of these for free.
 
 
 def is_bookkeeping(key: str) -> bool:
@@ -33,8 +40,9 @@ def settings(config: Config) -> dict[str, Setting]:
         if not is_bookkeeping(key) and not any(isinstance(item, keys.Section) for item in items):
             rules = keys.rules(field)
             # A continued run may find its data at a new path, but two runs on two paths differ.
-            is_free = (rules.free and field.name != "path") or key.partition(".")[0] in _PLUMBING
-            found[key] = Setting(value, value == keys.default(field), is_free)
+            may_change = (rules.free and field.name != "path") or key.partition(".")[0] in _PLUMBING
+            is_free = may_change and not rules.path and key not in _MAY_ALTER
+            found[key] = Setting(value, value == keys.default(field), is_free, may_change)
     return found
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import getpass
 import platform
+import re
 import subprocess
 import uuid
 from importlib import metadata
@@ -16,6 +17,7 @@ from mlflow.exceptions import MlflowException
 
 from mixtune import files
 from mixtune.errors import UserError
+from mixtune.tracking import stored
 from mixtune.tracking.folder import RunFolder
 
 FORMAT_VERSION = 1
@@ -71,12 +73,14 @@ def find_or_create_run(uri: str, experiment: str, folder: RunFolder) -> Any:
     with filelock.FileLock(folder.path / ".tracking.json.lock"):
         if not file.exists():
             files.write_json(file, {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex})
-        stored = files.read_json(file)
-        files.check_version(stored, FORMAT_VERSION, file)
-        found = client.search_runs([experiment_id], f"tags.`mixtune.id` = '{uuid.UUID(stored['id']).hex}'")
+        remedy = "remove it to log the folder as a new MLflow run"
+        known_as = stored.read_json(file, FORMAT_VERSION, {"id": str}, remedy)["id"]
+        if not re.fullmatch("[0-9a-f]{32}", known_as):
+            raise stored.Damaged(file, "its id is not one", remedy)
+        found = client.search_runs([experiment_id], f"tags.`mixtune.id` = '{known_as}'")
         if found:
             return client.get_run(found[0].info.run_id)
-        tags = {"mixtune.id": stored["id"], **_provenance()}
+        tags = {"mixtune.id": known_as, **_provenance()}
         return client.create_run(experiment_id, tags=tags, run_name=folder.path.name)
 
 

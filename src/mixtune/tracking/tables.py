@@ -32,12 +32,17 @@ def mean_and_spread(values: Sequence[float]) -> str:
     return number(mean) + (f" ± {number(statistics.stdev(values))}" if has_spread else "")
 
 
+def _best(comparison: Comparison) -> list[Group]:
+    first, *others = comparison.groups
+    return [first, *(group for group in others if comparison.ties(group, first))]
+
+
 def _gap(comparison: Comparison, group: Group) -> str:
     gap = group.mean(comparison.metric) - comparison.groups[0].mean(comparison.metric)
     if math.isnan(gap):
         return "-"
-    if group is comparison.groups[0]:
-        return "best"
+    if comparison.rank(group) == 1:
+        return "best" if len(_best(comparison)) == 1 else "tied for best"
     noise = " within noise" if comparison.differs_from_best(group) is False else ""
     return f"{'-' if gap < 0 else '+'}{number(abs(gap))}{noise}"
 
@@ -63,33 +68,40 @@ def ranking(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
     ]
     rows = [
         [
-            str(rank),
+            str(comparison.rank(group)),
             *map(_cell, group.varied.values()),
             str(len({run.seed for run in group.runs})),
             mean_and_spread(group.values(comparison.metric)),
             _gap(comparison, group),
             *(number(group.mean(name)) for name in others),
         ]
-        for rank, group in enumerate(comparison.groups, 1)
+        for group in comparison.groups
     ]
     return header + [name.removeprefix("eval/loss/") for name in others], rows
 
 
 def verdict(comparison: Comparison) -> list[str]:
     """What the table does and does not show, a sentence each."""
-    metric, (best, *others) = comparison.metric, comparison.groups
-    others = [group for group in others if group.values(metric)]
-    if not others:
+    metric, best = comparison.metric, _best(comparison)
+    others = [group for group in comparison.groups[len(best) :] if group.values(metric)]
+    if len(best) + len(others) == 1:
         return []
-    lines = [f"{'Lowest' if comparison.minimise else 'Highest'} {metric}: {best.name}."]
+    end, names = "Lowest" if comparison.minimise else "Highest", "; ".join(group.name for group in best)
+    if not others:
+        lines = [f"A tie: all {len(best)} have the same {metric}."]
+    elif len(best) > 1:
+        lines = [f"{end} {metric}, in a tie: {names}."]
+    else:
+        lines = [f"{end} {metric}: {names}."]
+    whose = "Its" if len(best) == 1 else "Their"
     answers = [comparison.differs_from_best(group) for group in others]
     if close := answers.count(False):
         which = "every other" if close == len(others) else f"{close} of the {len(others)} others"
-        lines.append(f"Its lead over {which} is within the noise of seeds.")
+        lines.append(f"{whose} lead over {which} is within the noise of seeds.")
     if None in answers:
         lines.append("One seed cannot tell a difference from noise: add seed=0,1,2 to the sweep.")
-    if all(answers):
-        lines.append("Its lead over every other is beyond the noise of seeds.")
+    if answers and all(answers):
+        lines.append(f"{whose} lead over every other is beyond the noise of seeds.")
     if metric.startswith("eval/loss") and len({run.yardstick() for run in comparison.runs}) > 1:
         lines.append(
             "These runs were not all evaluated on the same held-out tokens (their sources, holdouts, row "
@@ -99,11 +111,26 @@ def verdict(comparison: Comparison) -> list[str]:
 
 
 def trouble(run: Run) -> str:
-    status = f"{run.folder.path.name}: {run.summary['status']}"
-    if run.summary["status"] != "failed" or not run.summary.get("error"):
+    return _status(run.folder.path.name, run.summary)
+
+
+def missing_stages(comparison: Comparison) -> list[str]:
+    """What the ranked runs have not finished."""
+    lines = []
+    for run in comparison.runs:
+        stages = run.summary.get("stages") or {"its last command": run.summary}
+        for name, stage in stages.items():
+            if stage["status"] != "finished":
+                lines.append(f"{run.folder.path.name} is ranked without {_status(name, stage)}")
+    return lines
+
+
+def _status(name: str, stage: dict[str, Any]) -> str:
+    status = f"{name}: {stage['status']}"
+    if stage["status"] != "failed" or not (stage.get("error") or "").strip():
         return status
     # A traceback gives its cause last.
-    first, *rest = run.summary["error"].strip().splitlines()
+    first, *rest = stage["error"].strip().splitlines()
     return f"{status} ({' '.join([first, *rest[-1:]])})"
 
 
@@ -119,9 +146,13 @@ def write_runs(comparison: Comparison, path: Path) -> None:
         where = [run.summary["status"], str(run.folder.path), shlex.join(run.command)]
         return [rank, *where, run.summary.get("mlflow_run_id"), run.seed]
 
-    for rank, group in enumerate(comparison.groups, 1):
+    for group in comparison.groups:
         for run in group.runs:
-            line = [*start(rank, run), *group.varied.values(), *map(run.metrics.get, metrics)]
+            line = [
+                *start(comparison.rank(group), run),
+                *group.varied.values(),
+                *map(run.metrics.get, metrics),
+            ]
             for source in sources:
                 line += (
                     [run.sources[source]["weight"], run.realised(source)]

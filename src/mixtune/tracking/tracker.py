@@ -2,6 +2,7 @@
 
 import atexit
 import dataclasses
+import importlib.util
 import json
 import os
 import select
@@ -12,13 +13,15 @@ from typing import Any, Self
 
 from mixtune import console
 from mixtune.config.schema import Config
+from mixtune.config.tracking import Tracking
 from mixtune.errors import JobFailed
 from mixtune.launch import forkserver
+from mixtune.tracking import limits, stored
 from mixtune.tracking.folder import RunFolder
 from mixtune.tracking.worker import recorded_status
 
 _POLL_SECONDS = 2
-# A request that takes longer has hung. Sending a model has no such limit.
+# A request that takes longer has hung. Large files add to it, and sending a model has no such limit.
 _REQUEST_SECONDS = 600
 
 
@@ -27,6 +30,19 @@ def tracking_uri(config: Config) -> str:
     if uri.startswith("sqlite:///"):
         return "sqlite:///" + os.path.abspath(os.path.expanduser(uri.removeprefix("sqlite:///")))
     return uri
+
+
+def _unusable(tracking: Tracking) -> str | None:
+    """What a managed MLflow is certain to refuse, and the way forward."""
+    uri = tracking.uri or ""
+    if uri.startswith("arn:") and not importlib.util.find_spec("sagemaker_mlflow"):
+        return "SageMaker's MLflow needs a plugin. Run: pip install sagemaker-mlflow."
+    if uri.startswith("databricks") and not tracking.experiment.startswith("/"):
+        return (
+            "on Databricks an experiment is an absolute path in the workspace. "
+            f"Set tracking.experiment=/Users/<your user name>/{tracking.experiment}."
+        )
+    return None
 
 
 class _Process:
@@ -82,9 +98,19 @@ class Tracker:
     """While it is entered, `folder` is followed by one MLflow run, a child of `parent`'s if that is given."""
 
     def __init__(
-        self, config: Config, folder: RunFolder, parent: RunFolder | None = None, run_name: str | None = None
+        self,
+        config: Config,
+        folder: RunFolder,
+        parent: RunFolder | None = None,
+        run_name: str | None = None,
+        owns_folder: bool = True,
     ) -> None:
+        """A command that does not own the folder, such as a later inference, leaves the run its status."""
+        self._owns_folder = owns_folder
         self._tracking = dataclasses.replace(config.tracking, uri=tracking_uri(config))
+        if self._tracking.kind != "none" and (problem := _unusable(self._tracking)):
+            stored.tell(f"nothing is logged to MLflow: {problem} The same command then logs the folder.")
+            self._tracking.kind = "none"
         self._folder, self._parent, self._name = folder, parent, run_name
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="tracker", daemon=True)
@@ -104,7 +130,8 @@ class Tracker:
         interrupted = isinstance(error, KeyboardInterrupt)
         # A sweep tries again for its jobs when it ends, so they do not wait.
         patience = 0 if interrupted or self._parent else self._tracking.patience
-        self._end("KILLED" if interrupted else "FAILED" if error else "FINISHED", patience)
+        status = "KILLED" if interrupted else "FAILED" if error else "FINISHED"
+        self._end(status if self._owns_folder else recorded_status(self._folder), patience)
 
     def catch_up(self, patience: float) -> bool:
         """Log a folder in which nothing runs any more. False if MLflow could not be reached."""
@@ -119,7 +146,12 @@ class Tracker:
             "status": status,
         }
         with_model = status == "FINISHED" and (self._tracking.log_model or self._tracking.register_model)
-        return _worker.ask(request, None if with_model else _REQUEST_SECONDS)
+        size = (
+            0
+            if status == "RUNNING"
+            else sum(file.stat().st_size for file in self._folder.path.glob("*.jsonl"))
+        )
+        return _worker.ask(request, None if with_model else _REQUEST_SECONDS + limits.upload_seconds(size))
 
     def _follow(self) -> None:
         failing = False

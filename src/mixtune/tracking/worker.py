@@ -14,16 +14,11 @@ import filelock
 from mixtune.config.tracking import Tracking
 from mixtune.errors import UserError
 from mixtune.redaction import redact
+from mixtune.tracking import limits
 from mixtune.tracking.folder import RunFolder
 
 _STATUS = {"finished": "FINISHED", "failed": "FAILED"}
 _PERMANENT = ("INVALID_PARAMETER_VALUE", "PERMISSION_DENIED", "UNAUTHENTICATED", "ENDPOINT_NOT_FOUND")
-# The tracker retries by itself. MLflow's own retries would hold a request for minutes.
-_ENVIRONMENT = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
-}
 
 
 def recorded_status(folder: RunFolder) -> str:
@@ -55,7 +50,8 @@ def _answer(request: dict[str, Any], mirrors: dict[str, Any]) -> dict[str, Any]:
 
 
 def main() -> None:
-    os.environ.update(_ENVIRONMENT | dict(os.environ))
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    limits.install()
     replies = os.dup(1)
     os.dup2(2, 1)  # MLflow prints links.
     mirrors: dict[str, Any] = {}

@@ -18,14 +18,21 @@ _REGIONS_OF_ACCOUNT = (
     *("eu-west-1", "eu-west-2", "eu-west-3", "eu-central-1", "eu-north-1"),
     *("ap-northeast-1", "ap-northeast-2", "ap-south-1", "ap-southeast-1", "ap-southeast-2"),
 )
-# By container, and by whether the instance has a GPU.
+# By container, and by whether the instance has a GPU. The newest that sagemaker-core 2.27 lists.
 _IMAGES = {
     ("handler", True): "huggingface-pytorch-inference:2.6.0-transformers5.5.3-gpu-py312-cu124-ubuntu22.04",
     ("handler", False): "huggingface-pytorch-inference:2.6.0-transformers5.5.3-cpu-py312-ubuntu22.04",
-    ("vllm", True): "vllm:0.19.1-gpu-py312-cu129-ubuntu22.04-sagemaker",
-    ("lmi", True): "djl-inference:0.40.0-lmi31.0.0-cu130",
+    ("vllm", True): "vllm:0.30.0-gpu-py312-cu130-ubuntu24.04-sagemaker",
+    ("lmi", True): "djl-inference:0.38.0-lmi29.0.0-cu130",
 }
 _NEWEST_DRIVER = "al2-ami-sagemaker-batch-gpu-580"
+_KEPLER_DRIVER = "al2-ami-sagemaker-batch-gpu-470"  # The last that runs the K80s of p2.
+# By family and size, where it is more than one. The g families share theirs.
+_GPUS = {
+    "p2": {"8xlarge": 8, "16xlarge": 16},
+    "p3": {"8xlarge": 4, "16xlarge": 8},
+    "g": {"12xlarge": 4, "24xlarge": 4, "48xlarge": 8},
+}
 _MODEL_DIR = "/opt/ml/model"
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 # MaxPayloadInMB times MaxConcurrentTransforms.
@@ -62,7 +69,7 @@ def _gpus(instance_type: str) -> int:
     family, _, size = instance_type.removeprefix("ml.").partition(".")
     if not family.startswith(("g", "p")):
         return 0
-    return {"12xlarge": 4, "24xlarge": 4, "48xlarge": 8}.get(size, 1)
+    return _GPUS.get(family, _GPUS["g"]).get(size, 1)
 
 
 def concurrency(config: Config) -> int:
@@ -117,6 +124,8 @@ def _environment(config: Config) -> dict[str, str]:
         settings = {
             "HF_MODEL_ID": _MODEL_DIR,
             "OPTION_DTYPE": precision,
+            "OPTION_PREDICT_TIMEOUT": inference.timeout,  # Else it gives up after 120 s.
+            "OPTION_MAX_MODEL_LEN": inference.max_length,
             "OPTION_TRUST_REMOTE_CODE": remote and "true",
         }
     else:
@@ -140,7 +149,8 @@ def create_transform_job(config: Config, name: str, uri: str, payload_mb: int) -
     inference = config.inference
     resources = {"InstanceType": inference.instance_type, "InstanceCount": inference.instance_count}
     if inference.ami_version or _gpus(inference.instance_type):
-        resources["TransformAmiVersion"] = inference.ami_version or _NEWEST_DRIVER
+        driver = _KEPLER_DRIVER if inference.instance_type.startswith("ml.p2.") else _NEWEST_DRIVER
+        resources["TransformAmiVersion"] = inference.ami_version or driver
     return {
         "TransformJobName": name,
         "ModelName": name,

@@ -12,6 +12,8 @@ from botocore.exceptions import BotoCoreError, ClientError
 from mixtune import console
 from mixtune.errors import JobFailed
 from mixtune.inference.job import PENDING
+from mixtune.inference.ledger import Result
+from mixtune.inference.openai_api import LARGEST_REPLY
 from mixtune.inference.sagemaker import api, containers
 from mixtune.inference.work import Work
 
@@ -100,11 +102,19 @@ class Attempt:
             for item in page:
                 file = item["Key"].rpartition("/")[2].removesuffix(".out")
                 if self._read.get(file) != item["ETag"] and (sent := ledger.get(_SENT + file)):
-                    body = self.s3.get_object(Bucket=self._bucket, Key=item["Key"])["Body"].read()
-                    results, failures = containers.read(self._work, body.split(b"\n"), sent)
+                    results, failures = self._read_output(item, sent)
                     ledger.save(results)
                     ledger.note_failures(failures)
                     self._read[file] = item["ETag"]
+
+    def _read_output(
+        self, item: dict[str, Any], sent: containers.Sent
+    ) -> tuple[dict[int, Result], dict[int, str]]:
+        if item["Size"] > len(sent) * LARGEST_REPLY:
+            reason = f"its output file passes the limit of {LARGEST_REPLY >> 20} MB a record"
+            return {}, {position: reason for position, _ in sent}
+        body = self.s3.get_object(Bucket=self._bucket, Key=item["Key"])["Body"].read()
+        return containers.read(self._work, body.split(b"\n"), sent)
 
     def wait(self) -> str:
         """Collect results until the job ends, and return its status. That says nothing of what it did."""

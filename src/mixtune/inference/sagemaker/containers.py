@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 from mixtune.inference.engine.prompts import FORMAT_VERSION, Prompt
 from mixtune.inference.ledger import Result
-from mixtune.inference.server import completion
+from mixtune.inference.openai_api import MALFORMED, generation, vllm_settings, with_extra
 from mixtune.inference.work import Work
 
 # For each record of a file, in order: its position, and what its answer must echo.
 Sent = list[tuple[int, Any]]
 
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 _SPACE = re.compile(r"\s*")
 
 
@@ -29,22 +28,20 @@ def _line(body: Any) -> bytes:
 
 
 def requests(work: Work, prompts: list[Prompt], per_request: int) -> Iterator[Request]:
-    container = work.config.inference.container
+    container, extra = work.config.inference.container, work.config.inference.extra_body
     if container == "handler":
         settings = dataclasses.asdict(work.settings())
         ordered = sorted(prompts, key=lambda prompt: len(prompt.tokens))
         for start in range(0, len(ordered), per_request):
             yield from _for_handler(ordered[start : start + per_request], settings)
     elif container == "vllm":
-        stop_ids = work.settings().stop_ids
         for prompt in prompts:
-            body = {"prompt": prompt.tokens, **completion(work, prompt.id), "stop_token_ids": stop_ids}
-            yield Request(_line(body), [(prompt.id, len(prompt.tokens))])
+            body = {"prompt": prompt.tokens, **generation(work, prompt.id, vllm=True)}
+            yield Request(_line(with_extra(body, extra)), [(prompt.id, len(prompt.tokens))])
     else:
         for position, text in work.as_text(prompts).items():
-            yield Request(
-                _line({"inputs": text, "parameters": _parameters(work, position)}), [(position, text)]
-            )
+            body = {"inputs": text, "parameters": _parameters(work, position)}
+            yield Request(_line(with_extra(body, extra)), [(position, text)])
 
 
 def _for_handler(prompts: list[Prompt], settings: dict[str, Any]) -> Iterator[Request]:
@@ -59,7 +56,7 @@ def _for_handler(prompts: list[Prompt], settings: dict[str, Any]) -> Iterator[Re
 
 
 def _parameters(work: Work, position: int) -> dict[str, Any]:
-    """TGI's, which LMI takes too. TGI refuses a temperature of 0 and a top_p of 1."""
+    """TGI's, which refuses a temperature of 0 and a top_p of 1. LMI takes them, and vLLM's too."""
     inference = work.config.inference
     parameters: dict[str, Any] = {
         "max_new_tokens": inference.max_new_tokens,
@@ -69,10 +66,12 @@ def _parameters(work: Work, position: int) -> dict[str, Any]:
     }
     if inference.temperature:
         parameters |= {"temperature": inference.temperature, "seed": work.seed(position)}
-        parameters |= {"top_p": inference.top_p} if inference.top_p < 1 else {}
-    if inference.stop:
-        parameters["stop" if inference.container == "tgi" else "stop_sequences"] = inference.stop[:4]
-    return parameters
+        parameters |= (
+            {"top_p": inference.top_p} if inference.top_p < 1 or inference.container == "lmi" else {}
+        )
+    if work.early_stops:
+        parameters["stop"] = work.early_stops[:4]
+    return parameters | (vllm_settings(work) if inference.container == "lmi" else {})
 
 
 def read(work: Work, lines: Iterable[bytes], sent: Sent) -> tuple[dict[int, Result], dict[int, str]]:
@@ -81,7 +80,7 @@ def read(work: Work, lines: Iterable[bytes], sent: Sent) -> tuple[dict[int, Resu
         return _read_handler(work, lines, {position for position, _ in sent})
     try:
         return _read_stock(work, b"\n".join(lines).decode(), sent), {}
-    except _MALFORMED as error:
+    except MALFORMED as error:
         reason = f"its output file was not used: {error if type(error) is ValueError else repr(error)}"
         return {}, {position: reason for position, _ in sent}
 
@@ -99,7 +98,7 @@ def _read_handler(
                     failures[reply["id"]] = f"the handler failed on it: {reply['failure']}"
                 elif reply["id"] in sent:
                     results.setdefault(reply["id"], work.result(reply))
-        except _MALFORMED:
+        except MALFORMED:
             missing = f"its output file has a line that is not the handler's answer: {line[:200]!r}"
     return results, {position: failures.get(position, missing) for position in sent - results.keys()}
 
@@ -117,8 +116,9 @@ def _read_stock(work: Work, text: str, sent: Sent) -> dict[int, Result]:
     answers = list(_documents(text))
     if len(answers) != len(sent):
         raise ValueError(f"it has {len(answers)} answer(s) for {len(sent)} request(s)")
-    read_all = _read_vllm if work.config.inference.container == "vllm" else _read_tgi
-    outputs = read_all(answers, [echo for _, echo in sent])
+    echoes = [echo for _, echo in sent]
+    is_vllm = work.config.inference.container == "vllm"
+    outputs = _read_vllm(answers, echoes) if is_vllm else _read_tgi(work, answers, echoes)
     return {position: work.text_result(*output) for (position, _), output in zip(sent, outputs, strict=True)}
 
 
@@ -130,10 +130,10 @@ def _read_vllm(answers: list[Any], lengths: list[int]) -> list[tuple[str, str | 
     return [(answer["choices"][0]["text"], answer["choices"][0].get("finish_reason")) for answer in answers]
 
 
-def _read_tgi(answers: list[Any], prompts: list[str]) -> list[tuple[str, str | None]]:
+def _read_tgi(work: Work, answers: list[Any], prompts: list[str]) -> list[tuple[str, str | None]]:
     answers = [answer[0] if isinstance(answer, list) else answer for answer in answers]
     texts = [answer["generated_text"] for answer in answers]
-    finishes = [(answer.get("details") or {}).get("finish_reason") for answer in answers]
+    finishes = [_finish(work, answer.get("details") or {}) for answer in answers]
     if "error" in finishes:
         raise ValueError("the server gave up on a request")
     # A server that ignores `return_full_text` echoes nothing, which leaves only the count.
@@ -142,3 +142,15 @@ def _read_tgi(answers: list[Any], prompts: list[str]) -> list[tuple[str, str | N
             raise ValueError("its answers echo other prompts than were sent, so they are out of order")
         texts = list(map(str.removeprefix, texts, prompts))
     return list(zip(texts, finishes, strict=True))
+
+
+def _finish(work: Work, details: dict[str, Any]) -> str | None:
+    """LMI gives vLLM's stop_reason: a stop string or id, or null for both the end token and the limit."""
+    inference, reason = work.config.inference, details.get("finish_reason")
+    if inference.container == "lmi" and reason in inference.stop:
+        return "stop"
+    if reason is not None:
+        return reason
+    limit = (inference.extra_body.get("parameters") or {}).get("max_new_tokens") or inference.max_new_tokens
+    ended = any(token["id"] in work.stop_ids for token in (details.get("tokens") or [])[-1:])
+    return "length" if details.get("generated_tokens", 0) >= limit and not ended else "stop"

@@ -8,13 +8,10 @@ import contextlib
 import http.client
 import json
 import logging
-import os
-import subprocess
 import sys
 import tarfile
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,6 +20,7 @@ from typing import Any, Self
 from mixtune import console
 from mixtune.errors import UserError
 from mixtune.imports import require_extra
+from mixtune.inference.sagemaker.standin_process import Container, RequestFailed, server_of
 
 BUCKET = "mixtune"
 ROLE = "arn:aws:iam::123456789012:role/standin"
@@ -31,43 +29,6 @@ _ARN = "arn:aws:sagemaker:us-east-1:123456789012"
 
 class Refused(Exception):
     """An error of the API: its code and its message."""
-
-
-class _RequestFailed(Exception):
-    pass
-
-
-class Container:
-    """One unpacked archive, served by a process of its own."""
-
-    def __init__(self, folder: Path, environment: dict[str, str], python: str) -> None:
-        port_file, log_file = folder / "port", folder / "log"
-        script = Path(__file__).with_name("standin_container.py")
-        with log_file.open("wb") as log:
-            self._process = subprocess.Popen(
-                [python, "-I", script, folder / "model", port_file],
-                env={**os.environ, "HF_HUB_OFFLINE": "1", **environment},
-                stdin=subprocess.PIPE,  # It ends when this closes.
-                stdout=log,
-                stderr=log,
-                cwd=folder,
-            )
-        while not port_file.exists():
-            if self._process.poll() is not None:
-                self.close()
-                raise _RequestFailed(f"the container did not start: {log_file.read_text()[-600:]}")
-            time.sleep(0.05)
-        self._port = int(port_file.read_text())
-
-    def invoke(self, body: bytes, headers: dict[str, str], timeout: float) -> tuple[int, bytes]:
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port, timeout)) as connection:
-            connection.request("POST", "/invocations", body, headers)
-            response = connection.getresponse()
-            return response.status, response.read()
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.communicate()
 
 
 class StandIn:
@@ -172,7 +133,7 @@ class StandIn:
                     try:
                         data = self.s3.get_object(Bucket=bucket, Key=key)["Body"].read()
                         output = self.transform(job, container, name, data)
-                    except _RequestFailed as error:
+                    except RequestFailed as error:
                         failures.append(f"{name}: {error}")
                         output = None
                     if job["TransformJobStatus"] == "Stopping":
@@ -212,14 +173,17 @@ class StandIn:
         limit = job.get("MaxPayloadInMB", 6) << 20
         bodies = data.removesuffix(b"\n").split(b"\n") if source.get("SplitType") == "Line" else [data]
         if any(len(body) > limit for body in bodies):
-            raise _RequestFailed("Too much data for max payload size")
+            raise RequestFailed("Too much data for max payload size")
         if job.get("BatchStrategy") != "SingleRecord":
             records, bodies = bodies, [b""]
             for record in records:
                 if len(bodies[-1]) + len(record) >= limit:
                     bodies.append(b"")
                 bodies[-1] += record + b"\n"
+        server, patience = server_of(self.models.get(job["ModelName"], {}).get("PrimaryContainer", {}))
+        timeout = min(patience, client.get("InvocationsTimeoutInSeconds", 600))
         headers = {
+            "X-Container": server,
             "Content-Type": source.get("ContentType", ""),
             "Accept": job["TransformOutput"].get("Accept", "*/*"),
         }
@@ -232,16 +196,14 @@ class StandIn:
                 with self._lock:
                     self.invocations += 1
                 try:
-                    status, answer = container.invoke(
-                        body, headers, client.get("InvocationsTimeoutInSeconds", 600)
-                    )
+                    status, answer = container.invoke(body, headers, timeout)
                 except (OSError, http.client.HTTPException) as error:
                     problem = repr(error)
                     continue
                 if status == 200:
                     return answer
                 problem = f"Bad HTTP status received from algorithm: {status} {answer[:300]!r}"
-            raise _RequestFailed(problem)
+            raise RequestFailed(problem)
 
         end = b"\n" if job["TransformOutput"].get("AssembleWith") == "Line" else b""
         with ThreadPoolExecutor(job.get("MaxConcurrentTransforms") or 1) as pool:
