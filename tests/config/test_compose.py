@@ -181,14 +181,28 @@ NEEDS = {
 }
 
 
+def assert_holds(composed, written):
+    """Each value of a YAML file is in the composed config. Blanks and interpolations are passed over."""
+    if isinstance(written, dict):
+        for name, value in written.items():
+            assert_holds(composed[name], value)
+    elif written is not None and "${" not in str(written):
+        assert composed == written
+
+
 @pytest.mark.parametrize(
     "group", [each.name for each in sorted(CONF.iterdir()) if each.is_dir() and each.name != "hydra"]
 )
 def test_every_shipped_option_composes(group):
     for option in overrides.options(group, [CONF]):
         config = compose([f"{group}={option}", *NEEDS.get(f"{group}={option}", [])])
-        section = getattr(config, group, None)
-        assert option == (section if group == "task" else getattr(section, "kind", option))
+        text = (CONF / group / f"{option}.yaml").read_text()
+        written = yaml.safe_load(text) or {}
+        assert bool(written) == (option != "none" or group not in ("mixture", "experiment"))
+        written.pop("defaults", None)
+        assert_holds(config.to_dict() if "@package _global_" in text else config.to_dict()[group], written)
+        if group not in ("experiment", "mixture", "model"):
+            assert option == (config.task if group == "task" else getattr(config, group).kind)
 
 
 def test_the_reference_page_is_current():

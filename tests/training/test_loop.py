@@ -1,6 +1,7 @@
 """The whole command on one process, against a plain loop over stock transformers."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -110,12 +111,26 @@ def test_learning_rates(schedule, warmup, expected):
     assert [learning_rate(train, step, 6) for step in range(1, 7)] == pytest.approx(expected, abs=1e-4)
 
 
-def test_fp16_repeats_a_step_that_overflows_and_writes_a_profile(mixtune, settings, reference, tmp_path):
-    # The first loss scale overflows on this model, and a skipped step would put the curve far off.
-    mixtune(*settings, "train.precision=fp16", "train.profile=true", "hydra.run.dir=run")
+def test_fp16_follows_the_fp32_curve(mixtune, settings, reference, tmp_path):
+    mixtune(*settings, "train.precision=fp16", "hydra.run.dir=run")
     assert_same_curve(tmp_path / "run", reference(), tolerance=0.01)
+
+
+def test_fp16_repeats_a_step_that_overflows_and_writes_a_profile(
+    mixtune, settings, reference, tmp_path, tiny_model
+):
+    # The same function, with a gradient inside attention that overflows at the first loss scale.
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    model.model.layers[0].self_attn.v_proj.weight.data /= 256
+    model.model.layers[0].self_attn.o_proj.weight.data *= 256
+    model.save_pretrained(shutil.copytree(tiny_model, tmp_path / "steep"))
+    one_step = (f"model.name={tmp_path / 'steep'}", "train.steps=1", "train.lr=1e-5")
+    mixtune(*settings, *one_step, "train.precision=fp16", "train.profile=true", "hydra.run.dir=run")
     trace = json.loads((tmp_path / "run/profile/rank-0.json").read_text())
-    assert any("adamw" in event.get("name", "") for event in trace["traceEvents"])
+    calls = [event.get("name") for event in trace["traceEvents"]]
+    # The step was tried more than once, and applied once: to the matrices, and to the vectors.
+    assert calls.count("aten::_foreach_norm") > 1 and calls.count("aten::_fused_adamw_") == 2
+    assert_same_curve(tmp_path / "run", reference(*one_step), tolerance=0.01)
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(mixtune, settings, tmp_path):

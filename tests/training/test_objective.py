@@ -137,7 +137,30 @@ def test_attention_is_each_pieces_own_on_every_kernel(monkeypatch, dtype, window
 
 
 def test_flash_attention_is_refused_where_it_cannot_run():
-    assert attention.varlen_problem(torch.device("cpu"), torch.bfloat16, 16)
+    problem = attention.varlen_problem(torch.device("cpu"), torch.bfloat16, 16)
+    assert "_flash_attention_forward" in problem and "'CPU' backend" in problem
+
+
+@pytest.mark.parametrize("corner", ["lower right", "upper left"])
+def test_flash_attention_is_taken_only_if_it_agrees(monkeypatch, corner):
+    """A plain kernel with FlashAttention's arguments. Its causal mask must end at the last key."""
+
+    def kernel(query, key, value, query_offsets, key_offsets, *longest, scale, window_size, enable_gqa):
+        assert window_size == (-1, 0) and scale is None and enable_gqa
+        outputs = []
+        for piece in range(len(query_offsets) - 1):
+            q = query[query_offsets[piece] : query_offsets[piece + 1]].transpose(0, 1)
+            k, v = (
+                each[key_offsets[piece] : key_offsets[piece + 1]].transpose(0, 1) for each in (key, value)
+            )
+            seen = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool)
+            seen = seen.tril(k.shape[1] - q.shape[1] if corner == "lower right" else 0)
+            outputs.append(torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True))
+        return torch.cat(outputs, 1).transpose(0, 1)
+
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
+    problem = attention.varlen_problem(torch.device("cpu"), torch.float32, 16)
+    assert problem == (None if corner == "lower right" else "it disagrees with SDPA")
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
