@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import importlib
 import json
 import os
 import pkgutil
@@ -46,17 +45,18 @@ def has_started_gpu_driver() -> bool:
 
 
 def _preload(modules: Iterable[str]) -> str | None:
-    """Import `modules`. Returns why this process can no longer be forked, if that is so."""
+    """Import each module, or call each "module:function". Returns why forking is now unsafe, if it is."""
     # Otherwise `torch.cuda.is_available()`, which libraries call as they load, initialises CUDA.
     os.environ[_NVML_CHECK] = "1"
     gc.disable()  # Imports make millions of objects and almost no garbage.
     try:
         for module in modules:
-            importlib.import_module(module)
+            if callable(found := pkgutil.resolve_name(module if ":" in module else f"{module}:")):
+                found()
             if has_started_gpu_driver():
-                return f"importing {module} starts the GPU driver"
+                return f"loading {module} starts the GPU driver"
     except Exception as error:
-        return f"importing {module} failed ({error!r})"
+        return f"loading {module} failed ({error!r})"
     finally:
         os.environ.pop(_NVML_CHECK, None)
         gc.freeze()  # A child's collections would walk these objects, and so copy their pages.

@@ -3,15 +3,24 @@
 from mixtune.config.training import Adapter, Launcher
 from mixtune.launch import local, outside
 
-_MODELS = ["transformers.models.auto.tokenization_auto", "transformers.modeling_layers"]
+TRANSFORMERS = f"{__name__}:load_transformers"
+
+
+def load_transformers() -> None:
+    """In the server: what transformers puts off until the first model of any architecture is loaded."""
+    import transformers.modeling_layers
+    import transformers.models.auto.tokenization_auto  # noqa: F401
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    get_checkpoint_conversion_mapping("llama")  # It compiles a thousand patterns, for all architectures.
 
 
 def for_training(launcher: Launcher, adapter: Adapter) -> None:
     if launcher.kind == "local" and outside.rank() is None:
         # DeepSpeed is left out, as it looks at the GPUs when it is imported.
-        modules = ["mixtune.training.rank", "mixtune.training.backends.single", *_MODELS]
+        modules = ["mixtune.training.rank", "mixtune.training.backends.single", TRANSFORMERS]
         local.preload(modules + ["peft"] * (adapter.kind == "lora"))
 
 
 def for_inference() -> None:
-    local.preload(["mixtune.inference.local", "mixtune.inference.engine.core", *_MODELS])
+    local.preload(["mixtune.inference.local", "mixtune.inference.engine.core", TRANSFORMERS])

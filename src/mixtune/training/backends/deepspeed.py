@@ -62,6 +62,8 @@ class DeepSpeed:
         warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
         # On CPUs it would spend a minute compiling a helper that only its inference engine calls.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # It would spend seconds loading torch's compiler for its Muon optimizer, which is not used.
+        deepspeed.runtime.compiler.compile = lambda: lambda function: function
         if objective.compute_dtype is torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
             raise UserError("DeepSpeed cannot run train.precision=fp16 on this device. Use bf16 or fp32.")
         self.world, self.tools = world, deepspeed.utils
