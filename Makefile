@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+# The tests load exported models with this older version too.
+TRANSFORMERS_4 := transformers==4.51.3 'tokenizers<0.22' 'huggingface-hub<1'
 
 .PHONY: demo test lint ui bench docs pins
 
@@ -40,6 +42,7 @@ pins: .venv/.bench  ## Record the versions in .venv, once the tests pass on them
 .venv/.dev: .venv/.base
 	$(INSTALL) --editable '.[aws,dev,joblib,optuna,ray,standin]' ninja wheel
 	$(INSTALL) --no-build-isolation deepspeed
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/transformers-4 $(TRANSFORMERS_4)
 	touch $@
 
 # The peers that the benchmarks compare with.

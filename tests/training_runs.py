@@ -4,6 +4,7 @@ import json
 import random
 import time
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -109,6 +110,16 @@ def pieces_of(batch):
         (batch.ids[end - length : end].tolist(), batch.supervised[end - length : end].tolist())
         for length, end in zip(batch.lengths, ends, strict=True)
     ]
+
+
+@torch.no_grad()
+def held_out_loss(model, folder):
+    """What `eval/loss` of the run in `folder` would be for `model`, by stock transformers."""
+    from mixtune.data.prepare import prepare
+
+    holdouts = [source.holdout for source in prepare(folder.read_config()).values()]
+    losses = [stock_loss(model.eval(), pieces_of(rows.gather(np.arange(len(rows))))) for rows in holdouts]
+    return sum(losses).item() / len(losses)
 
 
 def wait_for_step(process, folder, step):

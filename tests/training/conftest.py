@@ -1,8 +1,13 @@
 import functools
+import sys
 
 import pytest
 from support import Command
 from training_runs import SETTINGS, write_mixture
+
+from mixtune.config.compose import compose
+from mixtune.tasks import job
+from mixtune.tracking.folder import RunFolder
 
 
 @pytest.fixture(scope="session")
@@ -21,5 +26,28 @@ def reference(tmp_path_factory, settings, tiny_model, shared_store):
             *settings, *overrides, "backend=single", "hydra.run.dir=run"
         )
         return folder / "run"
+
+    return run
+
+
+@pytest.fixture
+def train(settings, tiny_model, tmp_path, monkeypatch):
+    """A function that runs a few steps of the whole job in this process, and returns the run's folder."""
+    from mixtune.training import device, rank
+
+    for name, value in {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setitem(sys.modules, "deepspeed", sys.modules.get("deepspeed"))
+    monkeypatch.setattr("mixtune.tasks.train._launch", lambda config, folder, job: rank.main(job))
+    monkeypatch.setattr(device, "matmul_rate", lambda *_: 1e9)
+    monkeypatch.setattr(device, "tune", lambda *_: None)
+    _, config_dir, *overrides = settings
+    overrides += [f"model.name={tiny_model}", "train.steps=3", "train.warmup=0", "train.lr=2e-2"]
+
+    def run(*own, name="run"):
+        latest = {override.partition("=")[0]: override for override in [*overrides, *own]}
+        folder = RunFolder(tmp_path / name)
+        job.run(compose(list(latest.values()), config_dir), folder, ["mixtune"])
+        return folder
 
     return run

@@ -81,6 +81,55 @@ def test_damage_falls_back_with_a_notice(tmp_path, capsys, damage):
     assert "step-000002 is damaged" in capsys.readouterr().err
 
 
+def edits(value):
+    """`value` with one key renamed or removed, or one leaf changed, in every such way."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            rest = {other: each for other, each in value.items() if other != name}
+            yield from [rest, rest | {f"{name}x": item}, *(value | {name: each} for each in edits(item))]
+    elif isinstance(value, list):
+        yield from (value[1:], [*value[1:], "weight/other"])
+    yield "x"
+
+
+@pytest.mark.parametrize("first_release", [False, True])
+def test_any_edit_of_the_manifest_falls_back(tmp_path, first_release):
+    store = opened(tmp_path)
+    save(store, 1)
+    save(store, 2, 1.5)
+    file = tmp_path / "step-000002/manifest.json"
+    manifest = json.loads(file.read_text())
+    own_hash = {"manifest_xxh3": manifest.pop("manifest_xxh3")}
+    changed = [
+        *edits(manifest),
+        manifest | {"step": 1},
+        *[manifest | {"eval_loss": 0.5}] * (not first_release),
+    ]
+    for each in changed:
+        file.write_text(json.dumps(each if first_release or each == "x" else each | own_hash))
+        assert_restores(tmp_path, 1)
+    file.write_text(json.dumps(manifest if first_release else manifest | own_hash))
+    assert_restores(tmp_path, 2)
+
+
+def test_damaged_checkpoints_do_not_trip_later_saves(tmp_path):
+    store = opened(tmp_path, keep_last=3, keep_best=1)
+    save(store, 1, 1.0)
+    (tmp_path / "step-000001/manifest.json").write_text('{"format_version": 1}')
+    for name in ("step-000002", "step-000009"):
+        (tmp_path / name).write_bytes(bytes(10))
+    assert store.restore(Tensors(0)) == 0
+    save(store, 2)
+    assert os.listdir(tmp_path) == ["step-000002"]
+
+
+def test_the_best_losses_are_known_after_a_restart(tmp_path):
+    save(opened(tmp_path, keep_best=1), 1, 2.0)
+    store = opened(tmp_path, keep_best=1)
+    store.restore(Tensors(0))
+    assert store.is_among_best(1.9) and not store.is_among_best(2.1)
+
+
 def fail_on_second_file(monkeypatch, fail):
     real = safetensors.torch.save_file
 
@@ -137,5 +186,10 @@ def test_s3(s3):
     keys = [each["Key"] for each in s3.list_objects_v2(Bucket="checkpoints")["Contents"]]
     assert {key.split("/")[1] for key in keys} == {"step-000002", "step-000003"}
     assert_restores("s3://checkpoints/run", 3)
+    key = "run/step-000003/tensors-00000.safetensors"
+    content = s3.get_object(Bucket="checkpoints", Key=key)["Body"].read()
+    s3.put_object(Bucket="checkpoints", Key=key, Body=content[:-4] + bytes(4))
+    assert_restores("s3://checkpoints/run", 2)
+    s3.put_object(Bucket="checkpoints", Key=key, Body=content)
     s3.delete_object(Bucket="checkpoints", Key="run/step-000003/manifest.json")
     assert_restores("s3://checkpoints/run", 2)

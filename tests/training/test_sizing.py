@@ -1,3 +1,6 @@
+import dataclasses
+import itertools
+
 import pytest
 from transformers import AutoModelForCausalLM
 
@@ -46,6 +49,31 @@ def test_following_the_advice_makes_it_fit():
     assert not budget.fits(2048)
     assert on_gpus(SEVEN_B, 8, 40, *budget.advice().split(": ")[1].split()).fits(2048)
     assert "adapter=lora" in on_gpus(SEVEN_B, 1, 4, "backend=single").advice()
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_advice_names_only_what_is_off_and_would_help(device):
+    lora = ["adapter=lora", "train.activation_checkpointing=true"]
+    backends = [
+        ("backend=single", 1),
+        ("backend=ddp", 8),
+        ("backend=fsdp", 8),
+        ("backend=fsdp backend.offload=true", 8),
+    ]
+    for (backend, count), on in itertools.product(backends, [[], lora]):
+        shape = dataclasses.replace(SEVEN_B, trainable=10**7) if on else SEVEN_B
+        start = dataclasses.replace(on_gpus(shape, count, 1, *backend.split(), *on), device=device)
+        for gigabytes in (1, 8, 12, 24, 40):
+            if (budget := dataclasses.replace(start, memory=gigabytes * GB)).fits(2048):
+                continue
+            advice = budget.advice()
+            assert not any(override in advice for override in [*on, *backend.split()[1:], "micro_batch"])
+            assert device == "cuda" or not ("offload" in advice or (count == 1 and "fsdp" in advice))
+            assert gigabytes > 1 or "seq_len" not in advice
+            if "should fit" in advice:
+                assert advice.split(": ")[1] != backend
+            elif "fsdp" in backend:
+                assert "fsdp" not in advice
 
 
 def test_shape_counts_tied_weights_once(tiny_model):

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ class Found:
     has_tokenizer: bool
     context: int | None  # The most tokens that it takes.
     end_ids: list[int]  # Where its own `generate` stops.
+    revision: str | None = None  # The commit of `name` itself, on the hub.
 
 
 def find(name: str, revision: str | None, key: str) -> Found:
@@ -35,13 +37,25 @@ def find(name: str, revision: str | None, key: str) -> Found:
         if not Path(name, "model").is_dir():
             raise UserError(f"{key}: the run in {name} has exported no model/. Finish its training first.")
         name = str(Path(name, "model"))
+    return _find(name, revision, key, _digest)
+
+
+def locate(name: str, revision: str | None, key: str) -> Found:
+    """As `find`, for a model or an adapter, but it reads no weights and so gives no identity."""
+    if Path(name, "model/config.json").exists() and not Path(name, "config.json").exists():
+        raise UserError(f"{key}: {name} is a run. To start from its result, set {key}={name}/model.")
+    return _find(name, revision, key, lambda folder: "")
+
+
+def _find(name: str, revision: str | None, key: str, digest: Callable[[Path], str]) -> Found:
     folder, commit = _locate(name, revision, key)
-    identity = commit or _digest(folder)
+    identity = commit or digest(folder)
     if (folder / "adapter_config.json").exists():
         adapter = files.read_json(folder / "adapter_config.json")
         if not adapter.get("base_model_name_or_path"):
             raise UserError(f"{key}: the adapter in {name} names no base_model_name_or_path. Add it.")
-        base = find(adapter["base_model_name_or_path"], adapter.get("revision"), f"the base model of {name}")
+        where = f"the base model of {name}"
+        base = _find(adapter["base_model_name_or_path"], adapter.get("revision"), where, digest)
         if commit:
             download(name, commit)
         return dataclasses.replace(
@@ -50,12 +64,50 @@ def find(name: str, revision: str | None, key: str) -> Found:
             identity=f"{identity}+{base.identity}",
             adapter=str(folder),
             has_tokenizer=(folder / "tokenizer_config.json").exists(),
+            revision=commit,
         )
     config = files.read_json(folder / "config.json")
+    if kind := _other_kind(config):
+        raise UserError(
+            f"{key}: {name} is {kind} ({config['model_type']}). mixtune needs a causal language model, "
+            "which predicts each token from those before it, such as Llama, Qwen or GPT-2."
+        )
     generation = folder / "generation_config.json"
-    ends = (files.read_json(generation) if generation.exists() else config).get("eos_token_id")
+    stated = [
+        files.read_json(generation) if generation.exists() else {},
+        config,
+        config.get("text_config") or {},
+    ]
+    ends = next((each["eos_token_id"] for each in stated if each.get("eos_token_id") is not None), None)
     ends = [ends] if isinstance(ends, int) else ends or []
-    return Found(name, identity, name, commit, None, True, _context(config), ends)
+    return Found(name, identity, name, commit, None, True, _context(config), ends, commit)
+
+
+def _other_kind(config: dict[str, Any]) -> str | None:
+    """What the model is, if its config shows that it is not a causal language model."""
+    if "model_type" not in config or "auto_map" in config or config.get("is_decoder"):
+        return None
+    if config.get("is_encoder_decoder"):
+        return "an encoder-decoder model"
+    classes = config.get("architectures") or []
+    # BERT's relatives have a class of that name too. The rest are spared the import.
+    if (
+        any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes)
+        and "type_vocab_size" not in config
+    ):
+        return None
+    from transformers.models.auto import configuration_auto, modeling_auto
+
+    kind = config["model_type"]
+    if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return "an encoder, which sees the tokens that it would have to predict"
+    generating = {
+        *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        *modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,  # A server may run these.
+    }
+    if kind in configuration_auto.CONFIG_MAPPING_NAMES and kind not in generating:
+        return "another kind of model"
+    return None
 
 
 def _locate(name: str, revision: str | None, key: str) -> tuple[Path, str | None]:

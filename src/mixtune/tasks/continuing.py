@@ -13,32 +13,55 @@ from mixtune.errors import UserError
 from mixtune.mixing.plan import make_schedule
 from mixtune.mixing.schedule import Schedule
 from mixtune.tracking.folder import FORMAT_VERSION, RunFolder
+from mixtune.training import base
 
 _SHAPE_TRAINING = ("seed", "model", "adapter", "mixture", "sampler", "train")
+_FIELDS = {"format_version", "id", "config", "fingerprints", "stages"}
 
 
 def _recorded(folder: RunFolder) -> dict[str, Any] | None:
     """None until there is a result to protect, so a run that failed to start can be corrected in place."""
-    if not (folder.training_file.exists() and folder.metrics_file.exists()):
+    has_result = folder.metrics_file.exists() or any(folder.checkpoints.glob("step-*"))
+    if not (folder.training_file.exists() and has_result):
         return None
     recorded = files.read_json(folder.training_file)
+    if not (isinstance(recorded, dict) and recorded.keys() >= _FIELDS):
+        raise UserError(
+            f"{folder.training_file} is damaged, so there is no telling which training this is. Restore it, "
+            "or start a new run in another hydra.run.dir."
+        )
     files.check_version(recorded, FORMAT_VERSION, folder.training_file)
     return recorded
 
 
-def record(config: Config, folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule) -> str:
-    """Note what this training depends on, and return its id."""
-    recorded = _recorded(folder)
-    if recorded is None:
-        recorded = {
-            "format_version": FORMAT_VERSION,
-            "id": uuid.uuid4().hex,
-            "config": config.to_dict(),
-            "fingerprints": {name: source.fingerprint for name, source in sources.items()},
-            "stages": schedule.stages,
-        }
+def record(
+    config: Config, folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule
+) -> tuple[str, Config]:
+    """Note what this training depends on. Returns its id, and `config` with the model's commit pinned."""
+    recorded = _recorded(folder) or {
+        "format_version": FORMAT_VERSION,
+        "id": uuid.uuid4().hex,
+        "config": config.to_dict(),
+        "fingerprints": {name: source.fingerprint for name, source in sources.items()},
+        "stages": schedule.stages,
+    }
+    if "base" not in recorded:  # A run of the first release is held to the base that it has now.
+        recorded["base"] = base.identify(config)
         files.write_json(folder.training_file, recorded)
-    return recorded["id"]
+    return recorded["id"], _pinned(config, recorded)
+
+
+def pinned(config: Config, folder: RunFolder) -> Config:
+    """`config` at the hub commit that this folder's training started from, wherever the branch is now."""
+    recorded = _recorded(folder)
+    return _pinned(config, recorded) if recorded else config
+
+
+def _pinned(config: Config, recorded: dict[str, Any]) -> Config:
+    commit, model = recorded.get("base", {}).get("revision"), recorded["config"]["model"]
+    if not commit or (config.model.name, config.model.revision) != (model["name"], model["revision"]):
+        return config
+    return dataclasses.replace(config, model=dataclasses.replace(config.model, revision=commit))
 
 
 def check(config: Config, folder: RunFolder) -> None:
@@ -47,7 +70,7 @@ def check(config: Config, folder: RunFolder) -> None:
         if folder.model.exists():
             raise UserError(f"{folder.model} exists and is not this run's. Choose another hydra.run.dir.")
         return
-    old = Config.from_dict(recorded["config"])
+    old, config = _pinned(Config.from_dict(recorded["config"]), recorded), _pinned(config, recorded)
     found = [
         line for name in _SHAPE_TRAINING for line in changes(getattr(old, name), getattr(config, name), name)
     ]
@@ -55,6 +78,8 @@ def check(config: Config, folder: RunFolder) -> None:
         found = ["mixture.sources: their order changed"]
     if found:
         _refuse(folder, found)
+    if not folder.model.exists():
+        base.check(config, folder)
     sources = prepare(config)
     for name, source in sources.items():
         if source.fingerprint != recorded["fingerprints"][name]:

@@ -40,7 +40,7 @@ def run(
         owns = config.task != "infer" or not folder.training_file.exists()
         with Tracker(recorded, folder, parent, run_name, owns), status.command(folder, command, owns):
             if config.task != "infer":
-                _train(config, folder, command)
+                _train(continuing.pinned(config, folder), folder, command)
             if scores(config):
                 _infer(config, folder)
             elif config.task == "run" and config.inference.kind != "none":
@@ -92,6 +92,8 @@ def _check(config: Config, folder: RunFolder) -> None:
         if not config.mixture.sources:
             raise UserError("mixture.sources is empty. Choose a mixture, such as mixture=file.")
         continuing.check(config, folder)
+    if config.task in ("run", "train", "plan") and not folder.model.exists():
+        train.check_model(continuing.pinned(config, folder))
     if config.task in ("run", "train"):
         train.check(config)
     if scores(config):

@@ -12,6 +12,7 @@ from mixtune.config.schema import Config
 from mixtune.data.prepared import PreparedSource
 from mixtune.errors import UserError
 from mixtune.imports import require_extra
+from mixtune.inference import models
 from mixtune.launch import devices, local, outside, ray_train
 from mixtune.mixing.schedule import Schedule
 from mixtune.tasks import continuing
@@ -31,6 +32,11 @@ def check(config: Config) -> None:
         require_extra("aws", "train.checkpoint_uri")
 
 
+def check_model(config: Config) -> None:
+    """Refuse a model that is missing or of the wrong kind, before its tokenizer is put to work."""
+    models.locate(config.model.name, config.model.revision, "model.name")
+
+
 def run(config: Config, folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule) -> None:
     if folder.model.exists():
         console.notice(f"training is already finished: {folder.model}")
@@ -40,16 +46,17 @@ def run(config: Config, folder: RunFolder, sources: dict[str, PreparedSource], s
                 raise UserError(
                     f"train.eval_sources names '{name}', which has no holdout. Raise its holdout."
                 )
+        id, config = continuing.record(config, folder, sources, schedule)
         job = {
             "config": config.to_dict(),
             "folder": str(folder.path),
-            "id": continuing.record(config, folder, sources, schedule),
+            "id": id,
             "sources": {name: source.to_dict() for name, source in sources.items()},
             "schedule": schedule.to_dict(),
         }
         with _progress(folder, schedule.steps):
             _launch(config, folder, job)
-    last = folder.metrics()[-1]
+    last = (folder.metrics() or [{}])[-1]
     folder.update_summary(
         **folder.setup(), metrics={name: value for name, value in last.items() if name != "rows"}
     )

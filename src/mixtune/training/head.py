@@ -112,6 +112,11 @@ def _cross_entropy(
     return logits
 
 
+def plain_layer(head: Any) -> Any:
+    """The layer under peft's trainable rows, if `head` has any. `head.weight` includes those rows."""
+    return head.original_module if hasattr(head, "token_adapter") else head
+
+
 def head_loss(
     head: Any,
     rule: LogitRule,
@@ -126,4 +131,4 @@ def head_loss(
     """
     with torch.autocast(hidden.device.type, enabled=False):
         expected = upstream if torch.is_grad_enabled() else None
-        return _HeadLoss.apply(hidden, head.weight, head.bias, targets, rule, dtype, expected)
+        return _HeadLoss.apply(hidden, head.weight, plain_layer(head).bias, targets, rule, dtype, expected)

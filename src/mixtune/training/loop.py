@@ -26,6 +26,7 @@ from mixtune.training.checkpoints import Checkpoints
 from mixtune.training.metrics import MetricsLog
 from mixtune.training.micro_batches import MicroBatch, Splitter
 from mixtune.training.sizing import GB, Shape
+from mixtune.training.space import Space
 from mixtune.training.world import World
 
 # Under fp16 an overflow halves the loss scale and the step is run again, so no batch is skipped.
@@ -53,14 +54,18 @@ class Loop:
     splitter: Splitter
     checkpoints: Checkpoints
     shape: Shape
+    space: Space
 
     def run(self, done: int) -> None:
         train, steps, is_main = self.config.train, self.schedule.steps, self.world.is_main
+        if is_main:
+            self.space.check(train, done, steps)
         log = MetricsLog(self.folder.metrics_file, done) if is_main else None
-        if done == 0:
-            before = self.evaluate(0)
+        # The last step's evaluation is the run's result, so it is made again if its line was lost.
+        if done == 0 or (done == steps and not self.world.from_main(log and log.has_last)):
+            evaluation = self.evaluate(done)
             if log:
-                log.write({"step": 0, **before})
+                log.write({"step": done, **evaluation})
         limit = devices.matmul_rate(self.world.device, train.precision)
         with stop.deferred():
             started = time.perf_counter()
@@ -74,9 +79,13 @@ class Loop:
                 )
                 if evaluating:
                     record |= self.evaluate(step)
+                saving = saving or self.checkpoints.is_among_best(record.get("eval/loss"))
                 started = time.perf_counter()
                 if log:
                     log.write(record, durable=saving)
+                if step == steps and not stopping:
+                    self._save_last(step, record.get("eval/loss"))
+                    break
                 self.checkpoints.raise_if_failed()
                 if saving:
                     self.checkpoints.save(self.backend, step, record.get("eval/loss"))
@@ -86,7 +95,14 @@ class Loop:
                     self.world.gather(None)  # torchrun ends every rank once one has exited.
                     self.world.notice(f"stopped after step {step}, which is saved.")
                     raise Interrupted
-            self.checkpoints.wait()
+
+    def _save_last(self, step: int, eval_loss: float | None) -> None:
+        """The model comes before this checkpoint, which is there only in case exporting fails."""
+        self.checkpoints.settle()
+        if self.world.from_main(self.world.is_main and self.space.crowds_out_the_model()):
+            self.world.notice("the last step gets no checkpoint, as it would leave no room for the model.")
+        else:
+            self.checkpoints.save_last(self.backend, step, eval_loss)
 
     def _batches(self, done: int) -> Iterator[tuple[int, Batch, list[MicroBatch]]]:
         """Each step's data, loaded while the step before it runs."""

@@ -2,20 +2,29 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mixtune import files
+from mixtune import console, files
 
 
 class MetricsLog:
     def __init__(self, path: Path, done: int) -> None:
-        """Steps after `done` are about to be run again, so their lines go."""
+        """Steps after `done` are about to be run again, so their lines go, and so does what a crash tore."""
         self.path = path
+        kept: dict[int, str] = {}
+        if done and path.exists():
+            # After a power cut, blocks that never reached the disk read as NUL bytes.
+            for line in path.read_bytes().replace(b"\0", b"\n").splitlines():
+                with suppress(ValueError, LookupError, TypeError):
+                    if (step := json.loads(line)["step"]) in range(done + 1):
+                        kept[step] = line.decode() + "\n"
+        if done and (lost := done + 1 - len(kept)):
+            console.notice(f"{path} is damaged and lacks {lost} of the steps so far. The model has them all.")
+        self.has_last = done in kept
         if path.exists():
-            lines = path.read_text().splitlines(keepends=True) if done else []
-            kept = [line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= done]
-            files.write_text(path, "".join(kept))
+            files.write_text(path, "".join(kept.values()))
 
     def write(self, record: dict[str, Any], durable: bool = False) -> None:
         with self.path.open("a") as file:

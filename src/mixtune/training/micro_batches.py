@@ -109,6 +109,9 @@ class Splitter:
     packed: bool
     tokens: int  # The most positions in one pass,
     rows: int | None  # unless the user has fixed its rows.
+    rope_switch: int | None = (
+        None  # Longer pieces get other rotary frequencies, and so would their neighbours.
+    )
 
     def split(self, batch: Batch) -> list[MicroBatch]:
         """This rank's passes. Every rank gets the same number, as FSDP and ZeRO-3 need."""
@@ -121,10 +124,13 @@ class Splitter:
             for rows in rank_rows(batch, self.world.size)
         ]
         sources = batch.sources[row_of_piece]
+        ids, supervised = batch.ids, batch.supervised
+        if self.rope_switch:
+            # transformers counts an example's last token too, so where that decides, it is made an input.
+            lengths = lengths + (lengths == self.rope_switch + 1)
+            ids, supervised = np.append(ids, ids[:1]), np.append(supervised, False)
         passes = [
-            from_pieces(
-                batch.ids, batch.supervised, starts[group], lengths[group], sources[group], self.packed
-            )
+            from_pieces(ids, supervised, starts[group], lengths[group], sources[group], self.packed)
             for group in by_rank[self.world.rank]
         ]
         passes += [idle() for _ in range(max(1, *map(len, by_rank)) - len(passes))]
@@ -133,6 +139,10 @@ class Splitter:
     def _group(self, pieces: np.ndarray, row_of_piece: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
         if not len(pieces):
             return []
+        if self.rope_switch and (long := lengths[pieces] > self.rope_switch).any() and not long.all():
+            return [
+                each for side in (long, ~long) for each in self._group(pieces[side], row_of_piece, lengths)
+            ]
         if not self.packed:
             return _by_padded_size(pieces, lengths, self.tokens)
         if self.rows:

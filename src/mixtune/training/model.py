@@ -2,26 +2,49 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
+import safetensors
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
-from mixtune import console
 from mixtune.config.schema import Config
-from mixtune.config.training import Adapter, Model
+from mixtune.config.training import Model
+from mixtune.data.tokenizer import Tokenizer
 from mixtune.errors import UserError
-from mixtune.inference.engine import hub_kernels
+from mixtune.inference import models
+from mixtune.inference.engine import adapters, hub_kernels
+from mixtune.training.vocabulary import changed_ids
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """What only loading the weights and the tokenizer tells about a model's shape."""
+
+    rows: int
+    tied: bool
+    new_ids: list[int]  # The tokens that the base model does not know.
+
+
+def locate(model: Model) -> models.Found:
+    return models.locate(model.name, model.revision, "model.name")
 
 
 @contextmanager
 def _loading(model: Model) -> Iterator[dict[str, Any]]:
+    """The arguments of `from_pretrained` for the model or, if it is an adapter, for its base."""
     hub_kernels.allow(model.trust_remote_code)
+    found = locate(model)
     try:
-        yield {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
-    except (OSError, ValueError) as error:
+        yield {
+            "pretrained_model_name_or_path": found.weights,
+            "revision": found.commit,
+            "trust_remote_code": model.trust_remote_code,
+        }
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
         reason = str(error).strip().splitlines()[0]
         hint = " Set model.trust_remote_code=true if you trust it." * ("trust_remote_code" in str(error))
         raise UserError(f"model.name: cannot load '{model.name}' as a causal LM: {reason}{hint}") from None
@@ -30,7 +53,7 @@ def _loading(model: Model) -> Iterator[dict[str, Any]]:
 def load_architecture(config: Config) -> Any:
     """The model's transformers config."""
     with _loading(config.model) as options:
-        architecture = AutoConfig.from_pretrained(config.model.name, **options)
+        architecture = AutoConfig.from_pretrained(**options)
     for name, value in hub_kernels.OWN_IMPLEMENTATIONS.items():
         setattr(architecture, f"_{name}", value)
     limit = getattr(architecture.get_text_config(), "max_position_embeddings", None)
@@ -42,55 +65,68 @@ def load_architecture(config: Config) -> Any:
     return architecture
 
 
-def build(config: Config, vocab_size: int, hollow: bool = False) -> Any:
-    """The model on the CPU in fp32, without any adapter.
-
-    The weights of a `hollow` model are allocated but never touched, so they take no real memory.
-    """
-    transformers.logging.disable_progress_bar()
+def _from_config(config: Config, rows: int, tied: bool | None = None) -> Any:
     architecture = load_architecture(config)
+    text = architecture.get_text_config()
+    text.vocab_size = max(text.vocab_size, rows)
+    if tied is False:
+        adapters.set_tied(architecture, False)
     torch.manual_seed(config.seed)
-    with _loading(config.model) as options:
-        if hollow or config.model.init == "random":
-            text = architecture.get_text_config()
-            text.vocab_size = max(text.vocab_size, vocab_size)
-            with no_init_weights() if hollow else torch.no_grad():
-                model = AutoModelForCausalLM.from_config(
-                    architecture, dtype=torch.float32, trust_remote_code=config.model.trust_remote_code
-                )
-            model.tie_weights()
-        else:
-            options |= {"use_kernels": False, "weights_only": True}
-            model = AutoModelForCausalLM.from_pretrained(
-                config.model.name, config=architecture, dtype=torch.float32, **options
-            )
-            if (held := model.get_input_embeddings().weight.shape[0]) < vocab_size:
-                console.notice(f"the model's {held} embeddings grow to the tokenizer's {vocab_size} tokens.")
-                model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    with _loading(config.model):
+        model = AutoModelForCausalLM.from_config(
+            architecture, dtype=torch.float32, trust_remote_code=config.model.trust_remote_code
+        )
     return model.requires_grad_(True)
 
 
-def add_adapter(model: Any, adapter: Adapter, seed: int) -> Any:
-    """Add LoRA to `model` in place and freeze the rest. Returns peft's wrapper around it."""
-    import peft
-    from transformers.pytorch_utils import Conv1D
+def build(config: Config, vocab_size: int, hollow: bool = False, tied: bool | None = None) -> Any:
+    """The model on the CPU in fp32, before any LoRA.
 
-    settings = peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=adapter.rank,
-        lora_alpha=adapter.alpha,
-        lora_dropout=adapter.dropout,
-        target_modules="all-linear" if adapter.targets == ["all-linear"] else adapter.targets,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-    )
-    linear = (torch.nn.Linear, torch.nn.Embedding, Conv1D)
-    names = [name for name, module in model.named_modules() if isinstance(module, linear)]
-    for target in set(adapter.targets) - {"all-linear"}:
-        if not any(f".{name}".endswith(f".{target}") for name in names):
-            known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
-            raise UserError(f"adapter.targets: the model has no module '{target}'. It has: {known}.")
-    torch.manual_seed(seed)
-    return peft.get_peft_model(model, settings)
+    The weights of a `hollow` model are allocated but never touched, so they take no real memory. It cannot
+    see whether the checkpoint's head is `tied`, so it may be told.
+    """
+    if not hollow:
+        return load(config, vocab_size)[0]
+    transformers.logging.disable_progress_bar()
+    with no_init_weights():
+        model = _from_config(config, vocab_size, tied)
+    model.tie_weights()
+    return model
+
+
+def load(config: Config, vocab_size: int) -> tuple[Any, bool]:
+    """The model with its weights, and whether its checkpoint held all of its layers.
+
+    For full tuning, an adapter in `model.name` is merged in.
+    """
+    transformers.logging.disable_progress_bar()
+    if config.model.init == "random":
+        return _from_config(config, vocab_size), False
+    architecture, adapter = load_architecture(config), locate(config.model).adapter
+    torch.manual_seed(config.seed)
+    with _loading(config.model) as options:
+        options |= {"use_kernels": False, "weights_only": True, "output_loading_info": True}
+        model, report = AutoModelForCausalLM.from_pretrained(
+            config=architecture, dtype=torch.float32, **options
+        )
+        adapters.note_untied(model)
+        if adapter and config.adapter.kind != "lora":
+            model = adapters.merge(adapters.load(model, adapter))
+        elif adapter:
+            vocab_size = max(vocab_size, adapters.rows_needed(model, adapter))
+        if len(model.get_input_embeddings().weight) < vocab_size:
+            model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    return model.requires_grad_(True), not report["missing_keys"]
+
+
+def embeddings_of(model: Any, config: Config, tokenizer: Tokenizer) -> Embeddings:
+    """Of a model from `build`."""
+    weight, head = model.get_input_embeddings().weight, model.get_output_embeddings()
+    known = load_architecture(config).get_text_config().vocab_size
+    if adapter := locate(config.model).adapter:
+        known = max(known, adapters.rows_needed(model, adapter))
+    new_ids = sorted({*changed_ids(config.model, tokenizer), *range(known, tokenizer.vocab_size)})
+    return Embeddings(len(weight), head is None or head.weight is weight, new_ids)
 
 
 def narrow_frozen(model: Any, dtype: torch.dtype, hollow: bool) -> None:

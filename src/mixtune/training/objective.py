@@ -8,8 +8,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from mixtune.errors import UserError
 from mixtune.training import attention, micro_batches, norms
-from mixtune.training.head import LogitRule, head_loss
+from mixtune.training.head import LogitRule, head_loss, plain_layer
 from mixtune.training.micro_batches import MicroBatch
 
 
@@ -26,6 +27,7 @@ class Objective(torch.nn.Module):
     def __init__(self, model: Any, route: Route, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self.route, self.compute_dtype = model, route, dtype
+        self._places = _places(model)
         self.fused_norms = norms.fuse(model, dtype)
         if route.packed:
             model.set_attn_implementation(attention.NAME)
@@ -37,8 +39,10 @@ class Objective(torch.nn.Module):
         self.train()
 
     def tie_weights(self) -> None:
-        """accelerate calls this after it has moved the weights."""
-        self.model.tie_weights()
+        """accelerate calls this after it has moved the weights. The model's own fails on peft's wrappers."""
+        for (first, name), *others in self._places:
+            for module, other_name in others:
+                setattr(module, other_name, getattr(first, name))
 
     def forward(
         self, batch: MicroBatch, weight: float = 1.0, loss_scale: float = 1.0
@@ -57,6 +61,15 @@ class Objective(torch.nn.Module):
         return total * (0.0 if batch.idle else weight), losses.detach()
 
 
+def _places(model: Any) -> list[list[tuple[torch.nn.Module, str]]]:
+    """For each parameter, the modules that hold it and their names for it."""
+    places: dict[int, list[tuple[torch.nn.Module, str]]] = {}
+    for module in model.modules():
+        for name, value in module.named_parameters(recurse=False):
+            places.setdefault(id(value), []).append((module, name))
+    return list(places.values())
+
+
 def _inputs(batch: MicroBatch, route: Route) -> dict[str, Any]:
     inputs = {"input_ids": batch.input_ids, "use_cache": False}
     if route.packed:
@@ -73,6 +86,7 @@ def probe(model: Any) -> tuple[Route, list[str]]:
     first, other_first, second = np.random.default_rng(0).integers(vocabulary, size=(3, 12))
     alone = torch.from_numpy(second[None, :-1])
     stock = model(input_ids=alone, use_cache=False).logits[0]
+    _check_causal(model, alone, stock)
     notes = []
     if packing := _packing_problem(model, stock, [first, other_first], second):
         notes.append(
@@ -82,6 +96,20 @@ def probe(model: Any) -> tuple[Route, list[str]]:
     if head := _head_problem(model, stock, alone):
         notes.append(f"the loss is taken from full logits, which needs more memory, because {head}.")
     return Route(packed=not packing, chunked_head=not head), notes
+
+
+def _check_causal(model: Any, ids: torch.Tensor, logits: torch.Tensor) -> None:
+    """Other tokens in the second half must leave the first half's logits alone."""
+    half, other = len(logits) // 2, ids.clone()
+    other[0, half:] = (other[0, half:] + 1) % len(model.get_input_embeddings().weight)
+    change = model(input_ids=other, use_cache=False).logits[0] - logits
+    # Not 0, as experts round differently when they get other tokens.
+    if change[:half].norm() > 1e-4 * change[half:].norm():
+        raise UserError(
+            f"model.name: {type(model).__name__} is not causal: later tokens change what it predicts for "
+            "earlier ones, so it would see its own targets and learn nothing. Use a causal language model, "
+            "such as Llama, Qwen or GPT-2."
+        )
 
 
 def _differ(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> bool:
@@ -123,10 +151,11 @@ def _packing_problem(
 
 def _head_problem(model: Any, stock: torch.Tensor, alone: torch.Tensor) -> str | None:
     head = model.get_output_embeddings()
-    if type(head) is not torch.nn.Linear or model.base_model is model:
+    layer = plain_layer(head)
+    if type(layer) is not torch.nn.Linear or model.base_model is model:
         return "the output head is not a plain linear layer"
     hidden = model.base_model(input_ids=alone, use_cache=False)[0][0]
-    if hidden.shape[-1] != head.in_features or _differ(
+    if hidden.shape[-1] != layer.in_features or _differ(
         LogitRule.of(model.config).apply(head(hidden)), stock, 1e-5
     ):
         return "the model alters its logits in a way of its own"

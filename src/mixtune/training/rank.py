@@ -12,22 +12,26 @@ import torch
 from mixtune import console, files
 from mixtune.config.schema import Config
 from mixtune.data.prepared import PreparedSource
-from mixtune.data.tokenizer import load_tokenizer
+from mixtune.data.tokenizer import Tokenizer, load_tokenizer
 from mixtune.errors import JobFailed, UserError
+from mixtune.inference.engine.rope import rope_switch
 from mixtune.mixing.schedule import Schedule
 from mixtune.tracking.folder import RunFolder
+from mixtune.training import adapter as lora
 from mixtune.training import attention, backends, sizing
 from mixtune.training import device as devices
 from mixtune.training import model as models
 from mixtune.training import precision as precisions
 from mixtune.training.checkpoints import Checkpoints
-from mixtune.training.export import export
+from mixtune.training.export import Trained, export
 from mixtune.training.loop import Loop
 from mixtune.training.micro_batches import Splitter
 from mixtune.training.objective import Objective, Route, probe
+from mixtune.training.space import Space
 from mixtune.training.world import World, join
 
 _TRIAL_TOKENS = 48  # Of the data, on which a precision is tried.
+_SMALL_FILES = 2**16  # The least that an export takes beside its weights.
 
 
 def main(job: dict[str, Any]) -> None:
@@ -40,9 +44,9 @@ def main(job: dict[str, Any]) -> None:
     sources = _open_shared(job, config, folder, world)
     tokenizer = load_tokenizer(config.model) if world.is_main else None
     try:
-        loop = _assemble(
-            job, config, folder, world, sources, world.from_main(tokenizer and tokenizer.vocab_size)
-        )
+        checkpoints = _checkpoints(job, config, folder, world)
+        model, embeddings = _model(config, world, tokenizer)
+        loop = _assemble(job, config, folder, world, sources, model, checkpoints)
         done = loop.checkpoints.restore(loop.backend)
         if done or (world.is_main and folder.metrics_file.exists()):
             world.notice(
@@ -50,18 +54,19 @@ def main(job: dict[str, Any]) -> None:
             )
         loop.run(done)
     except torch.OutOfMemoryError:
+        remedies = ["a lower train.micro_batch_size"] * (config.train.micro_batch_size != 1)
+        remedies += ["train.activation_checkpointing=true"] * (not config.train.activation_checkpointing)
         raise JobFailed(
-            f"rank {world.rank} ran out of device memory. Lower train.micro_batch_size, set "
-            "train.activation_checkpointing=true or use backend=fsdp; task=plan gives an estimate."
+            f"rank {world.rank} ran out of device memory. Try {' or '.join(remedies or ['more devices'])}; "
+            "task=plan gives an estimate and further advice."
         ) from None
     trained = _trained_tensors(loop.backend, world)
     world.gather(None)  # NCCL only queued those reads, and no rank may leave before they are done.
-    objective = next(each for each in loop.backend.module.modules() if isinstance(each, Objective))
-    buffers = {name: buffer.cpu() for name, buffer in objective.model.named_buffers()}
-    del loop, objective
+    buffers = {name: buffer.cpu() for name, buffer in model.named_buffers()}
+    del loop, model
     gc.collect()
     if tokenizer is not None:
-        export(config, folder, tokenizer, trained, buffers)
+        export(config, folder, tokenizer, Trained(embeddings, trained, buffers))
 
 
 def _open_shared(
@@ -85,20 +90,24 @@ def _open_shared(
     return sources
 
 
+def _checkpoints(job: dict[str, Any], config: Config, folder: RunFolder, world: World) -> Checkpoints:
+    uri = config.train.checkpoint_uri
+    # Under the training's id, so that runs can share one prefix.
+    location = f"{uri.rstrip('/')}/{job['id']}" if uri else str(folder.checkpoints)
+    checkpoints = Checkpoints(location, config.train, world)
+    checkpoints.check_writable()
+    return checkpoints
+
+
 def _assemble(
     job: dict[str, Any],
     config: Config,
     folder: RunFolder,
     world: World,
     sources: list[PreparedSource],
-    vocab_size: Any,
+    model: Any,
+    checkpoints: Checkpoints,
 ) -> Loop:
-    uri = config.train.checkpoint_uri
-    # Under the training's id, so that runs can share one prefix.
-    location = f"{uri.rstrip('/')}/{job['id']}" if uri else str(folder.checkpoints)
-    checkpoints = Checkpoints(location, config.train, world)
-    checkpoints.check_writable()
-    model = _model(config, world, vocab_size)
     precision = _precision(config, world, model, sources)
     dtype = precisions.DTYPES[precision]
     route = _route(model, world, dtype)
@@ -127,20 +136,36 @@ def _assemble(
             precision=precision,
         )
         console.say(_describe(config, world, objective, tokens, reason))
-    splitter = Splitter(world, route.packed, tokens, config.train.micro_batch_size)
+    switch = rope_switch(model.config.get_text_config())
+    splitter = Splitter(world, route.packed, tokens, config.train.micro_batch_size, switch)
     schedule = Schedule.from_dict(job["schedule"])
-    return Loop(config, world, folder, sources, schedule, backend, splitter, checkpoints, shape)
+    local = Path(checkpoints.root) if checkpoints.is_local else None
+    space = Space(folder.path, local, 4 * shape.parameters + _SMALL_FILES, 12 * shape.trainable)
+    return Loop(config, world, folder, sources, schedule, backend, splitter, checkpoints, shape, space)
 
 
-def _model(config: Config, world: World, vocab_size: int) -> Any:
-    model = models.build(config, vocab_size, hollow=not world.is_main)
+def _model(config: Config, world: World, tokenizer: Tokenizer | None) -> tuple[Any, models.Embeddings]:
+    """Rank 0, which alone has the tokenizer, loads the weights. The others follow its shapes."""
+    embeddings: Any = None
+    if tokenizer is not None:
+        model = models.build(config, tokenizer.vocab_size)
+        embeddings = models.embeddings_of(model, config, tokenizer)
+    embeddings = world.from_main(embeddings)
+    if tokenizer is None:
+        model = models.build(config, embeddings.rows, hollow=True, tied=embeddings.tied)
+    if embeddings.new_ids and config.model.init == "pretrained":
+        world.notice(
+            f"{len(embeddings.new_ids)} token(s) are new to the model; their embeddings are trained."
+        )
     if config.adapter.kind == "lora":
-        models.add_adapter(model, config.adapter, config.seed)
+        wrapper = lora.add(model, config, embeddings.new_ids, hollow=not world.is_main)
+        if models.locate(config.model).adapter:
+            world.notice(f"going on from the adapter {config.model.name}: {lora.describe(wrapper)}.")
     if config.train.activation_checkpointing:
         models.enable_activation_checkpointing(model)
     for buffer in model.buffers():
         buffer.data = world.broadcast(buffer.data).cpu()
-    return model
+    return model, embeddings
 
 
 def _precision(config: Config, world: World, model: Any, sources: list[PreparedSource]) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from mixtune.config.schema import Config
+from mixtune.training import adapter as lora
 from mixtune.training import device as devices
 from mixtune.training import model as models
 from mixtune.training import precision as precisions
@@ -15,6 +16,7 @@ from mixtune.training.micro_batches import MicroBatch
 GB = 2**30
 _USABLE = 0.85  # Of a device's memory; the rest is for fragmentation and the estimate's own error.
 _ENOUGH_TOKENS = {"cpu": 1024, "cuda": 16384}  # Larger passes take more memory and run no faster.
+_SHORT_ROW = 128  # If rows of this many tokens do not fit, their length is not the trouble.
 _RUNTIME = {"cpu": 0.55 * GB, "cuda": 1.0 * GB}  # The libraries, or the CUDA context.
 
 
@@ -136,31 +138,41 @@ class Budget:
             return whole, f"a whole model takes {sizes}"
         return self.having("backend", kind="fsdp"), f"a whole model would take {sizes}"
 
+    def _least(self) -> float:
+        return self.needed(self.least_tokens())
+
     def advice(self) -> str:
         """What to change so that a pass fits: the first few remedies that are enough together."""
-        sharded = self.config.backend.kind == "fsdp" or self.config.backend.stage == 3
+        backend = self.config.backend
+        sharded = backend.kind == "fsdp" or (backend.kind == "deepspeed" and backend.stage == 3)
+        kind = backend.kind if sharded else "fsdp"
         remedies: list[tuple[str, str, dict[str, object]]] = [
             ("train.micro_batch_size=1", "train", {"micro_batch_size": 1}),
             ("train.activation_checkpointing=true", "train", {"activation_checkpointing": True}),
-            *([] if sharded else [("backend=fsdp", "backend", {"kind": "fsdp"})]),  # type: ignore[list-item]
-            (
-                f"backend={self.config.backend.kind} " * sharded + "backend.offload=true",
-                "backend",
-                {"offload": True},
-            ),
         ]
+        if self.processes > 1:
+            remedies.append((f"backend={kind}", "backend", {"kind": kind}))
+        if self.device == "cuda":
+            remedies.append(
+                (f"backend={kind} backend.offload=true", "backend", {"kind": kind, "offload": True})
+            )
         budget = self
         taken: list[str] = []
-        for override, section, values in remedies:
-            tried = budget.having(section, **values)
-            if (
-                tried.needed(tried.least_tokens()) < budget.needed(budget.least_tokens())
-                or section == "backend"
-            ):
-                budget, taken = tried, [*taken, override]
-            if taken and budget.fits(budget.least_tokens()):
-                return f"It should fit with: {' '.join(taken)}"
-        return "Use adapter=lora, a shorter train.seq_len, or more devices with backend=fsdp."
+        for overrides, section, values in remedies:
+            if (tried := budget.having(section, **values))._least() < budget._least():
+                budget, taken = tried, [*taken, *overrides.split()]
+                if budget.fits(budget.least_tokens()):
+                    return f"It should fit with: {' '.join(dict.fromkeys(taken))}"
+        # The rest change the result, or the machine.
+        others = ["adapter=lora"] * (self.config.adapter.kind != "lora")
+        if budget.fits(min(_SHORT_ROW, self.config.train.seq_len)):
+            others.append("a shorter train.seq_len")
+        if self.device == "cuda":
+            others += ["train.precision=bf16"] * (self._width == 4)
+            others.append("more devices" + " with backend=fsdp" * (not sharded))
+        else:
+            others += ["fewer backend.processes"] * (self.processes > 1) + ["a machine with more memory"]
+        return f"Use {', '.join(others)} or a smaller model."
 
 
 def budget(shape: Shape, config: Config, processes: int, device: torch.device, local_ranks: int) -> Budget:
@@ -173,7 +185,7 @@ def describe(config: Config, processes: int) -> str:
     with torch.device("meta"):
         model = models.build(config, 0, hollow=True)
         if config.adapter.kind == "lora":
-            models.add_adapter(model, config.adapter, config.seed)
+            lora.add(model, config, hollow=True)
     precision = precisions.fastest_first(config.train.precision, device)[0]
     plan = budget(Shape.of(model), config, processes, device, processes).having("train", precision=precision)
     plan, reason = plan.with_backend()

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from . import hub_kernels
+from . import adapters, hub_kernels
 from .attention import Prefill, Unsupported
 from .decoding import Decode
 from .packed import Finished, Packed
 from .plain import Plain
 from .prompts import Prompt, Settings
+from .rope import rope_switch
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _CPU_CACHE_BYTES = 2 << 30
@@ -30,9 +31,7 @@ def load_model(name: str, precision: str, device: str, adapter: str | None = Non
     options |= {"use_kernels": False, **hub_kernels.OWN_IMPLEMENTATIONS}
     model = AutoModelForCausalLM.from_pretrained(name, dtype=DTYPES[precision], device_map=device, **options)
     if adapter:
-        from peft import PeftModel
-
-        model = PeftModel.from_pretrained(model, adapter).merge_and_unload()
+        model = adapters.merge(adapters.load(model, adapter))
     return model.eval()
 
 
@@ -51,9 +50,9 @@ class Engine:
         self._notice = notice
         config = model.config.get_text_config()
         stateful = getattr(model, "_is_stateful", False)
-        rope_limit = _rope_limit(config)
+        rope_limit = rope_switch(config)
         masks = "attention_mask" in inspect.signature(model.forward).parameters
-        self._plain = Plain(model, can_pad=masks and not stateful and not rope_limit)
+        self._plain = Plain(model, masks and not stateful and not rope_limit, rope_limit)
         self._packed = Packed(model)
         # Up to this length a window hides nothing, and rotary frequencies do not depend on the batch.
         limits = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
@@ -177,11 +176,3 @@ class Engine:
 
 def _out_of_memory(error: RuntimeError) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-
-
-def _rope_limit(config: Any) -> int | None:
-    """The length beyond which rotary frequencies follow the longest sequence of the batch."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") not in ("dynamic", "longrope"):
-        return None
-    return rope.get("original_max_position_embeddings") or config.max_position_embeddings

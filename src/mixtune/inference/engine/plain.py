@@ -14,9 +14,15 @@ _MAX_ROWS = 64
 
 
 class Plain:
-    def __init__(self, model: Any, can_pad: bool) -> None:
+    def __init__(self, model: Any, can_pad: bool, rope_switch: int | None = None) -> None:
         self.model = model
         self.can_pad = can_pad
+        self.rope_switch = rope_switch
+
+    def _forget(self) -> None:
+        """Dynamic RoPE keeps the frequencies of the longest input so far, until it sees a short one."""
+        if self.rope_switch:
+            self.model(input_ids=torch.tensor([[0]], device=self.model.device), use_cache=False)
 
     def generate(
         self, prompts: Sequence[Prompt], settings: Settings, decode: Decode | None, budget: int
@@ -46,6 +52,7 @@ class Plain:
         def finished(*_: Any, **__: Any) -> torch.Tensor:
             return torch.tensor([draft.reply is not None for draft in drafts], device=device)
 
+        self._forget()
         # The model's own defaults, such as a repetition penalty, would make the two paths differ.
         usual, self.model.generation_config = self.model.generation_config, GenerationConfig()
         try:
@@ -65,6 +72,7 @@ class Plain:
         for prompt in prompts:
             totals = []
             for choice in prompt.choices:
+                self._forget()
                 tokens = torch.tensor([prompt.tokens + choice[:-1]], device=self.model.device)
                 logits = self.model(input_ids=tokens, use_cache=False).logits[0, -len(choice) :]
                 totals.append(sum(log_likelihoods(logits, choice)))
