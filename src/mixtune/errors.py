@@ -21,7 +21,7 @@ class Interrupted(KeyboardInterrupt):
 def is_expected(error: BaseException) -> bool:
     """Whether its message says all. A full disk or a denied file is no fault in our code either."""
     if isinstance(error, OSError):
-        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
+        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
     return isinstance(error, UserError | JobFailed | KeyboardInterrupt)
 
 

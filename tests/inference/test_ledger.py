@@ -3,7 +3,7 @@ import resource
 import pytest
 
 from mixtune.errors import JobFailed, UserError
-from mixtune.inference import job, local
+from mixtune.inference import entries, job, local
 from mixtune.inference.ledger import Entry, Ledger
 
 PAGE = 4096
@@ -61,3 +61,14 @@ def test_long_prompts_come_a_few_at_a_time():
     with Ledger("") as ledger:
         ledger.fill(Entry(index, "here", "x" * 3_000_000, None) for index in range(5))
         assert [list(chats) for chats in ledger.owed(4096)] == [[0, 1, 2], [3, 4]]
+
+
+def test_an_empty_prompt_that_an_earlier_release_still_owes_is_not_run(scoring, echo, monkeypatch):
+    scoring.records[5]["text"] = ""
+    scoring.write(scoring.records)
+    with monkeypatch.context() as earlier, pytest.raises(JobFailed, match="11 of 12 records got no result"):
+        earlier.setattr(entries, "_is_empty", lambda prompt: False)
+        earlier.setattr(local, "run", lambda work: work.ledger.save({0: {"output": "first"}}))
+        scoring()
+    assert scoring(max_errors=1)["predictions/errors"] == 1
+    assert scoring.outputs()[0] == "first" and "empty prompt" in scoring.lines()[5]["error"]

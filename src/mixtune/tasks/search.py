@@ -21,6 +21,7 @@ from mixtune.tasks import children, plan, search_result
 from mixtune.tracking import regression, settings
 from mixtune.tracking.comparison import Group, Run
 from mixtune.tracking.folder import RunFolder
+from mixtune.tracking.stored import Damaged
 
 # Enough points on a confirming run's curve to say when it reached a loss.
 _EVALUATIONS = 10
@@ -166,7 +167,9 @@ class _Search:
         if folder.summary()["status"] != "finished":
             raise JobFailed(f"the search stopped, as '{name}' failed.")
         metric = config.report.metric
-        console.say(f"   {metric} {folder.summary()['metrics'][metric]:.4f}")
+        if not isinstance(loss := folder.summary()["metrics"].get(metric), int | float):
+            raise Damaged(folder.summary_file, f"it has no {metric}", "remove it and run the search again")
+        console.say(f"   {metric} {loss:.4f}")
         return folder
 
     def _command(self, keys: dict[str, Any]) -> list[str]:

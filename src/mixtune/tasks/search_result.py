@@ -40,6 +40,8 @@ def write(
         }
         for name in ranked
     }
+    # Its last point is known even where a damaged metrics.jsonl has lost the others.
+    curve = {steps: searched.mean(metric)} | searched.curve(metric)
     result = {
         "format_version": FORMAT_VERSION,
         "metric": metric,
@@ -49,7 +51,7 @@ def write(
         "beat_baselines": ranked[0] == SEARCHED
         and all(differ(searched.values(metric), groups[name].values(metric)) for name in ranked[1:]),
         "steps": steps,
-        "steps_to_match": regression.steps_to_reach(searched.curve(metric), mixtures[baseline]["mean"]),
+        "steps_to_match": regression.steps_to_reach(curve, mixtures[baseline]["mean"]),
         "mixtures": mixtures,
         "trials": trials,
     }
