@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
@@ -14,8 +15,8 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from mixtune import console
-from mixtune.config import compose, overrides, reference
-from mixtune.errors import UserError, explain, suggest
+from mixtune.config import advice, compose, overrides, reference
+from mixtune.errors import UserError, explain
 from mixtune.launch import forkserver, outside, stop
 from mixtune.launch.environment import library_defaults
 
@@ -38,11 +39,19 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         parser.add_argument("--resolve", action="store_true"),
         parser.add_argument("--info", "-i", nargs="?", const="all"),
     ]
+    # The deepspeed and torch.distributed.launch commands add it, and set LOCAL_RANK as well.
+    parser.add_argument("--local-rank", "--local_rank", type=int)
     # Hydra's own parser rejects a flag between two overrides.
     arguments, unknown = parser.parse_known_intermixed_args(argv)
-    for flag in (word.partition("=")[0] for word in unknown if word.startswith("-")):
-        hint = suggest(flag, [action.option_strings[0] for action in flags])
-        raise UserError(f"unknown flag {flag}. {hint} Config keys take no dashes: train.lr=1e-4.")
+    for word in (word for word in unknown if word.startswith("-")):
+        flag, _, value = word.partition("=")
+        following = [*argv, ""][argv.index(word) + 1]
+        if word == flag and not re.match(r"--?[a-z]|[\w.]+=", following):
+            value = following
+        overrides.refuse_credential(flag, value)
+        names = [action.option_strings[0] for action in flags]
+        hint = advice.for_flag(flag, value, names, overrides.groups([compose.CONF]))
+        raise UserError(f"unknown flag {flag}. {hint}")
     arguments.overrides += unknown
     return arguments
 

@@ -5,10 +5,11 @@ import re
 from urllib.parse import unquote
 
 _SECRET_NAME = re.compile(
-    r"(^|[._-])(token|secret|password|passwd|api_?key|secret_(access_)?key|access_key(_id)?)$", re.IGNORECASE
+    r"(^|[._-])(token|secret|password|passwd|api[_-]?key|secret[_-]key|access[_-]key([_-]id)?)$",
+    re.IGNORECASE,
 )
 # Tokenizers name their special tokens this way, and those are not secrets.
-_SPECIAL_TOKEN = re.compile(r"(^|\.)(bos|eos|pad|unk|sep|cls|mask|end|start|stop)_token$")
+_SPECIAL_TOKEN = re.compile(r"(^|[.-])(bos|eos|pad|unk|sep|cls|mask|end|start|stop)[_-]token$")
 _URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]*):([^/\s]+)@")
 _KNOWN_SHAPES = re.compile(r"\b(hf_[A-Za-z0-9]{30,}|(AKIA|ASIA)[A-Z0-9]{16}|sk-[A-Za-z0-9_-]{32,})\b")
 # Shorter values, such as the dummy key "testing", would match ordinary text.
@@ -34,4 +35,6 @@ def redact(text: str) -> str:
 
 def is_credential(key: str, value: str) -> bool:
     named = _SECRET_NAME.search(key) and not _SPECIAL_TOKEN.search(key) and value not in ("", "null")
-    return bool(named) or redact(value) != value
+    # `max_new_token=64` is a slip of the pen.
+    is_count = key.endswith("token") and value.isdigit() and len(value) < _SHORTEST
+    return bool(named and not is_count) or redact(value) != value

@@ -1,6 +1,7 @@
 """From Hydra's composition to a checked `Config`."""
 
 import dataclasses
+import re
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mixtune import console
-from mixtune.config import keys, overrides, yaml_text
+from mixtune.config import keys, overrides, recipes, yaml_text
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
 
@@ -65,6 +66,8 @@ def readable_errors() -> Iterator[None]:
         raise UserError(
             f"invalid YAML: {error}\nText that starts with '{{' or has ': ' needs quotes."
         ) from None
+    except UnicodeDecodeError as error:
+        raise UserError(f"a YAML file is not UTF-8 ({error}). Save your YAML files as UTF-8.") from None
     except (HydraException, OmegaConfBaseException) as error:
         lines = f"{error}\n{error.__cause__ or ''}".partition("Config search path:")[0].splitlines()
         kept = dict.fromkeys(line for line in lines if line.strip() and "_type=" not in line)
@@ -94,27 +97,19 @@ def resolve(composed: DictConfig) -> Config:
     return config
 
 
-def _refuse_merged_sample(arguments: Sequence[str], folders: Sequence[Path]) -> None:
-    """Hydra would merge the sources that an experiment lists into the sample's, and train on both."""
+def _check_experiments(arguments: Sequence[str], folders: Sequence[Path]) -> None:
     given = dict(argument.lstrip("+").partition("=")[::2] for argument in arguments)
-    for name in given.get("experiment", "").split(",") if "mixture" not in given else ():
+    for name in re.findall(r"[^\s,'\"\[\]()]+", given.get("experiment", "")):
         file = folders[0] / "experiment" / f"{name.removesuffix('.yaml')}.yaml"
-        with readable_errors():
-            recipe = (yaml.safe_load(file.read_bytes()) if file.exists() else None) or {}
-        listed = (recipe.get("mixture") or {}).get("sources") or {}
-        located = any({"path", "hub", "_target_"} & set(source or ()) for source in listed.values())
-        inherits = any(isinstance(entry, str) and entry != "_self_" for entry in recipe.get("defaults", ()))
-        if located and not inherits and "/mixture" not in str(recipe.get("defaults")):
-            raise UserError(
-                f"{file} lists sources, which would be added to the sample's. Put this under its first "
-                "line:\n  defaults:\n    - override /mixture: none"
-            )
+        if file.is_file():
+            with readable_errors():
+                recipes.check(file, overrides.groups([CONF]), "mixture" in given)
 
 
 def clean(arguments: Sequence[str], folders: Sequence[Path]) -> list[str]:
     """The overrides as Hydra should see them, once all that can be checked beforehand has been."""
     cleaned = overrides.last_wins([overrides.clean(argument, folders) for argument in arguments])
-    _refuse_merged_sample(cleaned, folders)
+    _check_experiments(cleaned, folders)
     return cleaned
 
 

@@ -22,6 +22,7 @@ class Rules:
     used_by: Sequence[str] = ()  # The group's options that read this key; all of them if empty.
     free: bool = False  # It cannot alter a result, so it may change when a run is continued.
     path: bool = False  # Made absolute, unless it is a URL.
+    unset_like: Any = None  # A value that compares equal to unset, because earlier runs recorded it so.
 
 
 def key(default: Any, help: str, **rules: Any) -> Any:
@@ -38,6 +39,11 @@ def rules(field: dataclasses.Field[Any]) -> Rules:
 def default(field: dataclasses.Field[Any]) -> Any:
     assert callable(field.default_factory)
     return field.default_factory()
+
+
+def comparable(field: dataclasses.Field[Any], value: Any) -> Any:
+    """`value` as it counts when two runs are compared."""
+    return None if value == rules(field).unset_like else value
 
 
 @dataclasses.dataclass
@@ -117,30 +123,11 @@ def declared(schema: type[Section], where: str = "") -> Iterator[tuple[str, data
             yield join(where, field.name), field
 
 
-# What transformers and TRL call them.
-_KNOWN_AS = {
-    "learning_rate": "lr",
-    "num_train_epochs": "epochs",
-    "max_steps": "steps",
-    "max_length": "seq_len",
-    "max_seq_length": "seq_len",
-    "per_device_train_batch_size": "micro_batch_size",
-    "gradient_checkpointing": "activation_checkpointing",
-    "lr_scheduler_type": "schedule",
-    "save_steps": "checkpoint_every",
-    "eval_steps": "eval_every",
-}
-
-
 def unknown_key(schema: type[Section], where: str, name: str) -> UserError:
-    own = [field.name for field in dataclasses.fields(schema)]
-    deeper = [
-        dotted for dotted, field in declared(schema, where) if field.name in (name, _KNOWN_AS.get(name))
-    ]
-    hint = f"Did you mean '{deeper[0]}'?" if deeper else suggest(name, own)
-    if not deeper:
-        hint = hint.replace("mean '", f"mean '{join(where, '')}")
-    return UserError(f"unknown key '{join(where, name)}'. {hint}")
+    from mixtune.config import advice  # It needs the whole schema, which is built on this module.
+
+    nearby = [dotted for dotted, _ in declared(schema, where)]
+    return UserError(f"unknown key '{join(where, name)}'. {advice.for_key(where, name, nearby)}")
 
 
 def annotation_of(schema: type[Section], dotted: str) -> Any:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,38 @@ def options(group: str, folders: Sequence[Path]) -> list[str]:
     return sorted({str(file.with_suffix("")) for file in found})
 
 
+def groups(folders: Sequence[Path]) -> list[str]:
+    return [group.name for folder in folders for group in folder.iterdir() if group.is_dir()]
+
+
+def _secret_advice(key: str, value: str) -> str:
+    """Where the secret is read from, going by the key that it was put in, or else by its shape."""
+    name, is_url = key.lower().lstrip("-").replace("-", "_"), "://" in value
+    if re.search(r"(^|[._])(transform_)?args\.", name):
+        return "Have your function read it from an environment variable."
+    if re.search(r"tracking|mlflow", name):
+        if is_url:
+            return "Put the whole URL in the environment variable MLFLOW_TRACKING_URI."
+        return "Put it in the environment variable MLFLOW_TRACKING_TOKEN or MLFLOW_TRACKING_PASSWORD."
+    if re.search(r"aws|s3|access_key|secret_key", name) or re.search(r"s3://|\bA[KS]IA", value):
+        return "Put it in the environment variables AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+    if "inference.environment." in name:
+        return "A container's variables are stored with its job. Give inference.role the access instead."
+    is_data = re.search(r"^mixture\.|^inference\.data\.", name)
+    if "hf_" in value or (
+        not is_url and (is_data or re.search(r"^model\.|hf_|hub|^(use_auth_)?token$", name))
+    ):
+        return "Put a Hugging Face token in the environment variable HF_TOKEN."
+    if is_url and (is_data or name.endswith("_uri")):
+        return "Give the URL without it, and the credential in fsspec's FSSPEC_<PROTOCOL> variable."
+    return "Put an inference server's key in the environment variable MIXTUNE_API_KEY."
+
+
 def refuse_credential(key: str, value: str) -> None:
     if is_credential(key, value):
         raise UserError(
-            f"{key} holds a credential, and arguments and configs are printed and stored. Pass it in the "
-            "environment instead (HF_TOKEN, MLFLOW_TRACKING_URI, OPENAI_API_KEY, AWS_SECRET_ACCESS_KEY)."
+            f"{key} holds a credential, and arguments and configs are printed and stored. "
+            + _secret_advice(key, value)
         )
 
 
@@ -50,16 +78,12 @@ def clean(override: str, folders: Sequence[Path]) -> str:
         for option in value.split(",") if re.fullmatch(r"[\w./,-]+", value) else ():
             if option.removesuffix(".yaml") not in known:
                 hint = f"For any other model, set model.name={option}." if key == "model" else ""
+                if (folders[0] / key / f"{option.removesuffix('.yml')}.yml").is_file():
+                    hint = "Hydra reads only files that end in .yaml: rename yours."
                 hint = hint or "Your own files need --config-dir DIR." * (len(folders) == 1)
                 raise UserError(f"{key} has no option '{option}'. {suggest(option, known)} {hint}")
         return f"{key}={value}"
-    try:
-        annotation = keys.annotation_of(Config, key)
-    except UserError:
-        groups = [group.name for folder in folders for group in folder.iterdir() if group.is_dir()]
-        if "." not in key and (hint := suggest(key, groups)).startswith("Did"):
-            raise UserError(f"unknown key '{key}'. {hint}") from None
-        raise
+    annotation = keys.annotation_of(Config, key) if "." in key else _top_level(key, folders)
     value = _as_text(key, value, annotation)
     if _parse(value) is None:
         raise UserError(
@@ -68,6 +92,12 @@ def clean(override: str, folders: Sequence[Path]) -> str:
         )
     # Every key exists already, so the `+` that Hydra users type by habit must not be an error.
     return f"{'.'.join(map(_escaped, key.split('.')))}={value}"
+
+
+def _top_level(key: str, folders: Sequence[Path]) -> Any:
+    if key not in Config.__dataclass_fields__ and (near := get_close_matches(key, groups(folders), 1, 0.85)):
+        raise UserError(f"unknown key '{key}'. Did you mean '{near[0]}'?")
+    return keys.annotation_of(Config, key)
 
 
 def _escaped(name: str) -> str:

@@ -9,16 +9,18 @@ import re
 from typing import Any
 
 import yaml
+from hydra.plugins.config_source import ConfigSource
 from omegaconf import _utils
 
 TEXT_KEYS = ("text", "system", "prompt", "response", "chat_template", "pattern")
-LABEL_KEYS = ("values", "choices", "columns", "stop")
+LABEL_KEYS = ("values", "choices", "columns", "sheet", "stop")
 
 _TAG = "tag:yaml.org,2002:"
 _SURPRISES = re.compile(r"(?i)yes|no|on|off|[-+]?0\d+|[-+]?\d+(:\d+)+(\.\d*)?")
 # `${mixture.sources.reviews.system}` and `${oc.env:NAME}` are meant as interpolations; `${price}` is not.
 _LITERAL_DOLLAR = re.compile(r"(?<!\\)\$\{(?!(mixture|inference|model|oc)\.)")
 stock_loader = _utils.get_yaml_loader
+stock_header = ConfigSource._get_header_dict
 
 
 def escape_dollars(template: str) -> str:
@@ -54,3 +56,7 @@ def _loader() -> Any:
 
 def install() -> None:
     _utils.get_yaml_loader = _loader
+    # Hydra misses a `# @package` line behind the byte-order mark that Windows editors write.
+    ConfigSource._get_header_dict = staticmethod(  # type: ignore[method-assign]
+        lambda config_text: stock_header(config_text.removeprefix("\ufeff"))
+    )
