@@ -139,6 +139,10 @@ class Suffix:
         return {"text": record["text"] + self.suffix}
 
 
+def language(record):
+    return {"text": str(record["meta"]["lang"])}
+
+
 def divide(record):
     return {"text": str(1 / (record["number"] - 3))}
 

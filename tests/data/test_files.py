@@ -166,6 +166,33 @@ def test_other_encodings_are_never_guessed(read, encoding, text):
     assert read("a.txt", content, encoding=encoding)[1] == {"text": text}
 
 
+@pytest.mark.parametrize("text", ["café", "£5", "½", "Casa Battló - paid", "it’s 25°C…", "a\xa0b", "œuf™"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+def test_one_odd_character_is_enough(read, text, encoding):
+    assert read("a.txt", f"first line\n{text}".encode(encoding))[1] == {"text": text}
+
+
+@pytest.mark.parametrize(
+    "text", ['<meta charset="windows-1252"> é', "\x1b[32mé\x1b[0m", "é\0 and more", "+AGE- é"]
+)
+def test_what_utf8_text_says_does_not_change_its_encoding(read, text):
+    assert read("a.txt", text) == [{"text": text}]
+
+
+def test_a_stray_byte_breaks_only_its_own_record(read):
+    found = read("a.txt", b"caf\xe9\n" + "señor\n".encode())
+    assert found == [{"text": "caf\udce9"}, {"text": "señor"}]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("title", ["", "Report, May\n\n"])
+def test_the_delimiter_is_found_when_the_config_names_no_column(read, delimiter, title):
+    text = io.StringIO()
+    rows = [["a", "b", "c"], ["it's; so", "72,5", "x|y"], ["two\nlines, 'q'", "1,5", "z"]]
+    csv.writer(text, delimiter=delimiter).writerows(rows)
+    assert [list(record.values()) for record in read("a.csv", title + text.getvalue())] == rows[1:]
+
+
 def test_text_is_split_by_line_paragraph_or_file(read):
     content = "one \n  two\u2028still two\n \n\nthree\n"
     expected = {
@@ -232,7 +259,7 @@ def test_a_broken_record_is_named_or_skipped_and_counted(read, name, capsys):
         ("a.jsonl.gz", gzip.compress(JSONL)[:-12], "cannot read"),
         ("a.jsonl.zst", zstandard.compress(JSONL)[:-4], "cut off"),
         ("a.parquet", b"PAR1 and nothing else", "cannot read"),
-        ("a.xlsx", b"PK\x03\x04 a workbook", "not a text file"),
+        ("a.docx", b"PK\x03\x04 a document", "not a text file"),
     ],
     ids=range(9),
 )

@@ -9,8 +9,15 @@ from mixtune.config import keys
 def changes(recorded: Any, now: Any, where: str) -> list[str]:
     """One line per key that differs and can alter a result. Both sides are sections or plain values."""
     if isinstance(now, keys.Section) and isinstance(recorded, keys.Section):
-        names = [field.name for field in dataclasses.fields(now) if not keys.rules(field).free]
-        pairs = [(name, getattr(recorded, name), getattr(now, name)) for name in names]
+        fields = {field.name: field for field in dataclasses.fields(now) if not keys.rules(field).free}
+        pairs = [
+            (
+                name,
+                keys.comparable(field, getattr(recorded, name)),
+                keys.comparable(field, getattr(now, name)),
+            )
+            for name, field in fields.items()
+        ]
     elif isinstance(now, dict) and isinstance(recorded, dict):
         pairs = [(name, recorded.get(name), now.get(name)) for name in {**recorded, **now}]
     else:

@@ -38,7 +38,11 @@ class Records(Section):
     path: str | None = key(None, "A file, folder, glob or fsspec URL.", path=True, free=True)
     hub: str | None = key(None, "A dataset on the Hugging Face hub.")
     config: str | None = key(None, "The configuration (subset) of a hub set.")
-    split: str = key("train", "The split of a hub set or DatasetDict.")
+    split: str | None = key(
+        None,
+        "The split to read; else `train` of a hub set or DatasetDict, and all of a folder or archive.",
+        unset_like="train",
+    )
     revision: str | None = key(None, "A branch, tag or commit of a hub set.")
     streaming: bool = key(False, "Stream a hub set instead of downloading it first.", free=True)
     _target_: str | None = key(None, "A function that returns an iterable of dicts.")
@@ -47,12 +51,13 @@ class Records(Section):
     format: str | None = key(
         None,
         "The files' format; else from their names.",
-        choices=("text", "json", "jsonl", "csv", "tsv", "parquet", "arrow"),
+        choices=("text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "xlsx", "zip"),
     )
     encoding: str | None = key(None, "The files' encoding; else UTF-8, UTF-16 or cp1252, as detected.")
     delimiter: str | None = key(None, "The character between a table's cells, or `tab`; else detected.")
     quotes: bool = key(True, "Whether a table's cells may be enclosed in double quotes.")
     columns: list[str] | None = key(None, "Column names, for a table with no header.")
+    sheet: list[str] | None = key(None, "The sheets of a workbook; else the one that has the columns.")
     field: str | None = key(None, "The key of a JSON file's top-level object that holds the records.")
     split_on: str = key("line", "What one example of a text file is.", choices=("line", "paragraph", "file"))
     transform: str | None = key(None, "A function from a record to new fields, or to None to drop it.")
@@ -74,6 +79,11 @@ class Records(Section):
     def location(self) -> str | None:
         return self.path or self.hub or self._target_
 
+    @property
+    def stated_split(self) -> str | None:
+        """Whoever names a split to evaluate on does not mean to train on it."""
+        return self.split or ("train" if getattr(self, "eval_split", None) else None)
+
     def templates(self, where: str) -> dict[str, list[str]]:
         """The templates that are set, parsed."""
         given = {name: getattr(self, name) for name in ("text", "system", "prompt", "response")}
@@ -91,7 +101,7 @@ class Records(Section):
             raise UserError(f"{where}.response needs {where}.prompt. For plain text, use {where}.text.")
         needs = {"args": "_target_", "transform_args": "transform"}
         needs |= dict.fromkeys(("config", "revision", "streaming"), "hub")
-        needs |= dict.fromkeys(("format", "encoding", "delimiter", "columns", "field"), "path")
+        needs |= dict.fromkeys(("format", "encoding", "delimiter", "columns", "sheet", "field"), "path")
         for name, needed in needs.items():
             if self.location and getattr(self, name) and not getattr(self, needed):
                 raise UserError(f"{where}.{name} has no effect without {where}.{needed}. Remove it.")

@@ -35,6 +35,7 @@ class Chunk:
     items: Any  # A BadRecord stands for a record that could not be read.
     size: int = 0  # The bytes of input it stands for, for the progress bar.
     start: int = 0  # The first item's position in the source.
+    schema: Any = None  # Arrow's, of records that were stored as columns.
 
     def place(self, position: int) -> str:
         return f"{self.label} {self.numbers[position]}"

@@ -6,72 +6,53 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import IO
 
+import chardet
+
 from mixtune import console
 from mixtune.data.chunks import CHUNK_SIZE, MAX_RECORD
 from mixtune.errors import UserError
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# What Western text in cp1252 does not hold: its unassigned bytes, UTF-8, Shift JIS, and whole words of
-# high bytes, as in Cyrillic, Greek, Chinese and Korean encodings.
-_NOT_WESTERN = re.compile(
+# Other code pages must be named: on a few words they are too easily taken for one another.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_ASCII = bytes(range(128))
+# Nearly any bytes are valid cp1252, so this stands in for its decoding errors. It matches the unassigned
+# bytes, UTF-8, and whole words of high bytes, which Western text does not hold.
+_NOT_CP1252 = re.compile(
     rb"[\x81\x8d\x8f\x90\x9d]|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]|(?:[\x82\x83\x88-\x8c][\x40-\xfc]){3}"
     rb"|([\xa1-\xff])(?!\1)[\xa1-\xff]{3}"
 )
 
 
-def _declared(head: bytes, name: str) -> str | None:
-    """The encoding that a file's first bytes prove."""
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    head = head[:4096]
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 8 and min(even, odd) <= max(even, odd) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-")) or even + odd > len(head) / 20 + 1:
-        raise UserError(
-            f"{name} is not a text file. Save it as text, CSV, JSON or Parquet; or, if it is UTF-16 "
-            "without a byte-order mark, set the source's `encoding`."
-        )
-    return None
+def _encoding(block: bytes) -> str:
+    # The line with the most evidence speaks for the file, so that a stray byte breaks only its own record.
+    lines = [block] if b"\0" in block else block.splitlines(keepends=True)
+    sample = max(lines, key=lambda line: len(line.translate(None, _ASCII)))
+    found = chardet.detect(sample, max_bytes=len(sample), include_encodings=_ENCODINGS, compat_names=False)
+    return found["encoding"] or "utf-8"
 
 
-def _is_utf8(block: bytes) -> bool:
-    """Whether most of what is not ASCII is valid UTF-8. A stray byte then breaks only its own record."""
-    text = codecs.getincrementaldecoder("utf-8")("replace").decode(block)
-    invalid = text.count("\ufffd") - block.count("\ufffd".encode())
-    return not invalid or len(text) - len(text.encode("ascii", "ignore")) >= 2 * invalid
-
-
-def read_text(file: IO[bytes], name: str, encoding: str | None, where: str) -> Iterator[str]:
+def read_text(file: IO[bytes], name: str, stated: str | None, where: str) -> Iterator[str]:
     """The text in blocks, with `\\n` for every kind of line end. Invalid bytes become lone surrogates."""
-    head = file.read(CHUNK_SIZE)
-    encoding = encoding or _declared(head, name)
-    decoder = codecs.getincrementaldecoder(encoding)("surrogateescape") if encoding else None
-    guessed, line, held, started = False, 1, "", False
-    for block in chain([head], iter(lambda: file.read(CHUNK_SIZE), b""), [b""]):
-        if decoder is None and not block.isascii():
-            block += file.read(3)  # The first character that is not ASCII may straddle the block's end.
-            guessed = not _is_utf8(block + b"\n" if len(block) < CHUNK_SIZE else block)
-            decoder = codecs.getincrementaldecoder("cp1252" if guessed else "utf-8")("surrogateescape")
-            if guessed and not _NOT_WESTERN.search(block):
+    encoding = stated or "ascii"  # Until a block holds something else.
+    decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
+    line, held, started = 1, "", False
+    for block in chain(iter(lambda: file.read(CHUNK_SIZE), b""), [b""]):
+        if not stated and encoding == "ascii" and (not block.isascii() or b"\0" in block[:4096]):
+            block += (more := file.read(4))  # The first such character may straddle the block's end.
+            encoding = _encoding(block if more or b"\0" in block else block + b"\n")
+            decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
+            if encoding == "cp1252":
                 console.notice(
                     f"{name} is not UTF-8, so it is read as cp1252. If wrong, set {where}.encoding."
                 )
-        if guessed and (odd := _NOT_WESTERN.search(block)):
+        if not stated and encoding == "cp1252" and (odd := _NOT_CP1252.search(block)):
             line += block.count(b"\n", 0, odd.start())
             raise UserError(
                 f"{name} line {line} is neither UTF-8 nor cp1252, or the file mixes encodings. Save it as "
                 f"UTF-8, or set {where}.encoding (such as cp1251, gbk or shift_jis)."
             )
         try:
-            text = held + (decoder.decode(block, not block) if decoder else block.decode("ascii"))
+            text = held + decoder.decode(block, not block)
         except UnicodeError as error:
             raise UserError(
                 f"{name} is not valid {encoding} at or after line {line} ({error}). Save it as UTF-8, or "
@@ -79,6 +60,11 @@ def read_text(file: IO[bytes], name: str, encoding: str | None, where: str) -> I
             ) from None
         if not started:
             text, started = text.removeprefix("\ufeff"), True
+            if not stated and text.count("\0", 0, 4096) > min(len(text), 4096) / 20 + 1:
+                raise UserError(
+                    f"{name} is not a text file. Save it as text, CSV, JSON, xlsx or Parquet; or, if it is "
+                    f"UTF-16 without a byte-order mark, set {where}.encoding."
+                )
         held = "\r" if block and text.endswith("\r") else ""
         if "\r" in text:
             text = text.removesuffix(held).replace("\r\n", "\n").replace("\r", "\n")

@@ -26,6 +26,23 @@ _DECIMAL = re.compile(r"-?[0-9]{1,15}(\.[0-9]+|(\.[0-9]+)?e[+-][0-9]{1,2})")
 _STEP = re.compile(r"[^.\[\]]+")
 
 
+class Struct(dict[str, Any]):
+    """A mapping from a columnar file, without the nulls that Arrow fills in for the keys that it lacked.
+
+    Asked for by name, in a template or a transform, such a key still gives None.
+    """
+
+    def __init__(self, stored: dict[str, Any], nulls: list[str]) -> None:
+        super().__init__(stored)
+        self.nulls = nulls
+        for name in nulls:
+            del self[name]
+
+    def __missing__(self, name: str) -> None:
+        if name not in self.nulls:
+            raise KeyError(name)
+
+
 def named_fields(records: Records) -> set[str]:
     """The fields that the config refers to."""
     names = {name for parts in records.templates("").values() for name in parts[1::2]}
@@ -50,7 +67,7 @@ def _locate(fields: Fields, name: str, key: str) -> tuple[Any, Any]:
             step = int(step)
             found = -len(value) <= step < len(value)
         else:
-            found = isinstance(value, dict) and step in value
+            found = isinstance(value, dict) and (step in value or step in getattr(value, "nulls", ()))
         if not found:
             known = listing(value if isinstance(value, dict) else fields)
             raise BadRecord(f"has no field '{name}' {known}. Fix the file or set {key}.", "missing field")

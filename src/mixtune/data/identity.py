@@ -24,6 +24,7 @@ _LARGE = 2**26  # Bytes; a larger file is hashed again only when its size or tim
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
 # These decide where the records lie and which rows are made of the tokens, but not the tokens.
 _NOT_IN_KEY = ("path", "streaming", "weight", "holdout", "eval_path", "eval_split", "shuffle")
+_LATER_KEYS = ("sheet",)
 
 
 def _hash_stream(file: Any) -> str:
@@ -100,9 +101,14 @@ def code_identity(target: str, arguments: Any, key: str, cache_dir: str) -> Any:
 
 def source_key(source: Source, files: list[File], where: str, tokenizer: Any, cache_dir: str) -> str:
     settings = {name: value for name, value in dataclasses.asdict(source).items() if name not in _NOT_IN_KEY}
+    # Keys that came later count only when set, so that the entries made before them are still found.
+    settings = {name: value for name, value in settings.items() if value or name not in _LATER_KEYS}
+    settings["split"] = source.split or "train"
     if source.shuffle:  # The sample is drawn from all the tokens, by the index.
         settings |= {"max_examples": None, "max_tokens": None}
-    inputs: list[Any] = [(file.format, _file_identity(file, cache_dir)) for file in files]
+    inputs: list[Any] = [
+        (file.format, _file_identity(file, cache_dir), *(file.members or ())) for file in files
+    ]
     if source.hub and os.path.isdir(source.hub):
         inputs.append(_folder_identity(source.hub, cache_dir, "**/*"))
     for name, arguments in (("_target_", source.args), ("transform", source.transform_args)):

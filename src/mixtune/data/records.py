@@ -3,6 +3,7 @@
 import copy
 import heapq
 import inspect
+import re
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
@@ -13,16 +14,18 @@ from typing import Any
 import numpy as np
 
 from mixtune import console
-from mixtune.config.sources import Records
+from mixtune.config.sources import InferenceData, Records
 from mixtune.data.chunks import MAX_DEPTH, MAX_RECORD, TOO_LONG, BadRecord, Chunk, Dropped
-from mixtune.data.fields import SHAPES, Fields, lookup, matcher, replacer
-from mixtune.data.locations import File, file_chunks, find_files
+from mixtune.data.columnar import class_labels, restore
+from mixtune.data.fields import SHAPES, Fields, Struct, lookup, matcher, named_fields, replacer
+from mixtune.data.formats import file_chunks
+from mixtune.data.locations import File, find_files
 from mixtune.data.streams import blame, describe, open_stream, plain, stream_chunks
 from mixtune.data.text_files import TOO_DEEP, parse_json
 from mixtune.errors import UserError
 from mixtune.imports import load_target
 
-_CONTAINERS = frozenset((dict, list))
+_CONTAINERS = frozenset((dict, Struct, list))
 
 
 @dataclass
@@ -48,26 +51,45 @@ def read_chunks(origin: Any, records: Records, where: str) -> Generator[Chunk, N
         chunks = stream_chunks(origin, records, where)
     start = 0
     for chunk in chunks:
+        if not start and chunk.schema is not None:
+            _mention_labels(chunk.schema, records, where)
         chunk.start = start
         start += len(chunk.numbers)
         yield chunk
 
 
+def _shown_fields(records: Records) -> set[str]:
+    """The fields whose values end up in an example, or are compared with an output."""
+    names = {name for parts in records.templates("").values() for name in parts[1::2]}
+    return names | {getattr(records, "label", None) or ""}
+
+
+def _mention_labels(schema: Any, records: Records, where: str) -> None:
+    shown = _shown_fields(records)
+    for path, names in class_labels(schema).items():
+        label = ".".join(path)
+        if label not in records.values and (label in shown or records.transform):
+            console.notice(
+                f"{where}: '{label}' holds class numbers, where -1 means unlabelled. Their names "
+                f"({', '.join(names[:3])}{', ...' * (len(names) > 3)}) are in '{label}.name'."
+            )
+
+
 def items_of(chunk: Chunk) -> list[Any]:
-    if chunk.kind != "arrow":
-        return chunk.items
-    rows = chunk.items.to_pylist()
-    if chunk.items.nbytes > MAX_RECORD:
+    rows = chunk.items.to_pylist() if chunk.kind == "arrow" else chunk.items
+    if chunk.kind == "arrow" and chunk.items.nbytes > MAX_RECORD:
         for position in range(len(rows)):
             if chunk.items.slice(position, 1).nbytes > MAX_RECORD:
                 rows[position] = BadRecord(TOO_LONG, "over the size limit")
+    if chunk.schema is not None:
+        restore(rows, chunk.schema, parsed=chunk.kind != "arrow")
     return rows
 
 
 def _check_depth(fields: Fields) -> None:
     level: list[Any] = [fields]
     for _ in range(MAX_DEPTH):
-        inside = chain.from_iterable(item.values() if type(item) is dict else item for item in level)
+        inside = chain.from_iterable(item if type(item) is list else item.values() for item in level)
         if not (level := [item for item in inside if type(item) in _CONTAINERS]):
             return
     raise BadRecord(TOO_DEEP, "over the nesting limit")
@@ -102,24 +124,48 @@ class Refiner:
             replacer(name, table, f"{where}.values.{name}") for name, table in records.values.items()
         ]
         self.changes_nothing = not (self._transform or self._keep or self._replacers)
+        # A class label that `values` gives a meaning for -1 is left to it.
+        labels = {name.removesuffix(".name") for name in _shown_fields(records)}
+        self._labels = [name for name in labels if name and "-1" not in records.values.get(name, ())]
+        self._is_inference = isinstance(records, InferenceData)
+        self._reached_into = {re.split(r"[.\[]", name)[0] for name in named_fields(records)}
 
     def fields(self, kind: str, item: Any, index: int) -> Fields:
         if type(item) is BadRecord:
             raise item
-        fields = parse_json(item) if kind == "json" else item
+        fields, is_nested = parse_json(item) if kind == "json" else item, False
         if type(fields) is str:
             fields = {"text": fields}
         elif type(fields) is not dict:
             raise BadRecord('is not a JSON object. Write each record as {"field": value, ...}.')
-        elif not _CONTAINERS.isdisjoint(map(type, fields.values())):
+        elif is_nested := not _CONTAINERS.isdisjoint(map(type, fields.values())):
             _check_depth(fields)
         if self._transform:
             fields = self._transformed(self._transform, fields, index)
         if self._keep and not self._keep(fields):
             raise Dropped("filtered out")
+        for label in self._labels:
+            if fields.get(f"{label}.name", "") is None:
+                self._leave_unlabelled(fields, label)
         for replace in self._replacers:
             replace(fields)
+        if is_nested and kind != "json":
+            self._forget_nulls(fields)
         return fields
+
+    def _leave_unlabelled(self, fields: Fields, label: str) -> None:
+        if lookup(fields, label, self._where) != -1:
+            return
+        if not self._is_inference:
+            raise Dropped("unlabelled")
+        fields[label] = None  # It is still predicted, but not scored.
+
+    def _forget_nulls(self, fields: Fields) -> None:
+        """A chat template would take a Struct's nulls for keys that are defined."""
+        for name, value in fields.items():
+            first = value[0] if type(value) is list and value else value
+            if isinstance(first, dict) and name not in self._reached_into:
+                fields[name] = plain(value)
 
     def _transformed(self, transform: Callable[[Fields, int], Any], fields: Fields, index: int) -> Fields:
         try:

@@ -1,7 +1,6 @@
 """Records that come from the Hugging Face hub or from the user's own function."""
 
 import copy
-import os
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
@@ -9,12 +8,9 @@ from typing import Any
 
 from mixtune.config.sources import Records
 from mixtune.data.chunks import CHUNK_RECORDS, BadRecord, Chunk, gather
-from mixtune.data.locations import arrow_chunks
+from mixtune.data.columnar import arrow_chunks
 from mixtune.errors import UserError, suggest
 from mixtune.imports import load_target
-
-# The cache of `datasets` does not notice that a local folder's files have changed.
-_AFRESH = {"download_mode": "force_redownload", "verification_mode": "no_checks"}
 
 
 def describe(error: BaseException) -> str:
@@ -38,25 +34,19 @@ def blame(culprit: str) -> Iterator[None]:
 def open_stream(records: Records, where: str) -> Any:
     """The Dataset, IterableDataset or iterable that `hub` or `_target_` names."""
     if records.hub:
-        import datasets
+        from mixtune.data import hub
 
         with blame(f"{where}.hub: loading '{records.hub}'"):
-            return datasets.load_dataset(
-                records.hub,
-                records.config,
-                split=records.split,
-                revision=records.revision,
-                streaming=records.streaming,
-                **(_AFRESH if os.path.isdir(records.hub) else {}),
-            )
+            return hub.load(records, where)
     function = load_target(str(records._target_), f"{where}._target_")
     with blame(f"{where}._target_: {records._target_}"):
         stream = function(**copy.deepcopy(records.args))
     if isinstance(stream, Mapping):
-        if records.split not in stream:
-            hint = suggest(records.split, map(str, stream))
-            raise UserError(f"{where}: {records._target_} returned no split '{records.split}'. {hint}")
-        stream = stream[records.split]
+        split = records.split or "train"
+        if split not in stream:
+            hint = suggest(split, map(str, stream))
+            raise UserError(f"{where}: {records._target_} returned no split '{split}'. {hint}")
+        stream = stream[split]
     if isinstance(stream, str | bytes) or not (
         isinstance(stream, Iterable) or hasattr(stream, "__getitem__")
     ):
@@ -96,11 +86,29 @@ def _numbered(stream: Any, records: Records, where: str) -> Iterator[tuple[int, 
         ) from None
 
 
+def _batches(stream: Any, size: int, records: Records, where: str) -> Iterator[Any]:
+    with blame(f"{where}: reading {records.location}"):
+        yield from stream.with_format("arrow").iter(size)
+
+
+def _streams_tables(stream: Any) -> bool:
+    """Whether this is an IterableDataset that reads Arrow tables. A generator's records may not fit one."""
+    return bool(getattr(getattr(stream, "_ex_iterable", None), "iter_arrow", None))
+
+
 def stream_chunks(stream: Any, records: Records, where: str) -> Iterator[Chunk]:
-    label = f"{records.location} record"
-    is_dataset = type(stream).__module__ == "datasets.arrow_dataset"
-    if is_dataset and stream.format["type"] != "custom":
-        return arrow_chunks(stream.with_format("arrow").iter(CHUNK_RECORDS), label)
+    label, module = f"{records.location} record", type(stream).__module__
+    is_computed = module == "datasets.arrow_dataset" and stream.format["type"] == "custom"
+    has_features = module.startswith("datasets.") and not is_computed and getattr(stream, "features", None)
+    schema = stream.features.arrow_schema if has_features else None
     # A slow stream should not be read far beyond a small `max_examples`.
     most = min(CHUNK_RECORDS, records.max_examples or CHUNK_RECORDS)
-    return gather("fields", label, _numbered(stream, records, where), most)
+    if module == "datasets.arrow_dataset" and not is_computed:
+        yield from arrow_chunks(_batches(stream, CHUNK_RECORDS, records, where), label, schema)
+    elif _streams_tables(stream) and (records.hub or (schema and "arrow.json" in str(schema.types))):
+        # Decoded by `datasets`, a JSON 0.3 would come out as 0.30000000000000004.
+        yield from arrow_chunks(_batches(stream, most, records, where), label, schema)
+    else:
+        for chunk in gather("fields", label, _numbered(stream, records, where), most):
+            chunk.schema = schema
+            yield chunk

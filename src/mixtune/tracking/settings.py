@@ -38,7 +38,7 @@ def settings(config: Config) -> dict[str, Setting]:
             list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else [value]
         )
         if not is_bookkeeping(key) and not any(isinstance(item, keys.Section) for item in items):
-            rules = keys.rules(field)
+            rules, value = keys.rules(field), keys.comparable(field, value)
             # A continued run may find its data at a new path, but two runs on two paths differ.
             may_change = (rules.free and field.name != "path") or key.partition(".")[0] in _PLUMBING
             is_free = may_change and not rules.path and key not in _MAY_ALTER
