@@ -182,6 +182,8 @@ def test_what_utf8_text_says_does_not_change_its_encoding(read, text):
 def test_a_stray_byte_breaks_only_its_own_record(read):
     found = read("a.txt", b"caf\xe9\n" + "señor\n".encode())
     assert found == [{"text": "caf\udce9"}, {"text": "señor"}]
+    cut_off = "señor\n你好世界".encode()[:-1]
+    assert read("a.txt", cut_off) == [{"text": "señor"}, {"text": "你好世\udce7\udc95"}]
 
 
 @pytest.mark.parametrize("delimiter", ",;\t|")

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import IO
 
-import chardet
-
 from mixtune import console
 from mixtune.data.chunks import CHUNK_SIZE, MAX_RECORD
 from mixtune.errors import UserError
@@ -24,6 +22,8 @@ _NOT_CP1252 = re.compile(
 
 
 def _encoding(block: bytes) -> str:
+    import chardet
+
     # The line with the most evidence speaks for the file, so that a stray byte breaks only its own record.
     lines = [block] if b"\0" in block else block.splitlines(keepends=True)
     sample = max(lines, key=lambda line: len(line.translate(None, _ASCII)))
@@ -39,7 +39,9 @@ def read_text(file: IO[bytes], name: str, stated: str | None, where: str) -> Ite
     for block in chain(iter(lambda: file.read(CHUNK_SIZE), b""), [b""]):
         if not stated and encoding == "ascii" and (not block.isascii() or b"\0" in block[:4096]):
             block += (more := file.read(4))  # The first such character may straddle the block's end.
-            encoding = _encoding(block if more or b"\0" in block else block + b"\n")
+            # A lone é that ends the file would pass for the start of a UTF-8 character.
+            ends_in_it = not more and block[:-3].isascii() and b"\0" not in block
+            encoding = _encoding(block + b"\n" * ends_in_it)
             decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
             if encoding == "cp1252":
                 console.notice(
