@@ -1,15 +1,19 @@
 import dataclasses
 import json
+import os
+import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 from data_support import in_new_process, shard_bytes, texts, turns
 from support import CHATML, write_jsonl
 
-from mixtune.data import cache, identity
+from mixtune.data import cache, identity, integrity, upgrade
 from mixtune.data.encoding import Encoder
+from mixtune.data.prepare import prepare
 from mixtune.errors import UserError
 from mixtune.tasks import cache as cache_task
 
@@ -59,7 +63,7 @@ def test_a_large_file_is_hashed_again_only_when_it_changes(tmp_path, monkeypatch
     path.write_text("one")
     first = identity.hash_file(str(path), str(tmp_path))
     with monkeypatch.context() as patch:
-        patch.setattr(identity, "_hash_stream", None)
+        patch.setattr(identity, "hash_stream", None)
         assert identity.hash_file(str(path), str(tmp_path)) == first
     path.write_text("two")
     assert identity.hash_file(str(path), str(tmp_path)) != first
@@ -183,3 +187,84 @@ def test_task_cache_shows_and_clears_only_what_is_ours_and_idle(configure, prepa
         )
     assert cache.entries(config.cache_dir) == [busy]
     assert theirs.exists()
+
+
+def test_clearing_spares_what_a_job_has_prepared_until_it_ends_or_is_killed(configure, prepared, tmp_path):
+    (tmp_path / "a.txt").write_text("one")
+    config = configure({"path": tmp_path / "a.txt"}, cache={"clear": True})
+    source = prepared({"path": tmp_path / "a.txt"})
+    sent = pickle.dumps(source.train)
+    cache_task.run(config, None, [])
+    assert texts(pickle.loads(sent)) == ["one"]
+    (lease,) = tmp_path.glob("cache/leases/*.json")
+    left_behind = lease.read_bytes()
+    del source
+    lease.write_bytes(left_behind)
+    cache_task.run(config, None, [])
+    assert not cache.entries(config.cache_dir) and not list(tmp_path.glob("cache/leases/*"))
+
+
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize(
+    "name", ["tokens.bin", "examples.bin", "index/*/train/pieces.bin", "source.json", "index/*/index.json"]
+)
+def test_damage_that_keeps_the_size_and_the_time_is_noticed(prepared, tmp_path, monkeypatch, name, large):
+    monkeypatch.setattr(integrity, "_READ_ALWAYS", 0 if large else 2**20)
+    source = {"_target_": "data_support.counting", "args": {"count": 99}}
+    prepared(source)
+    whole = shard_bytes(tmp_path / "cache")
+    (path,) = tmp_path.glob(f"cache/sources/*/{name}")
+    content, stat = path.read_bytes(), path.stat()
+    half = len(content) // 2
+    path.write_bytes(
+        content.replace(b": 99", b": 98")
+        if name.endswith(".json")
+        else content[:half] + bytes(len(content) - half)
+    )
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert shard_bytes(tmp_path / "cache") != whole
+    prepared(source)
+    assert shard_bytes(tmp_path / "cache") == whole
+
+
+def test_a_large_entry_is_read_in_full_only_once_it_was_touched(prepared, tmp_path, monkeypatch):
+    monkeypatch.setattr(integrity, "_READ_ALWAYS", 0)
+    monkeypatch.setattr(integrity, "_SAMPLES", 1)
+    monkeypatch.setattr(integrity, "_SAMPLE_BYTES", 2)
+    source = {"_target_": "data_support.counting", "args": {"count": 99}}
+    prepared(source)
+    with monkeypatch.context() as patch:
+        patch.setattr(integrity, "digest_of", None)
+        assert prepared(source).cached
+    (path,) = tmp_path.glob("cache/sources/*/tokens.bin")
+    with path.open("r+b") as file:
+        file.seek(500)
+        file.write(b"\1")
+    assert not prepared(source).cached
+
+
+def test_sources_hold_no_file_descriptors(configure, tmp_path):
+    for number in range(30):
+        (tmp_path / f"{number}.txt").write_text(f"one {number}\ntwo {number}")
+    sources = {f"s{number}": {"path": str(tmp_path / f"{number}.txt"), "holdout": 1} for number in range(30)}
+    before = psutil.Process().num_fds()
+    made = prepare(configure({}, mixture={"sources": sources}))
+    assert psutil.Process().num_fds() < before + 5
+    assert sorted(texts(made["s29"].train) + texts(made["s29"].holdout)) == ["one 29", "two 29"]
+
+
+@pytest.mark.parametrize("same", [True, False])
+def test_large_plain_text_of_version_1_is_taken_over_if_it_starts_the_same(
+    prepared, encoded, tmp_path, monkeypatch, same
+):
+    (tmp_path / "a.txt").write_text("".join(f"{number:01023}\n" for number in range(2000)))
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "current", lambda key: key)
+        if not same:
+            patch.setattr("data_support.Bytes.encode", lambda self, text: list(b'"' + text.encode()))
+        old = prepared({"path": tmp_path / "a.txt"})
+    monkeypatch.setattr(upgrade, "_LARGE", 0)
+    encoded.clear()
+    new = prepared({"path": tmp_path / "a.txt"})
+    assert (new.cached, new.fingerprint == old.fingerprint, encoded == [0]) == (same, same, same)
+    assert len({path.stat().st_ino for path in tmp_path.glob("cache/sources/*/tokens.bin")}) == 2 - same

@@ -80,7 +80,8 @@ def load(name, template=None):
 
 def encoded(tokenizer, messages):
     """The ids, and the text of each supervised part."""
-    parts, flags = tokenizer.split(messages, guard=True)
+    rendered = tokenizer.split(messages, guard=True)
+    (parts,), (flags,) = rendered.examples, rendered.trained
     ids = unflatten(tokenizer.encode_parts([parts], tokenizer.engine))
     replies = [tokenizer.decode(part) for part, flag in zip(ids, flags, strict=True) if flag]
     return [id for part in ids for id in part], replies
@@ -105,7 +106,6 @@ TEMPLATES = {
         + GENERATE,
         "<|im_end|>",
     ),
-    "prompt differs": (CHATML + "{% if add_generation_prompt %}<think>{% endif %}", "<|im_end|>"),
     "generation block": (
         each("<|im_start|>{{ m.role }}\n{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}")
         + GENERATE,
@@ -130,16 +130,18 @@ def test_every_reply_and_nothing_else_is_supervised(folders, family, name):
         assert prompt == tokenizer.hf.apply_chat_template(
             messages[:-1], add_generation_prompt=True, return_dict=False
         )
-        if name != "prompt differs":
-            whole = prompt + tokenizer.encode_reply(messages[:-1], contents[-1])
-            assert ids[: len(whole)] == whole
+        whole = prompt + tokenizer.encode_reply(messages[:-1], contents[-1])
+        assert ids[: len(whole)] == whole
     assert tokenizer.hf.convert_tokens_to_ids(end) in tokenizer.stop_ids
 
 
 def test_a_template_that_changes_the_content_is_followed(folders):
     thinking = load(folders / "split", TEMPLATES["strips thinking"][0])
-    _, replies = encoded(thinking, turns("q", "<think>x</think>a", "q", "<think>y</think>b"))
-    assert replies == ["a<|im_end|>", "<think>y</think>b<|im_end|>"]
+    rendered = thinking.split(turns("q", "<think>x</think>a", "q", "<think>y</think>b"), guard=True)
+    assert [parts[-2] for parts in rendered.examples] == [
+        "<think>\nx\n</think>\n\na<|im_end|>",
+        "<think>\ny\n</think>\n\nb<|im_end|>",
+    ]
     assert encoded(load(folders / "split", TEMPLATES["trims"][0]), turns("q", " a\n"))[1] == ["a<|im_end|>"]
 
 
@@ -237,11 +239,11 @@ def test_what_a_template_lacks_is_written_out_and_what_it_has_is_left_to_it(fold
     assert strict.decode(ids).startswith('<|im_start|>user\nS\n\nTools:\n{"name": "f"}\n\nQ<|im_end|>')
     assert "<|im_start|>user\nR<|im_end|>" in strict.decode(ids)
     body = "<|im_start|>{{ m.role }}\n{{ m.content }}"
-    body += "{% for c in m.tool_calls %}CALL {{ c.function.name }}{% endfor %}"
+    body += "{% for c in m.tool_calls %}CALL {{ c.function | tojson }}{% endfor %}"
     able = load(folders / "split", "{{ tools | tojson if tools }}" + each(body + "<|im_end|>") + GENERATE)
     ids, replies = encoded(able, given)
     assert ids == able.hf.apply_chat_template(messages, tools=tools, return_dict=False)
-    assert replies == ["CALL f<|im_end|>", "A<|im_end|>"]
+    assert replies == ['CALL {"name": "f", "arguments": {"a": 1}}<|im_end|>', "A<|im_end|>"]
 
 
 def test_replies_in_a_prompt_or_with_weight_0_are_not_supervised(prepared, tmp_path):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import sqlite3
 from contextlib import closing
 
@@ -101,3 +102,19 @@ def test_every_key_choice_and_option_is_still_taken(release):
     }
     for option in interface["options"]:
         compose.compose([option, *needs.get(option, ())])
+
+
+def test_a_new_run_takes_the_cached_tokens_that_are_right_and_makes_the_others_again(release):
+    output = release.again("stopped", "task=plan", "hydra.run.dir=new")
+    old, new = (read_json(release.folder / name / "plan.json")["sources"] for name in ("stopped", "new"))
+    assert {name: source["cached"] for name, source in new.items()} == {
+        "prose": True,
+        "qa": True,
+        "chat": True,
+        "calls": False,
+    }
+    assert [name for name in new if new[name]["fingerprint"] != old[name]["fingerprint"]] == ["calls"]
+    assert '[[{"name": "f", "arguments": {}}<|im_end|>]]' in output
+    assert "keeps the tokens that it made" in release.again("stopped", "task=plan")
+    shutil.rmtree(release.folder / "cache")
+    assert "the cache has lost the tokens that an earlier release made" in release.again("stopped", ok=False)

@@ -16,7 +16,7 @@ import xxhash
 from mixtune import console
 from mixtune.config.schema import Config
 from mixtune.config.sources import Source
-from mixtune.data import cache, workers
+from mixtune.data import workers
 from mixtune.data.chunks import Chunk
 from mixtune.data.encoding import Job, Shard, Worker, token_dtype
 from mixtune.data.engines import EngineMismatch
@@ -25,6 +25,7 @@ from mixtune.data.locations import File
 from mixtune.data.records import count_list, read_chunks
 from mixtune.data.streams import open_stream
 from mixtune.data.tokenizer import Tokenizer
+from mixtune.data.writer import Progress, Writer, forget_progress
 from mixtune.errors import UserError
 from mixtune.launch.devices import cpu_count
 
@@ -38,6 +39,7 @@ class Input:
     files: list[File]
     stats: Any  # Of the local files, from before they were hashed.
     folder: Path
+    earlier: Path  # Where version 1 of the tokens would be.
 
     @property
     def where(self) -> str:
@@ -151,9 +153,16 @@ class Builder:
                 f"source '{item.name}': fastokens and tokenizers gave different ids on a sample, so the "
                 "source is tokenized again with the slower tokenizers."
             )
-            cache.forget_progress(item.folder)
+            forget_progress(item.folder)
             distrusted.touch()
             return self._build(item, False)
+
+    def first_shard(self, item: Input) -> Shard | None:
+        source, where = item.source, item.where
+        origin = item.files if source.path else open_stream(source, where)
+        with closing(read_chunks(origin, source, where)) as chunks:
+            chunk = next(chunks, None)
+            return self._worker.encode(Job(source, where, False), chunk) if chunk else None
 
     def _build(self, item: Input, fast: bool) -> dict[str, Any]:
         source, where, pool = item.source, item.where, self._pool
@@ -162,7 +171,7 @@ class Builder:
         may_be_endless = bool(source._target_) and not isinstance(origin, Sized)
         total = item.size if source.path else len(origin) if isinstance(origin, Sized) else None
         with ExitStack() as stack:
-            writer = cache.Writer(item.folder, token_dtype(self._worker.tokenizer.vocab_size), stack)
+            writer = Writer(item.folder, token_dtype(self._worker.tokenizer.vocab_size), stack)
             chunks = stack.enter_context(closing(read_chunks(origin, source, where)))
             advance = stack.enter_context(closing(_Bar(item.name, total, bool(source.path)))).advance
             rest = writer.resume(chunks, stamp, advance)
@@ -193,7 +202,7 @@ class Builder:
             self._check_result(item, writer.progress)
             return writer.finish(str(source.location))
 
-    def _refuse_endless(self, item: Input, progress: cache.Progress) -> None:
+    def _refuse_endless(self, item: Input, progress: Progress) -> None:
         limit, bounded = self._config.tokenization.stream_limit, any(item.limits)
         if (progress.barren if bounded else progress.records) <= limit:
             return
@@ -209,16 +218,16 @@ class Builder:
         )
 
     @staticmethod
-    def _check_result(item: Input, progress: cache.Progress) -> None:
+    def _check_result(item: Input, progress: Progress) -> None:
         with suppress(FileNotFoundError):
             if local_stats(item.files) != item.stats:
-                cache.forget_progress(item.folder)
+                forget_progress(item.folder)
                 raise UserError(
                     f"source '{item.name}': {item.source.path} changed while it was read. Run again."
                 )
         if progress.examples:
             return
-        cache.forget_progress(item.folder)
+        forget_progress(item.folder)
         if progress.dropped:
             why = f"all its records were left out ({count_list(progress.dropped)}). "
             why += progress.first_broken or ""
@@ -243,9 +252,7 @@ def _expected_size(item: Input) -> int | None:
     return min((guess for guess in guesses if guess is not None), default=None)
 
 
-def _within_limits(
-    shard: Shard, records: int, progress: cache.Progress, item: Input
-) -> tuple[int, int, bool]:
+def _within_limits(shard: Shard, records: int, progress: Progress, item: Input) -> tuple[int, int, bool]:
     """How many of the shard's examples and records the source takes, and whether it is then full."""
     max_examples, max_tokens = item.limits
     fitting = len(shard.examples)

@@ -1,244 +1,164 @@
-"""Render a conversation with the model's chat template, and find the replies in the result."""
+"""From a conversation to the examples that train it, under one rule:
 
-import json
+Each reply is trained once, with all that it holds, after the prompt that inference would send for it.
+Replies share an example as long as the template leaves the earlier ones as they were. Whatever the
+template leaves out is noted, for the plan."""
+
+import dataclasses
 import re
-from datetime import datetime
-from functools import cached_property
-from itertools import islice
-from typing import Any, NoReturn
+from contextlib import suppress
+from typing import Any
 
-import jinja2
-from jinja2.ext import Extension
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
+from mixtune.data import reasoning
 from mixtune.data.chunks import BadRecord
-from mixtune.data.engines import any_of
-from mixtune.errors import UserError
+from mixtune.data.dialect import Conversation, Dialect, slot
+from mixtune.data.jinja import Messages, Template
+from mixtune.data.replies import Reply, ReplyFormat, holds, not_found
 
-Messages = list[dict[str, Any]]
-
-# For models that have no template. `bos_token` is put in front where the tokenizer starts texts with it.
-PLAIN_TEMPLATE = (
-    "{% for message in messages %}"
-    "{{ message['role'] | capitalize }}:\n{{ message['content'] }}"
-    "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+# What the plan says after "N record(s)".
+SEVERAL = (
+    "give several examples each, as the chat template rewrites earlier turns, such as by removing their "
+    "reasoning. Every reply is trained once, after the prompt that inference would send"
 )
-_SLOT = "\ufdd2{}\ufdd3"  # Noncharacters, which stand for a message's content.
-_SLOTS = re.compile("\ufdd2(\\d+)\ufdd3")
+LEFT_OUT = "have {} that the chat template leaves out or cuts, which the model therefore never sees"
+_NAMES = {"system": "system text", "user": "a user's message", "tool": "a tool's result"}
+_SLOTS = re.compile(slot(r"(\d+)"))
+_SIMPLE = {"role", "content", "weight", reasoning.KEY}
 _MOST_LAYOUTS = 512
 
 
-class _Generation(Extension):
-    """Accepts transformers' `{% generation %}` blocks; replies are found without them."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, default=str, **options)
-
-
-def _compile(source: str) -> jinja2.Template:
-    """The sandbox that transformers renders in, which workers would take seconds to import from there."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals |= {
-        "raise_exception": _refuse,
-        "strftime_now": lambda form: datetime.now().strftime(form),
-    }
-    try:
-        template = environment.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise UserError(
-            f"the chat template is not valid Jinja: line {error.lineno}: {error.message}. "
-            "Fix model.chat_template."
-        ) from None
-    template.globals = dict(template.globals)  # Copying the ChainMap would be a third of every rendering.
-    return template
-
-
-def _turn(role: str, number: int) -> dict[str, Any]:
-    return {"role": role, "content": _SLOT.format(number)}
+@dataclasses.dataclass
+class Rendered:
+    # An example is context and reply in turn, starting and ending with context.
+    examples: list[list[str]]
+    trained: list[list[bool]]  # For each of those parts.
+    notes: set[str]
 
 
 class ChatTemplate:
-    def __init__(self, source: str, variables: dict[str, str], specials: re.Pattern[str]) -> None:
-        self._template = _compile(source)
-        self._variables = variables
-        self._specials = specials
-        self._layouts: dict[Any, list[list[str]] | None] = {}
+    def __init__(self, source: str, variables: dict[str, str], markers: re.Pattern[str]) -> None:
+        """`markers` matches the tokens that could end a reply."""
+        self._dialect = Dialect(Template(source, variables))
+        self.format = ReplyFormat(self._dialect, markers)
+        self._eos = variables.get("eos_token", "")
+        self._layouts: dict[Any, tuple[str, Rendered] | None] = {}
 
-    def render(self, messages: Messages, tools: Any = None, generation_prompt: bool = False) -> str:
-        try:
-            return self._template.render(
-                self._variables,
-                messages=messages,
-                tools=tools,
-                documents=None,
-                add_generation_prompt=generation_prompt,
-            )
-        except Exception as error:
-            raise BadRecord(
-                f"is refused by the chat template: {error}. Fix the record or set model.chat_template.",
-                "refused by the chat template",
-            ) from None
+    def _adapt(self, messages: Messages) -> Conversation:
+        conversation = self._dialect.adapt(messages)
+        self.format.write_reasoning(conversation)
+        return conversation
 
-    def _shows(self, messages: Messages, tools: Any = None) -> bool:
-        try:
-            return "mixtune_probe" in self.render(messages, tools)
-        except BadRecord:
-            return False
-
-    @cached_property
-    def _supports(self) -> dict[str, bool]:
-        """What the template renders. Many leave out, or refuse, what they were not written for."""
-        user, reply = _turn("user", 0), _turn("assistant", 1)
-        function = {
-            "name": "mixtune_probe",
-            "description": "",
-            "parameters": {"type": "object", "properties": {}},
-        }
-
-        def call(name: str) -> dict[str, Any]:
-            made = {"id": "123456789", "type": "function", "function": {"name": name, "arguments": {"a": 1}}}
-            return {"role": "assistant", "content": "", "tool_calls": [made]}
-
-        result = {"role": "tool", "content": "mixtune_probe", "tool_call_id": "123456789", "name": "f"}
-        return {
-            "system": self._shows([{"role": "system", "content": "mixtune_probe"}, user]),
-            "tools": self._shows([user], [{"type": "function", "function": function}]),
-            "tool_calls": self._shows([user, call("mixtune_probe")]),
-            "tool": self._shows([user, call("f"), result, reply]),
-        }
-
-    @cached_property
-    def end_tokens(self) -> list[str]:
-        """The special token that ends the last reply and, if it is another, that of earlier replies."""
-        turns = [_turn(role, number) for number, role in enumerate(["user", "assistant"] * 2)]
-        found = []
-        for count in (2, 4):
-            try:
-                _, shown, after = self.render(turns[:count]).partition(_SLOT.format(1))
-            except BadRecord:
-                break  # Said with the record's place when a conversation meets the same refusal.
-            if not shown or not (match := self._specials.search(after.partition(_SLOT.format(2))[0])):
-                break
-            found.append(match[0])
-        return list(dict.fromkeys(found))
-
-    @cached_property
-    def _shows_replies(self) -> bool:
-        return self._shows([_turn("user", 0), {"role": "assistant", "content": "mixtune_probe"}])
-
-    def adapt(self, messages: Messages) -> tuple[Messages, Any]:
-        """The messages and tool schemas to render, with what the template lacks written out as text."""
-        supports, tools = self._supports, messages[0].get("tools")
-        if tools or not (supports["system"] and supports["tool"]) or max(map(len, messages)) > 2:
-            messages = [{key: value for key, value in turn.items() if key != "tools"} for turn in messages]
-        else:
-            return messages, None
-        if tools and not supports["tools"]:
-            listed = "Tools:\n" + "\n".join(_to_json(tool["function"]) for tool in tools)
-            system = messages.pop(0)["content"] + "\n\n" if messages[0]["role"] == "system" else ""
-            messages, tools = [{"role": "system", "content": system + listed}, *messages], None
-        for turn in messages:
-            if "tool_calls" in turn and not supports["tool_calls"]:
-                calls = [_to_json(call["function"]) for call in turn.pop("tool_calls")]
-                turn["content"] = "\n".join(filter(None, [turn["content"], *calls]))
-            if turn["role"] == "tool" and not supports["tool"]:
-                turn["role"] = "user"
-        if messages[0]["role"] == "system" and not supports["system"]:
-            system = messages.pop(0)["content"]
-            if messages and messages[0]["role"] == "user":
-                messages[0]["content"] = f"{system}\n\n{messages[0]['content']}"
-            else:
-                messages.insert(0, {"role": "user", "content": system})
-        return messages, tools
-
-    def split(self, messages: Messages, tools: Any = None, generation_prompt: bool = False) -> list[str]:
-        """The rendered conversation as context and reply in turn, starting and ending with context."""
-        text = self.render(messages, tools, generation_prompt)
+    def split(self, messages: Messages, generation_prompt: bool = False) -> Rendered:
+        """The examples that train `messages` or, with `generation_prompt`, the one that asks for a reply."""
+        conversation = self._adapt(messages)
+        text = self._dialect.render(conversation.messages, conversation.tools, generation_prompt)
         # Finding a reply takes two more renderings. The layout of an earlier conversation with the same
         # roles saves them, and is used only if it gives the very text that the template just did.
-        if not tools and (layout := self._layout(messages, generation_prompt)):
-            contents = [turn["content"] for turn in messages]
-            for values in (contents, map(str.strip, contents)):
-                slots = list(values)
-                parts = [part.format(*slots) for part in layout]
-                if "".join(parts) == text:
-                    return parts
-        return self.search(text, messages, tools)
+        if layout := self._layout(messages, generation_prompt):
+            whole, rendered = layout
+            values = [message["content"] for message in messages]
+            values += [message.get(reasoning.KEY) for message in messages if len(message) > 2]
+            stripped = [value and value.strip() for value in values]
+            for slots in (values, stripped) if len(rendered.examples) == 1 or values == stripped else ():
+                if whole.format(*slots) == text:
+                    examples = [[part.format(*slots) for part in parts] for parts in rendered.examples]
+                    return Rendered(examples, rendered.trained, rendered.notes)
+        return self._search(conversation, text, generation_prompt)
 
-    def _layout(self, messages: Messages, generation_prompt: bool) -> Any:
-        roles = (generation_prompt, *[turn["role"] for turn in messages])
-        if roles not in self._layouts:
-            if len(self._layouts) >= _MOST_LAYOUTS:
+    def _layout(self, messages: Messages, generation_prompt: bool) -> tuple[str, Rendered] | None:
+        """A conversation of the same form, split, with a format field for each text."""
+        form: list[Any] = [generation_prompt]
+        for message in messages:
+            if not message["content"] or (len(message) > 2 and not message.keys() <= _SIMPLE):
                 return None
-            slots = [_turn(turn["role"], number) for number, turn in enumerate(messages)]
-            try:
-                parts = self.search(self.render(slots, None, generation_prompt), slots, None)
-                escaped = [part.replace("{", "{{").replace("}", "}}") for part in parts]
-                layout: Any = [_SLOTS.sub(r"{\1}", part) for part in escaped]
-            except BadRecord:
-                layout = None
-            self._layouts[roles] = layout
-        return self._layouts[roles]
+            form.append(message["role"] if len(message) == 2 else (message["role"], *message))
+        key = tuple(form)
+        if key not in self._layouts and len(self._layouts) < _MOST_LAYOUTS:
+            slots = [message | {"content": slot(at)} for at, message in enumerate(messages)]
+            for at, message in enumerate([each for each in slots if len(each) > 2], len(slots)):
+                if reasoning.KEY in message:
+                    message[reasoning.KEY] = slot(at)
+            self._layouts[key] = None
+            with suppress(BadRecord):
+                conversation = self._adapt(slots)
+                text = self._dialect.render(conversation.messages, None, generation_prompt)
+                rendered = self._search(conversation, text, generation_prompt)
+                rendered.examples = [list(map(_as_format, parts)) for parts in rendered.examples]
+                self._layouts[key] = _as_format(text), rendered
+        return self._layouts.get(key)
 
-    def search(self, text: str, messages: Messages, tools: Any) -> list[str]:
-        """`split` without shortcuts: a reply starts where the prompt for it ends."""
-        parts, position = [], 0
-        for number, turn in enumerate(messages):
-            if turn["role"] != "assistant":
+    def _search(self, conversation: Conversation, whole: str, generation_prompt: bool) -> Rendered:
+        """`split` without shortcuts."""
+        messages, replies = conversation.messages, {}
+        owed: list[int] = []  # The replies to train.
+        for at, message in enumerate(messages):
+            if message["role"] != "assistant":
                 continue
-            before = self.render(messages[:number], tools, True) if number else None
-            if before is None or len(before) < position or not text.startswith(before):
-                # The template words a turn differently once others follow it, so mark the reply itself.
-                marked = [*messages[:number], turn | {"content": _SLOT.format("")}, *messages[number + 1 :]]
-                before, found, _ = self.render(marked, tools).partition(_SLOT.format(""))
-                if not found or len(before) < position or not text.startswith(before):
-                    raise _not_found(number)
-            end = self._reply_end(text, len(before), messages, number, tools)
-            parts += [text[position : len(before)], text[len(before) : end]]
-            called = [call["function"]["name"] for call in turn.get("tool_calls", ())]
-            if not self._shows_replies or not all(name in parts[-1] for name in called):
-                raise _not_found(number)
-            position = end
-        return [*parts, text[position:]]
+            if generation_prompt or message.get("weight") == 0:
+                with suppress(BadRecord):  # It is only context, so it need not be found.
+                    replies[at] = self.format.reply(dataclasses.replace(conversation, notes=set()), at)
+            else:
+                replies[at] = self.format.reply(conversation, at)
+                _check(conversation, replies[at], owed[-1] + 1 if owed else 0, at)
+                owed.append(at)
+        if generation_prompt:
+            parts, _ = _cut(whole, replies)
+            return Rendered([parts], [[False] * len(parts)], conversation.notes)
+        rendered = Rendered([], [], conversation.notes)
+        while owed:
+            last = replies[owed[-1]]
+            parts, found = _cut(last.context, {at: reply for at, reply in replies.items() if at < owed[-1]})
+            parts += [last.text + ("" if self.format.end_tokens else self._eos), last.after]
+            if not rendered.examples and owed[-1] < len(messages) - 1:
+                self._add_rest(parts, last, whole, conversation)
+            trained = [False] * len(parts)
+            trained[1::2] = [*(at in owed for at in found), True]
+            rendered.examples.insert(0, parts)
+            rendered.trained.insert(0, trained)
+            owed = [at for at in owed[:-1] if at not in found]
+        if len(rendered.examples) > 1:
+            rendered.notes.add(SEVERAL)
+        return rendered
 
-    def _reply_end(self, text: str, start: int, messages: Messages, number: int, tools: Any) -> int:
-        content = messages[number]["content"].strip()
-        through = self.render(messages[: number + 1], tools)
-        shared = len(through) if text.startswith(through) else _shared_length(text, through)
-        # The content may hold an end token itself, under `special_tokens=control`.
-        ending = any_of(self.end_tokens)
-        found = next(islice(ending.finditer(text, start), len(ending.findall(content)), None), None)
-        if found and (found.start() < shared or shared < len(through)):
-            return found.end()
-        if shared <= start:
-            raise _not_found(number)
-        return shared
+    @staticmethod
+    def _add_rest(parts: list[str], last: Reply, whole: str, conversation: Conversation) -> None:
+        """Messages after the last trained reply teach nothing, and stay only where they change nothing."""
+        if whole.startswith(last.context + last.text):
+            parts[-2:] = [last.text, whole[len(last.context + last.text) :]]
+        else:
+            conversation.notes.add("end in messages with no reply to train, which are left out")
 
 
-def _shared_length(first: str, second: str) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
+def _as_format(text: str) -> str:
+    return _SLOTS.sub(r"{\1}", text.replace("{", "{{").replace("}", "}}"))
 
 
-def _not_found(number: int) -> BadRecord:
-    return BadRecord(
-        f"has a reply (message {number + 1}) that cannot be found in what the chat template renders. "
-        "Set model.chat_template.",
-        "refused by the chat template",
+def _cut(text: str, replies: dict[int, Reply]) -> tuple[list[str], list[int]]:
+    """`text` as context and reply in turn, and which replies those are: the ones that stand there whole."""
+    parts, found, position = [], [], 0
+    for at, reply in replies.items():
+        for context, said in [(reply.context, reply.text), *((reply.head, each) for each in reply.wordings)]:
+            if len(context) >= position and text.startswith(said, len(context)) and text.startswith(context):
+                parts += [text[position : len(context)], said]
+                found.append(at)
+                position = len(context) + len(said)
+                break
+    return [*parts, text[position:]], found
+
+
+def _check(conversation: Conversation, reply: Reply, first: int, at: int) -> None:
+    """Note what the reply at `at`, and the messages from `first` that lead to it, have lost."""
+    message = conversation.messages[at]
+    if not all(call["function"]["name"] in reply.text for call in message.get("tool_calls", ())):
+        raise not_found()
+    said = "text beside a tool call" if "tool_calls" in message else "text in a reply"
+    whole = reply.context[len(reply.head) :] + reply.text
+    expected = [(whole, message["content"], said), (whole, message.get(reasoning.KEY, ""), "reasoning")]
+    expected += [
+        (reply.context, each["content"], _NAMES[each["role"]])
+        for each in conversation.messages[first:at]
+        if each["role"] in _NAMES
+    ]
+    conversation.notes.update(
+        LEFT_OUT.format(name) for text, value, name in expected if not holds(text, value)
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mixtune.config.training import Model
-from mixtune.data.chat import PLAIN_TEMPLATE
+from mixtune.data.jinja import PLAIN_TEMPLATE, check_arguments, with_arguments
 from mixtune.data.streams import blame
 from mixtune.errors import UserError
 from mixtune.imports import load_target
@@ -61,8 +61,19 @@ def load(model: Model) -> Any:
             raise UserError(f"'{name}' holds no tokenizer. Set model.tokenizer.name.")
     if is_transformers(loaded):
         starts = _start_ids(loaded) == [loaded.bos_token_id]
-        loaded.chat_template = given_template(model) or loaded.chat_template or _plain_template(starts)
+        template = given_template(model) or loaded.chat_template or _plain_template(starts)
+        loaded.chat_template = _with_arguments(template, model)
     return loaded
+
+
+def _with_arguments(template: Any, model: Model) -> Any:
+    """`template` is one, or several by name."""
+    arguments = model.chat_template_args
+    if isinstance(template, str):
+        check_arguments([template], arguments)
+        return with_arguments(template, arguments)
+    check_arguments(list(template.values()), arguments)
+    return {name: with_arguments(each, arguments) for name, each in template.items()}
 
 
 def _plain_template(starts: bool) -> str:
@@ -137,4 +148,6 @@ def describe_custom(custom: Any, model: Model, template: str | None) -> Descript
     if not all(0 <= id < vocab_size for id in specials.values()):
         raise UserError(f"{where} has a special token outside its vocab_size of {vocab_size}: {specials}.")
     template = template or getattr(custom, "chat_template", None) or _plain_template(bool(start_ids))
-    return Description(None, vocab_size, eos_id, start_ids, specials, specials, variables, template)
+    return Description(
+        None, vocab_size, eos_id, start_ids, specials, specials, variables, _with_arguments(template, model)
+    )

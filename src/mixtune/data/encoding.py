@@ -11,9 +11,9 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from mixtune.config.sources import Source
-from mixtune.data.chat import Messages
 from mixtune.data.chunks import BadRecord, Chunk, Dropped
 from mixtune.data.engines import Engine, FastEngine, RustEngine
+from mixtune.data.jinja import Messages, to_json
 from mixtune.data.records import Refiner, items_of
 from mixtune.data.rows import ranges
 from mixtune.data.shapes import NOT_TEXT, Shaper, Tokens
@@ -51,6 +51,19 @@ class Shard:
     dropped: list[tuple[int, str]] = field(default_factory=list)
     broken: list[tuple[int, str]] = field(default_factory=list)  # The first broken record's message.
     spelled: list[int] = field(default_factory=list)  # Records that spell a special token.
+    noted: list[tuple[int, str]] = field(default_factory=list)  # What the plan should say of a record.
+
+
+@dataclass
+class _Encoded:
+    """A run of records. Lists name a record by its number in the run."""
+
+    ids: np.ndarray
+    ignored: np.ndarray
+    examples: np.ndarray
+    spelled: list[int] = field(default_factory=list)
+    noted: list[tuple[int, str]] = field(default_factory=list)
+    counts: list[int] | int = 1  # How many examples each record gave.
 
 
 class Worker:
@@ -121,6 +134,8 @@ class Encoder:
             try:
                 examples.append(shape(refine(kind, item, chunk.start + position)))
                 positions.append(position)
+                if self._shaper.notes:
+                    shard.noted += [(position, note) for note in self._shaper.notes]
             except Dropped as dropped:
                 shard.dropped.append((position, str(dropped)))
             except BadRecord as error:
@@ -140,7 +155,8 @@ class Encoder:
         check = _LATER_CHECK if chunk.start else _FIRST_CHECK
         encode: Any = {str: self._texts, list: self._chats, Tokens: self._ready}[type(run[0])]
         try:
-            ids, ignored, examples, spelled = encode(run, check)
+            made = encode(run, check)
+            ids = made.ids
             outside = ids.size and (ids.max() >= self._tokenizer.vocab_size or ids.min() < 0)
             if outside:
                 wrong = ids.min() if ids.min() < 0 else ids.max()
@@ -159,8 +175,10 @@ class Encoder:
             if self.job.source.on_error == "skip" or not shard.broken or shard.broken[0][0] > positions[half]:
                 parts += self._encode_run(run[half:], positions[half:], chunk, shard)
             return parts
-        shard.spelled += [positions[number] for number in spelled]
-        return [(ids.astype(self._dtype), ignored, examples, np.array(positions, np.int64))]
+        shard.spelled += [positions[number] for number in made.spelled]
+        shard.noted += [(positions[number], note) for number, note in made.noted]
+        origins = np.repeat(np.array(positions, np.int64), made.counts)
+        return [(ids.astype(self._dtype), made.ignored, made.examples, origins)]
 
     def _call(self, function: Any, *arguments: Any) -> Any:
         try:
@@ -174,7 +192,7 @@ class Encoder:
     def _start_text(self) -> str:
         return self._tokenizer.decode(self._tokenizer.description.start_ids)
 
-    def _texts(self, texts: list[str], check: int) -> Any:
+    def _texts(self, texts: list[str], check: int) -> _Encoded:
         tokenizer, spelled = self._tokenizer, []
         examples = np.empty(len(texts), EXAMPLE)
         examples["hash"] = np.fromiter(map(xxh3_64_intdigest, map(str.encode, texts)), np.uint64, len(texts))
@@ -197,11 +215,11 @@ class Encoder:
             ids[at], is_body[at] = id, False
         ids[is_body] = body
         examples["length"], examples["targets"], examples["splittable"] = lengths, lengths - 1, True
-        return ids, np.zeros(len(ids), bool), examples, spelled
+        return _Encoded(ids, np.zeros(len(ids), bool), examples, spelled)
 
-    def _chats(self, chats: list[Messages], check: int) -> Any:
+    def _chats(self, chats: list[Messages], check: int) -> _Encoded:
         tokenizer = self._tokenizer
-        hashes, conversations, trained, spelled = [], [], [], []
+        hashes, conversations, trained, spelled, noted, counts = [], [], [], [], [], []
         for number, messages in enumerate(chats):
             content = "\0".join(
                 [
@@ -211,25 +229,32 @@ class Encoder:
                     for turn in messages
                 ]
             )
-            hashes.append(xxh3_64_intdigest(content.encode()))
-            if guard := not self._control and tokenizer.spells_special(content):
+            digest = xxh3_64_intdigest(content.encode())
+            guard = not self._control and tokenizer.spells_special(content)
+            if guard and tokenizer.spells_special(to_json(tokenizer.lift_reasoning(messages))):
                 spelled.append(number)
-            parts, flags = tokenizer.split(messages, guard)
-            conversations.append(parts)
-            trained += flags
+            rendered = tokenizer.split(messages, guard)
+            # A conversation's examples share its hash, so that they are held out together.
+            for parts, flags in zip(rendered.examples, rendered.trained, strict=True):
+                hashes.append(digest)
+                conversations.append(parts)
+                trained += flags
+            counts.append(len(rendered.examples))
+            noted += [(number, note) for note in rendered.notes]
         ids, sizes = self._call(tokenizer.encode_parts, conversations, self._engine)
         if isinstance(self._engine, FastEngine):
             self._engine.cross_check([part for parts in conversations for part in parts], True, check)
         firsts = np.cumsum([0, *map(len, conversations[:-1])])
         ignored = np.repeat(~np.array(trained), sizes)
-        return ids, ignored, _described(hashes, np.add.reduceat(sizes, firsts), ignored, False), spelled
+        examples = _described(hashes, np.add.reduceat(sizes, firsts), ignored, False)
+        return _Encoded(ids, ignored, examples, spelled, noted, counts)
 
-    def _ready(self, run: list[Tokens], check: int) -> Any:
+    def _ready(self, run: list[Tokens], check: int) -> _Encoded:
         masks = [np.zeros(len(item.ids), bool) if item.ignored is None else item.ignored for item in run]
         hashes = [xxh3_64_intdigest(item.ids.astype("<i8").tobytes()) for item in run]
         lengths, ignored = np.array([len(item.ids) for item in run]), np.concatenate(masks)
         examples = _described(hashes, lengths, ignored, [item.ignored is None for item in run])
-        return np.concatenate([item.ids for item in run]), ignored, examples, []
+        return _Encoded(np.concatenate([item.ids for item in run]), ignored, examples)
 
 
 def count_targets(ignored: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

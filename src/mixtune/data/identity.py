@@ -10,12 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from mixtune.config.sources import Source
 from mixtune.config.training import Model
 from mixtune.data import cache
 from mixtune.data.description import Description, given_template, source_of
+from mixtune.data.integrity import hash_stream
 from mixtune.data.locations import File, readable
 from mixtune.data.tokenizer import Tokenizer, load_tokenizer
 from mixtune.imports import load_target
@@ -27,13 +26,6 @@ _NOT_IN_KEY = ("path", "streaming", "weight", "holdout", "eval_path", "eval_spli
 _LATER_KEYS = ("sheet",)
 
 
-def _hash_stream(file: Any) -> str:
-    running = xxhash.xxh3_128()
-    while block := file.read(2**20):
-        running.update(block)
-    return running.hexdigest()
-
-
 def stat_of(path: str) -> list[int]:
     stat = os.stat(path)
     return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
@@ -43,10 +35,10 @@ def hash_file(path: str, cache_dir: str) -> str:
     with readable(path):
         stat = stat_of(path)
     note = Path(cache_dir, "notes", cache.key_of("file", path) + ".json")
-    if stat[0] > _LARGE and (known := cache.recall(note)) and known["stat"] == stat:
+    if stat[0] > _LARGE and (known := cache.recall(note)) and known.get("stat") == stat:
         return known["hash"]
     with readable(path), open(path, "rb") as file:
-        digest = _hash_stream(file)
+        digest = hash_stream(file).hexdigest()
     if stat[0] > _LARGE:
         cache.remember(note, stat=stat, hash=digest)
     return digest
@@ -59,7 +51,7 @@ def _file_identity(file: File, cache_dir: str) -> Any:
         return file.name, file.info.get("size"), tag
     options = {"block_size": 0} if "http" in file.filesystem.protocol else {}
     with readable(file.name), file.filesystem.open(file.path, "rb", **options) as remote:
-        return _hash_stream(remote)
+        return hash_stream(remote).hexdigest()
 
 
 def _folder_identity(folder: str, cache_dir: str, pattern: str, skip: tuple[str, ...] = ()) -> dict[str, str]:
@@ -145,7 +137,12 @@ def identify_tokenizer(model: Model, cache_dir: str) -> tuple[Tokenizer, str]:
         return tokenizer, cache.key_of(vars(tokenizer.description), _keys_as_text(code))
     stamp = _tokenizer_files(model, cache_dir)
     versions = [importlib.metadata.version(name) for name in ("transformers", "tokenizers")]
-    name = cache.key_of("tokenizer", stamp, versions, given_template(model), model.trust_remote_code)
+    template = (
+        [given_template(model), model.chat_template_args]
+        if model.chat_template_args
+        else given_template(model)
+    )
+    name = cache.key_of("tokenizer", stamp, versions, template, model.trust_remote_code)
     note = Path(cache_dir, "notes", name + ".json")
     if stamp and (known := cache.recall(note)):
         return Tokenizer(Description(**known["description"]), model), known["key"]

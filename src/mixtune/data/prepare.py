@@ -11,29 +11,55 @@ import numpy as np
 from mixtune import console, files
 from mixtune.config.schema import Config
 from mixtune.config.sources import Source
-from mixtune.data import cache, hub, identity, index
+from mixtune.data import cache, hub, identity, index, integrity, upgrade
 from mixtune.data.build import Builder, Input, local_stats
 from mixtune.data.locations import find_files
 from mixtune.data.prepared import PreparedSource
 from mixtune.data.rows import Rows
+from mixtune.data.shapes import SOURCE
 from mixtune.errors import UserError
 
 
-def prepare(config: Config) -> dict[str, PreparedSource]:
-    """The prepared sources, in the mixture's order."""
-    with cache.writable(config.cache_dir):
+def prepare(config: Config, tokens_version: int = cache.TOKENS_VERSION) -> dict[str, PreparedSource]:
+    """The prepared sources, in the mixture's order. A run that began with version 1 of the tokens gets
+    those, while the cache has them."""
+    cache_dir = config.cache_dir
+    with cache.writable(cache_dir):
         # Files are found first, so that a wrong path is reported before anything is downloaded.
-        parts = {
-            name: _parts(name, source, config.cache_dir) for name, source in config.mixture.sources.items()
-        }
-        tokenizer, tokenizer_key = identity.identify_tokenizer(config.model, config.cache_dir)
+        parts = {name: _parts(name, source, cache_dir) for name, source in config.mixture.sources.items()}
+        tokenizer, tokenizer_key = identity.identify_tokenizer(config.model, cache_dir)
         inputs = [item for items in parts.values() for item in items]
         engine = [tokenizer_key, config.tokenization.fast_engine]
         for item in inputs:
-            item.folder /= identity.source_key(item.source, item.files, item.where, engine, config.cache_dir)
-        missing = [item for item in inputs if not cache.intact(item.folder, "source.json")]
+            key = identity.source_key(item.source, item.files, item.where, engine, cache_dir)
+            item.folder, item.earlier = item.folder / cache.current(key), item.earlier / key
+        lease = cache.Lease(cache_dir, [folder for item in inputs for folder in (item.folder, item.earlier)])
+        for item in inputs if tokens_version == 1 else ():
+            if integrity.intact(item.earlier, "source.json", cache_dir):
+                item.folder = item.earlier
+        missing = [item for item in inputs if not integrity.finished(item.folder, "source.json")]
         with closing(Builder(config, tokenizer, missing)) as builder:
-            return {name: _prepare_source(config, items, builder) for name, items in parts.items()}
+            return {name: _prepare_source(config, items, builder, lease) for name, items in parts.items()}
+
+
+def _entry(item: Input, builder: Builder, cache_dir: str) -> tuple[dict[str, Any], bool]:
+    """The manifest of the entry, which the caller has locked, and whether the cache had its tokens."""
+    if manifest := integrity.intact(item.folder, "source.json", cache_dir):
+        return manifest, True
+    earlier = None
+    if (item.folder / "source.json").exists():
+        console.notice(f"source '{item.name}': its files in the cache are damaged and are made again.")
+    else:
+        earlier = integrity.intact(item.earlier, "source.json", cache_dir)
+    if earlier and upgrade.worth_linking(item.earlier, earlier) and (first := builder.first_shard(item)):
+        manifest = upgrade.link(item.earlier, earlier, item.folder, first)
+    manifest = manifest or builder.build(item)
+    integrity.vouch(item.folder, manifest, cache_dir)
+    if earlier and earlier["digest"] != manifest["digest"]:
+        console.notice(
+            f"source '{item.name}': an earlier release cached other tokens for it, so they were made again."
+        )
+    return manifest, earlier is not None and earlier["digest"] == manifest["digest"]
 
 
 def _parts(name: str, source: Source, cache_dir: str) -> list[Input]:
@@ -49,12 +75,21 @@ def _parts(name: str, source: Source, cache_dir: str) -> list[Input]:
         variants.append(dataclasses.replace(whole, split=source.eval_split))
     found = [find_files(part.path, part, where) if part.path else [] for part in variants]
     return [
-        Input(name, part, its_files, local_stats(its_files), Path(cache_dir, "sources"))
+        Input(
+            name,
+            part,
+            its_files,
+            local_stats(its_files),
+            Path(cache_dir, "sources"),
+            Path(cache_dir, "sources"),
+        )
         for part, its_files in zip(variants, found, strict=True)
     ]
 
 
-def _prepare_source(config: Config, items: list[Input], builder: Builder) -> PreparedSource:
+def _prepare_source(
+    config: Config, items: list[Input], builder: Builder, lease: cache.Lease
+) -> PreparedSource:
     main, source, manifests = items[0], items[0].source, {}
     if len({item.folder for item in items}) < len(items):
         raise UserError(
@@ -65,13 +100,8 @@ def _prepare_source(config: Config, items: list[Input], builder: Builder) -> Pre
         # One order for all jobs, or they could deadlock.
         for item in sorted(items, key=lambda item: item.folder):
             stack.enter_context(cache.locked(item.folder, item.name))
-            if not (manifest := cache.intact(item.folder, "source.json")):
-                if (item.folder / "source.json").exists():
-                    console.notice(
-                        f"source '{item.name}': its files in the cache are damaged and are made again."
-                    )
-                manifest, cached = builder.build(item), False
-            manifests[item.folder] = manifest
+            manifests[item.folder], was_cached = _entry(item, builder, config.cache_dir)
+            cached &= was_cached
         stored = [manifests[item.folder] for item in items]
         settings = {
             "seq_len": config.train.seq_len,
@@ -82,7 +112,9 @@ def _prepare_source(config: Config, items: list[Input], builder: Builder) -> Pre
         only_evaluated = source.weight == 0
         digests = [part["digest"] for part in stored]
         folder = main.folder / "index" / cache.key_of(digests, settings, only_evaluated)
-        made = cache.intact(folder, "index.json") or _write_index(folder, items, settings, only_evaluated)
+        if not (made := integrity.intact(folder, "index.json", config.cache_dir)):
+            made = _write_index(folder, items, settings, only_evaluated)
+            integrity.vouch(folder, made, config.cache_dir)
         train, held = index.Counts(**made["train"]), index.Counts(**made["holdout"])
         counted = [train] if made["evaluates_all"] else [train, held]
         dropped = sum((Counter(part["dropped"]) for part in stored), Counter())
@@ -93,8 +125,8 @@ def _prepare_source(config: Config, items: list[Input], builder: Builder) -> Pre
             location=str(source.location),
             fingerprint=cache.key_of(digests, settings, made["evaluates_all"]),
             cached=cached,
-            train=Rows(str(main.folder), str(folder / "train"), stored[0]["dtype"]),
-            holdout=Rows(str(items[-1].folder), str(folder / "holdout"), stored[-1]["dtype"]),
+            train=Rows(str(main.folder), str(folder / "train"), stored[0]["dtype"], lease),
+            holdout=Rows(str(items[-1].folder), str(folder / "holdout"), stored[-1]["dtype"], lease),
             examples=train.examples,
             tokens=train.tokens,
             supervised_tokens=train.supervised_tokens,
@@ -145,16 +177,15 @@ def _write_index(folder: Path, items: list[Input], settings: dict[str, Any], onl
             )
         if not counts["train"].rows:
             raise UserError(f"source '{main.name}': all its examples are in its evaluation data too.")
+        written = sorted(scratch.glob("*/*.bin"))
         return cache.remember(
             scratch / "index.json",
             **{part: vars(found) for part, found in counts.items()},
             wanted=wanted,
             evaluates_all=evaluates_all,
             overlap=total - counts["train"].examples - counts["train"].unreachable if len(items) > 1 else 0,
-            sizes={
-                str(path.relative_to(scratch)): path.stat().st_size
-                for path in sorted(scratch.glob("*/*.bin"))
-            },
+            sizes={str(path.relative_to(scratch)): path.stat().st_size for path in written},
+            digest=integrity.digest_of(written),
         )
 
 
@@ -163,6 +194,12 @@ def _warnings(main: Input, stored: list[dict[str, Any]], wanted: int, held: int)
         f"broken records are skipped. The first: {part['first_broken']}"
         for part in stored
         if part["first_broken"]
+    ]
+    if main.folder == main.earlier and upgrade.has_replies(main.folder):
+        warnings.append(upgrade.KEPT)
+    noted = sum((Counter(part.get("noted", {})) for part in stored), Counter())
+    warnings += [
+        f"{count:,} record(s) {note.replace(SOURCE, main.where)}." for note, count in noted.most_common()
     ]
     if spelled := sum(part["spelled"] for part in stored):
         warnings.append(

@@ -1,5 +1,9 @@
 """Packed rows, read from memory maps. Ranks import this, so it needs NumPy only."""
 
+import ctypes
+import mmap
+import os
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,10 +26,25 @@ class Packed:
     pieces_per_row: np.ndarray
 
 
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
 def map_array(path: Path, dtype: Any) -> np.ndarray:
-    if path.stat().st_size == 0:
-        return np.empty(0, dtype)  # An empty file cannot be mapped.
-    return np.asarray(np.memmap(path, dtype, mode="r"))
+    """The file as a read-only array.
+
+    Before Python 3.13, `mmap` keeps a file descriptor for each map, and a source has eight maps."""
+    with path.open("rb") as file:
+        if not (size := os.fstat(file.fileno()).st_size):
+            return np.empty(0, dtype)  # An empty file cannot be mapped.
+        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+    memory = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(memory, _libc.munmap, address, size).atexit = False  # A thread may read until the end.
+    return np.frombuffer(memoryview(memory).toreadonly(), dtype)
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -39,7 +58,8 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 class Rows:
     """The rows that the index in the folder `index` makes of the tokens in the folder `shards`."""
 
-    def __init__(self, shards: str, index: str, dtype: str) -> None:
+    def __init__(self, shards: str, index: str, dtype: str, lease: object = None) -> None:
+        self._lease = lease  # Held, so that the cache keeps these files while the rows are in use.
         self._stored = {"shards": shards, "index": index, "dtype": dtype}
         try:
             self.tokens = map_array(Path(shards, "tokens.bin"), dtype)

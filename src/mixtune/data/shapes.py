@@ -7,17 +7,37 @@ from typing import Any
 import numpy as np
 
 from mixtune.config.sources import Records
-from mixtune.data.chat import Messages
+from mixtune.data import reasoning
 from mixtune.data.chunks import BadRecord, Dropped
-from mixtune.data.fields import SHAPES, Fields, as_text, fill, listing
+from mixtune.data.fields import SHAPES, Fields, as_text, fill, listing, named_fields
+from mixtune.data.jinja import Messages
+from mixtune.data.messages import decoded, read_message
 from mixtune.data.records import Record
 
-_ROLES = {name: name for name in ("system", "user", "assistant", "tool")}
-_ROLES |= {"human": "user", "developer": "system", "function_call": "assistant"}
-_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant")
-_ROLES |= dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool")
-_PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")
 _PROMPT_ONLY = (("instruction",), ("prompt",))
+# Fields that other tools train on, and what to do about each. The plan says it after "N record(s)".
+_UNREAD = {
+    **dict.fromkeys(
+        ("chosen", "rejected"),
+        "have 'chosen' or 'rejected', which are not trained; only the messages before them are. To train the "
+        "chosen reply, add it to the messages with a transform",
+    ),
+    **{
+        name: f"have '{name}' beside the reply, which is not trained. To train it, put it into the reply's "
+        f"message, or use a response template such as '<think>{{{name}}}</think>{{output}}'"
+        for name in reasoning.SPELLINGS
+    },
+    **{
+        name: f"have '{name}', which the model is not shown"
+        for name in ("image", "images", "audio", "audios", "video", "videos", "documents", "functions")
+    },
+    "chat_template_kwargs": "have 'chat_template_kwargs', which is not read. Set model.chat_template_args",
+}
+SOURCE = "<source>"  # Stands for the source's key, as sources of other names share the cached notes.
+_UNWANTED = (
+    "have label: false, and their replies are trained like the others. To leave them out, set "
+    f"{SOURCE}.filter.label=true"
+)
 NOT_TEXT = "has bytes that are not valid text. Save the file as UTF-8, or set the source's `encoding`."
 
 
@@ -30,67 +50,15 @@ class Tokens:
 Example = str | Messages | Tokens
 
 
-def _decoded(value: Any, name: str) -> Any:
-    """Tables, and some JSON sets, hold nested values as JSON text."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError):
-        raise BadRecord(f"has text in '{name}' that is not valid JSON.") from None
-
-
 def _list(value: Any, name: str) -> list[Any]:
-    value = _decoded(value, name)
+    value = decoded(value, name)
     if value is not None and not isinstance(value, list):
         raise BadRecord(f"has {type(value).__name__} in '{name}', which must be a list.")
     return value or []
 
 
-def _content(value: Any) -> str:
-    if not isinstance(value, list):
-        return as_text(value)
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
-        raise BadRecord("has a message part that is not text. Only text can be trained on.")
-    return "".join(part["text"] for part in value)
-
-
-def _tool_call(call: Any) -> dict[str, Any]:
-    function = call.get("function") or call if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRecord("has a tool call without a name.")
-    arguments = _decoded(function.get("arguments"), "arguments") or {}
-    identity = {"id": call["id"]} if call.get("id") else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def _message(turn: Any, name: str) -> dict[str, Any]:
-    if not isinstance(turn, dict):
-        raise BadRecord(f"has an entry of '{name}' that is not a message with a role and content.")
-    speaker = as_text(turn.get("role") or turn.get("from")).strip().lower()
-    if speaker not in _ROLES:
-        raise BadRecord(f"has a message with the role '{speaker[:40]}'. Use system, user, assistant or tool.")
-    if "content" not in turn and "value" not in turn and not turn.get("tool_calls"):
-        raise BadRecord(f"has a message without content {listing(turn)}.", "missing field")
-    content = turn.get("content") or turn.get("value", turn.get("content"))
-    message: dict[str, Any] = {"role": _ROLES[speaker], "content": _content(content)}
-    calls = None
-    if speaker == "function_call":
-        calls, message["content"] = _decoded(content, "function_call"), ""
-    if len(turn) > 2:
-        message |= {key: as_text(turn[key]) for key in _PASSED_ON if turn.get(key) is not None}
-        calls = calls or _decoded(turn.get("tool_calls") or turn.get("function_call"), "tool_calls")
-        if turn.get("weight") == 0:
-            message["weight"] = 0
-    if calls:
-        message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    return message
-
-
-def _turns(value: Any, role: str, name: str) -> Messages:
-    if isinstance(value, list):
-        return [_message(turn, name) for turn in value]
-    return [{"role": role, "content": as_text(value)}]
+def _said(role: str, text: Any) -> Messages:
+    return [{"role": role, "content": as_text(text)}]
 
 
 def _instruction(fields: Fields) -> Messages:
@@ -98,9 +66,9 @@ def _instruction(fields: Fields) -> Messages:
     for pair in _list(fields.get("history"), "history"):
         if not isinstance(pair, list) or len(pair) != 2:
             raise BadRecord("has an entry of 'history' that is not a [prompt, reply] pair.")
-        messages += _turns(as_text(pair[0]), "user", "") + _turns(as_text(pair[1]), "assistant", "")
+        messages += _said("user", pair[0]) + _said("assistant", pair[1])
     parts = [as_text(fields.get(name)) for name in ("instruction", "input", "context")]
-    return messages + _turns("\n\n".join(part for part in parts if part.strip()), "user", "")
+    return messages + _said("user", "\n\n".join(part for part in parts if part.strip()))
 
 
 def _integers(fields: Fields, name: str, length: int | None = None) -> np.ndarray:
@@ -135,6 +103,23 @@ class Shaper:
         self._templates = records.templates(where)
         self._raw = getattr(records, "raw", False)
         self.has_templates = bool(self._templates)
+        self._named = named_fields(records)
+        self.notes: set[str] = set()  # What the last record held that its example does not.
+
+    def _turns(self, value: Any, role: str, name: str) -> Messages:
+        if isinstance(value, dict) and value.get("role") == role and "content" in value:
+            value = [value]
+        if isinstance(value, list):
+            return [read_message(turn, name, self.notes) for turn in value]
+        return _said(role, value)
+
+    def _note_unread(self, fields: Fields) -> None:
+        if "prompt" not in self._templates and not _UNREAD.keys().isdisjoint(fields):
+            unread = (_UNREAD.keys() & fields.keys()) - self._named
+            self.notes.update(_UNREAD[name] for name in unread if fields[name] not in (None, "", [], {}))
+        label = fields.get("label")
+        if label is not None and "label" not in self._named and as_text(label).lower() == "false":
+            self.notes.add(_UNWANTED)
 
     def _fill(self, name: str, fields: Fields) -> str:
         return fill(self._templates[name], fields, f"{self._where}.{name}")
@@ -163,10 +148,10 @@ class Shaper:
         if "text" in self._templates:
             return self._fill("text", fields)
         if "prompt" in self._templates:
-            messages = _turns(self._fill("prompt", fields), "user", "")
+            messages = _said("user", self._fill("prompt", fields))
             # Records to score need not hold a reply.
             if "response" in self._templates and shapes is SHAPES:
-                messages += _turns(self._fill("response", fields), "assistant", "")
+                messages += _said("assistant", self._fill("response", fields))
         else:
             first, *reply = self._recognise(fields, shapes)
             if first == "text":
@@ -176,16 +161,18 @@ class Shaper:
             if first == "instruction":
                 messages = _instruction(fields)
             elif first == "prompt":
-                messages = _turns(fields["prompt"], "user", first)
+                messages = self._turns(fields["prompt"], "user", first)
                 messages = [
                     turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages
                 ]
             else:
-                messages = _turns(_list(fields[first], first), "", first)
+                messages = self._turns(_list(fields[first], first), "", first)
             if reply:
-                messages += _turns(fields[reply[0]], "assistant", reply[0])
+                messages += self._turns(fields[reply[0]], "assistant", reply[0])
             if (system := as_text(fields.get("system"))) and messages and messages[0]["role"] != "system":
                 messages.insert(0, {"role": "system", "content": system})
+            elif system.strip() and messages and system.strip() not in messages[0]["content"]:
+                self.notes.add("have a 'system' field and another system message, which is the one used")
         if "system" in self._templates:
             messages = messages[1:] if messages and messages[0]["role"] == "system" else messages
             if system := self._fill("system", fields):
@@ -201,6 +188,7 @@ class Shaper:
 
     def example(self, fields: Fields) -> Example:
         """What a record trains on. Raises BadRecord or Dropped."""
+        self.notes.clear()
         example = self._shape(fields, SHAPES)
         if isinstance(example, str):
             if "system" in self._templates:
@@ -209,11 +197,14 @@ class Shaper:
                 raise Dropped("empty text")
         elif isinstance(example, list):
             replies = [turn for turn in example if turn["role"] == "assistant" and turn.get("weight") != 0]
-            if not any(turn["content"].strip() or "tool_calls" in turn for turn in replies):
+            if not any(
+                turn["content"].strip() or "tool_calls" in turn or reasoning.KEY in turn for turn in replies
+            ):
                 raise Dropped("empty reply" if replies else "no reply")
             asked = [turn["content"].strip() for turn in example if turn["role"] == "user"]
             if asked and not any(asked):
                 raise Dropped("empty prompt")
+            self._note_unread(fields)
         return example
 
     def prompt(self, record: Record) -> tuple[Messages | str, str | None]:
@@ -224,7 +215,7 @@ class Shaper:
                 raise BadRecord("is already tokenized, and inference needs text.")
             if isinstance(example, str):
                 system = self._fill("system", record.fields) if "system" in self._templates else ""
-                example = (_turns(system, "system", "") if system else []) + _turns(example, "user", "")
+                example = (_said("system", system) if system else []) + _said("user", example)
             reply = example.pop()["content"] if example and example[-1]["role"] == "assistant" else None
             if not example:
                 raise BadRecord("has no message to reply to.")

@@ -8,7 +8,8 @@ from typing import Any
 
 from mixtune import files
 from mixtune.config.training import Model
-from mixtune.data.chat import ChatTemplate, Messages
+from mixtune.data import reasoning
+from mixtune.data.chat import ChatTemplate, Rendered
 from mixtune.data.chunks import BadRecord
 from mixtune.data.description import (
     Description,
@@ -20,6 +21,7 @@ from mixtune.data.description import (
     source_of,
 )
 from mixtune.data.engines import Engine, Flat, PythonEngine, RustEngine, any_of, flatten, unflatten
+from mixtune.data.jinja import Messages
 from mixtune.errors import UserError
 
 CUSTOM_FILE = "mixtune_tokenizer.json"
@@ -73,9 +75,8 @@ class Tokenizer:
     @cached_property
     def stop_ids(self) -> list[int]:
         """Every id that ends a reply or a text."""
-        return list(
-            dict.fromkeys([self.eos_id, *map(self.description.markers.__getitem__, self.chat.end_tokens)])
-        )
+        ends = [*self.chat.format.end_tokens, *self._tool_chat.format.end_tokens]
+        return list(dict.fromkeys([self.eos_id, *map(self.description.markers.__getitem__, ends)]))
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, special tokens included. A model may have spare ids, which have no text."""
@@ -91,20 +92,40 @@ class Tokenizer:
             return {self._guarded(name): self._guarded(item) for name, item in value.items()}
         return [self._guarded(item) for item in value] if isinstance(value, list) else value
 
-    def split(
-        self, messages: Messages, guard: bool, generation_prompt: bool = False
-    ) -> tuple[list[str], list[bool]]:
-        """The conversation's rendered parts, and which of them are trained on.
+    def split(self, messages: Messages, guard: bool, generation_prompt: bool = False) -> Rendered:
+        """The conversation's rendered examples.
 
         With `guard`, special tokens that the messages spell will be encoded as plain text."""
         chat = self._tool_chat if messages[0].get("tools") else self.chat
-        messages, tools = chat.adapt(self._guarded(messages) if guard else messages)
-        parts = chat.split(messages, tools, generation_prompt)
-        trained = [False] * len(parts)
-        trained[1::2] = [turn.get("weight") != 0 for turn in messages if turn["role"] == "assistant"]
-        if not generation_prompt and messages[-1]["role"] == "assistant" and not chat.end_tokens:
-            parts[-2:] = [parts[-2] + parts[-1] + self.description.variables["eos_token"], ""]
-        return parts, trained
+        messages = self.lift_reasoning(messages)
+        return chat.split(self._guarded(messages) if guard else messages, generation_prompt)
+
+    def lift_reasoning(self, messages: Messages) -> Messages:
+        """Think tags in a reply are its structure and not its text, even where they are special tokens."""
+        return [
+            self.chat.format.lift(message, reasoning.CLOSE in self.description.specials)
+            if reasoning.CLOSE in message["content"] and message["role"] == "assistant"
+            else message
+            for message in messages
+        ]
+
+    @property
+    def opens_reasoning(self) -> bool:
+        """Whether the generation prompt ends inside the reasoning."""
+        return self.chat.format.opens_reasoning
+
+    def read_reply(
+        self, ids: Sequence[int], keep_special: bool = False, finished: bool = True
+    ) -> tuple[str | None, str]:
+        """The reasoning and the answer in what a model generated after a rendered conversation.
+
+        `finished` is false for an output that was cut off."""
+        thought, answer = self.chat.format.read(self.decode(ids), finished)
+        written = set(ids)
+        hidden = any_of(
+            text for text, id in self.description.specials.items() if id in written and not keep_special
+        )
+        return thought and hidden.sub("", thought), hidden.sub("", answer)
 
     @cached_property
     def _marks_start(self) -> bool:
@@ -151,7 +172,7 @@ class Tokenizer:
         self, chats: list[Messages], control: bool, generation_prompt: bool
     ) -> list[list[str]]:
         try:
-            return [self.split(messages, not control, generation_prompt)[0] for messages in chats]
+            return [self.split(messages, not control, generation_prompt).examples[-1] for messages in chats]
         except BadRecord as error:
             raise BadRecord(f"a conversation {error}", error.reason) from None
 

@@ -2,7 +2,7 @@
 
 from mixtune import console
 from mixtune.config.schema import Config
-from mixtune.data import cache
+from mixtune.data import cache, integrity
 from mixtune.tracking.folder import RunFolder
 
 
@@ -23,11 +23,11 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
                 f"Removed {len(sizes) - len(busy)} source(s), {_megabytes(freed)}, from {config.cache_dir}."
             )
             if busy:
-                console.notice(f"{len(busy)} source(s) stay, as a job is preparing them.")
+                console.notice(f"{len(busy)} source(s) stay, as a job is using them.")
             return
     rows = []
     for entry in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        stored = cache.intact(entry, "source.json")
+        stored = integrity.finished(entry, "source.json")
         described = [stored["location"], f"{stored['tokens']:,}"] if stored else ["(unfinished)", ""]
         rows.append([*described, _megabytes(sizes[entry]), entry.name])
     if rows:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from mixtune import files
 from mixtune.config.changes import changes
 from mixtune.config.schema import Config
+from mixtune.data.cache import TOKENS_VERSION
 from mixtune.data.prepare import prepare
 from mixtune.data.prepared import PreparedSource
 from mixtune.errors import UserError
@@ -34,6 +35,12 @@ def _recorded(folder: RunFolder) -> dict[str, Any] | None:
     return recorded
 
 
+def tokens_version(folder: RunFolder) -> int:
+    """The rules under which this run's records become tokens: those of the release that began it."""
+    recorded = _recorded(folder)
+    return TOKENS_VERSION if recorded is None else recorded.get("tokens_version", 1)
+
+
 def record(
     config: Config, folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule
 ) -> tuple[str, Config]:
@@ -43,6 +50,7 @@ def record(
         "id": uuid.uuid4().hex,
         "config": config.to_dict(),
         "fingerprints": {name: source.fingerprint for name, source in sources.items()},
+        "tokens_version": TOKENS_VERSION,
         "stages": schedule.stages,
     }
     if "base" not in recorded:  # A run of the first release is held to the base that it has now.
@@ -80,10 +88,12 @@ def check(config: Config, folder: RunFolder) -> None:
         _refuse(folder, found)
     if not folder.model.exists():
         base.check(config, folder)
-    sources = prepare(config)
+    sources = prepare(config, tokens_version(folder))
     for name, source in sources.items():
         if source.fingerprint != recorded["fingerprints"][name]:
-            _refuse(folder, [f"mixture.sources.{name}: its data or the tokenizer changed"])
+            older = ", or the cache has lost the tokens that an earlier release made of it"
+            cause = "its data or the tokenizer changed" + older * (tokens_version(folder) < TOKENS_VERSION)
+            _refuse(folder, [f"mixture.sources.{name}: {cause}"])
     if config.sampler._target_ and make_schedule(config, sources).stages != recorded["stages"]:
         _refuse(folder, ["sampler._target_: it now gives other weights"])
 

@@ -7,12 +7,12 @@ from mixtune.data.prepared import PreparedSource
 from mixtune.mixing.plan import make_schedule
 from mixtune.mixing.schedule import Schedule
 from mixtune.redaction import redact
-from mixtune.tasks import plan
+from mixtune.tasks import continuing, plan
 from mixtune.tracking.folder import PLAN_VERSION, RunFolder
 
 
 def prepare_and_plan(config: Config, folder: RunFolder) -> tuple[dict[str, PreparedSource], Schedule]:
-    sources = prepare(config)
+    sources = prepare(config, continuing.tokens_version(folder))
     schedule = make_schedule(config, sources)
     shares, epochs = schedule.shares, schedule.epochs  # Each is computed for all sources at once.
     described = {
