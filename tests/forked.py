@@ -13,7 +13,7 @@ from mixtune.launch import forkserver
 _MODULES = [
     *["mixtune.cli", "mixtune.tasks.job", "mixtune.tasks.sweep", "mixtune.tasks.report"],
     *["mixtune.training.rank", "mixtune.training.backends.fsdp", "mixtune.inference.engine.core"],
-    *["mixtune.tasks.preload:load_transformers", "transformers.models.llama.modeling_llama", "peft"],
+    *["mixtune.tasks.preload:load_transformers", "peft"],
     *["mixtune.tracking.mirror", "mlflow.store.tracking.sqlalchemy_store", "scipy.special"],
 ]
 _OPTIONS = {"cwd", "env", "stdin", "stdout", "stderr", "text", "encoding", "errors", "start_new_session"}

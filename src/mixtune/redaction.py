@@ -1,5 +1,6 @@
 """Keep credentials out of arguments, the console and everything stored."""
 
+import functools
 import os
 import re
 from urllib.parse import unquote
@@ -16,9 +17,10 @@ _KNOWN_SHAPES = re.compile(r"\b(hf_[A-Za-z0-9]{30,}|(AKIA|ASIA)[A-Z0-9]{16}|sk-[
 _SHORTEST = 8
 
 
-def _environment_secrets() -> list[str]:
+@functools.lru_cache(maxsize=1)
+def _secrets(environment: tuple[tuple[str, str], ...]) -> list[str]:
     found = []
-    for name, value in os.environ.items():
+    for name, value in environment:
         if _SECRET_NAME.search(name):
             found.append(value)
         for _, password in _URL_PASSWORD.findall(value):
@@ -28,7 +30,7 @@ def _environment_secrets() -> list[str]:
 
 def redact(text: str) -> str:
     """`text` with the environment's secrets, passwords in URLs and well-known token shapes masked."""
-    for secret in _environment_secrets():
+    for secret in _secrets(tuple(os.environ.items())):
         text = text.replace(secret, "***")
     return _KNOWN_SHAPES.sub("***", _URL_PASSWORD.sub(r"\1:***@", text))
 

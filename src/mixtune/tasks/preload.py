@@ -8,8 +8,10 @@ TRANSFORMERS = f"{__name__}:load_transformers"
 
 def load_transformers() -> None:
     """In the server: what transformers puts off until the first model of any architecture is loaded."""
-    import transformers.modeling_layers
-    import transformers.models.auto.tokenization_auto  # noqa: F401
+    # Most of what one architecture imports is shared by all.
+    import transformers.models.auto.tokenization_auto
+    import transformers.models.llama.modeling_llama
+    import transformers.tokenization_python  # noqa: F401
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     get_checkpoint_conversion_mapping("llama")  # It compiles a thousand patterns, for all architectures.

@@ -4,6 +4,7 @@ In a process of its own, MLflow's imports, logging, global state and hangs canno
 """
 
 import contextlib
+import gc
 import json
 import os
 import sys
@@ -13,6 +14,7 @@ import filelock
 
 from mixtune.config.tracking import Tracking
 from mixtune.errors import UserError
+from mixtune.launch import serving
 from mixtune.redaction import redact
 from mixtune.tracking import limits
 from mixtune.tracking.folder import RunFolder
@@ -52,6 +54,8 @@ def _answer(request: dict[str, Any], mirrors: dict[str, Any]) -> dict[str, Any]:
 def main() -> None:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     limits.install()
+    serving.set_name("mixtune-mlflow")
+    gc.set_threshold(50_000)  # At the default of 700, a fifth of the time to import MLflow goes to this.
     replies = os.dup(1)
     os.dup2(2, 1)  # MLflow prints links.
     mirrors: dict[str, Any] = {}

@@ -59,7 +59,7 @@ def matmul_rate(device: torch.device, precision: str) -> float:
     matrix = torch.rand(size, size, device=device, dtype=DTYPES[precision])
     seconds: list[float] = []
     # The best of many, as a busy moment would make every later step look efficient.
-    while len(seconds) < 3 or (sum(seconds) < 0.3 and len(seconds) < 50):
+    while len(seconds) < 3 or (sum(seconds) < 0.08 and len(seconds) < 50):
         start = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         seconds.append(time.perf_counter() - start)
