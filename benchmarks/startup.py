@@ -1,4 +1,4 @@
-"""A sweep of eight toy jobs beside one job: python benchmarks/startup.py [train run help]
+"""A sweep of eight toy jobs beside one job: python benchmarks/startup.py [fp32 train run help]
 
 Each side is the real command from start to exit, on the sample mixture, with MLflow on. The token cache and
 MLflow's database exist already, since making them would lengthen the one job as much as all eight.
@@ -21,8 +21,9 @@ from mixtune import console
 
 JOBS = 8
 PARTS = {
-    "train": ("Training for 20 steps", ["task=train"]),
-    "run": ("Training for 20 steps, and scoring 48 records before and after", ["inference.max_new_tokens=4"]),
+    "fp32": ("Training for 20 steps in fp32", ["task=train", "train.precision=fp32"]),
+    "train": ("Training for 20 steps in the device's own precision", ["task=train"]),
+    "run": ("The same, and scoring 48 records before and after", ["inference.max_new_tokens=4"]),
 }
 
 
