@@ -57,6 +57,7 @@ def place(request, tmp_path):
         ("train", "train/x_train.txt", "train/x_test.txt"),
         ("train_sft", "data/train_sft-00000-of-00001.txt", "data/train_gen-00000-of-00001.txt"),
         ("train", "data/train-00000-of-00001.txt", "data/train_gen-00000-of-00001.txt"),
+        ("train.100", "train.100/a.txt", "train.360/a.txt"),
         ("holdout", "holdout.txt", "train.txt"),
         ("train", "a.txt b.txt", "test.txt"),
         ("train", "a.txt b.txt", ""),

@@ -4,6 +4,7 @@ import functools
 import gzip
 import http.server
 import json
+import shutil
 import threading
 from contextlib import contextmanager
 
@@ -11,6 +12,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+import xlsxwriter
 from data_support import counting, fields, pieces, texts
 from support import write_jsonl
 
@@ -115,8 +117,11 @@ def test_a_hub_set_is_keyed_by_its_commit(tmp_path, monkeypatch, capsys):
 def test_a_web_address(prepared, tmp_path):
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress("\n".join(LINES).encode()))
     pyarrow.parquet.write_table(pyarrow.table({"text": LINES}), tmp_path / "a.parquet")
+    shutil.make_archive(str(tmp_path / "a"), "zip", tmp_path, "a.txt.gz")
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        book.add_worksheet().write_column(0, 0, ["text", *LINES])
     with serving(functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)) as url:
-        for name in ("a.txt.gz", "a.parquet"):
+        for name in ("a.txt.gz", "a.parquet", "a.zip", "a.xlsx"):
             assert texts(prepared({"path": f"{url}/{name}?download=true"}).train) == LINES
         with pytest.raises(UserError, match=r"cannot read .*missing\.txt"):
             prepared({"path": f"{url}/missing.txt"})

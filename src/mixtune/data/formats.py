@@ -152,9 +152,7 @@ def _archive_chunks(raw: IO[bytes], file: File, records: Records, where: str) ->
 
 def file_chunks(file: File, records: Records, where: str) -> Iterator[Chunk]:
     kind = "zip" if file.members is not None else records.format or file.format
-    # A web server may not serve ranges, and only some formats need them.
-    options = {"block_size": 0} if "http" in file.filesystem.protocol and kind not in _NEED_SEEKING else {}
-    with readable(file.name), file.filesystem.open(file.path, "rb", **options) as raw:
+    with readable(file.name), file.open(seekable=kind in _NEED_SEEKING) as raw:
         if kind == "zip":
             yield from _archive_chunks(raw, file, records, where)
         else:

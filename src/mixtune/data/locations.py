@@ -5,14 +5,16 @@ import lzma
 import os
 import posixpath
 import re
+import shutil
+import tempfile
 import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any
+from typing import IO, Any
 
 import fsspec
 import zstandard
@@ -54,6 +56,27 @@ class File:
     def format(self) -> str | None:
         return format_of(self.path if self.is_local else self.path.partition("?")[0])
 
+    @contextmanager
+    def open(self, seekable: bool) -> Iterator[IO[bytes]]:
+        is_web = "http" in self.filesystem.protocol
+        if not is_web or (seekable and self._serves_ranges()):
+            with self.filesystem.open(self.path, "rb") as file:
+                yield file
+        elif seekable:
+            with self.open(False) as remote, tempfile.TemporaryFile() as copy:
+                shutil.copyfileobj(remote, copy)
+                copy.seek(0)
+                yield copy
+        else:
+            with self.filesystem.open(self.path, "rb", block_size=0) as file:
+                yield file
+
+    def _serves_ranges(self) -> bool:
+        with suppress(ValueError), self.filesystem.open(self.path, "rb", cache_type="none") as file:
+            file.seek(1)
+            return bool(file.read(1))
+        return False
+
 
 @contextmanager
 def readable(name: str) -> Iterator[None]:
@@ -64,8 +87,7 @@ def readable(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         library = type(error).__module__.partition(".")[0]
-        expected = isinstance(error, _READ_ERRORS) or "range requests" in str(error)  # fsspec's ValueError.
-        if not expected and library not in ("aiohttp", "botocore", "pyarrow"):
+        if not isinstance(error, _READ_ERRORS) and library not in ("aiohttp", "botocore", "pyarrow"):
             raise
         raise UserError(f"cannot read {name}: {type(error).__name__}: {error}") from None
 
@@ -142,7 +164,7 @@ def _tidy(member: str) -> str:
 
 
 def _in_archive(file: File, records: Records, where: str) -> list[str]:
-    with readable(file.name), file.filesystem.open(file.path, "rb") as raw, zipfile.ZipFile(raw) as archive:
+    with readable(file.name), file.open(seekable=True) as raw, zipfile.ZipFile(raw) as archive:
         listed = [member for member in archive.namelist() if not _LITTER.search(_tidy(member))]
         for name, count in Counter(map(_tidy, listed)).items():
             if count > 1:

@@ -19,11 +19,11 @@ def _words(name: str, wanted: str) -> set[str]:
     word = re.compile(rf"(?<![^\W\d_])({known})(?![^\W\d_])")
     found: set[str] = set()
     for part in reversed(name.split("/")):
-        shard, stem = _SHARD.match(part.lower()), part.lower().partition(".")[0]
+        shard = _SHARD.match(part.lower())
         if shard and word.match(shard[1]):  # As on the hub, where `train_sft` is a split of its own.
             return {shard[1]}
-        if word.fullmatch(stem):
-            return {stem}
+        if whole := re.match(rf"({known})(\.|$)", part.lower()):
+            return {whole[1]}
         found.update(word.findall(part.lower()) or word.findall(re.sub("(?=[A-Z])", " ", part).lower()))
     return found
 
