@@ -4,6 +4,7 @@ import json
 
 import datasets
 import pyarrow
+import pyarrow.json
 import pyarrow.parquet
 import pytest
 from data_support import example, fields, texts
@@ -125,6 +126,18 @@ def test_a_generator_with_features(monkeypatch):
     monkeypatch.setattr("data_support.counting", lambda: stream)
     found = examples({"_target_": "data_support.counting"}, text="{a} {label.name}")
     assert json.loads(found) == ["é/x pos", '{"k": 3} neg']
+
+
+def test_shapes_that_share_a_key_in_one_table(tmp_path):
+    keys = [
+        ("instruction", "output"),
+        ("instruction", "response"),
+        ("prompt", "completion"),
+        ("prompt", "response"),
+    ]
+    write_jsonl(tmp_path / "a.jsonl", [{prompt: "q", reply: "a"} for prompt, reply in keys])
+    pyarrow.parquet.write_table(pyarrow.json.read_json(tmp_path / "a.jsonl"), tmp_path / "a.parquet")
+    assert examples({"path": tmp_path / "a.parquet"}) == examples({"path": tmp_path / "a.jsonl"})
 
 
 def test_an_arrow_map_is_a_mapping(tmp_path):

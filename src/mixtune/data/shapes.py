@@ -131,7 +131,8 @@ class Shaper:
         empty = None
         for shape in shapes:
             if shape[0] in fields and shape[-1] in fields:
-                if fields[shape[0]] is not None:
+                replies_elsewhere = fields[shape[-1]] is None and fields.get("response") is not None
+                if fields[shape[0]] is not None and not replies_elsewhere:
                     return shape
                 empty = empty or shape
         if empty:
