@@ -13,7 +13,6 @@ from mixtune.errors import JobFailed, UserError
 from mixtune.inference import job, local, work
 from mixtune.inference.engine.core import Engine
 from mixtune.inference.ledger import Ledger
-from mixtune.inference.work import Work
 from mixtune.tasks import infer
 
 pytestmark = pytest.mark.usefixtures("workers")
@@ -304,7 +303,7 @@ def test_memory_does_not_grow_with_the_records(scoring, monkeypatch):
     ],
 )
 def test_a_result_that_means_little_says_so(scoring, monkeypatch, capsys, reply, data, said):
-    monkeypatch.setattr(Work, "decode", lambda self, tokens: reply)
+    monkeypatch.setattr(Tokenizer, "decode", lambda self, tokens: reply)
     scoring(data=data)
     notices = [line for line in capsys.readouterr().err.splitlines() if line.startswith("notice:")]
     notices = [line for line in notices if "max_new_tokens" not in line]

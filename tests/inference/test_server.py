@@ -361,3 +361,31 @@ def test_template_variables_reach_the_server_and_belong_to_the_job(scoring, endp
     assert all(body["chat_template_kwargs"] == {"enable_thinking": False} for body, _ in endpoint.requests)
     with pytest.raises(UserError, match=r"model\.chat_template_args\.enable_thinking: was False"):
         scoring(**endpoint.settings)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"content": "\n\nPositive", "reasoning_content": "\nNegative?\n"},
+        {"content": "Positive", "reasoning": "Negative?", "reasoning_content": None},
+        {"content": "<think>\nNegative?\n</think>\n\nPositive"},
+        {"content": "Negative?\n</think>\n\nPositive"},
+        {"content": "[THINK]Negative?[/THINK]Positive"},
+    ],
+    ids=str,
+)
+def test_reasoning_is_a_field_of_its_own_however_a_server_sends_it(scoring, endpoint, message):
+    endpoint.script = lambda prompt, attempt: (200, {"choices": [{"message": message}]})
+    assert scoring(**endpoint.settings)["predictions/accuracy"] == 0.5
+    assert {(line["reasoning"], line["output"]) for line in scoring.lines()} == {("Negative?", "Positive")}
+
+
+def test_a_stop_string_does_not_end_a_servers_reasoning(scoring, endpoint):
+    def reply(body):
+        text = "<think>\nNegative?\n</think>\n\nPositive\nNegative"
+        text = text.partition(body["stop"][0])[0] if "stop" in body else text
+        return 200, {"choices": [{"message": {"content": text}, "finish_reason": "stop"}]}
+
+    endpoint.check = reply
+    scoring(**endpoint.settings, stop=["\n"], concurrency=1)
+    assert scoring.outputs() == ["Positive"] * 12 and len(endpoint.requests) == 13

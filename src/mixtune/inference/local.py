@@ -73,7 +73,7 @@ def answer(work: Work, model: Any, rank: int = 0, ranks: int = 1) -> None:
     from mixtune.inference.engine.core import Engine
 
     settings = work.settings()
-    engine = Engine(model, work.decode, work.config.inference.batch_tokens, console.notice)
+    engine = Engine(model, work.outputs.answer, work.config.inference.batch_tokens, console.notice)
     unsaved: dict[int, Result] = {}
 
     def save() -> float:

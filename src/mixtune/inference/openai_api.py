@@ -36,9 +36,9 @@ def generation(work: Work, position: int, vllm: bool) -> dict[str, Any]:
     body: dict[str, Any] = {"max_tokens": inference.max_new_tokens, "temperature": inference.temperature}
     if inference.temperature:
         body |= {"top_p": inference.top_p, "seed": work.seed(position)}
-    if work.early_stops:
+    if work.outputs.early_stops:
         # Some servers take only four. The output is cut at all of them afterwards.
-        body["stop"] = work.early_stops[:4]
+        body["stop"] = work.outputs.early_stops[:4]
     return body | (vllm_settings(work) if vllm else {})
 
 
@@ -46,7 +46,7 @@ def vllm_settings(work: Work) -> dict[str, Any]:
     """Make vLLM decode as the local engine does. Other servers refuse these fields."""
     # vLLM takes each one that a request leaves out from the model's generation_config.json.
     body: dict[str, Any] = {"repetition_penalty": 1.0, "top_k": -1, "min_p": 0.0}
-    if work.needs_special_tokens:
+    if work.outputs.needs_special_tokens:
         body |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
     return body | ({"stop_token_ids": work.stop_ids} if work.model else {})
 
@@ -126,7 +126,7 @@ def read_result(work: Work, answer: Any) -> Result:
         text = ""
     if text is None or finish == "content_filter":
         raise Rejected(f"the server gave no text (finish_reason: {finish})")
-    return work.text_result(text, finish, reasoning)
+    return work.outputs.from_text(text, finish, reasoning)
 
 
 def unsupported_field(error: bytes) -> str | None:

@@ -47,6 +47,11 @@ async def _run(work: Work) -> None:
                 f"{model!r}. Serve the first again, or set a new inference.name."
             )
         ledger.set("served_model", model)
+        if not vllm and work.outputs.loses_reasoning_marks:
+            console.notice(
+                "this model marks its reasoning with special tokens, which most servers remove from the "
+                "text. It would then be scored with the answer. If so, set inference.send=messages."
+            )
         with work.progress() as refresh:
             await _Sender(work, client, model, vllm, concurrency, refresh).send_all()
 
@@ -180,11 +185,11 @@ class _Sender:
                     f"Leave it out with inference.extra_body.{error.field}=null, or give it a value there."
                 ) from None
             raise
-        # Only the server knows its template, so an empty answer is the first sign of a model that reasons.
+        # An empty answer may be the first sign of a model that reasons.
         may_have_stopped = (
             "stop" in body and "stop" not in inference.extra_body and "unfinished" not in result
         )
-        if may_have_stopped and "messages" in body and not result["output"].strip():
+        if may_have_stopped and not result["output"].strip():
             self._change("stop", None, "is now applied here, as it may have ended a reply before its answer")
             return await self._ask(position, prompt, retry)
         return result

@@ -13,6 +13,7 @@ from mixtune.errors import UserError
 from mixtune.inference.engine.prompts import Prompt, Reply, Settings
 from mixtune.inference.ledger import Chat, Ledger, Result
 from mixtune.inference.models import Found
+from mixtune.inference.outputs import OutputReader
 
 if TYPE_CHECKING:
     from mixtune.data.tokenizer import Tokenizer
@@ -55,12 +56,8 @@ class Work:
         return self.config.inference.data.special_tokens == "control"
 
     @functools.cached_property
-    def _hidden(self) -> frozenset[int]:
-        """Special tokens are left out of outputs, as servers do, unless the data itself uses them."""
-        return frozenset(() if self._control else self.tokenizer.description.specials.values())
-
-    def decode(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode([token for token in tokens if token not in self._hidden])
+    def outputs(self) -> OutputReader:
+        return OutputReader(self.config.inference, self.tokenizer if self.model else None)
 
     @functools.cached_property
     def stop_ids(self) -> list[int]:
@@ -74,20 +71,13 @@ class Work:
             stop_ids.update(self.found.end_ids)
         return sorted(stop_ids)
 
-    @property
-    def early_stops(self) -> list[str]:
-        return self.config.inference.stop
-
-    @property
-    def needs_special_tokens(self) -> bool:
-        return self._control
-
-    def settings(self) -> Settings:
+    def settings(self, remote: bool = False) -> Settings:
+        """A `remote` engine cannot tell reasoning from an answer."""
         inference = self.config.inference
         return Settings(
             max_new_tokens=inference.max_new_tokens,
             stop_ids=self.stop_ids,
-            stop=self.early_stops,
+            stop=self.outputs.early_stops if remote else inference.stop,
             temperature=inference.temperature,
             top_p=inference.top_p,
             seed=self.config.seed,
@@ -221,15 +211,7 @@ class Work:
             odds = [math.exp(value - best) for value in reply["log_likelihoods"]]
             probabilities = {choice: each / sum(odds) for choice, each in zip(choices, odds, strict=True)}
             return {"output": choices[odds.index(1.0)], "probabilities": probabilities}
-        return self.text_result(self.decode(reply["tokens"]), reply["finish"])
-
-    def text_result(self, text: str, finish: str | None, reasoning: str | None = None) -> Result:
-        """Servers differ in whether they return a stop string, so it is cut here for all."""
-        if not isinstance(text, str):
-            raise TypeError(f"{text!r:.80} is not text")
-        if ends := [text.index(stop) for stop in self.config.inference.stop if stop in text]:
-            return {"output": text[: min(ends)]}
-        return {"output": text, "unfinished": True} if finish == "length" else {"output": text}
+        return self.outputs.from_ids(reply["tokens"], reply["finish"])
 
 
 def _characters(value: Any) -> int:

@@ -30,7 +30,7 @@ def _line(body: Any) -> bytes:
 def requests(work: Work, prompts: list[Prompt], per_request: int) -> Iterator[Request]:
     container, extra = work.config.inference.container, work.config.inference.extra_body
     if container == "handler":
-        settings = dataclasses.asdict(work.settings())
+        settings = dataclasses.asdict(work.settings(remote=True))
         ordered = sorted(prompts, key=lambda prompt: len(prompt.tokens))
         for start in range(0, len(ordered), per_request):
             yield from _for_handler(ordered[start : start + per_request], settings)
@@ -69,8 +69,8 @@ def _parameters(work: Work, position: int) -> dict[str, Any]:
         parameters |= (
             {"top_p": inference.top_p} if inference.top_p < 1 or inference.container == "lmi" else {}
         )
-    if work.early_stops:
-        parameters["stop"] = work.early_stops[:4]
+    if work.outputs.early_stops:
+        parameters["stop"] = work.outputs.early_stops[:4]
     return parameters | (vllm_settings(work) if inference.container == "lmi" else {})
 
 
@@ -119,7 +119,9 @@ def _read_stock(work: Work, text: str, sent: Sent) -> dict[int, Result]:
     echoes = [echo for _, echo in sent]
     is_vllm = work.config.inference.container == "vllm"
     outputs = _read_vllm(answers, echoes) if is_vllm else _read_tgi(work, answers, echoes)
-    return {position: work.text_result(*output) for (position, _), output in zip(sent, outputs, strict=True)}
+    return {
+        position: work.outputs.from_text(*output) for (position, _), output in zip(sent, outputs, strict=True)
+    }
 
 
 def _read_vllm(answers: list[Any], lengths: list[int]) -> list[tuple[str, str | None]]:
@@ -141,6 +143,10 @@ def _read_tgi(work: Work, answers: list[Any], prompts: list[str]) -> list[tuple[
         if not all(map(str.startswith, texts, prompts)):
             raise ValueError("its answers echo other prompts than were sent, so they are out of order")
         texts = list(map(str.removeprefix, texts, prompts))
+    if work.config.inference.container == "tgi" and work.outputs.needs_special_tokens:
+        # TGI's text never has them.
+        written = ([token["id"] for token in answer["details"]["tokens"]] for answer in answers)
+        texts = [work.tokenizer.decode([id for id in ids if id not in work.stop_ids]) for ids in written]
     return list(zip(texts, finishes, strict=True))
 
 

@@ -126,10 +126,11 @@ class _Stock:
         reply = self._generate(
             request["inputs"], options | {name: given[name] for name in known if name in given}
         )
+        tokens = [{"id": token} for token in reply.tokens]
         finish = "stop_sequence" if reply.stop else "eos_token" if reply.finish == "stop" else "length"
         return {
             "generated_text": request["inputs"] * given.get("return_full_text", False) + reply.text,
-            "details": {"finish_reason": finish, "generated_tokens": len(reply.tokens)},
+            "details": {"finish_reason": finish, "generated_tokens": len(tokens), "tokens": tokens},
         }
 
 
