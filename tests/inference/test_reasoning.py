@@ -1,6 +1,7 @@
 """Reasoning under real templates, from a model whose every reply is known."""
 
 import json
+import shutil
 
 import pytest
 import real_templates
@@ -8,8 +9,11 @@ import torch
 from support import TINY_ARCHITECTURES
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from mixtune import files
+from mixtune.data.tokenizer import load_tokenizer
 from mixtune.inference import models
 from mixtune.inference.engine import decoding
+from mixtune.inference.engine.core import Engine
 from mixtune.inference.ledger import Entry, Ledger
 from mixtune.inference.sagemaker import containers
 from mixtune.inference.work import Work
@@ -88,3 +92,26 @@ def test_every_container_gives_the_same_fields(scoring, family, container):
             "vllm": {"id": "a", "choices": [{"text": text}], "usage": {"prompt_tokens": request.sent[0][1]}},
         }.get(container, {"generated_text": body.get("inputs", "") + text, "details": details})
         assert containers.read(work, [json.dumps(answer).encode()], request.sent) == ({0: EXPECTED}, {})
+
+
+@pytest.mark.parametrize("family", ["qwen3"], indirect=True)
+def test_a_trained_folder_keeps_its_template_variables_unless_others_are_given(
+    scoring, family, workers, monkeypatch
+):
+    folder, tokenizer, _ = family
+    trained = scoring.config(
+        top={"model": {"name": folder, "chat_template_args": {"enable_thinking": False}}}
+    )
+    files.write_json(scoring.folder.training_file, {"format_version": 1, "config": trained.to_dict()})
+    load_tokenizer(trained.model).save(shutil.copytree(folder, scoring.folder.model))
+    scoring.write(scoring.records[:1])
+    asked, run = [], Engine.run
+    monkeypatch.setattr(Engine, "run", lambda self, given, how: asked.extend(given) or run(self, given, how))
+    scoring(name="as_trained")
+    scoring(name="thinking", top={"model": {"name": folder, "chat_template_args": {"enable_thinking": True}}})
+    assert [prompt.tokens for prompt in asked] == [
+        tokenizer.apply_chat_template(scoring.chats()[0], add_generation_prompt=True, enable_thinking=value)[
+            "input_ids"
+        ]
+        for value in (False, True)
+    ]

@@ -8,7 +8,7 @@ from written_runs import finished_run, make_config, mlflow_runs
 from mixtune import files
 from mixtune.config.experiments import Report
 from mixtune.errors import JobFailed
-from mixtune.tasks import children, job, report
+from mixtune.tasks import children, job, report, train
 from mixtune.tracking.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("workers")
@@ -50,6 +50,13 @@ def test_an_inference_finishes_a_run_only_if_nothing_else_is_owed(scoring):
     folder.update_summary(status="interrupted", stages={"train": {"status": "interrupted"}})
     config = scoring.config(name="base", model=str(scoring.model))
     assert job.run(config, folder, ["mixtune"])["status"] == "interrupted"
+
+
+def test_a_finished_training_keeps_its_result_when_its_last_metrics_are_lost(scoring):
+    folder = trained(scoring, **UNTRACKED)
+    folder.update_summary(metrics={"step": 5, "eval/loss": 1.5})  # The file ends at step 4.
+    train.run(folder.read_config(), folder, {}, None)
+    assert folder.summary()["metrics"]["eval/loss"] == 1.5
 
 
 @pytest.fixture

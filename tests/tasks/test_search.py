@@ -113,7 +113,7 @@ def test_a_search_that_cannot_work_is_refused_before_training(wrong, message, ov
     [
         ([2.00, 2.01], "searched", ["beat all three baselines", "after 5 of 10 steps"]),
         ([2.98, 3.01], "searched", ["Nothing clearly beat the baselines"]),
-        ([3.00, 3.01], "uniform", ["Nothing beat the baseline uniform"]),
+        ([3.00, 3.01], "uniform", ["Nothing beat the baseline uniform: the searched mixture ties with it"]),
         ([3.50, 3.51], "uniform", ["Nothing beat the baseline uniform", "never reached"]),
     ],
 )

@@ -57,6 +57,9 @@ def run(config: Config, folder: RunFolder, sources: dict[str, PreparedSource], s
         with _progress(folder, schedule.steps):
             _launch(config, folder, job)
     last = (folder.metrics() or [{}])[-1]
+    # The summary of a finished run outlasts the end of a damaged metrics.jsonl.
+    if last.get("step", 0) < folder.summary()["metrics"].get("step", 0):
+        return
     folder.update_summary(
         **folder.setup(), metrics={name: value for name, value in last.items() if name != "rows"}
     )
