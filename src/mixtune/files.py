@@ -1,5 +1,6 @@
 """Files that appear whole or not at all."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -8,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from mixtune.errors import UserError
 
@@ -46,6 +49,11 @@ def follow_umask(folder: Path) -> None:
     for path in folder.iterdir():
         if path.is_file():
             path.chmod(folder.stat().st_mode & 0o666)
+
+
+def hash_stream(file: Any, running: Any = None) -> Any:
+    """Feed all of an open file to a running hash, by default a new xxh3_128, and return that hash."""
+    return hashlib.file_digest(file, xxhash.xxh3_128 if running is None else lambda: running)
 
 
 def write_text(path: Path, text: str) -> None:

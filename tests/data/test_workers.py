@@ -1,11 +1,17 @@
 import json
 import shutil
+import subprocess
+import sys
+import time
 
+import data_support
+import psutil
 import pytest
 from data_support import in_new_process, shard_bytes, turns
 from support import write_jsonl
+from training_runs import assert_gone
 
-from mixtune.config.schema import Config
+from mixtune.config.sources import Tokenization
 from mixtune.data import decoding
 from mixtune.data.workers import choose
 from mixtune.errors import JobFailed, UserError
@@ -53,7 +59,7 @@ def test_ray_gives_the_same_bytes_and_the_real_error(configure, prepared, mixed,
 def test_more_workers_than_rows(prepared, tmp_path):
     (tmp_path / "a.txt").write_text("one\ntwo")
     assert (
-        prepared({"path": tmp_path / "a.txt"}, tokenization={"kind": "processes", "workers": 40}).tokens == 8
+        prepared({"path": tmp_path / "a.txt"}, tokenization={"kind": "processes", "workers": 6}).tokens == 8
     )
 
 
@@ -90,7 +96,7 @@ def test_a_transform_that_raises(prepared):
 
 def test_a_worker_that_dies_fails_the_job(prepared, tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"text": "crash"}))
-    with pytest.raises(JobFailed, match=r"ended with status 7 at or after .*a\.jsonl line 1"):
+    with pytest.raises(JobFailed, match=r"ended \(EXIT\(7\)\) at or after .*a\.jsonl line 1"):
         prepared({"path": tmp_path / "a.jsonl"}, tokenization={"kind": "processes"})
 
 
@@ -108,4 +114,18 @@ def test_a_worker_that_dies_fails_the_job(prepared, tmp_path):
     ],
 )
 def test_auto_chooses(rust, transform, size, cpus, expected):
-    assert choose(Config(), rust, transform, size, cpus)[:2] == expected
+    assert choose(Tokenization(), rust, transform, size, cpus)[:2] == expected
+
+
+def test_workers_end_when_their_parent_is_killed(configure, tmp_path):
+    model = {"name": "none", "tokenizer": {"_target_": "data_support.Bytes", "args": {"log": str(tmp_path)}}}
+    endless = {"_target_": "data_support.counting", "max_examples": 10**9}
+    config = configure(endless, model=model, tokenization={"kind": "processes", "workers": 1})
+    with subprocess.Popen([sys.executable, data_support.__file__, json.dumps(config.to_dict())]) as parent:
+        while not (tmp_path / "built").exists() or len((tmp_path / "built").read_text().split()) < 2:
+            assert parent.poll() is None
+            time.sleep(0.02)
+        children = psutil.Process(parent.pid).children(recursive=True)
+        parent.kill()
+    assert children
+    assert_gone(children)

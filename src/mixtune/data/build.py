@@ -14,15 +14,15 @@ import numpy as np
 import xxhash
 
 from mixtune import console
-from mixtune.config.schema import Config
-from mixtune.config.sources import Source
+from mixtune.config.sources import Source, Tokenization
 from mixtune.data import workers
 from mixtune.data.chunks import Chunk
-from mixtune.data.encoding import Job, Shard, Worker, token_dtype
+from mixtune.data.encoding import Job, Worker
 from mixtune.data.engines import EngineMismatch
 from mixtune.data.identity import stat_of
 from mixtune.data.locations import File
 from mixtune.data.records import count_list, read_chunks
+from mixtune.data.shards import Shard, token_dtype
 from mixtune.data.streams import open_stream
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.data.writer import Progress, Writer, forget_progress
@@ -98,13 +98,13 @@ class _Bar:
 class Builder:
     """Owns the workers, which start with the first source that needs them and serve all the others."""
 
-    def __init__(self, config: Config, tokenizer: Tokenizer, missing: list[Input]) -> None:
-        self._config, self._worker, self._missing = config, Worker(tokenizer), missing
+    def __init__(self, tokenization: Tokenization, tokenizer: Tokenizer, missing: list[Input]) -> None:
+        self._tokenization, self._worker, self._missing = tokenization, Worker(tokenizer), missing
         self._stack = ExitStack()
         # The Rust engines start threads of their own, one per CPU unless these say otherwise.
-        for name in workers.THREAD_LIMITS if config.tokenization.workers else ():
+        for name in workers.THREAD_LIMITS if tokenization.workers else ():
             if name not in os.environ:
-                os.environ[name] = str(config.tokenization.workers)
+                os.environ[name] = str(tokenization.workers)
                 self._stack.callback(os.environ.pop, name)
 
     def close(self) -> None:
@@ -112,7 +112,7 @@ class Builder:
 
     @cached_property
     def _fast(self) -> bool:
-        if not self._config.tokenization.fast_engine or not self._worker.tokenizer.description.definition:
+        if not self._tokenization.fast_engine or not self._worker.tokenizer.description.definition:
             return False
         try:
             self._worker.fast_engine()
@@ -129,15 +129,15 @@ class Builder:
         is_rust = self._worker.tokenizer.description.definition is not None
         has_transform = any(item.source.transform for item in self._missing)
         size = None if None in sizes else sum(sizes)  # type: ignore[arg-type]
-        mode, count, why = workers.choose(self._config, is_rust, has_transform, size, cpu_count())
+        mode, count, why = workers.choose(self._tokenization, is_rust, has_transform, size, cpu_count())
         pool: workers.Pool
         if mode == "ray":
             from mixtune.data.ray_data import RayPool
 
-            pool = RayPool(self._worker.tokenizer, self._config)
+            pool = RayPool(self._worker.tokenizer, self._tokenization)
             count = pool.count
         else:
-            pool = workers.LocalPool(self._worker, count, mode == "processes")
+            pool = (workers.ProcessPool if mode == "processes" else workers.ThreadPool)(self._worker, count)
         self._stack.callback(pool.close)
         engine = "fastokens" if self._fast else "tokenizers" if is_rust else "Python"
         console.notice(f"tokenizing with {engine} on {mode}, {count} worker{'s' * (count > 1)}: {why}.")
@@ -203,7 +203,7 @@ class Builder:
             return writer.finish(str(source.location))
 
     def _refuse_endless(self, item: Input, progress: Progress) -> None:
-        limit, bounded = self._config.tokenization.stream_limit, any(item.limits)
+        limit, bounded = self._tokenization.stream_limit, any(item.limits)
         if (progress.barren if bounded else progress.records) <= limit:
             return
         if bounded:

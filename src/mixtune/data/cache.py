@@ -8,7 +8,6 @@ leases/<id>.json                                      the entries that a running
 """
 
 import errno
-import json
 import os
 import re
 import shutil
@@ -17,43 +16,17 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import filelock
-import xxhash
 
-from mixtune import console, files
+from mixtune import console
+from mixtune.data.notes import key_of, recall, remember
 from mixtune.errors import UserError
 
-# Part of every key and fingerprint. Raise it only when the files' layout changes.
-FORMAT_VERSION = 1
 # Raise it with any change to the tokens that a record gives. See `upgrade` for older entries.
 TOKENS_VERSION = 2
 ARRAYS = ("tokens.bin", "ignored.bin", "examples.bin")
 _KEY = re.compile(r"[0-9a-f]{32}(\.json)?")
-
-
-def key_of(*parts: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(
-        json.dumps([FORMAT_VERSION, *parts], sort_keys=True, default=str).encode()
-    )
-
-
-def recall(path: Path) -> Any:
-    """A JSON file of the cache, or None if it is missing or damaged; it can be made again."""
-    try:
-        stored = json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return None
-    if not isinstance(stored, dict) or stored.pop("checksum", None) not in (None, key_of(stored)):
-        return None
-    return stored
-
-
-def remember(path: Path, **values: Any) -> dict[str, Any]:
-    stored = {"format_version": FORMAT_VERSION, **values}
-    files.write_json(path, stored | {"checksum": key_of(stored)})
-    return stored
 
 
 @contextmanager
@@ -107,7 +80,7 @@ def entries(cache_dir: str) -> list[Path]:
     return _ours(cache_dir, "sources")
 
 
-def notes(cache_dir: str) -> list[Path]:
+def note_files(cache_dir: str) -> list[Path]:
     """The small files that save loading a tokenizer, or reading a large file, again."""
     return _ours(cache_dir, "notes")
 

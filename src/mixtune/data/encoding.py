@@ -15,22 +15,13 @@ from mixtune.data.chunks import BadRecord, Chunk, Dropped
 from mixtune.data.engines import Engine, FastEngine, RustEngine
 from mixtune.data.jinja import Messages, to_json
 from mixtune.data.records import Refiner, items_of
-from mixtune.data.rows import ranges
 from mixtune.data.shapes import NOT_TEXT, Shaper, Tokens
+from mixtune.data.shards import EXAMPLE, Shard, count_targets, token_dtype
 from mixtune.data.streams import describe
 from mixtune.data.tokenizer import Tokenizer
 
-# `hash` is of the content before tokenizing, `targets` counts supervised tokens, and an example that is
-# not `splittable` is truncated instead.
-EXAMPLE = np.dtype(
-    [("start", "<i8"), ("hash", "<u8"), ("length", "<i4"), ("targets", "<i4"), ("splittable", "?")]
-)
 # Characters of each chunk on which the fast engine is compared with the reference.
 _FIRST_CHECK, _LATER_CHECK = 32768, 1024
-
-
-def token_dtype(vocab_size: int) -> str:
-    return "<u2" if vocab_size <= 2**16 else "<u4"
 
 
 @dataclass(frozen=True)
@@ -38,20 +29,6 @@ class Job:
     source: Source
     where: str
     fast: bool
-
-
-@dataclass
-class Shard:
-    """Lists name a record by its position in the chunk, so that a shard can be cut at a source's limit."""
-
-    tokens: np.ndarray
-    ignored: np.ndarray
-    examples: np.ndarray
-    positions: np.ndarray
-    dropped: list[tuple[int, str]] = field(default_factory=list)
-    broken: list[tuple[int, str]] = field(default_factory=list)  # The first broken record's message.
-    spelled: list[int] = field(default_factory=list)  # Records that spell a special token.
-    noted: list[tuple[int, str]] = field(default_factory=list)  # What the plan should say of a record.
 
 
 @dataclass
@@ -255,14 +232,6 @@ class Encoder:
         lengths, ignored = np.array([len(item.ids) for item in run]), np.concatenate(masks)
         examples = _described(hashes, lengths, ignored, [item.ignored is None for item in run])
         return _Encoded(np.concatenate([item.ids for item in run]), ignored, examples)
-
-
-def count_targets(ignored: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Supervised tokens in each span. A span's first token is never one."""
-    following = np.maximum(lengths - 1, 0)
-    seen = np.concatenate([[0], np.cumsum(~ignored[ranges(starts + 1, following)])])
-    ends = np.cumsum(following)
-    return seen[ends] - seen[ends - following]
 
 
 def _described(hashes: list[int], lengths: np.ndarray, ignored: np.ndarray, splittable: Any) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 
 from mixtune import console
 from mixtune.config.sources import Records, Source
-from mixtune.data import cache
+from mixtune.data import notes
 from mixtune.errors import UserError
 
 # The cache of `datasets` does not notice that a local folder's files have changed.
@@ -22,13 +22,13 @@ def pin_revision(source: Source, where: str, cache_dir: str) -> Source:
         return source
     from huggingface_hub import HfApi, errors
 
-    note = Path(cache_dir, "notes", cache.key_of("hub", source.hub, source.revision) + ".json")
+    note = notes.path(cache_dir, "hub", source.hub, source.revision)
     try:
         commit = HfApi().dataset_info(source.hub, revision=source.revision, timeout=20).sha
     except Exception as error:
         commit = None
         if not isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
-            commit = (cache.recall(note) or {}).get("commit") or _cached_commit(source)
+            commit = (notes.recall(note) or {}).get("commit") or _cached_commit(source)
         if not commit:
             raise UserError(
                 f"{where}.hub: cannot find '{source.hub}' on the hub: {error}\nCheck the name, "
@@ -36,7 +36,7 @@ def pin_revision(source: Source, where: str, cache_dir: str) -> Source:
             ) from None
         _announce(source, commit)
     else:
-        cache.remember(note, commit=commit)
+        notes.remember(note, commit=commit)
     return dataclasses.replace(source, revision=commit)
 
 

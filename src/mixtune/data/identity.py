@@ -12,11 +12,11 @@ from typing import Any
 
 from mixtune.config.sources import Source
 from mixtune.config.training import Model
-from mixtune.data import cache
+from mixtune.data import notes
 from mixtune.data.description import Description, given_template, source_of
-from mixtune.data.integrity import hash_stream
 from mixtune.data.locations import File, readable
 from mixtune.data.tokenizer import Tokenizer, load_tokenizer
+from mixtune.files import hash_stream
 from mixtune.imports import load_target
 
 _LARGE = 2**26  # Bytes; a larger file is hashed again only when its size or times change.
@@ -34,13 +34,13 @@ def stat_of(path: str) -> list[int]:
 def hash_file(path: str, cache_dir: str) -> str:
     with readable(path):
         stat = stat_of(path)
-    note = Path(cache_dir, "notes", cache.key_of("file", path) + ".json")
-    if stat[0] > _LARGE and (known := cache.recall(note)) and known.get("stat") == stat:
+    note = notes.path(cache_dir, "file", path)
+    if stat[0] > _LARGE and (known := notes.recall(note)) and known.get("stat") == stat:
         return known["hash"]
     with readable(path), open(path, "rb") as file:
         digest = hash_stream(file).hexdigest()
     if stat[0] > _LARGE:
-        cache.remember(note, stat=stat, hash=digest)
+        notes.remember(note, stat=stat, hash=digest)
     return digest
 
 
@@ -106,7 +106,7 @@ def source_key(source: Source, files: list[File], where: str, tokenizer: Any, ca
     for name, arguments in (("_target_", source.args), ("transform", source.transform_args)):
         if target := getattr(source, name):
             inputs.append(code_identity(target, arguments, f"{where}.{name}", cache_dir))
-    return cache.key_of(_keys_as_text(settings), _keys_as_text(inputs), tokenizer)
+    return notes.key_of(_keys_as_text(settings), _keys_as_text(inputs), tokenizer)
 
 
 def _keys_as_text(value: Any) -> Any:
@@ -134,7 +134,7 @@ def identify_tokenizer(model: Model, cache_dir: str) -> tuple[Tokenizer, str]:
     if target := model.tokenizer._target_:
         tokenizer = load_tokenizer(model)
         code = code_identity(target, model.tokenizer.args, "model.tokenizer._target_", cache_dir)
-        return tokenizer, cache.key_of(vars(tokenizer.description), _keys_as_text(code))
+        return tokenizer, notes.key_of(vars(tokenizer.description), _keys_as_text(code))
     stamp = _tokenizer_files(model, cache_dir)
     versions = [importlib.metadata.version(name) for name in ("transformers", "tokenizers")]
     template = (
@@ -142,13 +142,14 @@ def identify_tokenizer(model: Model, cache_dir: str) -> tuple[Tokenizer, str]:
         if model.chat_template_args
         else given_template(model)
     )
-    name = cache.key_of("tokenizer", stamp, versions, template, model.trust_remote_code)
-    note = Path(cache_dir, "notes", name + ".json")
-    if stamp and (known := cache.recall(note)):
+    note = notes.path(cache_dir, "tokenizer", stamp, versions, template, model.trust_remote_code)
+    if stamp and (known := notes.recall(note)):
         return Tokenizer(Description(**known["description"]), model), known["key"]
     tokenizer = load_tokenizer(model)
     description = vars(tokenizer.description)
-    key = cache.key_of(description, None if description["definition"] else [tokenizer.hf.get_vocab(), name])
+    key = notes.key_of(
+        description, None if description["definition"] else [tokenizer.hf.get_vocab(), note.stem]
+    )
     if stamp:
-        cache.remember(note, key=key, description=description)
+        notes.remember(note, key=key, description=description)
     return tokenizer, key

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from mixtune.data.encoding import EXAMPLE, count_targets
 from mixtune.data.packing import best_fit
 from mixtune.data.records import sample_keys
 from mixtune.data.rows import PIECE, map_array, ranges
+from mixtune.data.shards import EXAMPLE, count_targets
 
 BLOCK = 2**16  # Examples that are packed together.
 _EVERY_KEY = 2**64

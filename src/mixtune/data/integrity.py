@@ -7,8 +7,8 @@ from typing import Any
 
 import xxhash
 
-from mixtune import console
-from mixtune.data import cache
+from mixtune import console, files
+from mixtune.data import notes
 
 # Files up to this size are read in full every time. Larger ones are, once their size or time has
 # changed; until then a sample of each is, so that the cost does not grow with the data.
@@ -24,24 +24,17 @@ def combined(hashes: Iterable[Any]) -> str:
     return xxhash.xxh3_128_hexdigest(b"".join(running.digest() for running in hashes))
 
 
-def hash_stream(file: Any) -> Any:
-    running = xxhash.xxh3_128()
-    while block := file.read(2**20):
-        running.update(block)
-    return running
-
-
 def digest_of(paths: Iterable[Path]) -> str:
     hashes = []
     for path in paths:
         with path.open("rb") as file:
-            hashes.append(hash_stream(file))
+            hashes.append(files.hash_stream(file))
     return combined(hashes)
 
 
 def finished(folder: Path, manifest: str) -> Any:
     """The folder's manifest, if there is one and the files have the sizes recorded there."""
-    stored = cache.recall(folder / manifest)
+    stored = notes.recall(folder / manifest)
     if not stored or not stored.keys() >= _NEEDED[manifest]:
         return None
     try:
@@ -67,13 +60,13 @@ def _glance(folder: Path, stored: dict[str, Any]) -> str:
 
 
 def _note(folder: Path, cache_dir: str) -> Path:
-    return Path(cache_dir, "notes", cache.key_of("checked", str(folder.relative_to(cache_dir))) + ".json")
+    return notes.path(cache_dir, "checked", str(folder.relative_to(cache_dir)))
 
 
 def vouch(folder: Path, stored: dict[str, Any], cache_dir: str) -> None:
     """Record that the files are right as they are now."""
     if sum(stored["sizes"].values()) > _READ_ALWAYS:
-        cache.remember(_note(folder, cache_dir), glance=_glance(folder, stored))
+        notes.remember(_note(folder, cache_dir), glance=_glance(folder, stored))
 
 
 def intact(folder: Path, manifest: str, cache_dir: str) -> Any:
@@ -81,7 +74,7 @@ def intact(folder: Path, manifest: str, cache_dir: str) -> Any:
     if not (stored := finished(folder, manifest)):
         return None
     if (size := sum(stored["sizes"].values())) > _READ_ALWAYS:
-        if (cache.recall(_note(folder, cache_dir)) or {}).get("glance") == _glance(folder, stored):
+        if (notes.recall(_note(folder, cache_dir)) or {}).get("glance") == _glance(folder, stored):
             return stored
         console.notice(
             f"{folder} was copied or touched, so its {size / 1e9:,.1f} GB are read once to check them."

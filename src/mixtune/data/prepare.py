@@ -11,7 +11,8 @@ import numpy as np
 from mixtune import console, files
 from mixtune.config.schema import Config
 from mixtune.config.sources import Source
-from mixtune.data import cache, hub, identity, index, integrity, upgrade
+from mixtune.config.training import Train
+from mixtune.data import cache, hub, identity, index, integrity, notes, upgrade
 from mixtune.data.build import Builder, Input, local_stats
 from mixtune.data.locations import find_files
 from mixtune.data.prepared import PreparedSource
@@ -38,8 +39,13 @@ def prepare(config: Config, tokens_version: int = cache.TOKENS_VERSION) -> dict[
             if integrity.intact(item.earlier, "source.json", cache_dir):
                 item.folder = item.earlier
         missing = [item for item in inputs if not integrity.finished(item.folder, "source.json")]
-        with closing(Builder(config, tokenizer, missing)) as builder:
-            return {name: _prepare_source(config, items, builder, lease) for name, items in parts.items()}
+        address = config.tokenization.address or config.launcher.address
+        tokenization = dataclasses.replace(config.tokenization, address=address)
+        with closing(Builder(tokenization, tokenizer, missing)) as builder:
+            return {
+                name: _prepare_source(config.train, cache_dir, items, builder, lease)
+                for name, items in parts.items()
+            }
 
 
 def _entry(item: Input, builder: Builder, cache_dir: str) -> tuple[dict[str, Any], bool]:
@@ -88,7 +94,7 @@ def _parts(name: str, source: Source, cache_dir: str) -> list[Input]:
 
 
 def _prepare_source(
-    config: Config, items: list[Input], builder: Builder, lease: cache.Lease
+    train: Train, cache_dir: str, items: list[Input], builder: Builder, lease: cache.Lease
 ) -> PreparedSource:
     main, source, manifests = items[0], items[0].source, {}
     if len({item.folder for item in items}) < len(items):
@@ -100,42 +106,42 @@ def _prepare_source(
         # One order for all jobs, or they could deadlock.
         for item in sorted(items, key=lambda item: item.folder):
             stack.enter_context(cache.locked(item.folder, item.name))
-            manifests[item.folder], was_cached = _entry(item, builder, config.cache_dir)
+            manifests[item.folder], was_cached = _entry(item, builder, cache_dir)
             cached &= was_cached
         stored = [manifests[item.folder] for item in items]
         settings = {
-            "seq_len": config.train.seq_len,
-            "packing": config.train.packing,
+            "seq_len": train.seq_len,
+            "packing": train.packing,
             "holdout": source.holdout,
             "sample": [source.max_examples, source.max_tokens] if source.shuffle else [],
         }
         only_evaluated = source.weight == 0
         digests = [part["digest"] for part in stored]
-        folder = main.folder / "index" / cache.key_of(digests, settings, only_evaluated)
-        if not (made := integrity.intact(folder, "index.json", config.cache_dir)):
+        folder = main.folder / "index" / notes.key_of(digests, settings, only_evaluated)
+        if not (made := integrity.intact(folder, "index.json", cache_dir)):
             made = _write_index(folder, items, settings, only_evaluated)
-            integrity.vouch(folder, made, config.cache_dir)
-        train, held = index.Counts(**made["train"]), index.Counts(**made["holdout"])
-        counted = [train] if made["evaluates_all"] else [train, held]
+            integrity.vouch(folder, made, cache_dir)
+        trained, held = index.Counts(**made["train"]), index.Counts(**made["holdout"])
+        counted = [trained] if made["evaluates_all"] else [trained, held]
         dropped = sum((Counter(part["dropped"]) for part in stored), Counter())
         dropped["prompt longer than train.seq_len"] = sum(part.unreachable for part in counted)
         dropped["also in the evaluation data"] = made["overlap"]
         return PreparedSource(
             name=main.name,
             location=str(source.location),
-            fingerprint=cache.key_of(digests, settings, made["evaluates_all"]),
+            fingerprint=notes.key_of(digests, settings, made["evaluates_all"]),
             cached=cached,
             train=Rows(str(main.folder), str(folder / "train"), stored[0]["dtype"], lease),
             holdout=Rows(str(items[-1].folder), str(folder / "holdout"), stored[-1]["dtype"], lease),
-            examples=train.examples,
-            tokens=train.tokens,
-            supervised_tokens=train.supervised_tokens,
+            examples=trained.examples,
+            tokens=trained.tokens,
+            supervised_tokens=trained.supervised_tokens,
             holdout_examples=held.examples,
             dropped=dict(+dropped),
             split=sum(part.split for part in counted),
             truncated=sum(part.truncated for part in counted),
             truncated_tokens=sum(part.truncated_tokens for part in counted),
-            first_row=train.first,
+            first_row=trained.first,
             warnings=_warnings(main, stored, made["wanted"], held.examples),
         )
 
@@ -178,7 +184,7 @@ def _write_index(folder: Path, items: list[Input], settings: dict[str, Any], onl
         if not counts["train"].rows:
             raise UserError(f"source '{main.name}': all its examples are in its evaluation data too.")
         written = sorted(scratch.glob("*/*.bin"))
-        return cache.remember(
+        return notes.remember(
             scratch / "index.json",
             **{part: vars(found) for part, found in counts.items()},
             wanted=wanted,

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from itertools import islice
 from typing import Any
 
-from mixtune.config.schema import Config
+from mixtune.config.sources import Tokenization
 from mixtune.data.chunks import Chunk
 from mixtune.data.encoding import Job, Worker
 from mixtune.data.tokenizer import Tokenizer
@@ -39,17 +39,17 @@ def _encode(row: dict[str, Any], pool: str, setup: Any) -> dict[str, Any]:
 
 
 class RayPool:
-    def __init__(self, tokenizer: Tokenizer, config: Config) -> None:
-        address = config.tokenization.address or config.launcher.address or os.environ.get("RAY_ADDRESS")
+    def __init__(self, tokenizer: Tokenizer, tokenization: Tokenization) -> None:
+        address = tokenization.address or os.environ.get("RAY_ADDRESS")
         with ExitStack() as stack:
-            start_ray(address, config.tokenization.workers or cpu_count(), stack, "tokenization.address")
+            start_ray(address, tokenization.workers or cpu_count(), stack, "tokenization.address")
             import ray.data
 
             context = ray.data.DataContext.get_current()
             context.enable_progress_bars = False
             context.print_on_execution_start = False
             logging.getLogger("ray.data").setLevel(logging.ERROR)
-            self.count = config.tokenization.workers or max(1, int(ray.cluster_resources().get("CPU", 1)))
+            self.count = tokenization.workers or max(1, int(ray.cluster_resources().get("CPU", 1)))
             setup = ray.put((tokenizer, os.getcwd(), list(map(os.path.abspath, sys.path))))
             self._arguments = {"pool": uuid.uuid4().hex, "setup": setup}
             self._stack = stack.pop_all()

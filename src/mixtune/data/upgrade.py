@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from mixtune.data import cache, index
-from mixtune.data.encoding import Shard
+from mixtune.data import cache, index, notes
 from mixtune.data.rows import map_array
+from mixtune.data.shards import Shard
 
 _LARGE = 2**27  # Bytes.
 KEPT = (
@@ -42,4 +42,4 @@ def link(earlier: Path, stored: dict[str, Any], folder: Path, first: Shard) -> d
             os.link(earlier / name, folder / name)
     except OSError:  # Such as a disk without hard links, or the files of an interrupted build.
         return None
-    return cache.remember(folder / "source.json", **stored)
+    return notes.remember(folder / "source.json", **stored)

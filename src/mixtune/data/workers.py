@@ -3,20 +3,24 @@
 import os
 import pickle
 import queue
+import re
 import signal
-import subprocess
-import sys
+import tempfile
+import threading
+import time
 import traceback
 from collections import deque
-from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
-from mixtune.config.schema import Config
+from mixtune.config.sources import Tokenization
 from mixtune.data.chunks import Chunk
-from mixtune.data.encoding import Job, Shard, Worker
+from mixtune.data.encoding import Job, Worker
 from mixtune.data.engines import EngineMismatch
+from mixtune.data.shards import Shard
 from mixtune.errors import JobFailed, UserError
 
 # Below these sizes, starting processes takes longer than they save.
@@ -34,14 +38,14 @@ class Pool(Protocol):
 
 
 def choose(
-    config: Config, is_rust: bool, has_transform: bool, size: int | None, cpus: int
+    tokenization: Tokenization, is_rust: bool, has_transform: bool, size: int | None, cpus: int
 ) -> tuple[str, int, str]:
     """The mode, the number of workers, and why. `size` is the input's bytes, where they are known."""
-    kind, workers = config.tokenization.kind, config.tokenization.workers or cpus
+    kind, workers = tokenization.kind, tokenization.workers or cpus
     if kind != "auto":
         return kind, workers, f"tokenization={kind}"
     if workers == 1:
-        why = "tokenization.workers=1" if config.tokenization.workers else "one CPU is available"
+        why = "tokenization.workers=1" if tokenization.workers else "one CPU is available"
         return "threads", 1, why
     if is_rust and not has_transform:
         if size is not None and size >= _RUST_BYTES and workers > 2:
@@ -65,50 +69,6 @@ def request(job: Job, chunk: Chunk) -> bytes:
         ) from None
 
 
-class _Process:
-    """A `Worker` in a child process, which ends when its pipe closes and so cannot outlive the parent.
-
-    multiprocessing is no use here: forking is unsafe once Rust's threads run, and spawning fails
-    under Hydra's joblib launcher."""
-
-    def __init__(self, worker: Worker) -> None:
-        single = dict.fromkeys((*THREAD_LIMITS, "OMP_NUM_THREADS"), "1")
-        answers, theirs = os.pipe()  # Not stdout, where the user's code may print.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs})"],
-            stdin=subprocess.PIPE,
-            pass_fds=[theirs],
-            env=os.environ | single | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        )
-        os.close(theirs)
-        self._answers = os.fdopen(answers, "rb")
-        self._unsent: Any = worker.tokenizer
-
-    def encode(self, job: Job, chunk: Chunk) -> Shard:
-        assert self._process.stdin is not None
-        message = pickle.dumps(self._unsent) + request(job, chunk)
-        try:
-            self._process.stdin.write(message)
-            self._process.stdin.flush()
-            self._unsent = None
-            answer = pickle.load(self._answers)  # From our own child, over a private pipe.
-        except (EOFError, OSError, pickle.UnpicklingError):
-            raise JobFailed(
-                f"a tokenizing process ended with status {self._process.wait()} at or after "
-                f"{chunk.place(0)}. If memory ran out, lower tokenization.workers."
-            ) from None
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
-
-    def kill(self) -> None:
-        self._process.kill()
-
-    def close(self) -> None:
-        with suppress(OSError), self._answers, self._process:
-            pass
-
-
 def attempt(worker: Worker, job: Job, chunk: Chunk) -> Shard | Exception:
     """The shard or, to be raised in another process, what went wrong."""
     try:
@@ -123,72 +83,104 @@ def attempt(worker: Worker, job: Job, chunk: Chunk) -> Shard | Exception:
         )
 
 
-def serve(descriptor: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and decides.
-    requests, sys.stdin = sys.stdin.buffer, open(os.devnull)  # noqa: SIM115
-    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError), open(descriptor, "wb") as answers:
+def _in_order(submit: Callable[[Chunk], Future[Any]], chunks: Iterator[Chunk], ahead: int) -> Results:
+    """Executor.map would read a corpus, or an endless stream, to its end before giving one result."""
+    pending: deque[tuple[Chunk, Future[Any]]] = deque()
+
+    def first() -> tuple[Chunk, Shard]:
+        chunk, future = pending[0]
+        if isinstance(answer := future.result(), Exception):
+            raise answer
+        pending.popleft()
+        return chunk, answer
+
+    try:
         while True:
-            if (tokenizer := pickle.load(requests)) is not None:
-                worker = Worker(tokenizer)
-            pickle.dump(attempt(worker, *pickle.load(requests)), answers)
-            answers.flush()
+            try:
+                chunk = next(chunks, None)
+            except UserError:
+                while pending:  # They may hold an earlier fault, or all that the source's limit asks for.
+                    yield first()
+                raise
+            if chunk is not None:
+                pending.append((chunk, submit(chunk)))
+            while pending and (chunk is None or len(pending) > ahead or pending[0][1].done()):
+                yield first()
+            if chunk is None:
+                return
+    except BrokenExecutor as error:
+        how = "".join(re.findall(r"exit codes of the workers are \{(.*)\}", str(error))) or str(error)
+        where = f" at or after {pending[0][0].place(0)}" if pending else ""
+        raise JobFailed(
+            f"a tokenizing process ended ({how}){where}. If memory ran out, lower tokenization.workers."
+        ) from None
 
 
-class LocalPool:
-    """Threads, each of which encodes for itself or waits on a child process. Workers start on demand."""
-
-    def __init__(self, worker: Worker, count: int, processes: bool) -> None:
-        self._first, self._count, self._in_processes = worker, count, processes
+class ThreadPool:
+    def __init__(self, worker: Worker, count: int) -> None:
+        self._first, self._count = worker, count
         self._threads = ThreadPoolExecutor(count, "tokenize")
-        self._processes: list[_Process] = []
-        self._idle: queue.LifoQueue[Any] = queue.LifoQueue()
-        self._closed = False
-        if not processes:
-            self._idle.put(worker)
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        self._idle.put(worker)
 
     def _encode(self, job: Job, chunk: Chunk) -> Shard:
         try:
             worker = self._idle.get_nowait()
         except queue.Empty:
-            worker = _Process(self._first) if self._in_processes else self._first.twin()
-            if isinstance(worker, _Process):
-                self._processes.append(worker)
-                if self._closed:
-                    worker.kill()
+            worker = self._first.twin()
         try:
             return worker.encode(job, chunk)
         finally:
             self._idle.put(worker)
 
     def map(self, job: Job, chunks: Iterator[Chunk]) -> Results:
-        pending: deque[tuple[Chunk, Future[Shard]]] = deque()
-        fault = None
-        try:
-            while True:
-                try:
-                    chunk = next(chunks)
-                except StopIteration:
-                    break
-                except UserError as error:
-                    fault = error
-                    break
-                pending.append((chunk, self._threads.submit(self._encode, job, chunk)))
-                while pending and (len(pending) > 2 * self._count or pending[0][1].done()):
-                    chunk, future = pending.popleft()
-                    yield chunk, future.result()
-            while pending:
-                chunk, future = pending.popleft()
-                yield chunk, future.result()
-            if fault:
-                raise fault
-        finally:
-            for _, future in pending:
-                future.cancel()
+        return _in_order(partial(self._threads.submit, self._encode, job), chunks, 2 * self._count)
 
     def close(self) -> None:
-        self._closed = True
-        for process in list(self._processes):
-            process.kill()
         self._threads.shutdown(cancel_futures=True)
-        for process in self._processes:
-            process.close()
+
+
+class ProcessPool:
+    """On loky. multiprocessing's forking is unsafe once Rust's threads run, and its spawning fails under
+    Hydra's joblib launcher and runs the user's script again."""
+
+    def __init__(self, worker: Worker, count: int) -> None:
+        import loky
+
+        # In a file, as megabytes of arguments would make the processes start one after another.
+        self._tokenizer = tempfile.NamedTemporaryFile(prefix="mixtune-")  # noqa: SIM115
+        pickle.dump(worker.tokenizer, self._tokenizer)
+        self._tokenizer.flush()
+        single = dict.fromkeys((*THREAD_LIMITS, "OMP_NUM_THREADS", "PYTHONSAFEPATH"), "1")
+        self._count = count
+        self._processes = loky.ProcessPoolExecutor(
+            count, initializer=_start, initargs=(self._tokenizer.name, os.getpid()), env=single
+        )
+
+    def map(self, job: Job, chunks: Iterator[Chunk]) -> Results:
+        return _in_order(
+            lambda chunk: self._processes.submit(_encode_here, request(job, chunk)), chunks, 2 * self._count
+        )
+
+    def close(self) -> None:
+        self._processes.shutdown(kill_workers=True)
+        self._tokenizer.close()
+
+
+_here: list[Worker] = []  # In a process of the pool, its one worker.
+
+
+def _start(tokenizer: str, parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and decides.
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    _here.append(Worker(pickle.loads(Path(tokenizer).read_bytes())))  # Our parent's private file.
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def _encode_here(message: bytes) -> Shard | Exception:
+    return attempt(_here[0], *pickle.loads(message))

@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from mixtune.data.cache import ARRAYS, remember
+from mixtune.data.cache import ARRAYS
 from mixtune.data.chunks import Chunk
-from mixtune.data.encoding import EXAMPLE, Shard
 from mixtune.data.integrity import combined
+from mixtune.data.notes import remember
+from mixtune.data.shards import EXAMPLE, Shard
 
 _JOURNAL = "journal.jsonl"
 _MOST_NOTES = 24

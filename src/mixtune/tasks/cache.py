@@ -13,7 +13,7 @@ def _megabytes(size: int) -> str:
 def run(config: Config, folder: RunFolder, command: list[str]) -> None:
     with cache.writable(config.cache_dir):
         sizes = {path: cache.disk_bytes(path) for path in cache.entries(config.cache_dir)}
-        notes = {path: cache.disk_bytes(path) for path in cache.notes(config.cache_dir)}
+        notes = {path: cache.disk_bytes(path) for path in cache.note_files(config.cache_dir)}
         if config.cache.clear:
             busy = [entry for entry in sizes if not cache.remove(entry)]
             for path in notes:
