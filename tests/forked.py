@@ -6,6 +6,7 @@ import os
 import runpy
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 from mixtune.launch import forkserver
@@ -17,7 +18,6 @@ _MODULES = [
     *["mixtune.tracking.mirror", "mlflow.store.tracking.sqlalchemy_store", "scipy.special"],
 ]
 _OPTIONS = {"cwd", "env", "stdin", "stdout", "stderr", "text", "encoding", "errors", "start_new_session"}
-_server = None
 _environment = {}
 
 
@@ -31,27 +31,36 @@ def _with_tests(environment):
     return {**environment, "PYTHONPATH": os.pathsep.join(path)}
 
 
+def _server(name, environment):
+    server = forkserver.server(name, environment)
+    server.preload(_MODULES)
+    return server
+
+
 def popen(argv, **options):
     """`subprocess.Popen` for `python -m ...` or `python -c ...`, forked where that makes no difference."""
-    global _server
-    if _server is None:
-        _server = forkserver.Server(_with_tests(_environment))
-        _server.preload(_MODULES)
-        atexit.register(_server.close)
-    options["env"] = _with_tests(options.get("env") or os.environ)
-    if options.keys() <= _OPTIONS and _server.suits(options["env"]):
-        return _Forked(argv, **options)
-    return subprocess.Popen(argv, **options)
+    environment = options["env"] = _with_tests(options.get("env") or os.environ)
+    usual = _with_tests(_environment)
+    ours, theirs = (forkserver.read_at_import(each).items() for each in (environment, usual))
+    different = dict(ours ^ theirs)
+    if options.keys() - _OPTIONS or not all(name.startswith("HF_") for name in different):
+        return subprocess.Popen(argv, **options)
+    server = _server("tests of the hub", environment) if different else _server("tests", usual)
+    return _Forked(server, argv, **options)
 
 
 class _Forked(subprocess.Popen):
+    def __init__(self, server, argv, **options):
+        self._server = server
+        super().__init__(argv, **options)
+
     def _execute_child(self, *arguments):
         given = inspect.signature(super()._execute_child).bind(*arguments).arguments
         ends = [given[name] for name in ("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite")]
         streams = [own if end == -1 else end for own, end in enumerate((ends[0], ends[3], ends[5]))]
         environment = {name: str(value) for name, value in given["env"].items()}
         folder = os.path.abspath(given["cwd"] or ".")
-        self._child = _server.start(
+        self._child = self._server.start(
             f"{__name__}:run", list(map(str, self.args[1:])), environment, streams, folder
         )
         self.pid = self._child.pid
@@ -83,4 +92,5 @@ def run(flag, program, *arguments):
         print(exit.code, file=sys.stderr)
         return 1
     finally:
+        threading._shutdown()
         atexit._run_exitfuncs()

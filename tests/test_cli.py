@@ -52,7 +52,7 @@ def test_the_wheel_runs_the_sample_and_scores_it_again(mixtune, tmp_path):
     )
     (wheel,) = tmp_path.glob("*.whl")
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
-    installed = {"env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    installed = {"fresh": True, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     short = ["inference.max_new_tokens=2", "hydra.run.dir=run", "tracking=none"]
     output = mixtune("train.steps=30", "train.lr=5e-3", *short, **installed)
     run = tmp_path / "run"

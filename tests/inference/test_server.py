@@ -2,7 +2,6 @@ import contextlib
 import itertools
 import json
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -10,6 +9,7 @@ import urllib.request
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import forked
 import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsNonStreaming
 from transformers import AutoTokenizer
@@ -75,7 +75,7 @@ def test_transformers_serve_gives_what_stock_generate_does(scoring, model_with_s
         port = spare.getsockname()[1]
     model, url = str(model_with_start_token), f"http://127.0.0.1:{port}"
     command = ["serve", model, "--host", "127.0.0.1", "--port", str(port), "--device", "cpu"]
-    with subprocess.Popen([sys.executable, "-m", "transformers.cli.transformers", *command]) as process:
+    with forked.popen([sys.executable, "-m", "transformers.cli.transformers", *command]) as process:
         try:
             while process.poll() is None:
                 try:

@@ -4,9 +4,9 @@ import collections
 import json
 import os
 import socket
-import subprocess
 import sys
 
+import forked
 import pytest
 from mixing import stock_trainer
 from mixing.stock_trainer import CASES, PER_DEVICE, RANKS, SIZES, STEPS, WEIGHTS
@@ -18,11 +18,23 @@ def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trainer")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    launch = ["-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", "--master-addr=127.0.0.1"]
-    command = [sys.executable, *launch, f"--master-port={port}", stock_trainer.__file__, str(folder)]
-    loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-    done = subprocess.run(command, env=os.environ | loopback, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
+    # What torchrun would set, without the seconds that it and each rank take to import torch.
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
+    }
+    shared |= {"WORLD_SIZE": str(RANKS), "LOCAL_WORLD_SIZE": str(RANKS)}
+    command = [sys.executable, "-m", stock_trainer.__name__, str(folder)]
+    processes = [
+        forked.popen(command, env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
+        for rank in range(RANKS)
+    ]
+    try:
+        assert [process.wait(600) for process in processes] == [0] * RANKS
+    finally:
+        for process in processes:
+            process.kill()
     return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(RANKS)]
 
 

@@ -42,11 +42,21 @@ class Release(Command):
         return self(*release_record.arguments(name, self.folder), *more, **options)
 
 
-@pytest.fixture
-def release(tmp_path, monkeypatch):
+def unpack(folder):
     with tarfile.open(Path(__file__).with_name("v1.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    relocate(tmp_path)
-    for name, value in release_record.environment(tmp_path).items():
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def released_hub(tmp_path_factory):
+    """The variables that lead to one copy of the release's hub cache, so that commands can share imports."""
+    return release_record.environment(unpack(tmp_path_factory.mktemp("released")))
+
+
+@pytest.fixture
+def release(tmp_path, monkeypatch, released_hub):
+    relocate(unpack(tmp_path))
+    for name, value in released_hub.items():
         monkeypatch.setenv(name, value)
     return Release(tmp_path)

@@ -4,9 +4,9 @@ import contextlib
 import os
 import signal
 import socket
-import subprocess
 import sys
 
+import forked
 import pytest
 import requests
 from written_runs import mlflow_runs, wait_until
@@ -30,7 +30,7 @@ class Server:
             "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
             "MLFLOW_MODEL_CATALOG_URI": "",
         }
-        self.process = subprocess.Popen(command, cwd=self.folder, env=environment, start_new_session=True)
+        self.process = forked.popen(command, cwd=self.folder, env=environment, start_new_session=True)
         wait_until(self._is_up)
 
     def _is_up(self):

@@ -4,9 +4,9 @@ import json
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
 
+import forked
 import pytest
 from support import read_jsonl
 from training_runs import LONG, assert_gone, assert_same_curve, ranks_of, wait_for_step
@@ -57,9 +57,7 @@ def test_signals_save_and_stop_and_the_printed_command_continues(mixtune, settin
         last = read_jsonl(run / "metrics.jsonl")[-1]["step"]
         assert (run / f"checkpoints/step-{last:06d}/manifest.json").exists()
     name, *arguments = shlex.split(output.split("To continue this run: ")[1])
-    subprocess.run(
-        [sys.executable, "-m", name, *arguments, "backend=fsdp"], cwd=tmp_path, check=True, timeout=300
-    )
+    assert forked.popen([sys.executable, "-m", name, *arguments, "backend=fsdp"], cwd=tmp_path).wait(300) == 0
     assert_same_curve(run, reference(*LONG))
 
 

@@ -31,7 +31,7 @@ _servers: dict[str, "Server"] = {}
 _lock = threading.Lock()
 
 
-def _settings(environment: Mapping[str, str]) -> dict[str, str]:
+def read_at_import(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environment.items() if name.startswith(_READ_AT_IMPORT)}
 
 
@@ -71,7 +71,7 @@ class Child:
 class Server:
     def __init__(self, environment: Mapping[str, str], fork: bool = False) -> None:
         """Start a server in a new interpreter or, with `fork`, as a copy of this process."""
-        self._settings = _settings(environment)
+        self._settings = read_at_import(environment)
         self._control, theirs = socket.socketpair()
         with theirs:
             if not fork:
@@ -92,7 +92,7 @@ class Server:
         with suppress(BlockingIOError, ConnectionError):
             self._control.recv(1, socket.MSG_DONTWAIT)  # It never writes, so this is the end of the stream.
             return False
-        return _settings(environment) == self._settings
+        return read_at_import(environment) == self._settings
 
     def preload(self, modules: Sequence[str]) -> None:
         """Have it import `modules`, and do not wait."""
