@@ -1,11 +1,14 @@
+import copy
 import functools
 import sys
 
 import pytest
+import yaml
 from support import Command
 from training_runs import SETTINGS, write_mixture
 
 from mixtune.config.compose import compose
+from mixtune.config.schema import Config
 from mixtune.tasks import job
 from mixtune.tracking.folder import RunFolder
 
@@ -30,8 +33,16 @@ def reference(tmp_path_factory, settings, tiny_model, shared_store):
     return run
 
 
+@pytest.fixture(scope="session")
+def usual(settings, tiny_model):
+    """The config of a short run, as plain values. Composing takes as long as the run."""
+    _, config_dir, *overrides = settings
+    overrides += [f"model.name={tiny_model}", "train.steps=3", "train.warmup=0", "train.lr=2e-2"]
+    return compose(overrides, config_dir).to_dict()
+
+
 @pytest.fixture
-def train(settings, tiny_model, tmp_path, monkeypatch):
+def train(usual, tmp_path, monkeypatch):
     """A function that runs a few steps of the whole job in this process, and returns the run's folder."""
     from mixtune.training import device, rank
 
@@ -40,14 +51,17 @@ def train(settings, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", sys.modules.get("deepspeed"))
     monkeypatch.setattr("mixtune.tasks.train._launch", lambda config, folder, job: rank.main(job))
     monkeypatch.setattr(device, "matmul_rate", lambda *_: 1e9)
+    monkeypatch.setattr("gc.collect", lambda *_: 0)  # It would walk all that other tests have left.
     monkeypatch.setattr(device, "tune", lambda *_: None)
-    _, config_dir, *overrides = settings
-    overrides += [f"model.name={tiny_model}", "train.steps=3", "train.warmup=0", "train.lr=2e-2"]
 
     def run(*own, name="run"):
-        latest = {override.partition("=")[0]: override for override in [*overrides, *own]}
+        config = copy.deepcopy(usual)
+        for override in own:
+            dotted, _, value = override.partition("=")
+            *sections, key = {"adapter": "adapter.kind"}.get(dotted, dotted).split(".")
+            functools.reduce(dict.get, sections, config)[key] = yaml.safe_load(value)
         folder = RunFolder(tmp_path / name)
-        job.run(compose(list(latest.values()), config_dir), folder, ["mixtune"])
+        job.run(Config.from_dict(config), folder, ["mixtune"])
         return folder
 
     return run

@@ -9,12 +9,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import TINY_ARCHITECTURES, make_tiny_model, make_tiny_tokenizer
-from training_runs import held_out_loss, logits
-from transformers import AutoModelForCausalLM, GenerationConfig
+from training_runs import assert_same_curve, held_out_loss, logits
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from mixtune.config.training import Model
+from mixtune.data.tokenizer import load_tokenizer
 from mixtune.errors import UserError
 from mixtune.inference import models
 from mixtune.inference.engine.core import load_model
+from mixtune.tracking.folder import RunFolder
 from mixtune.training import export
 
 LLAMA = TINY_ARCHITECTURES["llama"]
@@ -27,6 +30,7 @@ BASES = {
     "spare rows": ("llama", LLAMA | {"vocab_size": 400}),
     "head bias": ("phi", LLAMA | {"tie_word_embeddings": False}),
     "scaled embeddings": ("gemma", LLAMA | {"head_dim": 8}),
+    "qwen2": ("qwen2", LLAMA),
     "qwen3_moe": ("qwen3_moe", LLAMA | EXPERTS),
     "mixtral": ("mixtral", LLAMA | {"num_local_experts": 4}),
     "gpt_oss": ("gpt_oss", LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8}),
@@ -127,6 +131,24 @@ def test_training_goes_on_from_an_adapter(train, larger, targets):
         assert_agree(second)
     with pytest.raises(UserError, match=r"its rank is 4, not adapter\.rank=8; it does not adapt o_proj"):
         train("adapter=lora", "adapter.rank=8", "adapter.targets=[o_proj]", f"model.name={first.adapter}")
+
+
+def test_a_tokenizer_that_the_model_type_would_override_is_kept(train, base, tiny_model, capsys):
+    folder = train(f"model.name={base('qwen2')}", f"model.tokenizer.name={tiny_model}")
+    text = "cafe\u0301"  # Qwen2's rules join the accent to its letter.
+    trained = AutoTokenizer.from_pretrained(tiny_model).encode(text)
+    assert load_tokenizer(Model(name=str(folder.model))).hf.encode(text) == trained
+    assert AutoTokenizer.from_pretrained(folder.model).encode(text) != trained, "the work-around can go"
+    assert "PreTrainedTokenizerFast.from_pretrained" in capsys.readouterr().err
+
+
+def test_added_tokens_and_experts_on_shards(train, mixtune, settings, base, larger, tmp_path):
+    command = (*LORA, f"model.name={base('qwen3_moe')}", larger, MLP, "train.steps=3", "train.warmup=0")
+    mixtune(
+        *settings, *command, "train.lr=2e-2", "backend=fsdp", "backend.processes=2", "hydra.run.dir=shards"
+    )
+    assert_same_curve(tmp_path / "shards", train(*command).path, tolerance=1e-3)
+    assert_agree(RunFolder(tmp_path / "shards"))
 
 
 def test_an_adapter_on_random_weights_gets_its_base(train):

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import itertools
 
 import pytest
@@ -18,9 +19,13 @@ SMALL = Shape(
 SEVEN_B = Shape(6857 * 10**6, 6857 * 10**6, layers=32, per_layer=201_400_000, hidden=4096, vocabulary=50280)
 
 
+@functools.cache
+def composed(*overrides):
+    return compose(["mixture=none", "train.precision=bf16", *overrides])
+
+
 def on_gpus(shape, count, gigabytes, *overrides):
-    config = compose(["mixture=none", "train.precision=bf16", *overrides])
-    return Budget(shape, config, count, "cuda", gigabytes * GB)
+    return Budget(shape, composed(*overrides), count, "cuda", gigabytes * GB)
 
 
 @pytest.mark.parametrize(

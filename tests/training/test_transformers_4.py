@@ -11,10 +11,12 @@ import pytest
 import torch
 from support import CHATML, TINY_ARCHITECTURES, make_tiny_model, make_tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer
+from transformers.utils import cached_file
 
 from mixtune.config.schema import Config
 from mixtune.data.tokenizer import load_tokenizer
 from mixtune.tracking.folder import RunFolder
+from mixtune.training import adapter
 from mixtune.training import model as models
 from mixtune.training.export import Trained, export
 
@@ -29,6 +31,8 @@ LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}
 LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0, 2.5], "long_factor": [2.0, 4.0, 6.0, 8.0]}
 EXPERTS = {"moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2}
 WINDOW = {"sliding_window": 8}
+GEMMA3 = SIZES | WINDOW | LINEAR | {"rope_local_base_freq": 7.0, "sliding_window_pattern": 2}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 FAMILIES = {
     "llama": SIZES | {"rope_scaling": LLAMA3 | SHORT},
     "qwen2": SIZES | {"rope_scaling": {"type": "yarn", "factor": 16.0} | SHORT},
@@ -39,7 +43,11 @@ FAMILIES = {
     "mixtral": SIZES | {"num_local_experts": 4},
     "gemma": SIZES,
     "gemma2": SIZES | WINDOW,
-    "gemma3_text": SIZES | WINDOW | LINEAR | {"rope_local_base_freq": 7.0, "sliding_window_pattern": 2},
+    "gemma3_text": GEMMA3,
+    "gemma3": {
+        "text_config": GEMMA3 | {"vocab_size": 400, "initializer_range": 0.2},
+        "vision_config": VISION,
+    },
     "gpt_neox": TINY_ARCHITECTURES["gpt_neox"] | {"rotary_emb_base": 50, "rotary_pct": 0.5},
     "gpt2": TINY_ARCHITECTURES["gpt2"],
     "phi": SIZES | {"partial_rotary_factor": 0.75},
@@ -47,6 +55,7 @@ FAMILIES = {
     "olmo2": SIZES | LINEAR,
     "granite": SIZES | {"logits_scaling": 4.0},
 }
+UNTIED = ("gpt2", "gemma3")  # These are also exported with LoRA on their tied head.
 
 pytestmark = pytest.mark.skipif(not INSTALL.is_dir(), reason=f"`make test` installs {INSTALL}")
 
@@ -65,21 +74,19 @@ def with_named_things():
     return tokenizer
 
 
-def exported(name, folder):
-    """Export the model `name` as training would after steps that changed nothing."""
-    config = Config.from_dict({"model": {"name": str(name)}, "train": {"seq_len": 64}})
+def exported(name, folder, targets=None):
+    """Export the model `name` as training would after steps that changed nothing; with `targets`, LoRA."""
+    lora = {"kind": "lora", "targets": targets} if targets else {}
+    config = Config.from_dict({"model": {"name": str(name)}, "adapter": lora, "train": {"seq_len": 64}})
     tokenizer = load_tokenizer(config.model)
     model = models.build(config, tokenizer.vocab_size)
-    tensors = [
-        {name: value.data for name, value in each}
-        for each in (model.named_parameters(), model.named_buffers())
-    ]
-    export(
-        config,
-        RunFolder(folder),
-        tokenizer,
-        Trained(models.embeddings_of(model, config, tokenizer), *tensors),
-    )
+    embeddings = models.embeddings_of(model, config, tokenizer)
+    folder.mkdir()
+    if targets:
+        adapter.add(model, config)
+        (folder / "training.json").write_text("{}")
+    parameters = {name: value.data for name, value in model.named_parameters() if value.requires_grad}
+    export(config, RunFolder(folder), tokenizer, Trained(embeddings, parameters, dict(model.named_buffers())))
     return str(folder / "model")
 
 
@@ -93,11 +100,14 @@ def exports(tmp_path_factory):
     sentencepiece_style().save_pretrained(bases["llama"])
     with_named_things().save_pretrained(bases["mistral"])
     try:
-        AutoModelForCausalLM.from_pretrained(SMOLLM2), AutoTokenizer.from_pretrained(SMOLLM2)
+        cached_file(SMOLLM2, "model.safetensors")
         bases["SmolLM2"] = SMOLLM2
     except OSError:
         pass  # Its test is skipped, and says so.
     folders = {family: exported(base, root / f"{family}-run") for family, base in bases.items()}
+    for family in UNTIED:
+        bases[f"{family} untied"] = bases[family]
+        folders[f"{family} untied"] = exported(bases[family], root / f"{family}-lora", ["lm_head"])
     child = subprocess.run(
         [sys.executable, SCRIPT, *folders.values()],
         env=os.environ | {"PYTHONPATH": str(INSTALL), "HF_HUB_OFFLINE": "1"},
@@ -111,7 +121,7 @@ def exports(tmp_path_factory):
     return {family: (bases[family], folder, old[folder]) for family, folder in folders.items()}
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "SmolLM2"])
+@pytest.mark.parametrize("family", [*FAMILIES, *(f"{family} untied" for family in UNTIED), "SmolLM2"])
 def test_both_versions_load_the_model_that_was_exported(exports, family):
     if family not in exports:
         pytest.skip(f"{SMOLLM2} cannot be downloaded")

@@ -14,6 +14,10 @@ from mixtune.data.streams import blame
 from mixtune.errors import UserError
 from mixtune.imports import load_target
 
+# In an export's tokenizer_config.json: tokenizer.json holds the very rules that training used. For a few
+# model types, AutoTokenizer would put that type's own in their place.
+VERBATIM = "mixtune_verbatim"
+
 
 @dataclasses.dataclass
 class Description:
@@ -45,13 +49,15 @@ def load(model: Model) -> Any:
         with blame(f"model.tokenizer._target_: {target}"):
             loaded = build(**copy.deepcopy(model.tokenizer.args))
     else:
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
         name, revision = source_of(model)
         try:
             loaded = AutoTokenizer.from_pretrained(
                 name, revision=revision, trust_remote_code=model.trust_remote_code
             )
+            if loaded.init_kwargs.get(VERBATIM) and type(loaded) is not PreTrainedTokenizerFast:
+                loaded = PreTrainedTokenizerFast.from_pretrained(name, revision=revision)
         except Exception as error:
             raise UserError(
                 f"cannot load the tokenizer of '{name}': {error}\n"

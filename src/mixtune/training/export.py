@@ -111,6 +111,7 @@ def _writing(path: Path) -> Iterator[Path]:
 def _save_model(model: Any, generation: Any, folder: Path) -> None:
     # transformers loads settings that it then refuses to save, such as a temperature without sampling.
     model.generation_config = GenerationConfig()
+    portable.use_old_names(model)
     model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
     model.generation_config = generation
     generation.to_json_file(folder / "generation_config.json")
@@ -157,7 +158,7 @@ def _generation_config(
 
 def _check_tokenizer(settings: Model, tokenizer: Tokenizer, folder: Path) -> None:
     """For a few model types, AutoTokenizer applies that type's own rules to whatever vocabulary it finds."""
-    if tokenizer.hf is None or not (settings.tokenizer.name or settings.tokenizer._target_):
+    if tokenizer.hf is None:
         return
     loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
     text = "It's 2024:  cafe\u0301, CAN'T\n\n\t(naïve) 日本語"

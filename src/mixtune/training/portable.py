@@ -8,7 +8,11 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange
+
 from mixtune import files
+from mixtune.data.description import VERBATIM
 
 # Per model type, version 4's names for what version 5 calls otherwise.
 _OLD_NAMES = {
@@ -17,6 +21,19 @@ _OLD_NAMES = {
 }
 # These refuse any field of rope_scaling but its type and factors.
 _FEWEST_FIELDS = ("phi3", "phi4_multimodal", "olmo", "olmo2")
+
+
+def use_old_names(model: Any) -> None:
+    """Have `save_pretrained` give every tensor its version 4 name.
+
+    By itself it renames only what loading renamed, which leaves out a head that was tied then.
+    """
+    model._weight_conversions = [
+        conversion
+        for conversion in get_model_conversion_mapping(model, add_legacy=False)
+        # The other prefixes only let a model be loaded out of a larger one's checkpoint.
+        if not isinstance(conversion, PrefixChange) or conversion.prefix_to_remove == "vision_model"
+    ]
 
 
 def rewrite_config(folder: Path, architecture: Any) -> None:
@@ -80,6 +97,7 @@ def rewrite_tokenizer(folder: Path, tokenizer: Any) -> None:
     if (folder / "tokenizer.json").exists() and "auto_map" not in stored:
         # This class takes tokenizer.json as it is. A model's own rebuilds parts, in each version its own way.
         stored["tokenizer_class"] = "PreTrainedTokenizerFast"
+        stored[VERBATIM] = True
         stored["model_input_names"] = tokenizer.model_input_names
         first = files.read_json(folder / "tokenizer.json")["pre_tokenizer"] or {}
         stored["add_prefix_space"] = first.get("add_prefix_space", stored.get("add_prefix_space"))
