@@ -38,5 +38,6 @@ def describe(folder):
 
 
 if __name__ == "__main__":
+    sys.modules["deepspeed"] = None  # Version 4 would spend seconds importing it.
     described = {folder: describe(folder) for folder in sys.argv[1:]}
     print(json.dumps({"version": transformers.__version__, **described}))
