@@ -19,7 +19,7 @@ from harness import DATA, compare
 
 from mixtune import console
 from mixtune.launch.environment import library_defaults
-from mixtune.tracking.folder import MetricsTail, RunFolder
+from mixtune.runs.folder import MetricsTail, RunFolder
 
 STOCK_SPINS = "300000"  # libgomp's own default.
 TIMED_STEPS = 2

@@ -13,12 +13,14 @@ from transformers import AutoTokenizer
 
 from mixtune import console
 from mixtune.config.schema import Config
-from mixtune.inference import job, local, models
-from mixtune.inference.engine.core import load_model
+from mixtune.inference import job
+from mixtune.inference.engines.native.core import load_model
 from mixtune.inference.entries import read_entries
+from mixtune.inference.targets import local
 from mixtune.inference.work import Work
+from mixtune.models import locate
+from mixtune.runs.folder import RunFolder
 from mixtune.tasks import infer
-from mixtune.tracking.folder import RunFolder
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -62,7 +64,7 @@ class Contest:
 
     def __init__(self, config):
         self.config = config
-        self.found = models.find(MODEL, None, "model.name")
+        self.found = locate.find(MODEL, None, "model.name")
         self.model = load_model(MODEL, "fp32", DEVICE)
         self.tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
         self.our_tokenizer = Work(config, self.found, None).tokenizer
@@ -120,7 +122,7 @@ def against_generate(title, config, sizes, arguments):
 
 
 def on_the_standin(arguments):
-    from mixtune.inference.sagemaker.standin import BUCKET, ROLE, StandIn
+    from mixtune.inference.targets.sagemaker.standin import BUCKET, ROLE, StandIn
 
     os.environ.update(
         AWS_ACCESS_KEY_ID="testing", AWS_SECRET_ACCESS_KEY="testing", AWS_EC2_METADATA_DISABLED="true"

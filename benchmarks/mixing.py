@@ -17,7 +17,7 @@ import mixtune
 from mixtune import console
 from mixtune.config.schema import Config
 from mixtune.data.prepare import prepare
-from mixtune.data.rows import PIECE, Rows
+from mixtune.data.store.rows import PIECE, Rows
 from mixtune.mixing.batches import iter_batches, load_batch
 from mixtune.mixing.plan import Size, make_schedule
 

@@ -127,9 +127,9 @@ def overrides(path, model, cache, *more):
 
 def ours(path, model, work, *more, check=True):
     from mixtune.config.compose import compose
-    from mixtune.data import cache
-    from mixtune.data.encoding import EXAMPLE
+    from mixtune.data.builder.encoder import EXAMPLE
     from mixtune.data.prepare import prepare
+    from mixtune.data.store import cache
 
     config = compose(overrides(path, model, work / "cache", *more))
     started = time.perf_counter()
@@ -149,7 +149,7 @@ def ours(path, model, work, *more, check=True):
 def remember_tokenizer(model, work, *more):
     """Loading the tokenizer through transformers is start-up, on both sides."""
     from mixtune.config.compose import compose
-    from mixtune.data.identity import identify_tokenizer
+    from mixtune.data.builder.identity import identify_tokenizer
 
     config = compose(overrides("unread", model, work / "cache", *more))
     identify_tokenizer(config.model, config.cache_dir)

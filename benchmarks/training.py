@@ -27,12 +27,12 @@ from mixtune.config.compose import compose
 from mixtune.data.prepare import prepare
 from mixtune.mixing.batches import iter_batches
 from mixtune.mixing.plan import make_schedule
-from mixtune.tracking.folder import RunFolder
+from mixtune.models.precision import fastest_first
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.metrics import MetricsLog
 from mixtune.training import sizing
 from mixtune.training.device import matmul_rate
-from mixtune.training.metrics import MetricsLog
 from mixtune.training.micro_batches import Splitter
-from mixtune.training.precision import fastest_first
 from mixtune.training.world import World
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

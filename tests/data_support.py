@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from mixtune.config.sources import Source
-from mixtune.data.records import read_records
-from mixtune.data.shapes import Shaper
+from mixtune.data.examples.records import read_records
+from mixtune.data.examples.shapes import Shaper
 from mixtune.errors import UserError
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from mixtune.launch import forkserver
 
 _MODULES = [
-    *["mixtune.cli", "mixtune.tasks.job", "mixtune.tasks.sweep", "mixtune.tasks.report"],
-    *["mixtune.training.rank", "mixtune.training.backends.fsdp", "mixtune.inference.engine.core"],
+    *["mixtune.cli", "mixtune.tasks.job", "mixtune.experiments.sweep", "mixtune.tasks.report"],
+    *["mixtune.training.rank", "mixtune.training.backends.fsdp", "mixtune.inference.engines.native.core"],
     *["mixtune.tasks.preload:load_transformers", "peft"],
     *["mixtune.tracking.mirror", "mlflow.store.tracking.sqlalchemy_store", "scipy.special"],
 ]

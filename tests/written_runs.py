@@ -5,7 +5,7 @@ import time
 
 from mixtune import files
 from mixtune.config.schema import Config
-from mixtune.tracking.folder import RunFolder
+from mixtune.runs.folder import RunFolder
 
 
 def make_config(sources=("web", "maths"), **sections):

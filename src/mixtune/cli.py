@@ -138,15 +138,17 @@ def _single_run(command: list[str], cleaned: list[str], folders: Sequence[Path])
 def _task(composed: DictConfig, path: Path, command: list[str]) -> None:
     config = compose.resolve(composed)
     # Imported only now, so that a config error is quick.
-    from mixtune.tracking.folder import RunFolder
+    from mixtune.runs.folder import RunFolder
 
-    module = config.task if config.task in ("cache", "search", "report") else "job"
-    importlib.import_module(f"mixtune.tasks.{module}").run(config, RunFolder(path), command)
+    modules = {"cache": "tasks.cache", "report": "tasks.report", "search": "experiments.search"}
+    importlib.import_module(f"mixtune.{modules.get(config.task, 'tasks.job')}").run(
+        config, RunFolder(path), command
+    )
 
 
 def _multirun(cleaned: list[str], config_dir: str | None) -> None:
     if outside.rank() is not None:
         raise UserError("a sweep starts its own ranks. Run it once, without torchrun or srun.")
-    from mixtune.tasks import sweep
+    from mixtune.experiments import sweep
 
     sweep.run(cleaned, config_dir)

@@ -11,9 +11,10 @@ import pytest
 from data_support import in_new_process, shard_bytes, texts, turns
 from support import CHATML, write_jsonl
 
-from mixtune.data import cache, identity, integrity, upgrade
-from mixtune.data.encoding import Encoder
+from mixtune.data.builder import identity
+from mixtune.data.builder.encoder import Encoder
 from mixtune.data.prepare import prepare
+from mixtune.data.store import cache, integrity, upgrade
 from mixtune.errors import UserError
 from mixtune.tasks import cache as cache_task
 

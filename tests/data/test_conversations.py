@@ -11,9 +11,9 @@ from support import CHATML, write_jsonl
 from transformers import AutoTokenizer
 
 from mixtune.config.training import Model
-from mixtune.data.chat import ChatTemplate
-from mixtune.data.engines import any_of
+from mixtune.data.chat.template import ChatTemplate
 from mixtune.data.tokenizer import load_tokenizer
+from mixtune.data.tokenizer.engines import any_of
 from mixtune.errors import UserError
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 6}}}

@@ -15,8 +15,8 @@ import pytest
 import zstandard
 from data_support import fields
 
-from mixtune.data import decoding, text_files
-from mixtune.data.chunks import MAX_RECORD
+from mixtune.data.readers import decoding, text_files
+from mixtune.data.readers.chunks import MAX_RECORD
 from mixtune.errors import UserError
 
 CLEAN = 'review,label\n"Très bon, “really”",1\n"two\nlines",0\nplain,1\n'

@@ -14,10 +14,10 @@ from data_support import fields, texts
 from mixtune.config.changes import changes
 from mixtune.config.schema import Config
 from mixtune.config.sources import InferenceData, Source
-from mixtune.data import formats
+from mixtune.data.readers import formats
 from mixtune.errors import UserError
+from mixtune.experiments import children
 from mixtune.inference.entries import read_entries
-from mixtune.tasks import children
 
 
 def zipped(path, members):

@@ -10,9 +10,9 @@ import pytest
 from data_support import fields, pieces, texts, turns
 from support import write_jsonl
 
-from mixtune.data import index
-from mixtune.data.packing import best_fit
 from mixtune.data.prepared import PreparedSource
+from mixtune.data.store import index
+from mixtune.data.store.packing import best_fit
 from mixtune.errors import UserError
 
 

@@ -5,9 +5,9 @@ from data_support import example, fields, turns
 from support import write_jsonl
 
 from mixtune.config.sources import InferenceData, Source
-from mixtune.data.chunks import BadRecord, Dropped
-from mixtune.data.records import Record
-from mixtune.data.shapes import Shaper
+from mixtune.data.examples.records import Record
+from mixtune.data.examples.shapes import Shaper
+from mixtune.data.readers.chunks import BadRecord, Dropped
 from mixtune.errors import UserError
 
 SHAREGPT = [{"from": "system", "value": "S"}, {"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]

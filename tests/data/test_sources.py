@@ -17,8 +17,9 @@ from data_support import counting, fields, pieces, texts
 from support import write_jsonl
 
 from mixtune.config.sources import Source
-from mixtune.data import hub, identity
+from mixtune.data.builder import identity
 from mixtune.data.prepare import prepare
+from mixtune.data.readers import hub
 from mixtune.errors import UserError
 from mixtune.mixing.plan import make_schedule
 

@@ -9,9 +9,10 @@ import real_templates
 from data_support import example
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from mixtune.data import chat, replies
-from mixtune.data.chat import ChatTemplate
-from mixtune.data.engines import any_of
+from mixtune.data.chat import replies
+from mixtune.data.chat import template as chat
+from mixtune.data.chat.template import ChatTemplate
+from mixtune.data.tokenizer.engines import any_of
 
 VARIABLES = {"bos_token": "<s>", "eos_token": "</s>"}
 SCHEMA = {

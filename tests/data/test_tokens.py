@@ -12,9 +12,8 @@ from support import CHATML, ROOT, write_jsonl
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from mixtune.config.training import Model, TokenizerConfig
-from mixtune.data import engines
-from mixtune.data.engines import FastEngine, RustEngine, unflatten
-from mixtune.data.tokenizer import load_tokenizer
+from mixtune.data.tokenizer import engines, load_tokenizer
+from mixtune.data.tokenizer.engines import FastEngine, RustEngine, unflatten
 from mixtune.errors import UserError
 
 REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m", "distilbert/distilgpt2"]
@@ -337,7 +336,7 @@ def test_a_fast_engine_that_disagrees_is_caught(folders, prepared, tmp_path, cap
         def encode(self, texts, control):
             return super().encode([text.replace("é", "e") for text in texts], control)
 
-    monkeypatch.setattr("mixtune.data.encoding.FastEngine", Faulty)
+    monkeypatch.setattr("mixtune.data.builder.encoder.FastEngine", Faulty)
     (tmp_path / "a.txt").write_text("the License of this Work and more\n" * 20_000 + "Très café\n")
     source, model = {"path": tmp_path / "a.txt"}, {"name": str(folders / "split")}
     checked = prepared(source, model=model)

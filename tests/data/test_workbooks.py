@@ -7,7 +7,7 @@ import xlsxwriter
 from data_support import fields, texts
 
 from mixtune.config.sources import InferenceData
-from mixtune.data import workbooks
+from mixtune.data.readers import workbooks
 from mixtune.errors import UserError
 from mixtune.inference.entries import read_entries
 

@@ -12,8 +12,8 @@ from support import write_jsonl
 from training_runs import assert_gone
 
 from mixtune.config.sources import Tokenization
-from mixtune.data import decoding
-from mixtune.data.workers import choose
+from mixtune.data.builder.workers import choose
+from mixtune.data.readers import decoding
 from mixtune.errors import JobFailed, UserError
 
 MODES = [("threads", 1), ("threads", 4), ("processes", 1), ("processes", 4)]

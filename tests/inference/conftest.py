@@ -6,9 +6,9 @@ from support import read_jsonl, write_jsonl
 
 from mixtune.config import keys
 from mixtune.config.schema import Config
-from mixtune.inference import local
+from mixtune.inference.targets import local
+from mixtune.runs.folder import RunFolder
 from mixtune.tasks import infer
-from mixtune.tracking.folder import RunFolder
 
 AWKWARD = [
     "two\nlines\r\n",

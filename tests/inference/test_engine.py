@@ -5,9 +5,9 @@ import pytest
 import torch
 from support import TINY_ARCHITECTURES, make_tiny_model
 
-from mixtune.inference.engine.core import Engine, load_model
-from mixtune.inference.engine.decoding import Draft, advance
-from mixtune.inference.engine.prompts import Prompt, Settings
+from mixtune.inference.engines.native.core import Engine, load_model
+from mixtune.inference.engines.native.decoding import Draft, advance
+from mixtune.inference.engines.native.prompts import Prompt, Settings
 
 # So many that replies end at very different steps.
 STOP_IDS = list(range(3, 384, 11))

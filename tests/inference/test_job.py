@@ -10,9 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from mixtune import files
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.errors import JobFailed, UserError
-from mixtune.inference import job, local, work
-from mixtune.inference.engine.core import Engine
+from mixtune.inference import job, work
+from mixtune.inference.engines.native.core import Engine
 from mixtune.inference.ledger import Ledger
+from mixtune.inference.targets import local
 from mixtune.tasks import infer
 
 pytestmark = pytest.mark.usefixtures("workers")

@@ -3,8 +3,9 @@ import resource
 import pytest
 
 from mixtune.errors import JobFailed, UserError
-from mixtune.inference import entries, job, local
+from mixtune.inference import entries, job
 from mixtune.inference.ledger import Entry, Ledger
+from mixtune.inference.targets import local
 
 PAGE = 4096
 

@@ -11,12 +11,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from mixtune import files
 from mixtune.data.tokenizer import load_tokenizer
-from mixtune.inference import models
-from mixtune.inference.engine import decoding
-from mixtune.inference.engine.core import Engine
+from mixtune.inference.engines.native import decoding
+from mixtune.inference.engines.native.core import Engine
 from mixtune.inference.ledger import Entry, Ledger
-from mixtune.inference.sagemaker import containers
+from mixtune.inference.targets.sagemaker import containers
 from mixtune.inference.work import Work
+from mixtune.models import locate
 
 # What each family's model writes after its generation prompt, and the token that it ends with.
 REPLIES = {
@@ -80,7 +80,7 @@ def test_every_container_gives_the_same_fields(scoring, family, container):
     config = scoring.config(**aws, container=container, max_new_tokens=100, stop=["\n"])
     with Ledger("") as ledger:
         ledger.fill([Entry(0, "here", scoring.chats()[0], None)])
-        work = Work(config, models.find(folder, None, "model.name"), ledger)
+        work = Work(config, locate.find(folder, None, "model.name"), ledger)
         (request,) = containers.requests(work, work.encode(next(ledger.owed(1))), 1)
         body = json.loads(request.line)
         settings = body.get("settings") or body.get("parameters") or body

@@ -13,9 +13,9 @@ import pytest
 from support import read_jsonl
 
 from mixtune.errors import JobFailed, UserError
-from mixtune.inference.sagemaker import api, attempt
-from mixtune.inference.sagemaker.standin import BUCKET, ROLE, Refused, StandIn
-from mixtune.inference.sagemaker.standin_process import server_of
+from mixtune.inference.targets.sagemaker import api, attempt
+from mixtune.inference.targets.sagemaker.standin import BUCKET, ROLE, Refused, StandIn
+from mixtune.inference.targets.sagemaker.standin.process import server_of
 from mixtune.tasks import infer
 
 
@@ -178,7 +178,7 @@ def test_a_failed_job_keeps_its_finished_files(scoring, aws, settings):
 def test_the_container_cannot_import_mixtune_and_a_failed_start_gives_its_reason(
     scoring, settings, monkeypatch
 ):
-    monkeypatch.setattr("mixtune.inference.sagemaker.archive._ENTRY", b"import mixtune\n")
+    monkeypatch.setattr("mixtune.inference.targets.sagemaker.archive._ENTRY", b"import mixtune.errors\n")
     with pytest.raises(JobFailed, match=r"(?s)12 of 12.*did not start.*ModuleNotFoundError"):
         scoring(**settings, retries=0)
 

@@ -15,7 +15,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsNon
 from transformers import AutoTokenizer
 
 from mixtune.errors import JobFailed, UserError
-from mixtune.inference import client
+from mixtune.inference.targets.server import client
 
 
 class Scripted(BaseHTTPRequestHandler):

@@ -8,8 +8,9 @@ from written_runs import finished_run, make_config, mlflow_runs
 from mixtune import files
 from mixtune.config.experiments import Report
 from mixtune.errors import JobFailed
-from mixtune.tasks import children, job, report, train
-from mixtune.tracking.folder import RunFolder
+from mixtune.experiments import children
+from mixtune.runs.folder import RunFolder
+from mixtune.tasks import job, report, train
 
 pytestmark = pytest.mark.usefixtures("workers")
 UNTRACKED = {"tracking": {"kind": "none"}}

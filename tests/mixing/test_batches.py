@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mixtune.data.rows import PIECE, Rows
+from mixtune.data.store.rows import PIECE, Rows
 from mixtune.mixing.batches import gather, iter_batches, load_batch, rank_rows
 from mixtune.mixing.schedule import Schedule
 

@@ -9,9 +9,9 @@ from written_runs import add_predictions, finished_run, make_config, start_run
 
 from mixtune.config.experiments import Report
 from mixtune.errors import UserError
+from mixtune.report import comparison
+from mixtune.runs.folder import RunFolder
 from mixtune.tasks import report
-from mixtune.tracking import comparison
-from mixtune.tracking.folder import RunFolder
 
 
 class Page(html.parser.HTMLParser):

@@ -6,11 +6,11 @@ from written_runs import make_config, mlflow_runs, start_run
 
 from mixtune.config.compose import compose
 from mixtune.errors import JobFailed, UserError
+from mixtune.experiments import search, search_result
 from mixtune.imports import load_target
 from mixtune.launch import local
-from mixtune.tasks import search, search_result
-from mixtune.tracking.comparison import Group, Run
-from mixtune.tracking.folder import RunFolder
+from mixtune.report.comparison import Group, Run
+from mixtune.runs.folder import RunFolder
 
 
 @pytest.fixture

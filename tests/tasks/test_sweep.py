@@ -10,8 +10,8 @@ from written_runs import finished_run, make_config, mlflow_runs, wait_until
 
 from mixtune.config.compose import compose
 from mixtune.errors import UserError
-from mixtune.tasks import children, sweep
-from mixtune.tracking.folder import RunFolder
+from mixtune.experiments import children, sweep
+from mixtune.runs.folder import RunFolder
 
 SHORT = ["task=train", "train.steps=2", "hydra.sweep.dir=sweep"]
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mixtune.tracking import regression
+from mixtune.experiments import regression
 
 SIZES = np.array([9000.0, 600, 300, 100])
 

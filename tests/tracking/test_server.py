@@ -11,8 +11,8 @@ import pytest
 import requests
 from written_runs import mlflow_runs, wait_until
 
+from mixtune.runs.folder import MetricsTail, RunFolder
 from mixtune.tracking import store
-from mixtune.tracking.folder import MetricsTail, RunFolder
 
 
 class Server:

@@ -21,8 +21,9 @@ from written_runs import (
 
 from mixtune.config.compose import compose
 from mixtune.errors import JobFailed, UserError
-from mixtune.tracking import names, store
-from mixtune.tracking.folder import RunFolder
+from mixtune.runs import names
+from mixtune.runs.folder import RunFolder
+from mixtune.tracking import store
 from mixtune.tracking.tracker import Tracker, tracking_uri
 
 

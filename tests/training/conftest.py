@@ -9,8 +9,8 @@ from training_runs import SETTINGS, write_mixture
 
 from mixtune.config.compose import compose
 from mixtune.config.schema import Config
+from mixtune.runs.folder import RunFolder
 from mixtune.tasks import job
-from mixtune.tracking.folder import RunFolder
 
 
 @pytest.fixture(scope="session")

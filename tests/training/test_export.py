@@ -15,10 +15,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from mixtune.config.training import Model
 from mixtune.data.tokenizer import load_tokenizer
 from mixtune.errors import UserError
-from mixtune.inference import models
-from mixtune.inference.engine.core import load_model
-from mixtune.tracking.folder import RunFolder
-from mixtune.training import export
+from mixtune.export import hf
+from mixtune.inference.engines.native.core import load_model
+from mixtune.models import locate
+from mixtune.runs.folder import RunFolder
 
 LLAMA = TINY_ARCHITECTURES["llama"]
 LORA = ("adapter=lora", "adapter.rank=4")
@@ -67,7 +67,7 @@ def assert_agree(folder):
     merged = AutoModelForCausalLM.from_pretrained(folder.model)
     assert held_out_loss(merged, folder) == pytest.approx(last["eval/loss"], abs=1e-4)
     if folder.adapter.exists():
-        found = models.find(str(folder.adapter), None, "inference.model")
+        found = locate.find(str(folder.adapter), None, "inference.model")
         own = load_model(found.weights, "fp32", "cpu", found.adapter)
         for model in (own, peft.AutoPeftModelForCausalLM.from_pretrained(folder.adapter)):
             torch.testing.assert_close(logits(model), logits(merged), atol=1e-4, rtol=0)
@@ -175,8 +175,8 @@ def test_shards_permissions_end_tokens_and_side_files(train, tiny_model, tmp_pat
     side_files = {"tokenizer.model": b"\x0a\x00pieces", "preprocessor_config.json": b'{"size": 8}'}
     for name, content in side_files.items():
         (folder / name).write_bytes(content)
-    assert export._SHARD_SIZE == "4GB"
-    monkeypatch.setattr(export, "_SHARD_SIZE", "60KB")
+    assert hf._SHARD_SIZE == "4GB"
+    monkeypatch.setattr(hf, "_SHARD_SIZE", "60KB")
     usual = os.umask(0o027)
     try:
         run = train(*LORA, f"model.name={folder}")

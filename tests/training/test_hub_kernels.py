@@ -8,13 +8,12 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations import hub_kernels as library
 
 from mixtune.config.compose import compose
-from mixtune.inference.engine import hub_kernels
-from mixtune.inference.engine.core import load_model
-from mixtune.training import model as models
+from mixtune.inference.engines.native.core import load_model
+from mixtune.models import hub_kernels, load
 
 LOADERS = {
-    "training": lambda folder: models.build(compose([f"model.name={folder}"]), 0),
-    "hollow": lambda folder: models.build(compose([f"model.name={folder}"]), 0, hollow=True),
+    "training": lambda folder: load.build(compose([f"model.name={folder}"]), 0),
+    "hollow": lambda folder: load.build(compose([f"model.name={folder}"]), 0, hollow=True),
     "inference": lambda folder: load_model(folder, "fp32", "cpu"),
 }
 
@@ -44,6 +43,6 @@ def test_a_kernel_that_the_config_names_is_passed_over(tiny_model, tmp_path, fet
 
 
 def test_a_trusted_model_may_fetch(tiny_model, fetched):
-    models.build(compose([f"model.name={tiny_model}", "model.trust_remote_code=true"]), 0)
+    load.build(compose([f"model.name={tiny_model}", "model.trust_remote_code=true"]), 0)
     library.get_kernel("other/kernel")
     assert fetched == ["other/kernel"]

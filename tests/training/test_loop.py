@@ -14,7 +14,7 @@ from mixtune.config.training import Train
 from mixtune.data.prepare import prepare
 from mixtune.mixing.batches import load_batch
 from mixtune.mixing.plan import make_schedule
-from mixtune.tracking.folder import RunFolder
+from mixtune.runs.folder import RunFolder
 from mixtune.training.loop import learning_rate
 
 

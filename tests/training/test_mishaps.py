@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM
 
 from mixtune.errors import Interrupted, JobFailed, UserError
 from mixtune.launch import stop
-from mixtune.tracking.folder import RunFolder
-from mixtune.training import space
+from mixtune.runs.folder import RunFolder
+from mixtune.training.checkpoints import space
 from mixtune.training.loop import Loop
 
 LORA = ("adapter=lora", "adapter.rank=4")

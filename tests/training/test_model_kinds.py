@@ -8,12 +8,12 @@ from training_runs import held_out_loss, pieces_of, stock_loss
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mixtune.errors import UserError
-from mixtune.inference import models
-from mixtune.inference.engine.core import Engine
-from mixtune.inference.engine.prompts import Prompt, Settings
+from mixtune.inference.engines.native.core import Engine
+from mixtune.inference.engines.native.prompts import Prompt, Settings
 from mixtune.mixing.batches import Batch
+from mixtune.models import locate
 from mixtune.training.micro_batches import Splitter
-from mixtune.training.objective import Objective, Route, probe
+from mixtune.training.objectives.causal import Objective, Route, probe
 from mixtune.training.world import World
 
 LLAMA = TINY_ARCHITECTURES["llama"]
@@ -53,7 +53,7 @@ def test_a_model_that_is_not_causal_is_refused_by_its_config(train, tmp_path, ki
 @pytest.mark.parametrize(("kind", "settings"), [("bert", {"is_decoder": True}), ("gemma3", {}), ("gpt2", {})])
 def test_a_causal_model_is_taken_whatever_class_saved_it(tmp_path, kind, settings):
     AutoConfig.for_model(kind, **settings).save_pretrained(tmp_path)
-    assert models.locate(str(tmp_path), None, "model.name").weights == str(tmp_path)
+    assert locate.locate(str(tmp_path), None, "model.name").weights == str(tmp_path)
 
 
 def test_the_trial_finds_a_model_that_sees_ahead():

@@ -10,10 +10,9 @@ from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from mixtune.config.compose import compose
-from mixtune.training import model as models
-from mixtune.training import norms
+from mixtune.models import load, norms
 from mixtune.training.micro_batches import from_pieces
-from mixtune.training.objective import Objective, Route
+from mixtune.training.objectives.causal import Objective, Route
 
 
 @pytest.mark.parametrize("kind", [LlamaRMSNorm, Gemma2RMSNorm, torch.nn.RMSNorm])
@@ -59,7 +58,7 @@ def test_a_norm_that_computes_something_else_is_left_alone():
 
 @pytest.mark.parametrize("hollow", [False, True])
 def test_every_rank_fuses_and_stays_fused(tiny_model, hollow):
-    model = models.build(compose([f"model.name={tiny_model}"]), 0, hollow=hollow)
+    model = load.build(compose([f"model.name={tiny_model}"]), 0, hollow=hollow)
     assert norms.fuse(model, torch.bfloat16) == 5
     model.train().eval().train()
     assert model.model.norm(torch.ones(1, 2, 32)).dtype is torch.bfloat16
@@ -73,11 +72,11 @@ def test_compiled_layers_share_their_graphs_and_keep_the_gradients(tmp_path, che
     graphs, gradients = [], []
     torch.compiler.reset()
     for compiled in (False, True):
-        model = models.build(compose([f"model.name={tmp_path}"]), 0)
+        model = load.build(compose([f"model.name={tmp_path}"]), 0)
         if checkpointed:
-            models.enable_activation_checkpointing(model)
+            load.enable_activation_checkpointing(model)
         if compiled:
-            models.compile_layers(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+            load.compile_layers(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
         Objective(model, Route(True, True), torch.float32)(batch)[0].backward()
         gradients.append([each.grad for each in model.parameters()])
     assert 3 <= len(graphs) <= 8

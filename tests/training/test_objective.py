@@ -9,10 +9,10 @@ from training_runs import pieces_of, stock_loss
 from transformers import AutoModelForCausalLM
 
 from mixtune.mixing.batches import Batch
+from mixtune.models.head import LogitRule, head_loss
 from mixtune.training import attention
-from mixtune.training.head import LogitRule, head_loss
 from mixtune.training.micro_batches import Splitter
-from mixtune.training.objective import Objective, Route, probe
+from mixtune.training.objectives.causal import Objective, Route, probe
 from mixtune.training.world import World
 
 

@@ -5,8 +5,8 @@ import torch
 from support import read_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from mixtune.inference.engine.core import Engine, load_model
-from mixtune.training import precision
+from mixtune.inference.engines.native.core import Engine, load_model
+from mixtune.models import precision
 
 CPU, IDS = torch.device("cpu"), torch.arange(5, 45)
 

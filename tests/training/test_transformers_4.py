@@ -15,10 +15,10 @@ from transformers.utils import cached_file
 
 from mixtune.config.schema import Config
 from mixtune.data.tokenizer import load_tokenizer
-from mixtune.tracking.folder import RunFolder
-from mixtune.training import adapter
-from mixtune.training import model as models
-from mixtune.training.export import Trained, export
+from mixtune.export.hf import Trained, export
+from mixtune.models import load
+from mixtune.models import lora as adapter
+from mixtune.runs.folder import RunFolder
 
 INSTALL = Path(sys.prefix, "transformers-4")
 SCRIPT = Path(__file__).with_name("loaded.py")
@@ -79,8 +79,8 @@ def exported(name, folder, targets=None):
     lora = {"kind": "lora", "targets": targets} if targets else {}
     config = Config.from_dict({"model": {"name": str(name)}, "adapter": lora, "train": {"seq_len": 64}})
     tokenizer = load_tokenizer(config.model)
-    model = models.build(config, tokenizer.vocab_size)
-    embeddings = models.embeddings_of(model, config, tokenizer)
+    model = load.build(config, tokenizer.vocab_size)
+    embeddings = load.embeddings_of(model, config, tokenizer)
     folder.mkdir()
     if targets:
         adapter.add(model, config)

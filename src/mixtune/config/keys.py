@@ -124,7 +124,7 @@ def declared(schema: type[Section], where: str = "") -> Iterator[tuple[str, data
 
 
 def unknown_key(schema: type[Section], where: str, name: str) -> UserError:
-    from mixtune.config import advice  # It needs the whole schema, which is built on this module.
+    from mixtune.config import advice
 
     nearby = [dotted for dotted, _ in declared(schema, where)]
     return UserError(f"unknown key '{join(where, name)}'. {advice.for_key(where, name, nearby)}")

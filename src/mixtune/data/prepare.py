@@ -12,12 +12,15 @@ from mixtune import console, files
 from mixtune.config.schema import Config
 from mixtune.config.sources import Source
 from mixtune.config.training import Train
-from mixtune.data import cache, hub, identity, index, integrity, notes, upgrade
-from mixtune.data.build import Builder, Input, local_stats
-from mixtune.data.locations import find_files
+from mixtune.data import notes
+from mixtune.data.builder import identity
+from mixtune.data.builder.build import Builder, Input, local_stats
+from mixtune.data.examples.shapes import SOURCE
 from mixtune.data.prepared import PreparedSource
-from mixtune.data.rows import Rows
-from mixtune.data.shapes import SOURCE
+from mixtune.data.readers import hub
+from mixtune.data.readers.locations import find_files
+from mixtune.data.store import cache, index, integrity, upgrade
+from mixtune.data.store.rows import Rows
 from mixtune.errors import UserError
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from mixtune.data.rows import Rows
+from mixtune.data.store.rows import Rows
 
 
 @dataclasses.dataclass

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from mixtune.config.sources import InferenceData
-from mixtune.data.fields import as_text
-from mixtune.data.records import Record, read_records
-from mixtune.data.shapes import Shaper
+from mixtune.data.examples.records import Record, read_records
+from mixtune.data.examples.shapes import Shaper
+from mixtune.data.readers.fields import as_text
 from mixtune.errors import UserError
 from mixtune.inference.ledger import Chat, Entry
 

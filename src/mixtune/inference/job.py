@@ -17,9 +17,9 @@ from mixtune.config.schema import Config
 from mixtune.errors import JobFailed, UserError
 from mixtune.inference.entries import read_entries
 from mixtune.inference.ledger import NOT_RUN, Entry, Ledger
-from mixtune.inference.models import Found
 from mixtune.inference.scoring import MAX_CLASSES, Scorer
-from mixtune.tracking.folder import RunFolder
+from mixtune.models.locate import Found
+from mixtune.runs.folder import RunFolder
 
 # The ledger's note of work that is under way elsewhere, and that outlives this process.
 PENDING = "pending"

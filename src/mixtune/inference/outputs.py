@@ -4,7 +4,7 @@ import functools
 from typing import TYPE_CHECKING
 
 from mixtune.config.inference import Inference
-from mixtune.data import reasoning
+from mixtune.data.examples import reasoning
 from mixtune.inference.ledger import Result
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from typing import Any
 from mixtune.config.inference import Inference
 from mixtune.errors import UserError
 from mixtune.imports import load_target
-from mixtune.tracking.names import as_text
+from mixtune.runs.names import as_text
 
 # With more different labels than this, they are free text rather than classes.
 MAX_CLASSES = 100

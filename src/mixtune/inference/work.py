@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from mixtune import console
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
-from mixtune.inference.engine.prompts import Prompt, Reply, Settings
+from mixtune.inference.engines.native.prompts import Prompt, Reply, Settings
 from mixtune.inference.ledger import Chat, Ledger, Result
-from mixtune.inference.models import Found
 from mixtune.inference.outputs import OutputReader
+from mixtune.models.locate import Found
 
 if TYPE_CHECKING:
     from mixtune.data.tokenizer import Tokenizer

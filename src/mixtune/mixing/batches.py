@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from mixtune.data.rows import Rows, ranges
+from mixtune.data.store.rows import Rows, ranges
 from mixtune.mixing.schedule import Schedule
 
 _TOKENS_AHEAD = 2**22  # Enough to spread NumPy's cost per call; they take about 20 MB.

@@ -2,8 +2,8 @@
 
 from mixtune import console
 from mixtune.config.schema import Config
-from mixtune.data import cache, integrity
-from mixtune.tracking.folder import RunFolder
+from mixtune.data.store import cache, integrity
+from mixtune.runs.folder import RunFolder
 
 
 def _megabytes(size: int) -> str:

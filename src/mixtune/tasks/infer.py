@@ -9,19 +9,18 @@ from mixtune import console
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
 from mixtune.imports import require_extra
-from mixtune.inference import job, models
+from mixtune.inference import job
 from mixtune.inference.work import Work
-from mixtune.tracking.folder import RunFolder
+from mixtune.models import locate
+from mixtune.runs.folder import RunFolder
 
-# A target is a module with `check(config)` and `run(work)`.
-_TARGETS = {"local": "local", "server": "server", "sagemaker": "sagemaker.target"}
 _LARGEST_PRINTED_MATRIX = 10
 
 
 def _target(config: Config) -> ModuleType:
     if config.inference.kind == "sagemaker":
         require_extra("aws", "inference=sagemaker")
-    return importlib.import_module(f"mixtune.inference.{_TARGETS[config.inference.kind]}")
+    return importlib.import_module(f"mixtune.inference.targets.{config.inference.kind}")
 
 
 def check(config: Config, folder: RunFolder) -> None:
@@ -50,7 +49,7 @@ def check_unchanged(config: Config, folder: RunFolder) -> None:
         job.refuse_changes(path, job.describe(config, data, found), will_train)
 
 
-def _choose_model(config: Config, folder: RunFolder, name: str | None) -> tuple[Config, models.Found | None]:
+def _choose_model(config: Config, folder: RunFolder, name: str | None) -> tuple[Config, locate.Found | None]:
     """The model to score, and `config` with the `model` section that goes with it."""
     inference = config.inference
     trained = folder.training_config()
@@ -73,7 +72,7 @@ def _choose_model(config: Config, folder: RunFolder, name: str | None) -> tuple[
             "with model.init=random there is no model to score. Train one, or set inference.model."
         )
     name = name or config.model.name
-    found = models.find(name, config.model.revision if name == config.model.name else None, key)
+    found = locate.find(name, config.model.revision if name == config.model.name else None, key)
     if trained and found.name == str(folder.model):
         # The template was exported with the model.
         section = dataclasses.replace(trained.model, chat_template=None, chat_template_args=variables)

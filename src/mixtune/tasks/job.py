@@ -8,9 +8,10 @@ from mixtune import console
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
 from mixtune.inference.job import read_through
-from mixtune.tasks import continuing, infer, plan, preload, results, status, train
+from mixtune.runs import continuing, status
+from mixtune.runs.folder import TRAIN, RunFolder
+from mixtune.tasks import infer, plan, preload, results, train
 from mixtune.tasks.prepare import prepare_and_plan
-from mixtune.tracking.folder import TRAIN, RunFolder
 from mixtune.tracking.tracker import Tracker
 
 

@@ -9,9 +9,9 @@ from mixtune import console
 from mixtune.config.compose import PACKAGE
 from mixtune.config.schema import Config
 from mixtune.config.training import Train
-from mixtune.data.identity import identify_tokenizer
+from mixtune.data.builder.identity import identify_tokenizer
+from mixtune.data.examples.records import count_list
 from mixtune.data.prepared import PreparedSource
-from mixtune.data.records import count_list
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.mixing.schedule import Schedule
 

@@ -25,4 +25,4 @@ def for_training(launcher: Launcher, adapter: Adapter) -> None:
 
 
 def for_inference() -> None:
-    local.preload(["mixtune.inference.local", "mixtune.inference.engine.core", TRANSFORMERS])
+    local.preload(["mixtune.inference.targets.local", "mixtune.inference.engines.native.core", TRANSFORMERS])

@@ -7,8 +7,9 @@ from mixtune.data.prepared import PreparedSource
 from mixtune.mixing.plan import make_schedule
 from mixtune.mixing.schedule import Schedule
 from mixtune.redaction import redact
-from mixtune.tasks import continuing, plan
-from mixtune.tracking.folder import PLAN_VERSION, RunFolder
+from mixtune.runs import continuing
+from mixtune.runs.folder import PLAN_VERSION, RunFolder
+from mixtune.tasks import plan
 
 
 def prepare_and_plan(config: Config, folder: RunFolder) -> tuple[dict[str, PreparedSource], Schedule]:

@@ -6,8 +6,8 @@ from pathlib import Path
 from mixtune import console, files
 from mixtune.config.experiments import Report
 from mixtune.config.schema import Config
-from mixtune.tracking import comparison, page, tables
-from mixtune.tracking.folder import RunFolder
+from mixtune.report import comparison, page, tables
+from mixtune.runs.folder import RunFolder
 
 
 def run(config: Config, folder: RunFolder, command: list[str]) -> None:

@@ -4,8 +4,8 @@ from typing import Any
 
 from mixtune import console
 from mixtune.config.schema import Config
-from mixtune.tracking.folder import RunFolder
-from mixtune.tracking.stored import Damaged
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.stored import Damaged
 from mixtune.tracking.tracker import tracking_uri
 
 

@@ -12,11 +12,11 @@ from mixtune.config.schema import Config
 from mixtune.data.prepared import PreparedSource
 from mixtune.errors import UserError
 from mixtune.imports import require_extra
-from mixtune.inference import models
 from mixtune.launch import devices, local, outside, ray_train
 from mixtune.mixing.schedule import Schedule
-from mixtune.tasks import continuing
-from mixtune.tracking.folder import MetricsTail, RunFolder
+from mixtune.models import locate
+from mixtune.runs import continuing
+from mixtune.runs.folder import MetricsTail, RunFolder
 
 _RANK_MAIN = "mixtune.training.rank:main"
 
@@ -34,7 +34,7 @@ def check(config: Config) -> None:
 
 def check_model(config: Config) -> None:
     """Refuse a model that is missing or of the wrong kind, before its tokenizer is put to work."""
-    models.locate(config.model.name, config.model.revision, "model.name")
+    locate.locate(config.model.name, config.model.revision, "model.name")
 
 
 def run(config: Config, folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule) -> None:

@@ -1,1 +1,1 @@
-"""The run folder, MLflow and reports."""
+"""Mirror a run folder to MLflow."""

@@ -8,10 +8,10 @@ from typing import Any
 
 from mixtune.config.tracking import Tracking
 from mixtune.redaction import redact
-from mixtune.tracking import limits, stored
-from mixtune.tracking.comparison import predictions_files
-from mixtune.tracking.folder import RunFolder
-from mixtune.tracking.names import as_text, digest, redact_values
+from mixtune.runs import stored
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.names import as_text, digest, redact_values
+from mixtune.tracking import limits
 
 # MLflow's UI loads a table whole. The predictions file beside it has every line.
 TABLE_ROWS = 1000
@@ -21,7 +21,7 @@ _FINAL = ("summary.json", "metrics.jsonl", "report.html", "report.csv", "search.
 
 def predictions(folder: RunFolder) -> list[str]:
     """The folder's finished predictions files, relative to it."""
-    return [file.name for file in predictions_files(folder).values()]
+    return [file.name for file in folder.predictions_files().values()]
 
 
 def versions(folder: RunFolder, ended: bool) -> dict[str, str]:
@@ -56,7 +56,7 @@ def _masked_line(line: str) -> str:
 def send_tables(client: Any, run_id: str, folder: RunFolder) -> list[str]:
     """Send each inference's predictions and confusion matrix as tables, and return their paths."""
     tables = {}
-    for name, file in predictions_files(folder).items():
+    for name, file in folder.predictions_files().items():
         records = list(stored.predictions(file, TABLE_ROWS))
         columns = list(dict.fromkeys(column for record in records for column in record))
         rows = [[as_text(record.get(column, "")) for column in columns] for record in records]

@@ -18,8 +18,9 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunT
 from mixtune.config.sources import Source
 from mixtune.config.tracking import Tracking
 from mixtune.redaction import redact
-from mixtune.tracking import artifacts, names, store
-from mixtune.tracking.folder import MetricsTail, RunFolder
+from mixtune.runs import names
+from mixtune.runs.folder import MetricsTail, RunFolder
+from mixtune.tracking import artifacts, store
 
 _LONGEST_VALUE = 6000
 _SYSTEM_SECONDS = 10

@@ -17,8 +17,8 @@ from mlflow.exceptions import MlflowException
 
 from mixtune import files
 from mixtune.errors import UserError
-from mixtune.tracking import stored
-from mixtune.tracking.folder import RunFolder
+from mixtune.runs import stored
+from mixtune.runs.folder import RunFolder
 
 FORMAT_VERSION = 1
 _SQLITE = "sqlite:///"

@@ -16,8 +16,9 @@ from mixtune.config.schema import Config
 from mixtune.config.tracking import Tracking
 from mixtune.errors import JobFailed
 from mixtune.launch import forkserver
-from mixtune.tracking import limits, stored
-from mixtune.tracking.folder import RunFolder
+from mixtune.runs import stored
+from mixtune.runs.folder import RunFolder
+from mixtune.tracking import limits
 from mixtune.tracking.worker import recorded_status
 
 _POLL_SECONDS = 2

@@ -16,8 +16,8 @@ from mixtune.config.tracking import Tracking
 from mixtune.errors import UserError
 from mixtune.launch import serving
 from mixtune.redaction import redact
+from mixtune.runs.folder import RunFolder
 from mixtune.tracking import limits
-from mixtune.tracking.folder import RunFolder
 
 _STATUS = {"finished": "FINISHED", "failed": "FAILED"}
 _PERMANENT = ("INVALID_PARAMETER_VALUE", "PERMISSION_DENIED", "UNAUTHENTICATED", "ENDPOINT_NOT_FOUND")

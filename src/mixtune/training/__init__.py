@@ -1,1 +1,1 @@
-"""The loop, the loss, checkpoints, export and the backends."""
+"""The loop, its objectives and optimizers, the backends and checkpoints."""

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from mixtune.training.precision import DTYPES, is_emulated
+from mixtune.models.precision import DTYPES, is_emulated
 
 
 def allow_for_varying_shapes(seq_len: int) -> None:

@@ -19,14 +19,14 @@ from mixtune.errors import Interrupted, JobFailed
 from mixtune.launch import stop
 from mixtune.mixing.batches import Batch, gather, iter_batches
 from mixtune.mixing.schedule import Schedule
-from mixtune.tracking.folder import RunFolder
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.metrics import MetricsLog
 from mixtune.training import device as devices
 from mixtune.training.backends import Backend
 from mixtune.training.checkpoints import Checkpoints
-from mixtune.training.metrics import MetricsLog
+from mixtune.training.checkpoints.space import Space
 from mixtune.training.micro_batches import MicroBatch, Splitter
 from mixtune.training.sizing import GB, Shape
-from mixtune.training.space import Space
 from mixtune.training.world import World
 
 # Under fp16 an overflow halves the loss scale and the step is run again, so no batch is skipped.

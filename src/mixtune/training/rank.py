@@ -14,20 +14,19 @@ from mixtune.config.schema import Config
 from mixtune.data.prepared import PreparedSource
 from mixtune.data.tokenizer import Tokenizer, load_tokenizer
 from mixtune.errors import JobFailed, UserError
-from mixtune.inference.engine.rope import rope_switch
+from mixtune.export.hf import Trained, export
 from mixtune.mixing.schedule import Schedule
-from mixtune.tracking.folder import RunFolder
-from mixtune.training import adapter as lora
+from mixtune.models import load, lora
+from mixtune.models import precision as precisions
+from mixtune.models.rope import rope_switch
+from mixtune.runs.folder import RunFolder
 from mixtune.training import attention, backends, sizing
 from mixtune.training import device as devices
-from mixtune.training import model as models
-from mixtune.training import precision as precisions
 from mixtune.training.checkpoints import Checkpoints
-from mixtune.training.export import Trained, export
+from mixtune.training.checkpoints.space import Space
 from mixtune.training.loop import Loop
 from mixtune.training.micro_batches import Splitter
-from mixtune.training.objective import Objective, Route, probe
-from mixtune.training.space import Space
+from mixtune.training.objectives.causal import Objective, Route, probe
 from mixtune.training.world import World, join
 
 _TRIAL_TOKENS = 48  # Of the data, on which a precision is tried.
@@ -111,7 +110,7 @@ def _assemble(
     precision = _precision(config, world, model, sources)
     dtype = precisions.DTYPES[precision]
     route = _route(model, world, dtype)
-    models.narrow_frozen(model, dtype, hollow=not world.is_main)
+    load.narrow_frozen(model, dtype, hollow=not world.is_main)
     shape = sizing.Shape.of(model)
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     budget = sizing.budget(shape, config, world.size, world.device, local_ranks).having(
@@ -122,7 +121,7 @@ def _assemble(
     if not budget.fits(tokens):
         world.notice(f"a device may need {budget.needed(tokens) / sizing.GB:.1f} GB. {budget.advice()}")
     if config.train.compile:
-        models.compile_layers(model)
+        load.compile_layers(model)
     objective = Objective(model, route, dtype)
     backend = backends.create(objective, config, world)
     devices.tune(world.device, precision)
@@ -144,25 +143,25 @@ def _assemble(
     return Loop(config, world, folder, sources, schedule, backend, splitter, checkpoints, shape, space)
 
 
-def _model(config: Config, world: World, tokenizer: Tokenizer | None) -> tuple[Any, models.Embeddings]:
+def _model(config: Config, world: World, tokenizer: Tokenizer | None) -> tuple[Any, load.Embeddings]:
     """Rank 0, which alone has the tokenizer, loads the weights. The others follow its shapes."""
     embeddings: Any = None
     if tokenizer is not None:
-        model = models.build(config, tokenizer.vocab_size)
-        embeddings = models.embeddings_of(model, config, tokenizer)
+        model = load.build(config, tokenizer.vocab_size)
+        embeddings = load.embeddings_of(model, config, tokenizer)
     embeddings = world.from_main(embeddings)
     if tokenizer is None:
-        model = models.build(config, embeddings.rows, hollow=True, tied=embeddings.tied)
+        model = load.build(config, embeddings.rows, hollow=True, tied=embeddings.tied)
     if embeddings.new_ids and config.model.init == "pretrained":
         world.notice(
             f"{len(embeddings.new_ids)} token(s) are new to the model; their embeddings are trained."
         )
     if config.adapter.kind == "lora":
         wrapper = lora.add(model, config, embeddings.new_ids, hollow=not world.is_main)
-        if models.locate(config.model).adapter:
+        if load.locate(config.model).adapter:
             world.notice(f"going on from the adapter {config.model.name}: {lora.describe(wrapper)}.")
     if config.train.activation_checkpointing:
-        models.enable_activation_checkpointing(model)
+        load.enable_activation_checkpointing(model)
     for buffer in model.buffers():
         buffer.data = world.broadcast(buffer.data).cpu()
     return model, embeddings

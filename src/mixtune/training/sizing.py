@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from mixtune.config.schema import Config
-from mixtune.training import adapter as lora
+from mixtune.models import load, lora
+from mixtune.models import precision as precisions
 from mixtune.training import device as devices
-from mixtune.training import model as models
-from mixtune.training import precision as precisions
 from mixtune.training.micro_batches import MicroBatch
 
 GB = 2**30
@@ -33,7 +32,7 @@ class Shape:
 
     @staticmethod
     def of(model: torch.nn.Module) -> "Shape":
-        layers = models.layers(model)
+        layers = load.layers(model)
         per_layer = max(sum(value.numel() for value in layer.parameters()) for layer in layers)
         vocabulary, hidden = model.get_input_embeddings().weight.shape  # type: ignore[operator]
         return Shape(
@@ -183,7 +182,7 @@ def describe(config: Config, processes: int) -> str:
     """The estimate for this machine's kind of device, without loading any weight."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with torch.device("meta"):
-        model = models.build(config, 0, hollow=True)
+        model = load.build(config, 0, hollow=True)
         if config.adapter.kind == "lora":
             lora.add(model, config, hollow=True)
     precision = precisions.fastest_first(config.train.precision, device)[0]

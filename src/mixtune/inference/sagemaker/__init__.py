@@ -1,1 +1,1 @@
-"""The target that runs on SageMaker Batch Transform, and a stand-in for that service."""
+"""Holds the documented command `python -m mixtune.inference.sagemaker.standin`."""

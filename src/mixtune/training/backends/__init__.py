@@ -7,7 +7,7 @@ import torch
 
 from mixtune.config.schema import Config
 from mixtune.training.micro_batches import MicroBatch
-from mixtune.training.objective import Objective
+from mixtune.training.objectives.causal import Objective
 from mixtune.training.world import World
 
 # What a checkpoint holds of each trainable tensor: its value and AdamW's two moments.

@@ -6,7 +6,7 @@ from typing import Any
 from accelerate import DistributedDataParallelKwargs
 
 from mixtune.training.backends.single import Single
-from mixtune.training.objective import Objective
+from mixtune.training.objectives.causal import Objective
 from mixtune.training.world import check_size
 
 

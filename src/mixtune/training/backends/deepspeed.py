@@ -11,15 +11,15 @@ import torch
 from mixtune.config import keys
 from mixtune.config.schema import Config
 from mixtune.errors import JobFailed, UserError
+from mixtune.models import load
 from mixtune.training import backends, micro_batches
-from mixtune.training import model as models
 from mixtune.training.micro_batches import MicroBatch
-from mixtune.training.objective import Objective
+from mixtune.training.objectives.causal import Objective
 from mixtune.training.world import World, check_size
 
 
 def _settings(objective: Objective, config: Config, world: World) -> dict[str, Any]:
-    layer = max(sum(value.numel() for value in each.parameters()) for each in models.layers(objective.model))
+    layer = max(sum(value.numel() for value in each.parameters()) for each in load.layers(objective.model))
     zero: dict[str, Any] = {
         "stage": config.backend.stage,
         "overlap_comm": world.on_gpu and config.backend.stage > 1,
@@ -80,7 +80,7 @@ class DeepSpeed:
         # DeepSpeed makes its fp32 weights from the rounded ones, so the real ones are put back below.
         exact = {name: value.data for name, value in self.parameters.items() if value.dtype != dtype}
         for value in objective.parameters():
-            models.narrow(value, dtype, hollow=not world.is_main)
+            load.narrow(value, dtype, hollow=not world.is_main)
         try:
             if config.backend.stage == 3:
                 # Shard tensor by tensor; `initialize` would first move the whole model to the device.

@@ -11,9 +11,9 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from mixtune.errors import JobFailed, UserError
-from mixtune.training import model as models
+from mixtune.models import load
 from mixtune.training.backends.single import Single
-from mixtune.training.objective import Objective
+from mixtune.training.objectives.causal import Objective
 from mixtune.training.world import check_size
 
 _SHARDS = "dp_shard_cp"  # The name that accelerate looks up in the mesh.
@@ -33,7 +33,7 @@ class FSDP(Single):
             fsdp_version=2,
             auto_wrap_policy="transformer_based_wrap",
             transformer_cls_names_to_wrap=sorted(
-                {type(each).__name__ for each in models.layers(objective.model)}
+                {type(each).__name__ for each in load.layers(objective.model)}
             ),
             reshard_after_forward=True,
             mixed_precision_policy=MixedPrecisionPolicy(

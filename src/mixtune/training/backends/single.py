@@ -12,7 +12,7 @@ from torch.optim.adamw import adamw
 from mixtune.config.schema import Config
 from mixtune.training import backends
 from mixtune.training.micro_batches import MicroBatch
-from mixtune.training.objective import Objective
+from mixtune.training.objectives.causal import Objective
 from mixtune.training.world import World
 
 

@@ -1,0 +1,1 @@
+"""Tokenize a source into the cache, in parallel."""

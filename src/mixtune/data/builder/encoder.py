@@ -1,0 +1,243 @@
+"""A worker's job: from a chunk of records to a shard of tokens."""
+
+import copy
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from mixtune.config.sources import Source
+from mixtune.data.chat.jinja import to_json
+from mixtune.data.examples.messages import Messages
+from mixtune.data.examples.records import Refiner, items_of
+from mixtune.data.examples.shapes import NOT_TEXT, Shaper, Tokens
+from mixtune.data.readers.chunks import BadRecord, Chunk, Dropped
+from mixtune.data.readers.streams import describe
+from mixtune.data.store.shards import EXAMPLE, Shard, count_targets, token_dtype
+from mixtune.data.tokenizer import Tokenizer
+from mixtune.data.tokenizer.engines import Engine, FastEngine, RustEngine
+
+# Characters of each chunk on which the fast engine is compared with the reference.
+_FIRST_CHECK, _LATER_CHECK = 32768, 1024
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    where: str
+    fast: bool
+
+
+@dataclass
+class _Encoded:
+    """A run of records. Lists name a record by its number in the run."""
+
+    ids: np.ndarray
+    ignored: np.ndarray
+    examples: np.ndarray
+    spelled: list[int] = field(default_factory=list)
+    noted: list[tuple[int, str]] = field(default_factory=list)
+    counts: list[int] | int = 1  # How many examples each record gave.
+
+
+class Worker:
+    """One thread's, process's or Ray task's state. The tokenizer and each transform are built once."""
+
+    def __init__(self, tokenizer: Tokenizer, fast_engine: FastEngine | None = None) -> None:
+        self.tokenizer = tokenizer
+        self._fast_engine = fast_engine
+        self._encoder: Encoder | None = None
+
+    def twin(self) -> "Worker":
+        """A worker for another thread. Only Rust tokenizers are known to be safe to share."""
+        shared = self.tokenizer.description.definition is not None
+        return Worker(self.tokenizer if shared else copy.copy(self.tokenizer), self._fast_engine)
+
+    def fast_engine(self) -> FastEngine:
+        if self._fast_engine is None:
+            assert isinstance(self.tokenizer.engine, RustEngine)
+            self._fast_engine = FastEngine(self.tokenizer.engine)
+        return self._fast_engine
+
+    def encode(self, job: Job, chunk: Chunk) -> Shard:
+        if self._encoder is None or self._encoder.job != job:
+            self._encoder = Encoder(
+                job, self.tokenizer, self.fast_engine() if job.fast else self.tokenizer.engine
+            )
+        return self._encoder.encode(chunk)
+
+
+class Encoder:
+    def __init__(self, job: Job, tokenizer: Tokenizer, engine: Engine) -> None:
+        self.job, self._tokenizer, self._engine = job, tokenizer, engine
+        self._refiner = Refiner(job.source, job.where)
+        self._shaper = Shaper(job.source, job.where)
+        self._control = job.source.special_tokens == "control"
+        self._dtype = token_dtype(tokenizer.vocab_size)
+
+    def encode(self, chunk: Chunk) -> Shard:
+        empty = np.empty(0, self._dtype), np.empty(0, bool), np.empty(0, EXAMPLE), np.empty(0, np.int64)
+        shard, parts = Shard(*empty), [empty]
+        positions, examples = self._examples(chunk, shard)
+        first = 0
+        for _, group in groupby(examples, type):
+            run = list(group)
+            parts += self._encode_run(run, positions[first : first + len(run)], chunk, shard)
+            first += len(run)
+        shard.tokens, shard.ignored, shard.examples, shard.positions = map(
+            np.concatenate, zip(*parts, strict=True)
+        )
+        if not (usable := shard.examples["targets"] > 0).all():
+            shard.dropped += [
+                (position, "no token to train on") for position in shard.positions[~usable].tolist()
+            ]
+            kept = np.repeat(usable, shard.examples["length"])
+            shard.tokens, shard.ignored = shard.tokens[kept], shard.ignored[kept]
+            shard.examples, shard.positions = shard.examples[usable], shard.positions[usable]
+        shard.examples["start"] = np.cumsum(shard.examples["length"]) - shard.examples["length"]
+        return shard
+
+    def _examples(self, chunk: Chunk, shard: Shard) -> tuple[Any, list[Any]]:
+        items, kind = items_of(chunk), chunk.kind
+        as_they_are = kind == "text" and self._refiner.changes_nothing and not self._shaper.has_templates
+        if as_they_are and set(map(type, items)) == {str} and all(map(str.strip, items)):
+            return range(len(items)), items
+        positions, examples = [], []
+        refine, shape = self._refiner.fields, self._shaper.example
+        for position, item in enumerate(items):
+            try:
+                examples.append(shape(refine(kind, item, chunk.start + position)))
+                positions.append(position)
+                if self._shaper.notes:
+                    shard.noted += [(position, note) for note in self._shaper.notes]
+            except Dropped as dropped:
+                shard.dropped.append((position, str(dropped)))
+            except BadRecord as error:
+                self._broken(error, position, chunk, shard)
+                if self.job.source.on_error != "skip":
+                    break
+        return positions, examples
+
+    @staticmethod
+    def _broken(error: BadRecord, position: int, chunk: Chunk, shard: Shard) -> None:
+        shard.dropped.append((position, error.reason))
+        if not shard.broken or position < shard.broken[0][0]:
+            shard.broken = [(position, f"{chunk.place(position)} {error}")]
+
+    def _encode_run(self, run: list[Any], positions: Any, chunk: Chunk, shard: Shard) -> list[Any]:
+        """Examples of one kind, encoded together; if that fails, in halves, to find the record at fault."""
+        check = _LATER_CHECK if chunk.start else _FIRST_CHECK
+        encode: Any = {str: self._texts, list: self._chats, Tokens: self._ready}[type(run[0])]
+        try:
+            made = encode(run, check)
+            ids = made.ids
+            outside = ids.size and (ids.max() >= self._tokenizer.vocab_size or ids.min() < 0)
+            if outside:
+                wrong = ids.min() if ids.min() < 0 else ids.max()
+                raise BadRecord(
+                    f"has the token id {wrong}, outside the vocabulary of {self._tokenizer.vocab_size}. "
+                    "Use the tokenizer that made these ids.",
+                    "id outside the vocabulary",
+                )
+        except (BadRecord, UnicodeEncodeError) as error:
+            if len(run) == 1:
+                error = error if isinstance(error, BadRecord) else BadRecord(NOT_TEXT, "invalid text")
+                self._broken(error, positions[0], chunk, shard)
+                return []
+            half = len(run) // 2
+            parts = self._encode_run(run[:half], positions[:half], chunk, shard)
+            if self.job.source.on_error == "skip" or not shard.broken or shard.broken[0][0] > positions[half]:
+                parts += self._encode_run(run[half:], positions[half:], chunk, shard)
+            return parts
+        shard.spelled += [positions[number] for number in made.spelled]
+        shard.noted += [(positions[number], note) for number, note in made.noted]
+        origins = np.repeat(np.array(positions, np.int64), made.counts)
+        return [(ids.astype(self._dtype), made.ignored, made.examples, origins)]
+
+    def _call(self, function: Any, *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise BadRecord(f"made the tokenizer fail with {describe(error)}", "tokenizer failed") from None
+
+    @cached_property
+    def _start_text(self) -> str:
+        return self._tokenizer.decode(self._tokenizer.description.start_ids)
+
+    def _texts(self, texts: list[str], check: int) -> _Encoded:
+        tokenizer, spelled = self._tokenizer, []
+        examples = np.empty(len(texts), EXAMPLE)
+        examples["hash"] = np.fromiter(map(xxh3_64_intdigest, map(str.encode, texts)), np.uint64, len(texts))
+        if self._control:
+            end = tokenizer.description.variables["eos_token"]
+            texts = [text.removeprefix(self._start_text).removesuffix(end) for text in texts]
+        elif tokenizer.spells_special("\n".join(texts)):
+            spelled = [number for number, text in enumerate(texts) if tokenizer.specials.search(text)]
+        body, lengths = self._call(self._engine.encode, texts, self._control)
+        if isinstance(self._engine, FastEngine):
+            self._engine.cross_check(texts, self._control, check)
+        start = tokenizer.description.start_ids
+        lengths = lengths + len(start) + 1
+        ends = np.cumsum(lengths)
+        ids, is_body = np.empty(ends[-1], body.dtype), np.ones(ends[-1], bool)
+        for at, id in [
+            (ends - 1, tokenizer.eos_id),
+            *((ends - lengths + n, id) for n, id in enumerate(start)),
+        ]:
+            ids[at], is_body[at] = id, False
+        ids[is_body] = body
+        examples["length"], examples["targets"], examples["splittable"] = lengths, lengths - 1, True
+        return _Encoded(ids, np.zeros(len(ids), bool), examples, spelled)
+
+    def _chats(self, chats: list[Messages], check: int) -> _Encoded:
+        tokenizer = self._tokenizer
+        hashes, conversations, trained, spelled, noted, counts = [], [], [], [], [], []
+        for number, messages in enumerate(chats):
+            content = "\0".join(
+                [
+                    turn["role"] + "\0" + turn["content"]
+                    if len(turn) == 2
+                    else json.dumps(turn, ensure_ascii=False, sort_keys=True, default=str)
+                    for turn in messages
+                ]
+            )
+            digest = xxh3_64_intdigest(content.encode())
+            guard = not self._control and tokenizer.spells_special(content)
+            if guard and tokenizer.spells_special(to_json(tokenizer.lift_reasoning(messages))):
+                spelled.append(number)
+            rendered = tokenizer.split(messages, guard)
+            # A conversation's examples share its hash, so that they are held out together.
+            for parts, flags in zip(rendered.examples, rendered.trained, strict=True):
+                hashes.append(digest)
+                conversations.append(parts)
+                trained += flags
+            counts.append(len(rendered.examples))
+            noted += [(number, note) for note in rendered.notes]
+        ids, sizes = self._call(tokenizer.encode_parts, conversations, self._engine)
+        if isinstance(self._engine, FastEngine):
+            self._engine.cross_check([part for parts in conversations for part in parts], True, check)
+        firsts = np.cumsum([0, *map(len, conversations[:-1])])
+        ignored = np.repeat(~np.array(trained), sizes)
+        examples = _described(hashes, np.add.reduceat(sizes, firsts), ignored, False)
+        return _Encoded(ids, ignored, examples, spelled, noted, counts)
+
+    def _ready(self, run: list[Tokens], check: int) -> _Encoded:
+        masks = [np.zeros(len(item.ids), bool) if item.ignored is None else item.ignored for item in run]
+        hashes = [xxh3_64_intdigest(item.ids.astype("<i8").tobytes()) for item in run]
+        lengths, ignored = np.array([len(item.ids) for item in run]), np.concatenate(masks)
+        examples = _described(hashes, lengths, ignored, [item.ignored is None for item in run])
+        return _Encoded(np.concatenate([item.ids for item in run]), ignored, examples)
+
+
+def _described(hashes: list[int], lengths: np.ndarray, ignored: np.ndarray, splittable: Any) -> np.ndarray:
+    examples = np.empty(len(hashes), EXAMPLE)
+    examples["hash"] = np.array(hashes, np.uint64)
+    examples["length"], examples["splittable"] = lengths, splittable
+    examples["targets"] = count_targets(ignored, np.cumsum(lengths) - lengths, lengths)
+    return examples

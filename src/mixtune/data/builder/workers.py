@@ -1,0 +1,186 @@
+"""Encode chunks on threads, in processes or on Ray, and hand the shards back in order."""
+
+import os
+import pickle
+import queue
+import re
+import signal
+import tempfile
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+from mixtune.config.sources import Tokenization
+from mixtune.data.builder.encoder import Job, Worker
+from mixtune.data.readers.chunks import Chunk
+from mixtune.data.store.shards import Shard
+from mixtune.data.tokenizer.engines import EngineMismatch
+from mixtune.errors import JobFailed, UserError
+
+# Below these sizes, starting processes takes longer than they save.
+_PYTHON_BYTES, _RUST_BYTES = 2**20, 2**26
+THREAD_LIMITS = ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS")
+
+Results = Generator[tuple[Chunk, Shard], None, None]
+
+
+class Pool(Protocol):
+    def map(self, job: Job, chunks: Iterator[Chunk]) -> Results:
+        """Each chunk with its shard, in order. A fault in reading is raised in its turn."""
+
+    def close(self) -> None: ...
+
+
+def choose(
+    tokenization: Tokenization, is_rust: bool, has_transform: bool, size: int | None, cpus: int
+) -> tuple[str, int, str]:
+    """The mode, the number of workers, and why. `size` is the input's bytes, where they are known."""
+    kind, workers = tokenization.kind, tokenization.workers or cpus
+    if kind != "auto":
+        return kind, workers, f"tokenization={kind}"
+    if workers == 1:
+        why = "tokenization.workers=1" if tokenization.workers else "one CPU is available"
+        return "threads", 1, why
+    if is_rust and not has_transform:
+        if size is not None and size >= _RUST_BYTES and workers > 2:
+            return "processes", workers, "at this size, parsing in Python would hold up the threads"
+        if size is None and workers > 2:
+            return "processes", workers, "the size is not known, and parsing in Python holds up threads"
+        return "threads", workers, "the tokenizer is in Rust and runs in parallel within one process"
+    python = "the transform" if is_rust else "the tokenizer"
+    if size is not None and size < _PYTHON_BYTES:
+        return "threads", 1, f"{python} is in Python, and the data is too small to repay starting processes"
+    return "processes", workers, f"{python} is in Python, which runs in parallel only across processes"
+
+
+def request(job: Job, chunk: Chunk) -> bytes:
+    try:
+        return pickle.dumps((job, chunk))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"{job.where}: a record at or after {chunk.place(0)} cannot be sent to a worker ({error}). "
+            "Yield only text, numbers, lists and dicts, or set tokenization=threads."
+        ) from None
+
+
+def attempt(worker: Worker, job: Job, chunk: Chunk) -> Shard | Exception:
+    """The shard or, to be raised in another process, what went wrong."""
+    try:
+        return worker.encode(job, chunk)
+    except EngineMismatch as error:
+        return error
+    except UserError as error:
+        return UserError(str(error))
+    except Exception:
+        return JobFailed(
+            f"a tokenizing worker failed at or after {chunk.place(0)}:\n{traceback.format_exc()}"
+        )
+
+
+def _in_order(submit: Callable[[Chunk], Future[Any]], chunks: Iterator[Chunk], ahead: int) -> Results:
+    """Executor.map would read a corpus, or an endless stream, to its end before giving one result."""
+    pending: deque[tuple[Chunk, Future[Any]]] = deque()
+
+    def first() -> tuple[Chunk, Shard]:
+        chunk, future = pending[0]
+        if isinstance(answer := future.result(), Exception):
+            raise answer
+        pending.popleft()
+        return chunk, answer
+
+    try:
+        while True:
+            try:
+                chunk = next(chunks, None)
+            except UserError:
+                while pending:  # They may hold an earlier fault, or all that the source's limit asks for.
+                    yield first()
+                raise
+            if chunk is not None:
+                pending.append((chunk, submit(chunk)))
+            while pending and (chunk is None or len(pending) > ahead or pending[0][1].done()):
+                yield first()
+            if chunk is None:
+                return
+    except BrokenExecutor as error:
+        how = "".join(re.findall(r"exit codes of the workers are \{(.*)\}", str(error))) or str(error)
+        where = f" at or after {pending[0][0].place(0)}" if pending else ""
+        raise JobFailed(
+            f"a tokenizing process ended ({how}){where}. If memory ran out, lower tokenization.workers."
+        ) from None
+
+
+class ThreadPool:
+    def __init__(self, worker: Worker, count: int) -> None:
+        self._first, self._count = worker, count
+        self._threads = ThreadPoolExecutor(count, "tokenize")
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        self._idle.put(worker)
+
+    def _encode(self, job: Job, chunk: Chunk) -> Shard:
+        try:
+            worker = self._idle.get_nowait()
+        except queue.Empty:
+            worker = self._first.twin()
+        try:
+            return worker.encode(job, chunk)
+        finally:
+            self._idle.put(worker)
+
+    def map(self, job: Job, chunks: Iterator[Chunk]) -> Results:
+        return _in_order(partial(self._threads.submit, self._encode, job), chunks, 2 * self._count)
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+
+class ProcessPool:
+    """On loky. multiprocessing's forking is unsafe once Rust's threads run, and its spawning fails under
+    Hydra's joblib launcher and runs the user's script again."""
+
+    def __init__(self, worker: Worker, count: int) -> None:
+        import loky
+
+        # In a file, as megabytes of arguments would make the processes start one after another.
+        self._tokenizer = tempfile.NamedTemporaryFile(prefix="mixtune-")  # noqa: SIM115
+        pickle.dump(worker.tokenizer, self._tokenizer)
+        self._tokenizer.flush()
+        single = dict.fromkeys((*THREAD_LIMITS, "OMP_NUM_THREADS", "PYTHONSAFEPATH"), "1")
+        self._count = count
+        self._processes = loky.ProcessPoolExecutor(
+            count, initializer=_start, initargs=(self._tokenizer.name, os.getpid()), env=single
+        )
+
+    def map(self, job: Job, chunks: Iterator[Chunk]) -> Results:
+        return _in_order(
+            lambda chunk: self._processes.submit(_encode_here, request(job, chunk)), chunks, 2 * self._count
+        )
+
+    def close(self) -> None:
+        self._processes.shutdown(kill_workers=True)
+        self._tokenizer.close()
+
+
+_here: list[Worker] = []  # In a process of the pool, its one worker.
+
+
+def _start(tokenizer: str, parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and decides.
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    _here.append(Worker(pickle.loads(Path(tokenizer).read_bytes())))  # Our parent's private file.
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def _encode_here(message: bytes) -> Shard | Exception:
+    return attempt(_here[0], *pickle.loads(message))

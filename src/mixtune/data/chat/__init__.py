@@ -1,0 +1,1 @@
+"""From a conversation to text, through a model's chat template."""

@@ -1,0 +1,119 @@
+"""Run a chat template, which is Jinja code, as transformers does."""
+
+import json
+import re
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from mixtune.data.examples.messages import Messages
+from mixtune.data.readers.chunks import BadRecord
+from mixtune.errors import UserError, suggest
+
+# For models that have no template. `bos_token` is put in front where the tokenizer starts texts with it.
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ message['role'] | capitalize }}:\n{{ message['content'] }}"
+    "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+)
+REFUSED = "refused by the chat template"
+_SUPPLIED = ("messages", "tools", "documents", "add_generation_prompt", "bos_token", "eos_token")
+
+
+class _Generation(Extension):
+    """Accepts transformers' `{% generation %}` blocks; replies are found without them."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, default=str, **options)
+
+
+def _parse(source: str) -> tuple[jinja2.Environment, jinja2.nodes.Template]:
+    """In the sandbox that transformers renders in, which workers would take seconds to import from there."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = to_json
+    environment.globals |= {
+        "raise_exception": _refuse,
+        "strftime_now": lambda form: datetime.now().strftime(form),
+    }
+    try:
+        return environment, environment.parse(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise _invalid(error) from None
+
+
+def _invalid(error: jinja2.TemplateSyntaxError) -> UserError:
+    return UserError(
+        f"the chat template is not valid Jinja: line {error.lineno}: {error.message}. "
+        "Fix model.chat_template."
+    )
+
+
+class Template:
+    def __init__(self, source: str, variables: dict[str, str]) -> None:
+        environment, parsed = _parse(source)
+        try:
+            self._template = environment.from_string(parsed)
+        except jinja2.TemplateSyntaxError as error:  # Such as a filter that does not exist.
+            raise _invalid(error) from None
+        # Copying the ChainMap would be a third of every rendering.
+        self._template.globals = dict(self._template.globals)
+        self._variables = variables
+
+    def render(self, messages: Messages, tools: Any = None, generation_prompt: bool = False) -> str:
+        try:
+            return self._template.render(
+                self._variables,
+                messages=messages,
+                tools=tools,
+                documents=None,
+                add_generation_prompt=generation_prompt,
+            )
+        except Exception as error:
+            message = f"is {REFUSED}: {error}. Fix the record or set model.chat_template."
+            raise BadRecord(message, REFUSED) from None
+
+
+def with_arguments(source: str, arguments: dict[str, Any]) -> str:
+    """The template with new defaults for its variables. They are part of its text, so that an exported
+    model is prompted as it was trained, by any loader or server."""
+    settings = "".join(
+        f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}\n"
+        for name, value in sorted(arguments.items())
+    )
+    return source if source.startswith(settings) else settings + source
+
+
+def check_arguments(sources: list[str], arguments: dict[str, Any]) -> None:
+    """Refuse an argument that would have no effect."""
+    if not arguments:
+        return
+    read = {node.name for source in sources for node in _parse(source)[1].find_all(jinja2.nodes.Name)}
+    for name in arguments:
+        where = f"model.chat_template_args.{name}"
+        if name in _SUPPLIED:
+            raise UserError(f"{where} cannot be set, as mixtune supplies it. Remove that key.")
+        if name not in read:
+            optional = set(
+                re.findall(r"(?<![\w.\]])(\w+)(?: is (?:not |un)?defined| ?\| ?default)", "".join(sources))
+            )
+            known = sorted(optional & read - set(_SUPPLIED))
+            hint = suggest(str(name), known) if known else "It takes none."
+            raise UserError(f"{where}: the chat template has no such variable. {hint}")

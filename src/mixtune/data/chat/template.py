@@ -1,0 +1,165 @@
+"""From a conversation to the examples that train it, under one rule:
+
+Each reply is trained once, with all that it holds, after the prompt that inference would send for it.
+Replies share an example as long as the template leaves the earlier ones as they were. Whatever the
+template leaves out is noted, for the plan."""
+
+import dataclasses
+import re
+from contextlib import suppress
+from typing import Any
+
+from mixtune.data.chat.dialect import Conversation, Dialect, slot
+from mixtune.data.chat.jinja import Template
+from mixtune.data.chat.replies import Reply, ReplyFormat, holds, not_found
+from mixtune.data.examples import reasoning
+from mixtune.data.examples.messages import Messages
+from mixtune.data.readers.chunks import BadRecord
+
+# What the plan says after "N record(s)".
+SEVERAL = (
+    "give several examples each, as the chat template rewrites earlier turns, such as by removing their "
+    "reasoning. Every reply is trained once, after the prompt that inference would send"
+)
+LEFT_OUT = "have {} that the chat template leaves out or cuts, which the model therefore never sees"
+_NAMES = {"system": "system text", "user": "a user's message", "tool": "a tool's result"}
+_SLOTS = re.compile(slot(r"(\d+)"))
+_SIMPLE = {"role", "content", "weight", reasoning.KEY}
+_MOST_LAYOUTS = 512
+
+
+@dataclasses.dataclass
+class Rendered:
+    # An example is context and reply in turn, starting and ending with context.
+    examples: list[list[str]]
+    trained: list[list[bool]]  # For each of those parts.
+    notes: set[str]
+
+
+class ChatTemplate:
+    def __init__(self, source: str, variables: dict[str, str], markers: re.Pattern[str]) -> None:
+        """`markers` matches the tokens that could end a reply."""
+        self._dialect = Dialect(Template(source, variables))
+        self.format = ReplyFormat(self._dialect, markers)
+        self._eos = variables.get("eos_token", "")
+        self._layouts: dict[Any, tuple[str, Rendered] | None] = {}
+
+    def _adapt(self, messages: Messages) -> Conversation:
+        conversation = self._dialect.adapt(messages)
+        self.format.write_reasoning(conversation)
+        return conversation
+
+    def split(self, messages: Messages, generation_prompt: bool = False) -> Rendered:
+        """The examples that train `messages` or, with `generation_prompt`, the one that asks for a reply."""
+        conversation = self._adapt(messages)
+        text = self._dialect.render(conversation.messages, conversation.tools, generation_prompt)
+        # Finding a reply takes two more renderings. The layout of an earlier conversation with the same
+        # roles saves them, and is used only if it gives the very text that the template just did.
+        if layout := self._layout(messages, generation_prompt):
+            whole, rendered = layout
+            values = [message["content"] for message in messages]
+            values += [message.get(reasoning.KEY) for message in messages if len(message) > 2]
+            stripped = [value and value.strip() for value in values]
+            for slots in (values, stripped) if len(rendered.examples) == 1 or values == stripped else ():
+                if whole.format(*slots) == text:
+                    examples = [[part.format(*slots) for part in parts] for parts in rendered.examples]
+                    return Rendered(examples, rendered.trained, rendered.notes)
+        return self._search(conversation, text, generation_prompt)
+
+    def _layout(self, messages: Messages, generation_prompt: bool) -> tuple[str, Rendered] | None:
+        """A conversation of the same form, split, with a format field for each text."""
+        form: list[Any] = [generation_prompt]
+        for message in messages:
+            if not message["content"] or (len(message) > 2 and not message.keys() <= _SIMPLE):
+                return None
+            form.append(message["role"] if len(message) == 2 else (message["role"], *message))
+        key = tuple(form)
+        if key not in self._layouts and len(self._layouts) < _MOST_LAYOUTS:
+            slots = [message | {"content": slot(at)} for at, message in enumerate(messages)]
+            for at, message in enumerate([each for each in slots if len(each) > 2], len(slots)):
+                if reasoning.KEY in message:
+                    message[reasoning.KEY] = slot(at)
+            self._layouts[key] = None
+            with suppress(BadRecord):
+                conversation = self._adapt(slots)
+                text = self._dialect.render(conversation.messages, None, generation_prompt)
+                rendered = self._search(conversation, text, generation_prompt)
+                rendered.examples = [list(map(_as_format, parts)) for parts in rendered.examples]
+                self._layouts[key] = _as_format(text), rendered
+        return self._layouts.get(key)
+
+    def _search(self, conversation: Conversation, whole: str, generation_prompt: bool) -> Rendered:
+        """`split` without shortcuts."""
+        messages, replies = conversation.messages, {}
+        owed: list[int] = []  # The replies to train.
+        for at, message in enumerate(messages):
+            if message["role"] != "assistant":
+                continue
+            if generation_prompt or message.get("weight") == 0:
+                with suppress(BadRecord):  # It is only context, so it need not be found.
+                    replies[at] = self.format.reply(dataclasses.replace(conversation, notes=set()), at)
+            else:
+                replies[at] = self.format.reply(conversation, at)
+                _check(conversation, replies[at], owed[-1] + 1 if owed else 0, at)
+                owed.append(at)
+        if generation_prompt:
+            parts, _ = _cut(whole, replies)
+            return Rendered([parts], [[False] * len(parts)], conversation.notes)
+        rendered = Rendered([], [], conversation.notes)
+        while owed:
+            last = replies[owed[-1]]
+            parts, found = _cut(last.context, {at: reply for at, reply in replies.items() if at < owed[-1]})
+            parts += [last.text + ("" if self.format.end_tokens else self._eos), last.after]
+            if not rendered.examples and owed[-1] < len(messages) - 1:
+                self._add_rest(parts, last, whole, conversation)
+            trained = [False] * len(parts)
+            trained[1::2] = [*(at in owed for at in found), True]
+            rendered.examples.insert(0, parts)
+            rendered.trained.insert(0, trained)
+            owed = [at for at in owed[:-1] if at not in found]
+        if len(rendered.examples) > 1:
+            rendered.notes.add(SEVERAL)
+        return rendered
+
+    @staticmethod
+    def _add_rest(parts: list[str], last: Reply, whole: str, conversation: Conversation) -> None:
+        """Messages after the last trained reply teach nothing, and stay only where they change nothing."""
+        if whole.startswith(last.context + last.text):
+            parts[-2:] = [last.text, whole[len(last.context + last.text) :]]
+        else:
+            conversation.notes.add("end in messages with no reply to train, which are left out")
+
+
+def _as_format(text: str) -> str:
+    return _SLOTS.sub(r"{\1}", text.replace("{", "{{").replace("}", "}}"))
+
+
+def _cut(text: str, replies: dict[int, Reply]) -> tuple[list[str], list[int]]:
+    """`text` as context and reply in turn, and which replies those are: the ones that stand there whole."""
+    parts, found, position = [], [], 0
+    for at, reply in replies.items():
+        for context, said in [(reply.context, reply.text), *((reply.head, each) for each in reply.wordings)]:
+            if len(context) >= position and text.startswith(said, len(context)) and text.startswith(context):
+                parts += [text[position : len(context)], said]
+                found.append(at)
+                position = len(context) + len(said)
+                break
+    return [*parts, text[position:]], found
+
+
+def _check(conversation: Conversation, reply: Reply, first: int, at: int) -> None:
+    """Note what the reply at `at`, and the messages from `first` that lead to it, have lost."""
+    message = conversation.messages[at]
+    if not all(call["function"]["name"] in reply.text for call in message.get("tool_calls", ())):
+        raise not_found()
+    said = "text beside a tool call" if "tool_calls" in message else "text in a reply"
+    whole = reply.context[len(reply.head) :] + reply.text
+    expected = [(whole, message["content"], said), (whole, message.get(reasoning.KEY, ""), "reasoning")]
+    expected += [
+        (reply.context, each["content"], _NAMES[each["role"]])
+        for each in conversation.messages[first:at]
+        if each["role"] in _NAMES
+    ]
+    conversation.notes.update(
+        LEFT_OUT.format(name) for text, value, name in expected if not holds(text, value)
+    )

@@ -1,0 +1,1 @@
+"""The token cache, and the rows that are packed from it."""

@@ -1,0 +1,148 @@
+"""Write a cache entry shard by shard, with a journal from which an interrupted build continues."""
+
+import dataclasses
+import json
+import os
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from mixtune.data.notes import remember
+from mixtune.data.readers.chunks import Chunk
+from mixtune.data.store.cache import ARRAYS
+from mixtune.data.store.integrity import combined
+from mixtune.data.store.shards import EXAMPLE, Shard
+
+_JOURNAL = "journal.jsonl"
+_MOST_NOTES = 24
+_OTHER_NOTES = "have more that is not trained, of too many kinds to list"
+
+
+@dataclasses.dataclass
+class Progress:
+    """A source's totals after some shard."""
+
+    records: int = 0
+    examples: int = 0
+    tokens: int = 0
+    barren: int = 0  # Records since the last one that gave an example.
+    spelled: int = 0
+    dropped: dict[str, int] = dataclasses.field(default_factory=dict)
+    first_broken: str | None = None
+    noted: dict[str, int] = dataclasses.field(default_factory=dict)  # Records for each remark of the plan.
+
+
+class Writer:
+    """Appends shards. The files' bytes depend on the examples alone, not on where shards begin."""
+
+    def __init__(self, folder: Path, dtype: str, stack: ExitStack) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "source.json").unlink(missing_ok=True)
+        shutil.rmtree(folder / "index", ignore_errors=True)
+        self.folder, self.progress, self._dtype = folder, Progress(), dtype
+        if not (folder / _JOURNAL).exists():
+            for name in ARRAYS:  # New files, as cutting one short would crash a job that has it mapped.
+                (folder / name).unlink(missing_ok=True)
+        for name in (*ARRAYS, _JOURNAL):
+            (folder / name).touch()
+        self._files = [stack.enter_context((folder / name).open("r+b")) for name in ARRAYS]
+        self._journal = stack.enter_context((folder / _JOURNAL).open("r+b"))
+        self._hashes = [xxhash.xxh3_128() for _ in ARRAYS]
+
+    def _sizes(self, progress: Progress) -> list[int]:
+        token = np.dtype(self._dtype).itemsize
+        return [progress.tokens * token, progress.tokens, progress.examples * EXAMPLE.itemsize]
+
+    def _replay(self, line: bytes, stamp: str) -> bool:
+        """Accept the journal's next shard if it came from the same input and reached the disk whole."""
+        try:
+            entry = json.loads(line)
+            progress = Progress(**entry["progress"])
+        except (ValueError, KeyError, TypeError):
+            return False
+        hashes = [running.copy() for running in self._hashes]
+        for file, running, size in zip(self._files, hashes, self._sizes(progress), strict=True):
+            running.update(file.read(max(0, size - file.tell())))
+        if not line.endswith(b"\n") or (entry["input"], entry["digest"]) != (stamp, combined(hashes)):
+            return False
+        self.progress, self._hashes = progress, hashes
+        return True
+
+    def resume(self, chunks: Iterator[Chunk], stamp: Any, bar: Any) -> Iterator[Chunk]:
+        """Pass over the chunks whose shards an earlier attempt finished, and return the rest."""
+        kept, rest = 0, chunks
+        for line in iter(self._journal.readline, b""):
+            if (chunk := next(chunks, None)) is None:
+                break
+            if not self._replay(line, stamp(chunk)):
+                rest = chain([chunk], chunks)
+                break
+            kept += len(line)
+            bar(chunk)
+        for file, size in zip(
+            [*self._files, self._journal], [*self._sizes(self.progress), kept], strict=True
+        ):
+            file.truncate(file.seek(size))
+        return rest
+
+    def append(self, shard: Shard, examples: int, records: int, stamp: str | None) -> None:
+        """Add the shard's first `examples`, which came from its first `records`. Without a `stamp` of its
+        input, a later attempt will not reuse it."""
+        progress, described = self.progress, shard.examples[:examples].copy()
+        described["start"] += progress.tokens
+        tokens = int(described["length"].sum())
+        arrays = shard.tokens[:tokens], shard.ignored[:tokens], described
+        for file, running, array in zip(self._files, self._hashes, arrays, strict=True):
+            data = array.view(np.uint8).data
+            running.update(data)
+            if array is arrays[1] and not array.any():
+                file.truncate(file.seek(len(data), os.SEEK_CUR))  # A hole: plain text's mask takes no disk.
+            else:
+                file.write(data)
+                file.flush()
+        dropped = Counter(reason for position, reason in shard.dropped if position < records)
+        progress.dropped = dict(sorted((Counter(progress.dropped) + dropped).items()))
+        kept = set(shard.positions[:examples].tolist()) if shard.noted else ()
+        for _, note in sorted(pair for pair in shard.noted if pair[0] in kept):
+            note = note if note in progress.noted or len(progress.noted) < _MOST_NOTES else _OTHER_NOTES
+            progress.noted[note] = progress.noted.get(note, 0) + 1
+        progress.barren = (
+            records - int(shard.positions[examples - 1]) - 1 if examples else progress.barren + records
+        )
+        progress.records += records
+        progress.examples += examples
+        progress.tokens += tokens
+        progress.spelled += sum(position < records for position in shard.spelled)
+        if progress.first_broken is None and shard.broken and shard.broken[0][0] < records:
+            progress.first_broken = shard.broken[0][1]
+        if stamp is not None:
+            entry = {"input": stamp, "digest": combined(self._hashes), "progress": vars(progress)}
+            self._journal.write(json.dumps(entry).encode() + b"\n")
+            self._journal.flush()
+
+    def finish(self, location: str) -> dict[str, Any]:
+        for file in self._files:
+            os.fsync(file.fileno())
+        sizes = dict(zip(ARRAYS, self._sizes(self.progress), strict=True))
+        totals = {name: value for name, value in vars(self.progress).items() if name != "barren"}
+        stored = {
+            "location": location,
+            "dtype": self._dtype,
+            "digest": combined(self._hashes),
+            "sizes": sizes,
+        }
+        manifest = remember(self.folder / "source.json", **stored, **totals)
+        forget_progress(self.folder)
+        return manifest
+
+
+def forget_progress(folder: Path) -> None:
+    """Make the next `Writer` start from nothing."""
+    (folder / _JOURNAL).unlink()

@@ -1,0 +1,245 @@
+"""One tokenizer for preparing, training, export and inference, whatever library is behind it."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from mixtune import files
+from mixtune.config.training import Model
+from mixtune.data.chat.template import ChatTemplate, Rendered
+from mixtune.data.examples import reasoning
+from mixtune.data.examples.messages import Messages
+from mixtune.data.readers.chunks import BadRecord
+from mixtune.data.tokenizer.description import (
+    Description,
+    describe_custom,
+    describe_transformers,
+    given_template,
+    is_transformers,
+    load,
+    source_of,
+)
+from mixtune.data.tokenizer.engines import Engine, Flat, PythonEngine, RustEngine, any_of, flatten, unflatten
+from mixtune.errors import UserError
+
+CUSTOM_FILE = "mixtune_tokenizer.json"
+FORMAT_VERSION = 1
+# Put inside a special token that a message spells, so that it survives the template as plain text.
+_GUARD = "\ufdd0\ufdd1"
+
+
+class Tokenizer:
+    def __init__(self, description: Description, model: Model, loaded: Any = None) -> None:
+        """`model` says how to load the library's own object, should that be needed and not be `loaded`."""
+        self.description, self.model = description, model
+        self.vocab_size, self.eos_id = description.vocab_size, description.eos_id
+        self.specials = any_of(description.specials)
+        self._starts = {token[0] for token in description.specials}
+        if loaded is not None:
+            self._loaded = loaded
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, (self.description, self.model)
+
+    @cached_property
+    def _loaded(self) -> Any:
+        return load(self.model)
+
+    @property
+    def hf(self) -> Any:
+        """The transformers tokenizer, or None for a custom one."""
+        return self._loaded if is_transformers(self._loaded) else None
+
+    @cached_property
+    def engine(self) -> Engine:
+        if self.description.definition:
+            return RustEngine(self.description.definition)
+        encode, decode = self._loaded.encode, self._loaded.decode
+        if self.hf is not None:
+            encode = partial(encode, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        return PythonEngine(encode, decode, self.description.specials)
+
+    def _template(self, source: str) -> ChatTemplate:
+        return ChatTemplate(source, self.description.variables, any_of(self.description.markers))
+
+    @cached_property
+    def chat(self) -> ChatTemplate:
+        return self._template(self.description.chat_template)
+
+    @cached_property
+    def _tool_chat(self) -> ChatTemplate:
+        return self._template(self.description.tool_template) if self.description.tool_template else self.chat
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """Every id that ends a reply or a text."""
+        ends = [*self.chat.format.end_tokens, *self._tool_chat.format.end_tokens]
+        return list(dict.fromkeys([self.eos_id, *map(self.description.markers.__getitem__, ends)]))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, special tokens included. A model may have spare ids, which have no text."""
+        return self.engine.decode([int(id) for id in ids if id < self.vocab_size])
+
+    def spells_special(self, text: str) -> bool:
+        return any(start in text for start in self._starts) and self.specials.search(text) is not None
+
+    def _guarded(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.specials.sub(lambda match: match[0][0] + _GUARD + match[0][1:], value)
+        if isinstance(value, dict):
+            return {self._guarded(name): self._guarded(item) for name, item in value.items()}
+        return [self._guarded(item) for item in value] if isinstance(value, list) else value
+
+    def split(self, messages: Messages, guard: bool, generation_prompt: bool = False) -> Rendered:
+        """The conversation's rendered examples.
+
+        With `guard`, special tokens that the messages spell will be encoded as plain text."""
+        chat = self._tool_chat if messages[0].get("tools") else self.chat
+        messages = self.lift_reasoning(messages)
+        return chat.split(self._guarded(messages) if guard else messages, generation_prompt)
+
+    def lift_reasoning(self, messages: Messages) -> Messages:
+        """Think tags in a reply are its structure and not its text, even where they are special tokens."""
+        return [
+            self.chat.format.lift(message, reasoning.CLOSE in self.description.specials)
+            if reasoning.CLOSE in message["content"] and message["role"] == "assistant"
+            else message
+            for message in messages
+        ]
+
+    @property
+    def opens_reasoning(self) -> bool:
+        """Whether the generation prompt ends inside the reasoning."""
+        return self.chat.format.opens_reasoning
+
+    def read_reply(
+        self, ids: Sequence[int], keep_special: bool = False, finished: bool = True
+    ) -> tuple[str | None, str]:
+        """The reasoning and the answer in what a model generated after a rendered conversation.
+
+        `finished` is false for an output that was cut off."""
+        thought, answer = self.chat.format.read(self.decode(ids), finished)
+        written = set(ids)
+        hidden = any_of(
+            text for text, id in self.description.specials.items() if id in written and not keep_special
+        )
+        return thought and hidden.sub("", thought), hidden.sub("", answer)
+
+    @cached_property
+    def _marks_start(self) -> bool:
+        """Whether a text's first word is encoded specially, as SentencePiece puts a space before it."""
+        first, line, both = unflatten(self.engine.encode(["a", "\n", "\na"], True))
+        return both[: len(line)] == line and both[len(line) :] != first
+
+    def _encode_part(self, part: str, before: str, engine: Engine) -> list[int]:
+        """The ids of `part` where it follows `before`, which keeps its own ids."""
+        if _GUARD in part:
+            ids: list[int] = []
+            for position, piece in enumerate(self.specials.split(part)):
+                if position % 2:
+                    ids.append(self.description.specials[piece])
+                elif piece:
+                    ids += self._following(
+                        piece.replace(_GUARD, ""), "\n" if before or ids else "", engine, False
+                    )
+            return ids
+        return self._following(part, before, engine, True)
+
+    def _following(self, text: str, before: str, engine: Engine, control: bool) -> list[int]:
+        for context in (before[-64:], "\n") if before and self._marks_start else ():
+            alone, together = unflatten(engine.encode([context, context + text], control))
+            if together[: len(alone)] == alone:
+                return together[len(alone) :]
+        return engine.encode([text], control)[0].tolist()
+
+    def encode_parts(self, conversations: list[list[str]], engine: Engine) -> Flat:
+        """Each part is encoded apart, so no token spans the start of a reply or changes its prompt's ids."""
+        parts = [part for conversation in conversations for part in conversation]
+        if not self._marks_start and not any(_GUARD in part for part in parts):
+            return engine.encode(parts, True)
+        befores = [before for conversation in conversations for before in ["", *conversation[:-1]]]
+        if self._marks_start:
+            return flatten([self._encode_part(*pair, engine) for pair in zip(parts, befores, strict=True)])
+        encoded = unflatten(engine.encode(parts, True))
+        for position, part in enumerate(parts):
+            if _GUARD in part:
+                encoded[position] = self._encode_part(part, befores[position], engine)
+        return flatten(encoded)
+
+    def _conversations(
+        self, chats: list[Messages], control: bool, generation_prompt: bool
+    ) -> list[list[str]]:
+        try:
+            return [self.split(messages, not control, generation_prompt).examples[-1] for messages in chats]
+        except BadRecord as error:
+            raise BadRecord(f"a conversation {error}", error.reason) from None
+
+    def encode_prompts(self, prompts: Sequence[Messages | str], control: bool = False) -> list[list[int]]:
+        """The ids that training puts before a reply. A string is a prompt that is already rendered."""
+        start = self.description.start_ids
+        texts = iter(unflatten(self.engine.encode([text for text in prompts if isinstance(text, str)], True)))
+        chats = self._conversations([chat for chat in prompts if not isinstance(chat, str)], control, True)
+        parts, sizes = iter(unflatten(self.encode_parts(chats, self.engine))), map(len, chats)
+        encoded = []
+        for prompt in prompts:
+            if isinstance(prompt, str):
+                ids = next(texts)
+                encoded.append(ids if ids[: len(start)] == start else start + ids)
+            else:
+                encoded.append([id for _ in range(next(sizes)) for id in next(parts)])
+        return encoded
+
+    def encode_reply(self, prompt: Messages | str, reply: str, control: bool = False) -> list[int]:
+        """The supervised ids of `reply` after `prompt`, through its end token."""
+        if isinstance(prompt, str):
+            return [
+                *self._encode_part(reply if control else self._guarded(reply), prompt, self.engine),
+                self.eos_id,
+            ]
+        (parts,) = self._conversations([[*prompt, {"role": "assistant", "content": reply}]], control, False)
+        return self._encode_part(parts[-2], parts[-3], self.engine)
+
+    def save(self, folder: str | Path) -> None:
+        """Write the tokenizer, and the chat template in use, beside an exported model."""
+        if self.hf is not None:
+            self.hf.save_pretrained(folder)
+            return
+        stored: dict[str, Any] = {
+            "_target_": self.model.tokenizer._target_,
+            "args": self.model.tokenizer.args,
+        }
+        stored |= {"vocab_size": self.vocab_size, "eos_id": self.eos_id}
+        files.write_json(Path(folder, CUSTOM_FILE), {"format_version": FORMAT_VERSION, **stored})
+        files.write_text(Path(folder, "chat_template.jinja"), self.description.chat_template)
+
+
+def load_tokenizer(model: Model, folder: str | None = None) -> Tokenizer:
+    """The tokenizer that `model` asks for or, with `folder`, the one of that exported model or hub id."""
+    if folder is not None and str(folder) != model.name:
+        tokenizer = dataclasses.replace(model.tokenizer, name=None)
+        model = dataclasses.replace(model, name=str(folder), revision=None, tokenizer=tokenizer)
+    marker = Path(source_of(model)[0], CUSTOM_FILE)
+    stored = files.read_json(marker) if marker.is_file() else None
+    if stored:
+        files.check_version(stored, FORMAT_VERSION, marker)
+        if not model.tokenizer._target_:
+            raise UserError(
+                f"{marker.parent} was trained with the custom tokenizer {stored['_target_']}, and "
+                "mixtune runs only code that you name. If you trust it, set "
+                f"model.tokenizer._target_={stored['_target_']} and the model.tokenizer.args "
+                f"that {marker} lists."
+            )
+    loaded = load(model)
+    if is_transformers(loaded):
+        return Tokenizer(describe_transformers(loaded), model, loaded)
+    saved = marker.with_name("chat_template.jinja")
+    template = given_template(model) or (saved.read_text("utf-8") if stored and saved.is_file() else None)
+    description = describe_custom(loaded, model, template)
+    if stored and (stored["vocab_size"], stored["eos_id"]) != (description.vocab_size, description.eos_id):
+        raise UserError(
+            f"model.tokenizer._target_ gives another vocabulary than {marker.parent} was trained with. "
+            f"Use the model.tokenizer.args that {marker} lists."
+        )
+    return Tokenizer(description, model, loaded)

@@ -1,0 +1,159 @@
+"""Load a library's or a user's tokenizer object, and describe it in plain values."""
+
+import copy
+import dataclasses
+import json
+import operator
+import os
+from pathlib import Path
+from typing import Any
+
+from mixtune.config.training import Model
+from mixtune.data.chat.jinja import PLAIN_TEMPLATE, check_arguments, with_arguments
+from mixtune.data.readers.streams import blame
+from mixtune.errors import UserError
+from mixtune.imports import load_target
+
+# In an export's tokenizer_config.json: tokenizer.json holds the very rules that training used. For a few
+# model types, AutoTokenizer would put that type's own in their place.
+VERBATIM = "mixtune_verbatim"
+
+
+@dataclasses.dataclass
+class Description:
+    """All that decides a tokenizer's ids. With `definition`, it works without importing transformers."""
+
+    definition: str | None  # tokenizer.json, where `tokenizers` is behind it.
+    vocab_size: int
+    eos_id: int
+    start_ids: list[int]  # What the tokenizer puts in front of a text.
+    specials: dict[str, int]
+    markers: dict[str, int]  # The special tokens, and other added ones that could end a reply.
+    variables: dict[str, str]  # `eos_token` and the like, for the chat template.
+    chat_template: str
+    tool_template: str | None = None
+
+
+def is_transformers(loaded: Any) -> bool:
+    return any(base.__name__ == "PreTrainedTokenizerBase" for base in type(loaded).__mro__)
+
+
+def source_of(model: Model) -> tuple[str, str | None]:
+    """The hub id or folder of the tokenizer, and its revision."""
+    return (model.tokenizer.name, None) if model.tokenizer.name else (model.name, model.revision)
+
+
+def load(model: Model) -> Any:
+    if target := model.tokenizer._target_:
+        build = load_target(target, "model.tokenizer._target_")
+        with blame(f"model.tokenizer._target_: {target}"):
+            loaded = build(**copy.deepcopy(model.tokenizer.args))
+    else:
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+        name, revision = source_of(model)
+        try:
+            loaded = AutoTokenizer.from_pretrained(
+                name, revision=revision, trust_remote_code=model.trust_remote_code
+            )
+            if loaded.init_kwargs.get(VERBATIM) and type(loaded) is not PreTrainedTokenizerFast:
+                loaded = PreTrainedTokenizerFast.from_pretrained(name, revision=revision)
+        except Exception as error:
+            raise UserError(
+                f"cannot load the tokenizer of '{name}': {error}\n"
+                "Check model.name, or set model.tokenizer.name."
+            ) from None
+        if len(loaded) <= len(loaded.added_tokens_decoder):  # What transformers makes of missing files.
+            raise UserError(f"'{name}' holds no tokenizer. Set model.tokenizer.name.")
+    if is_transformers(loaded):
+        starts = _start_ids(loaded) == [loaded.bos_token_id]
+        template = given_template(model) or loaded.chat_template or _plain_template(starts)
+        loaded.chat_template = _with_arguments(template, model)
+    return loaded
+
+
+def _with_arguments(template: Any, model: Model) -> Any:
+    """`template` is one, or several by name."""
+    arguments = model.chat_template_args
+    if isinstance(template, str):
+        check_arguments([template], arguments)
+        return with_arguments(template, arguments)
+    check_arguments(list(template.values()), arguments)
+    return {name: with_arguments(each, arguments) for name, each in template.items()}
+
+
+def _plain_template(starts: bool) -> str:
+    return ("{{ bos_token }}" if starts else "") + PLAIN_TEMPLATE
+
+
+def given_template(model: Model) -> str | None:
+    template = model.chat_template
+    if template and os.path.isfile(template):
+        with blame(f"model.chat_template: reading {template}"):
+            return Path(template).read_text(encoding="utf-8-sig")
+    if template and "{{" not in template and "{%" not in template:
+        raise UserError(f"model.chat_template: '{template}' is neither a file nor a Jinja template.")
+    return template
+
+
+def _start_ids(hf: Any) -> list[int]:
+    bare, whole = hf.encode("a", add_special_tokens=False), hf.encode("a")
+    return next((whole[:at] for at in range(len(whole)) if whole[at : at + len(bare)] == bare), [])
+
+
+def describe_transformers(hf: Any) -> Description:
+    if hf.eos_token_id is None:
+        raise UserError(
+            "the tokenizer has no end token, so it is not a causal model's. Set model.tokenizer.name."
+        )
+    definition = None
+    if type(getattr(hf, "backend_tokenizer", None)).__module__ == "tokenizers":
+        parsed = json.loads(hf.backend_tokenizer.to_str())
+        definition = json.dumps(parsed | {"truncation": None, "padding": None, "post_processor": None})
+    added = hf.added_tokens_decoder
+    specials = {token.content: id for id, token in added.items() if token.special} | {
+        hf.eos_token: hf.eos_token_id
+    }
+    bracketed = {token.content: id for id, token in added.items() if token.content.startswith(("<", "["))}
+    templates = hf.chat_template if isinstance(hf.chat_template, dict) else {"default": hf.chat_template}
+    if "default" not in templates:
+        raise UserError("the model has several chat templates and no default. Set model.chat_template.")
+    return Description(
+        definition=definition,
+        vocab_size=max(hf.get_vocab().values()) + 1,
+        eos_id=hf.eos_token_id,
+        start_ids=_start_ids(hf),
+        specials=dict(sorted(specials.items())),
+        markers=dict(sorted((bracketed | specials).items())),
+        variables={
+            name: token for name, token in sorted(hf.special_tokens_map.items()) if isinstance(token, str)
+        },
+        chat_template=templates["default"],
+        tool_template=templates.get("tool_use"),
+    )
+
+
+def describe_custom(custom: Any, model: Model, template: str | None) -> Description:
+    where = f"model.tokenizer._target_: {model.tokenizer._target_}"
+    missing = [name for name in ("encode", "decode", "vocab_size", "eos_id") if not hasattr(custom, name)]
+    if missing:
+        raise UserError(
+            f"{where} has no {', '.join(missing)}. A tokenizer needs encode(text) -> ids, "
+            "decode(ids) -> text, vocab_size and eos_id."
+        )
+    with blame(where):
+        vocab_size, eos_id = operator.index(custom.vocab_size), operator.index(custom.eos_id)
+        start_ids = [] if getattr(custom, "bos_id", None) is None else [operator.index(custom.bos_id)]
+        specials = {
+            str(name): operator.index(id) for name, id in getattr(custom, "special_tokens", {}).items()
+        }
+    variables = {}
+    for name, id in [("eos", eos_id), *(("bos", id) for id in start_ids)]:
+        variables[f"{name}_token"] = next((text for text in specials if specials[text] == id), f"<|{name}|>")
+        specials[variables[f"{name}_token"]] = id
+    if not all(0 <= id < vocab_size for id in specials.values()):
+        raise UserError(f"{where} has a special token outside its vocab_size of {vocab_size}: {specials}.")
+    template = template or getattr(custom, "chat_template", None) or _plain_template(bool(start_ids))
+    return Description(
+        None, vocab_size, eos_id, start_ids, specials, specials, variables, _with_arguments(template, model)
+    )

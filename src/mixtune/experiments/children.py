@@ -1,0 +1,188 @@
+"""What a sweep and a search share: a folder of jobs under one parent run, in which a rerun does the rest."""
+
+import io
+import json
+import re
+import shlex
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from mixtune import console
+from mixtune.config.overrides import quote
+from mixtune.config.schema import Config
+from mixtune.errors import JobFailed, UserError, explain
+from mixtune.redaction import redact
+from mixtune.runs import names
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.settings import settings
+from mixtune.runs.stored import Damaged
+from mixtune.tracking.tracker import Tracker
+
+# The jobs of the command that runs now, a line each. It is a file because jobs may run in other processes.
+_LEDGER = ".jobs.jsonl"
+
+
+@contextmanager
+def parent_run(config: Config, folder: RunFolder, kind: str, command: list[str]) -> Iterator[None]:
+    """Claim `folder` for a sweep or a search, and keep its status and its MLflow run true."""
+    with folder.claim():
+        if folder.summary_file.exists() and (found := folder.summary().get("kind", "run")) != kind:
+            raise UserError(f"{folder.path} holds a {found}, not a {kind}. Give the {kind} another folder.")
+        (folder.path / _LEDGER).write_bytes(b"")
+        folder.update_summary(kind=kind, status="running", command=command)
+        with Tracker(config, folder):
+            status = "failed"
+            try:
+                yield
+                status = "finished"
+            except (KeyboardInterrupt, JobFailed) as error:
+                status = "failed" if isinstance(error, JobFailed) else "interrupted"
+                error.__notes__ = [f"To continue this {kind}: {shlex.join(command)}"]
+                raise
+            finally:
+                folder.update_summary(status=status)
+                patience = 0 if status == "interrupted" else config.tracking.patience
+                # Once one cannot be sent, each of the others would only wait as long again.
+                all(Tracker(config, job, folder, name).catch_up(patience) for name, job in jobs(folder))
+
+
+def jobs(parent: RunFolder) -> list[tuple[str, RunFolder]]:
+    """The name and the folder of each job that this command has reached."""
+    named: dict[str, str] = {}
+    for line in (parent.path / _LEDGER).read_bytes().splitlines():
+        named.setdefault(*json.loads(line))
+    return [(name, RunFolder(parent.path / folder)) for folder, name in named.items()]
+
+
+def identity(config: Config, also: Collection[str] = (), version: int = 2) -> str:
+    """A digest of what the job would find, and of the free keys at or under those in `also`.
+
+    Version 1 left out some keys that alter a result, such as `inference.model`."""
+    # Defaults are left out, so that a release with a new key still knows the jobs of the one before.
+    chosen = [
+        (key, setting.value)
+        for key, setting in settings(config).items()
+        if not setting.is_default
+        and (
+            not (setting.may_change if version == 1 else setting.is_free)
+            or any(f"{key}.".startswith(f"{other}.") for other in also)
+        )
+    ]
+    return names.digest(json.dumps(chosen if version == 1 else [version, chosen]), 12)
+
+
+def _digest(parent: RunFolder, config: Config, also: Collection[str]) -> str:
+    """What the job's folder ends in. One that version 1 named is the job's if its config says so."""
+    digest, old = identity(config, also), identity(config, also, version=1)
+    if any(parent.path.glob(f"*-{digest}")) or not (path := next(parent.path.glob(f"*-{old}"), None)):
+        return digest
+    folder = RunFolder(path)
+    # A later task=infer rewrites config.yaml, and never training.json.
+    for read in (folder.read_config, folder.training_config):
+        with suppress(UserError):
+            if (recorded := read()) and identity(recorded, also, version=1) == old:
+                return old if identity(recorded, also) == digest else digest
+    return old
+
+
+@contextmanager
+def _job_folder(parent: RunFolder, name: str, digest: str) -> Iterator[RunFolder]:
+    # Two points of a grid can be one job, when an option ignores the key that tells them apart.
+    with filelock.FileLock(parent.path / f".{digest}.lock"):
+        readable = re.sub(r"[^A-Za-z0-9.]+", "_", name).strip("_.")[:100] or "job"
+        # The digest alone finds the folder, since a job's name changes when the grid grows.
+        folder = RunFolder(next(parent.path.glob(f"*-{digest}"), parent.path / f"{readable}-{digest}"))
+        folder.path.mkdir(exist_ok=True)
+        with (parent.path / _LEDGER).open("a") as ledger:
+            ledger.write(json.dumps([folder.path.name, name]) + "\n")
+        _set_damaged_aside(folder)
+        yield folder
+
+
+def _set_damaged_aside(folder: RunFolder) -> None:
+    """These files are written anew when the job is run again, which repeats no finished work."""
+    readers = {folder.summary_file: folder.summary, folder.config_file: folder.read_config}
+    for path, read in (readers | {folder.plan_file: folder.plan}).items():
+        try:
+            if path.exists():
+                read()
+        except Damaged:
+            console.notice(f"{path} is damaged. It is kept as {path.name}.damaged, and written anew.")
+            path.replace(f"{path}.damaged")
+
+
+def run_child(
+    parent: RunFolder,
+    name: str,
+    config: Config,
+    command: list[str],
+    swept: Collection[str] = (),
+    quiet: bool = False,
+) -> RunFolder:
+    """Run or continue one job, unless it is finished. A failure is recorded in its folder, not raised."""
+    from mixtune.tasks import job
+
+    with _job_folder(parent, name, _digest(parent, config, swept)) as folder:
+        if _is_finished(config, folder):
+            console.say(f"== {name}: finished already")
+            _check_data(config, folder)
+            return folder
+        console.say(f"\n== {name}")
+        command = [*command, override("hydra.run.dir", folder.path)]
+        try:
+            with redirect_stdout(io.StringIO()) if quiet else nullcontext():
+                job.run(config, folder, command, parent, name)
+        except Exception as error:
+            _record_failure(folder, name, command, error)
+    return folder
+
+
+def _is_finished(config: Config, folder: RunFolder) -> bool:
+    """Some free keys ask more of the same job: a baseline, a real run after a dry one, or fewer errors."""
+    from mixtune.tasks import job
+
+    summary, inference = folder.summary(), config.inference
+    needed = [folder.config_file] if config.task == "infer" else [folder.config_file, folder.plan_file]
+    if summary["status"] != "finished" or not all(path.exists() for path in needed):
+        return False
+    allowed = 0 if inference.retry_errors else inference.max_errors
+    done = [summary["inference"].get(name) for name in job.inferences(config)]
+    return all(each and each.get("errors", 0) <= allowed for each in done)
+
+
+def _check_data(config: Config, folder: RunFolder) -> None:
+    from mixtune.runs import continuing
+    from mixtune.tasks import infer, job
+
+    try:
+        if config.task != "infer":
+            continuing.check(config, folder)
+        if job.scores(config):
+            infer.check_unchanged(config, folder)
+    except UserError as error:
+        # Its config is the same, so the reason is its data; the advice that follows is for a single run.
+        reason = " ".join(line.strip() for line in str(error).splitlines()[1:-1]) or error
+        console.notice(f"{folder.path} is kept as it is ({reason}). Remove it to run the job again.")
+
+
+def refuse_child(parent: RunFolder, name: str, command: list[str], error: UserError) -> None:
+    """Record a job whose config is wrong as failed."""
+    with _job_folder(parent, name, names.digest(json.dumps(command), 12)) as folder:
+        _record_failure(folder, name, command, error)
+
+
+def _record_failure(folder: RunFolder, name: str, command: list[str], error: Exception) -> None:
+    console.error(f"{name}: {explain(error)}")
+    folder.update_summary(status="failed", command=command, error=redact(str(error) or repr(error)))
+
+
+def override(key: str, value: Any) -> str:
+    """An override that Hydra reads back as `value`."""
+    if not isinstance(value, Path | str):
+        return f"{key}={json.dumps(value)}"
+    plain = re.fullmatch(r"[\w./-]+", str(value), re.ASCII)
+    return f"{key}={value if plain else quote(str(value))}"

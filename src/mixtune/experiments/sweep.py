@@ -1,0 +1,154 @@
+"""`mixtune -m`: Hydra's sweeper and launcher run the jobs; the parent run, report and status are ours."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from mixtune import console
+from mixtune.config import compose, keys
+from mixtune.config.overrides import unescaped
+from mixtune.config.schema import Config
+from mixtune.errors import JobFailed, UserError, suggest
+from mixtune.experiments import children
+from mixtune.launch import stop
+from mixtune.runs import settings
+from mixtune.runs.folder import RunFolder
+
+_TASKS = ("run", "train", "infer", "plan", "prepare")
+
+
+def run(overrides: Sequence[str], config_dir: str | Path | None = None) -> None:
+    """Run the sweep that the cleaned `overrides` describe, or what is left of it."""
+    folders = compose.search_folders(config_dir)
+    program = ["mixtune", *(["--config-dir", str(folders[0])] if config_dir else [])]
+    with compose.readable_errors(), hydra.initialize_config_dir(str(folders[0]), version_base="1.3"):
+        engine = GlobalHydra.instance().hydra
+        assert engine
+        master = engine.compose_config(compose.PRIMARY, list(overrides), RunMode.MULTIRUN)
+        swept = _swept_keys(master)
+        shared = _shared_config(master, swept)
+        folder = RunFolder(Path(master.hydra.sweep.dir).expanduser())
+        pinned = [override for override in overrides if not override.lstrip("+").startswith("hydra.sweep.")]
+        pinned.append(children.override("hydra.sweep.dir", folder.path))
+        optimises = not master.hydra.sweeper._target_.endswith(".BasicSweeper")
+        job = _Job(folder.path, shared, swept, program, optimises)
+        with children.parent_run(shared, folder, "sweep", [*program, "--multirun", *pinned]):
+            try:
+                engine.multirun(compose.PRIMARY, job, pinned + _hydra_overrides(master, shared, overrides))
+            except ValueError:
+                # Optuna asks for its best trial even when every one has failed.
+                if not _failed(folder) or len(_failed(folder)) < len(children.jobs(folder)):
+                    raise
+            _finish(shared, folder)
+
+
+def _swept_keys(master: DictConfig) -> list[str]:
+    listed = [f"{key}={value}" for key, value in (master.hydra.sweeper.get("params") or {}).items()]
+    parsed = OverridesParser.create().parse_overrides([*listed, *master.hydra.overrides.task])
+    return [unescaped(override.key_or_group) for override in parsed if override.is_sweep_override()]
+
+
+def _shared_config(master: DictConfig, swept: list[str]) -> Config:
+    """The keys that belong to the sweep as a whole. The others may be incomplete until a job sets them."""
+    for key in filter(settings.is_bookkeeping, swept):
+        raise UserError(f"{key} cannot be swept: all jobs of a sweep share it. Give it one value.")
+    values: Any = {
+        name: OmegaConf.to_container(master[name], resolve=True) for name in ("tracking", "report")
+    }
+    config = keys.build(Config, {"task": master.task, **values})
+    config.tracking.check("tracking")
+    _check_task(config)
+    if config.task in ("plan", "prepare"):
+        config.tracking.kind = "none"
+    return config
+
+
+def _check_task(config: Config) -> None:
+    if config.task not in _TASKS:
+        raise UserError(f"task={config.task} cannot be part of a sweep. Run it without --multirun.")
+
+
+def _hydra_overrides(master: DictConfig, shared: Config, overrides: Sequence[str]) -> list[str]:
+    given = settings.parse_overrides(overrides)
+    if "hydra.sweep.subdir" in given:
+        console.notice("hydra.sweep.subdir is ignored: a job's folder is named by its settings.")
+    added = ["hydra.sweep.subdir=."]
+    sweeper = master.hydra.sweeper
+    if sweeper._target_.endswith(".OptunaSweeper"):
+        if "hydra.sweeper.direction" not in given and not shared.report.minimise:
+            added.append("hydra.sweeper.direction=maximize")
+        # With the same seed and the finished jobs' results, a rerun draws the same trials.
+        if "seed" in sweeper.sampler and sweeper.sampler.seed is None:
+            added.append("hydra.sweeper.sampler.seed=0")
+    return added
+
+
+@dataclasses.dataclass
+class _Job:
+    """Hydra's task function. A parallel launcher pickles it and calls it in another process."""
+
+    folder: Path
+    shared: Config
+    swept: list[str]
+    program: list[str]
+    optimises: bool
+
+    def __call__(self, composed: DictConfig) -> float | None:
+        """The job's metric, or None if it failed: an exception would stop some sweepers."""
+        stop.install()
+        parent = RunFolder(self.folder)
+        overrides = list(HydraConfig.get().overrides.task)
+        given = settings.parse_overrides(overrides)
+        name = settings.label({key: given[key] for key in self.swept if key in given}) or "job"
+        command = [*self.program, *overrides]
+        try:
+            config = compose.resolve(composed)
+            _check_task(config)
+        except UserError as error:
+            children.refuse_child(parent, name, command, error)
+            return None
+        self._share_store(config)
+        # An experiment may set any key.
+        swept = (
+            [field.name for field in dataclasses.fields(config)] if "experiment" in self.swept else self.swept
+        )
+        summary = children.run_child(parent, name, config, command, swept).summary()
+        if summary["status"] != "finished":
+            return None
+        metric = self.shared.report.metric
+        if self.optimises and metric not in summary["metrics"]:
+            raise UserError(
+                f"report.metric: the run has no '{metric}'. {suggest(metric, summary['metrics'])}"
+            )
+        return summary["metrics"].get(metric)
+
+    def _share_store(self, config: Config) -> None:
+        shared = self.shared.tracking
+        if (config.tracking.uri, config.tracking.experiment) != (shared.uri, shared.experiment):
+            console.notice(f"this job is logged with its sweep, in the experiment '{shared.experiment}'.")
+        config.tracking = dataclasses.replace(
+            config.tracking, kind=shared.kind, uri=shared.uri, experiment=shared.experiment
+        )
+
+
+def _failed(folder: RunFolder) -> list[str]:
+    return [name for name, job in children.jobs(folder) if job.summary()["status"] != "finished"]
+
+
+def _finish(shared: Config, folder: RunFolder) -> None:
+    from mixtune.tasks import report
+
+    failed, total = _failed(folder), len(children.jobs(folder))
+    if len(failed) < total and shared.task not in ("plan", "prepare"):
+        console.say()
+        report.write(shared.report, [folder.path], folder)
+    if failed:
+        raise JobFailed(f"{len(failed)} of {total} jobs failed: {'; '.join(failed)}.")

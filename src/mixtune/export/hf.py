@@ -1,0 +1,166 @@
+"""Write model/, and adapter/ under LoRA, so that every loader gets the model of the last step."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from transformers import AutoTokenizer, GenerationConfig
+from transformers.utils import cached_file
+
+from mixtune import console, files
+from mixtune.config.schema import Config
+from mixtune.config.training import Model
+from mixtune.data.tokenizer import Tokenizer
+from mixtune.data.tokenizer.description import source_of
+from mixtune.errors import JobFailed
+from mixtune.export import portable
+from mixtune.models import adapters, load, lora
+from mixtune.models.head import plain_layer
+from mixtune.runs import base
+from mixtune.runs.folder import RunFolder
+
+_SHARD_SIZE = "4GB"  # A host maps a whole file at once.
+# What other tools read from a model's folder, and transformers does not write.
+_TOKENIZER_FILES = ("tokenizer.model",)
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+
+
+@dataclass
+class Trained:
+    """What the ranks hand over."""
+
+    embeddings: load.Embeddings
+    parameters: dict[str, torch.Tensor]  # Every trainable tensor, whole and in fp32.
+    buffers: dict[str, torch.Tensor]
+
+
+def export(config: Config, folder: RunFolder, tokenizer: Tokenizer, trained: Trained) -> None:
+    if not all(value.sum().isfinite() for value in trained.parameters.values()):
+        raise JobFailed("the weights are not finite after the last step. Lower train.lr.")
+    for leftover in folder.path.glob(".*.partial"):
+        shutil.rmtree(leftover, ignore_errors=True)
+    if config.adapter.kind == "lora":
+        model = _export_adapter(config, folder, tokenizer, trained)
+    else:
+        model = load.build(config, trained.embeddings.rows, hollow=True, tied=trained.embeddings.tied)
+        _fill(model, trained)
+    generation = _generation_config(config.model, model, tokenizer, trained.embeddings)
+    # Last, because model/ is the sign that training is finished.
+    with _writing(folder.model) as scratch:
+        _save_model(model, generation, scratch)
+        _save_tokenizer(config.model, tokenizer, scratch)
+        found = load.locate(config.model)
+        _copy(_PROCESSOR_FILES, found.weights, found.commit, scratch)
+    _check_tokenizer(config.model, tokenizer, folder.model)
+
+
+def _export_adapter(config: Config, folder: RunFolder, tokenizer: Tokenizer, trained: Trained) -> Any:
+    """Write adapter/, and return the merged model."""
+    model, is_stored = load.load(config, tokenizer.vocab_size)
+    base.check(config, folder)  # The frozen weights were just read a second time.
+    found = load.locate(config.model)
+    name, commit = found.weights, found.commit
+    if not is_stored:
+        name, commit = str(folder.path / "base"), None
+        console.notice(f"the adapter's base has new random weights, so it is saved too: {name}")
+        with _writing(Path(name)) as scratch:
+            _save_model(model, model.generation_config, scratch)
+    wrapper = lora.add(model, config, trained.embeddings.new_ids)
+    _fill(model, trained)
+    settings = wrapper.peft_config["default"]
+    settings.base_model_name_or_path, settings.revision = name, commit
+    # Trainable rows replace whatever a loader puts in their place, but LoRA and a bias add to it.
+    grown = trained.embeddings.rows > load.load_architecture(config).get_text_config().vocab_size
+    has_bias = getattr(plain_layer(model.get_output_embeddings()), "bias", None) is not None
+    whole = is_stored and grown and (has_bias or not settings.trainable_token_indices)
+    with _writing(folder.adapter) as scratch:
+        wrapper.save_pretrained(scratch, save_embedding_layers=whole)
+        (scratch / "README.md").unlink(missing_ok=True)  # An empty model card.
+        _save_tokenizer(config.model, tokenizer, scratch)
+    return adapters.merge(wrapper)
+
+
+def _fill(model: Any, trained: Trained) -> None:
+    wanted = {name: value for name, value in model.named_parameters() if value.requires_grad}
+    if odd := wanted.keys() ^ trained.parameters.keys():
+        raise JobFailed(
+            f"cannot export {', '.join(sorted(odd))}: the model's config and its weights disagree."
+        )
+    for name, parameter in wanted.items():
+        parameter.data = trained.parameters[name]
+    for name, buffer in model.named_buffers():
+        buffer.data = trained.buffers[name]
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[Path]:
+    try:
+        with files.atomic(path) as scratch:
+            yield scratch
+            files.follow_umask(scratch)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise JobFailed(f"cannot write {path}: {error}. The checkpoints are untouched.") from None
+
+
+def _save_model(model: Any, generation: Any, folder: Path) -> None:
+    # transformers loads settings that it then refuses to save, such as a temperature without sampling.
+    model.generation_config = GenerationConfig()
+    portable.use_old_names(model)
+    model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
+    model.generation_config = generation
+    generation.to_json_file(folder / "generation_config.json")
+    portable.rewrite_config(folder, model.config)
+
+
+def _save_tokenizer(settings: Model, tokenizer: Tokenizer, folder: Path) -> None:
+    tokenizer.save(folder)
+    if tokenizer.hf is not None:
+        portable.rewrite_tokenizer(folder, tokenizer.hf)
+        if not settings.tokenizer._target_:
+            _copy(_TOKENIZER_FILES, *source_of(settings), folder)
+
+
+def _copy(names: tuple[str, ...], source: str, revision: str | None, folder: Path) -> None:
+    for name in names:
+        try:
+            path = cached_file(source, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+        except OSError as error:
+            console.notice(f"{name} is not exported, if {source} has one: {str(error).splitlines()[0]}")
+            continue
+        if path:
+            shutil.copyfile(path, folder / name)
+
+
+def _generation_config(settings: Model, model: Any, tokenizer: Tokenizer, embeddings: load.Embeddings) -> Any:
+    """The base's, which also stops where training taught the model to."""
+    found, generation = load.locate(settings), model.generation_config
+    with contextlib.suppress(OSError):  # Many models have none.
+        generation = GenerationConfig.from_pretrained(found.weights, revision=found.commit)
+
+    def means_the_same(id: int) -> bool:
+        return tokenizer.hf is not None and id < tokenizer.vocab_size and id not in embeddings.new_ids
+
+    stops = list(dict.fromkeys([*filter(means_the_same, found.end_ids), *tokenizer.stop_ids]))
+    generation.eos_token_id = stops[0] if len(stops) == 1 else stops
+    if settings.tokenizer.name or settings.tokenizer._target_:
+        model.config.get_text_config().eos_token_id = tokenizer.eos_id
+    generation._from_model_config = False
+    return generation
+
+
+def _check_tokenizer(settings: Model, tokenizer: Tokenizer, folder: Path) -> None:
+    """For a few model types, AutoTokenizer applies that type's own rules to whatever vocabulary it finds."""
+    if tokenizer.hf is None:
+        return
+    loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+    text = "It's 2024:  cafe\u0301, CAN'T\n\n\t(naïve) 日本語"
+    if type(loaded) is not type(tokenizer.hf) and loaded.encode(text) != tokenizer.hf.encode(text):
+        console.notice(
+            f"for this type of model, AutoTokenizer splits text as {type(loaded).__name__} does, and not as "
+            f"in training. Load the tokenizer with PreTrainedTokenizerFast.from_pretrained('{folder}')."
+        )

@@ -1,0 +1,1 @@
+"""An engine turns token ids into replies, on this machine."""

@@ -1,0 +1,178 @@
+"""The engine: picks a path for each prompt, and survives running out of memory."""
+
+import gc
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from mixtune.inference.engines.native.attention import Prefill, Unsupported
+from mixtune.inference.engines.native.decoding import Decode
+from mixtune.inference.engines.native.packed import Finished, Packed
+from mixtune.inference.engines.native.plain import Plain
+from mixtune.inference.engines.native.prompts import Prompt, Settings
+from mixtune.models import adapters, hub_kernels
+from mixtune.models.rope import rope_switch
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_CPU_CACHE_BYTES = 2 << 30
+
+
+def load_model(name: str, precision: str, device: str, adapter: str | None = None, **options: Any) -> Any:
+    """`options` go to `from_pretrained`. An adapter is merged in."""
+    if precision == "auto" and device == "cpu":
+        precision = "fp32"
+    elif precision == "auto":
+        precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    hub_kernels.allow(options.get("trust_remote_code", False))
+    options |= {"use_kernels": False, **hub_kernels.OWN_IMPLEMENTATIONS}
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=DTYPES[precision], device_map=device, **options)
+    if adapter:
+        model = adapters.merge(adapters.load(model, adapter))
+    return model.eval()
+
+
+class Engine:
+    """`batch_tokens` bounds the tokens whose keys and values are held at once; else memory decides."""
+
+    def __init__(
+        self,
+        model: Any,
+        decode: Decode | None = None,
+        batch_tokens: int | None = None,
+        notice: Callable[[str], None] = print,
+    ) -> None:
+        self.model = model
+        self._decode = decode
+        self._notice = notice
+        config = model.config.get_text_config()
+        stateful = getattr(model, "_is_stateful", False)
+        rope_limit = rope_switch(config)
+        masks = "attention_mask" in inspect.signature(model.forward).parameters
+        self._plain = Plain(model, masks and not stateful and not rope_limit, rope_limit)
+        self._packed = Packed(model)
+        # Up to this length a window hides nothing, and rotary frequencies do not depend on the batch.
+        limits = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
+        self.fast_length: float = min(filter(None, [*limits, rope_limit]), default=float("inf"))
+        self._said_plain = False
+        try:
+            if stateful:
+                raise Unsupported("it has recurrent state")
+            token_bytes = self._probe(config)
+        except Exception as error:  # Any model's code may fail in its own way on a packed row.
+            reason = error if isinstance(error, Unsupported) else f"a trial raised {error!r:.200}"
+            notice(f"{config.model_type} is run on the plain, slower path: {reason}.")
+            self.fast_length, self._said_plain = 0, True
+            token_bytes = 2 * model.dtype.itemsize * getattr(config, "hidden_size", 4096)
+            token_bytes *= getattr(config, "num_hidden_layers", 32)
+        self._check_resolution()
+        on_gpu = model.device.type == "cuda"
+        memory = torch.cuda.mem_get_info(model.device)[0] * 0.6 if on_gpu else _CPU_CACHE_BYTES
+        self.batch_tokens = batch_tokens or max(1, int(memory // token_bytes))
+
+    @torch.inference_mode()
+    def _check_resolution(self) -> None:
+        """Some models, such as the small Pythias, have logits too large for half precision to rank."""
+        model, tokens = self.model, torch.tensor([[1, 2, 3, 4]], device=self.model.device)
+        if model.dtype != torch.float32:
+            largest = model(input_ids=tokens, use_cache=False).logits.amax(-1).abs().max().item()
+            if not largest * torch.finfo(model.dtype).eps <= 2:  # NaN too.
+                self._notice(
+                    f"this model's logits reach {largest:.0f}, so {model.dtype} cannot tell likely tokens "
+                    "from unlikely ones. Set inference.precision=fp32."
+                )
+
+    @torch.inference_mode()
+    def _probe(self, config: Any) -> int:
+        """Show that the fast path gives this model's own logits. Returns the bytes cached per token."""
+        model = self.model
+        for name in ("position_ids", "logits_to_keep"):
+            if name not in inspect.signature(model.forward).parameters:
+                raise Unsupported(f"it takes no {name}")
+        kinds = set(getattr(config, "layer_types", None) or ())
+        if kinds := kinds - {"full_attention", "sliding_attention", "chunked_attention"}:
+            raise Unsupported(f"it has {', '.join(sorted(kinds))} layers")
+        vocabulary = model.get_input_embeddings().weight.shape[0]
+        tokens = [(7919 * index + 301) % vocabulary for index in range(7)]
+        prefix = self._packed.prefix(tokens[:2])
+        if len(prefix) < config.num_hidden_layers:
+            raise Unsupported("its layers do not use transformers' attention interface")
+        # The second sequence must see the prefix, and nothing of the first.
+        ours = Prefill(prefix, [3, 2], model.device).run(model, tokens[2:], [2, 3, 4, 2, 3], [3, 4]).float()
+        alone = torch.tensor([tokens[:2] + tokens[5:]], device=model.device)
+        theirs = model(input_ids=alone, use_cache=False).logits[0, 2:].float()
+        tolerance = 1e-3 if model.dtype == torch.float32 else 0.15
+        if not (ours - theirs).norm() <= tolerance * theirs.norm():
+            raise Unsupported("packed sequences gave other logits than single ones")
+        return sum(states[:, 0].numel() * states.element_size() for layer in prefix for states in layer)
+
+    @torch.inference_mode()
+    def run(self, prompts: Sequence[Prompt], settings: Settings) -> Iterator[Finished]:
+        """Every prompt with its reply, once, as they finish. Ids must be unique."""
+        vocabulary = self.model.get_input_embeddings().weight.shape[0]
+        groups: dict[tuple[bool, bool], list[Prompt]] = {}
+        for prompt in prompts:
+            tokens = [*prompt.tokens, *itertools.chain(*prompt.choices)]
+            if not prompt.tokens or not all(prompt.choices):
+                yield [(prompt, {"error": "the prompt or a choice has no tokens."})]
+            elif min(tokens) < 0 or max(tokens) >= vocabulary:
+                yield [(prompt, {"error": f"a token is outside the model's vocabulary of {vocabulary}."})]
+            else:
+                fast = len(prompt.tokens) + prompt.room(settings.max_new_tokens) <= self.fast_length
+                groups.setdefault((fast, bool(prompt.choices)), []).append(prompt)
+        for (fast, _), group in groups.items():
+            if not fast and not self._said_plain:
+                self._said_plain = True
+                self._notice(
+                    f"prompts that may pass the model's window of {self.fast_length} tokens are run on "
+                    "the plain, slower path."
+                )
+            yield from self._within_memory(self._packed if fast else self._plain, group, settings)
+
+    def _within_memory(
+        self, path: Packed | Plain, prompts: list[Prompt], settings: Settings
+    ) -> Iterator[Finished]:
+        owed = {prompt.id: prompt for prompt in prompts}
+
+        def size(prompt: Prompt) -> int:
+            return len(prompt.tokens) + prompt.room(settings.max_new_tokens)
+
+        def attempt(prompts: list[Prompt]) -> Iterator[Finished]:
+            if prompts[0].choices:
+                batches = path.score(prompts, self.batch_tokens)
+            else:
+                batches = path.generate(prompts, settings, self._decode, self.batch_tokens)
+            try:
+                for finished in batches:
+                    for prompt, _ in finished:
+                        del owed[prompt.id]
+                    yield finished
+                return
+            except RuntimeError as error:
+                if not _out_of_memory(error):
+                    raise
+            # Only here, with the traceback gone, can the failed batch's tensors be freed.
+            gc.collect()
+            if self.model.device.type == "cuda":
+                torch.cuda.empty_cache()
+
+        yield from attempt(prompts)
+        while owed:
+            # If the longest cannot run even alone, the batch was not to blame and keeps its size.
+            longest = max(owed.values(), key=size)
+            yield from attempt([longest])
+            if owed.pop(longest.id, None):
+                yield [(longest, {"error": f"out of memory on this prompt of {len(longest.tokens)} tokens."})]
+            elif owed:
+                held = sum(sorted(map(size, owed.values()))[-self._packed.max_rows :])
+                self.batch_tokens = max(1, min(self.batch_tokens, held) // 2)
+                self._notice(f"out of memory; going on with inference.batch_tokens={self.batch_tokens}.")
+            if owed:
+                yield from attempt(list(owed.values()))
+
+
+def _out_of_memory(error: RuntimeError) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)

@@ -1,0 +1,95 @@
+"""The model.tar.gz that SageMaker unpacks into the container."""
+
+import hashlib
+import io
+import json
+import tarfile
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+import mixtune
+from mixtune import console
+from mixtune.inference.targets import local
+from mixtune.inference.work import Work
+from mixtune.launch.local import run_ranks
+from mixtune.models import locate
+
+_ENTRY = b"from mixtune.inference.engines.native.handler import model_fn, transform_fn\n"
+# The part of mixtune that runs in the container. A contract in pyproject.toml keeps it closed.
+_SHIPPED = ("inference/engines/native/*.py", "models/adapters.py", "models/hub_kernels.py", "models/rope.py")
+
+
+def _code(work: Work) -> dict[str, bytes]:
+    """Our handler. It has no requirements.txt, since installing at every start often fails jobs."""
+    if work.config.inference.container != "handler":
+        return {}
+    package = Path(mixtune.__file__).parent
+    names = [path.relative_to(package) for pattern in _SHIPPED for path in sorted(package.glob(pattern))]
+    code = {f"code/mixtune/{folder / '__init__.py'}": b"" for name in names for folder in name.parents}
+    return {
+        "code/inference.py": _ENTRY,
+        **code,
+        **{f"code/mixtune/{name}": (package / name).read_bytes() for name in names},
+    }
+
+
+def file_name(work: Work) -> str:
+    """Named by content, so that an unchanged model is uploaded once."""
+    merged_in = work.found.adapter and work.config.inference.precision
+    digest = hashlib.sha256(
+        json.dumps([work.found.identity, merged_in, work.config.model.tokenizer.name]).encode()
+    )
+    for name, content in _code(work).items():
+        digest.update(name.encode() + content)
+    return f"{digest.hexdigest()[:32]}.tar.gz"
+
+
+def merge(payload: dict[str, Any]) -> None:
+    """In a child process. Stock servers take no adapter, and the job may not reach the hub for its base."""
+    local.load(Work.from_dict(payload["work"]), "cpu").save_pretrained(payload["folder"])
+
+
+def build(work: Work, path: Path) -> None:
+    found = work.found
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        members = []
+        if found.adapter:
+            run_ranks(f"{__name__}:merge", {"work": work.to_dict(), "folder": scratch}, use_gpus=False)
+        else:
+            members = locate.model_files(locate.download(found.weights, found.commit))
+        if found.adapter or work.config.model.tokenizer.name:
+            work.tokenizer.save(Path(scratch))
+        members += locate.model_files(Path(scratch))
+        # Weights hardly compress, and trying would take minutes. The hub's cache holds links.
+        with tarfile.open(path, "w:gz", compresslevel=0, dereference=True) as archive:
+            for name, member in {member.name: member for member in members}.items():
+                archive.add(member, name, filter=_readable)
+            for name, content in _code(work).items():
+                info = tarfile.TarInfo(name)
+                info.size = len(content)
+                archive.addfile(info, io.BytesIO(content))
+
+
+def _readable(info: tarfile.TarInfo) -> tarfile.TarInfo:
+    # The container's user is not the one who saved the weights.
+    info.mode, info.uid, info.gid, info.uname, info.gname = 0o644, 0, 0, "", ""
+    return info
+
+
+def upload(work: Work, s3: Any, bucket: str, key: str) -> None:
+    try:
+        s3.head_object(Bucket=bucket, Key=key)
+        return
+    except ClientError as error:
+        # S3 says 403 for a missing key to those who may not list it. A real denial shows in the upload.
+        if error.response["Error"]["Code"] not in ("404", "403"):
+            raise
+    # Beside the ledger, as the system's temporary folder is often small.
+    with tempfile.TemporaryDirectory(dir=work.ledger.path.parent) as scratch:
+        path = Path(scratch) / "model.tar.gz"
+        build(work, path)
+        with console.progress("uploading the model", path.stat().st_size, "B", unit_scale=True) as bar:
+            s3.upload_file(str(path), bucket, key, Callback=bar.update)

@@ -1,0 +1,190 @@
+"""One transform job, from its input files to its clean-up. The ledger remembers it before AWS hears of it."""
+
+import contextlib
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from mixtune import console
+from mixtune.errors import JobFailed
+from mixtune.inference.job import PENDING
+from mixtune.inference.ledger import Result
+from mixtune.inference.targets.openai_api import LARGEST_REPLY
+from mixtune.inference.targets.sagemaker import api, containers
+from mixtune.inference.work import Work
+
+AWS_ERRORS = (BotoCoreError, ClientError)
+_ENDED = ("Completed", "Failed", "Stopped")
+# Each look has botocore's own retries too.
+_FAILED_LOOKS = 10
+_SENT = "sent/"
+
+
+def is_unknown(error: Exception) -> bool:
+    """SageMaker has two ways to say that there is no such job or model."""
+    code = error.response["Error"]["Code"] if isinstance(error, ClientError) else None
+    says_so = re.search(r"(not|n't) (find|found|exist)", str(error), re.IGNORECASE)
+    return code == "ResourceNotFound" or (code == "ValidationException" and says_so is not None)
+
+
+def location(work: Work) -> tuple[str, str]:
+    """The bucket, and the start of every key."""
+    bucket, _, prefix = (work.config.inference.s3_uri or "").removeprefix("s3://").partition("/")
+    return bucket, f"{prefix.strip('/')}/".lstrip("/")
+
+
+def new_state(work: Work) -> dict[str, Any]:
+    """All that it takes to find the job again, whatever the next command says."""
+    inference = work.config.inference
+    # A job's name is taken for ever, and has at most 63 letters, digits and hyphens.
+    label = re.sub(r"[^A-Za-z0-9]", "-", inference.name)[:24]
+    name = f"mixtune-{label}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(4)}"
+    bucket, prefix = location(work)
+    where = {"region": api.region(work.config), "endpoint_url": inference.endpoint_url}
+    return {"name": name, "bucket": bucket, "prefix": f"{prefix}jobs/{name}", **where}
+
+
+class Attempt:
+    def __init__(self, work: Work, state: dict[str, Any]) -> None:
+        self.name: str = state["name"]
+        self._work = work
+        self.state = state
+        self._bucket, self._prefix = state["bucket"], state["prefix"]
+        self.s3, self._sagemaker = (
+            api.client(service, state["region"], state["endpoint_url"]) for service in ("s3", "sagemaker")
+        )
+        self._read: dict[str, str] = {}  # The ETag of each output file that was read.
+
+    def owed(self) -> int:
+        return self._work.ledger.counts().owed
+
+    def begin(self) -> None:
+        self._work.ledger.set(PENDING, self.state)
+
+    def put_input(self, file: str, requests: list[containers.Request]) -> None:
+        self._work.ledger.set(_SENT + file, [record for request in requests for record in request.sent])
+        body = b"".join(request.line + b"\n" for request in requests)
+        self.s3.put_object(Bucket=self._bucket, Key=f"{self._prefix}/input/{file}", Body=body)
+
+    def create(self, model: dict[str, Any], job: dict[str, Any]) -> None:
+        for call, request in (
+            (self._sagemaker.create_model, model),
+            (self._sagemaker.create_transform_job, job),
+        ):
+            try:
+                call(**request)
+            except ClientError as error:
+                # Neither call is idempotent. The name is new, so whatever holds it is our own earlier try.
+                if not re.search("ResourceInUse|already exist|must be unique", str(error)):
+                    raise
+
+    def describe(self) -> dict[str, Any] | None:
+        """None if the job was never created."""
+        try:
+            return self._sagemaker.describe_transform_job(TransformJobName=self.name)
+        except ClientError as error:
+            if is_unknown(error):
+                return None
+            raise
+
+    def _pages(self, prefix: str) -> Iterator[list[dict[str, Any]]]:
+        for page in self.s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix):
+            yield page.get("Contents", [])
+
+    def collect(self) -> None:
+        """Save the results in each output file that is new."""
+        ledger = self._work.ledger
+        for page in self._pages(f"{self._prefix}/output/"):
+            for item in page:
+                file = item["Key"].rpartition("/")[2].removesuffix(".out")
+                if self._read.get(file) != item["ETag"] and (sent := ledger.get(_SENT + file)):
+                    results, failures = self._read_output(item, sent)
+                    ledger.save(results)
+                    ledger.note_failures(failures)
+                    self._read[file] = item["ETag"]
+
+    def _read_output(
+        self, item: dict[str, Any], sent: containers.Sent
+    ) -> tuple[dict[int, Result], dict[int, str]]:
+        if item["Size"] > len(sent) * LARGEST_REPLY:
+            reason = f"its output file passes the limit of {LARGEST_REPLY >> 20} MB a record"
+            return {}, {position: reason for position, _ in sent}
+        body = self.s3.get_object(Bucket=self._bucket, Key=item["Key"])["Body"].read()
+        return containers.read(self._work, body.split(b"\n"), sent)
+
+    def wait(self) -> str:
+        """Collect results until the job ends, and return its status. That says nothing of what it did."""
+        ledger, inference = self._work.ledger, self._work.config.inference
+        failed_looks = 0
+        with self._work.progress() as refresh:
+            while True:
+                try:
+                    # In this order, so that the last listing comes after the job's end.
+                    job = self._sagemaker.describe_transform_job(TransformJobName=self.name)
+                    self.collect()
+                except AWS_ERRORS as error:
+                    failed_looks += 1
+                    if failed_looks == _FAILED_LOOKS:
+                        raise JobFailed(
+                            f"lost sight of the job {self.name}, which may still be running: {error}\n"
+                            "Running the command again attaches to it."
+                        ) from None
+                else:
+                    failed_looks = 0
+                    refresh(job["TransformJobStatus"])
+                    if job["TransformJobStatus"] in _ENDED:
+                        break
+                time.sleep(inference.poll_seconds * (1 + failed_looks))
+        ending = ": ".join(filter(None, [job["TransformJobStatus"], job.get("FailureReason")]))
+        for name in ledger.names(_SENT):
+            if name.removeprefix(_SENT) not in self._read:
+                reason = f"SageMaker wrote no output for its file; the job {self.name} ended as {ending}"
+                ledger.note_failures({position: reason for position, _ in ledger.get(name)})
+        return job["TransformJobStatus"]
+
+    def stop(self) -> None:
+        """Stop paying, and keep what is finished."""
+        try:
+            job = self.describe()
+            if job and job["TransformJobStatus"] == "InProgress":
+                self._sagemaker.stop_transform_job(TransformJobName=self.name)
+                console.notice(f"stopped the SageMaker job {self.name}.")
+        except AWS_ERRORS as error:
+            console.error(
+                f"the job may still be running ({error}). Stop it with: aws sagemaker stop-transform-job "
+                f"--region {self.state['region']} --transform-job-name {self.name}"
+            )
+            return
+        with contextlib.suppress(*AWS_ERRORS):  # The ledger then still has the job, for the next command.
+            self.collect()
+            self.end()
+
+    def end(self) -> None:
+        """Remove what the job needed. The model's archive stays, for the next job."""
+        try:
+            self._sagemaker.delete_model(ModelName=self.name)
+        except AWS_ERRORS as error:
+            if not is_unknown(error):
+                console.notice(f"the SageMaker model {self.name} was left behind: {error}")
+        uri = f"s3://{self._bucket}/{self._prefix}/"
+        if self._work.config.inference.keep_files:
+            console.notice(f"the job's files stay in {uri}")
+        else:
+            try:
+                self._delete_files()
+            except AWS_ERRORS as error:
+                console.notice(f"{uri} was left behind: {error}")
+        self._work.ledger.forget(PENDING, _SENT)
+
+    def _delete_files(self) -> None:
+        keys = [{"Key": item["Key"]} for page in self._pages(f"{self._prefix}/") for item in page]
+        for start in range(0, len(keys), 1000):
+            answer = self.s3.delete_objects(
+                Bucket=self._bucket, Delete={"Objects": keys[start : start + 1000]}
+            )
+            if answer.get("Errors"):  # S3 reports these with status 200.
+                raise ClientError({"Error": answer["Errors"][0]}, "DeleteObjects")

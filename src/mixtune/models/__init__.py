@@ -1,0 +1,1 @@
+"""Find, load and adapt a model: all that training, export and inference share."""

@@ -1,0 +1,161 @@
+"""Build the model: real weights on rank 0, and only their shapes on the other ranks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import safetensors
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.initialization import no_init_weights
+
+from mixtune.config.schema import Config
+from mixtune.config.training import Model
+from mixtune.data.tokenizer import Tokenizer
+from mixtune.errors import UserError
+from mixtune.models import adapters, hub_kernels
+from mixtune.models import locate as models
+from mixtune.models.vocabulary import changed_ids
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """What only loading the weights and the tokenizer tells about a model's shape."""
+
+    rows: int
+    tied: bool
+    new_ids: list[int]  # The tokens that the base model does not know.
+
+
+def locate(model: Model) -> models.Found:
+    return models.locate(model.name, model.revision, "model.name")
+
+
+@contextmanager
+def _loading(model: Model) -> Iterator[dict[str, Any]]:
+    """The arguments of `from_pretrained` for the model or, if it is an adapter, for its base."""
+    hub_kernels.allow(model.trust_remote_code)
+    found = locate(model)
+    try:
+        yield {
+            "pretrained_model_name_or_path": found.weights,
+            "revision": found.commit,
+            "trust_remote_code": model.trust_remote_code,
+        }
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        reason = str(error).strip().splitlines()[0]
+        hint = " Set model.trust_remote_code=true if you trust it." * ("trust_remote_code" in str(error))
+        raise UserError(f"model.name: cannot load '{model.name}' as a causal LM: {reason}{hint}") from None
+
+
+def load_architecture(config: Config) -> Any:
+    """The model's transformers config."""
+    with _loading(config.model) as options:
+        architecture = AutoConfig.from_pretrained(**options)
+    for name, value in hub_kernels.OWN_IMPLEMENTATIONS.items():
+        setattr(architecture, f"_{name}", value)
+    limit = getattr(architecture.get_text_config(), "max_position_embeddings", None)
+    if limit and 0 < limit < config.train.seq_len:
+        raise UserError(
+            f"train.seq_len is {config.train.seq_len}, but {config.model.name} has {limit} positions. "
+            f"Set train.seq_len={limit} or less."
+        )
+    return architecture
+
+
+def _from_config(config: Config, rows: int, tied: bool | None = None) -> Any:
+    architecture = load_architecture(config)
+    text = architecture.get_text_config()
+    text.vocab_size = max(text.vocab_size, rows)
+    if tied is False:
+        adapters.set_tied(architecture, False)
+    torch.manual_seed(config.seed)
+    with _loading(config.model):
+        model = AutoModelForCausalLM.from_config(
+            architecture, dtype=torch.float32, trust_remote_code=config.model.trust_remote_code
+        )
+    return model.requires_grad_(True)
+
+
+def build(config: Config, vocab_size: int, hollow: bool = False, tied: bool | None = None) -> Any:
+    """The model on the CPU in fp32, before any LoRA.
+
+    The weights of a `hollow` model are allocated but never touched, so they take no real memory. It cannot
+    see whether the checkpoint's head is `tied`, so it may be told.
+    """
+    if not hollow:
+        return load(config, vocab_size)[0]
+    transformers.logging.disable_progress_bar()
+    with no_init_weights():
+        model = _from_config(config, vocab_size, tied)
+    model.tie_weights()
+    return model
+
+
+def load(config: Config, vocab_size: int) -> tuple[Any, bool]:
+    """The model with its weights, and whether its checkpoint held all of its layers.
+
+    For full tuning, an adapter in `model.name` is merged in.
+    """
+    transformers.logging.disable_progress_bar()
+    if config.model.init == "random":
+        return _from_config(config, vocab_size), False
+    architecture, adapter = load_architecture(config), locate(config.model).adapter
+    torch.manual_seed(config.seed)
+    with _loading(config.model) as options:
+        options |= {"use_kernels": False, "weights_only": True, "output_loading_info": True}
+        model, report = AutoModelForCausalLM.from_pretrained(
+            config=architecture, dtype=torch.float32, **options
+        )
+        adapters.note_untied(model)
+        if adapter and config.adapter.kind != "lora":
+            model = adapters.merge(adapters.load(model, adapter))
+        elif adapter:
+            vocab_size = max(vocab_size, adapters.rows_needed(model, adapter))
+        if len(model.get_input_embeddings().weight) < vocab_size:
+            model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    return model.requires_grad_(True), not report["missing_keys"]
+
+
+def embeddings_of(model: Any, config: Config, tokenizer: Tokenizer) -> Embeddings:
+    """Of a model from `build`."""
+    weight, head = model.get_input_embeddings().weight, model.get_output_embeddings()
+    known = load_architecture(config).get_text_config().vocab_size
+    if adapter := locate(config.model).adapter:
+        known = max(known, adapters.rows_needed(model, adapter))
+    new_ids = sorted({*changed_ids(config.model, tokenizer), *range(known, tokenizer.vocab_size)})
+    return Embeddings(len(weight), head is None or head.weight is weight, new_ids)
+
+
+def narrow_frozen(model: Any, dtype: torch.dtype, hollow: bool) -> None:
+    """Frozen weights need no fp32 copy."""
+    for value in model.parameters():
+        if not value.requires_grad:
+            narrow(value, dtype, hollow)
+
+
+def narrow(value: torch.Tensor, dtype: torch.dtype, hollow: bool) -> None:
+    # A cast would touch hollow weights, and so take real memory.
+    value.data = torch.empty_like(value, dtype=dtype) if hollow else value.data.to(dtype)
+
+
+def layers(model: Any) -> list[torch.nn.Module]:
+    """The repeated blocks, which are what is sharded and compiled."""
+    named = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
+    return named or list(max(lists, key=len, default=()))
+
+
+def compile_layers(model: Any, **options: Any) -> None:
+    """Layers are alike, so they share compilations. A whole one would not compile once it is checkpointed."""
+    for layer in layers(model):
+        for part in layer.children():
+            part.compile(dynamic=True, **options)
+
+
+def enable_activation_checkpointing(model: Any) -> None:
+    if not model.supports_gradient_checkpointing:
+        raise UserError(f"train.activation_checkpointing: {type(model).__name__} does not support it.")
+    model.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})

@@ -1,0 +1,147 @@
+"""LoRA: which weights it adapts, and continuing an adapter that was trained before."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from mixtune.config.schema import Config
+from mixtune.config.training import Adapter
+from mixtune.errors import UserError
+from mixtune.models import adapters, load
+
+_ALL = "all-linear"
+# transformers stacks a layer's experts into two tensors. Checkpoints and recipes name them one by one.
+_STACKED: dict[str, list[tuple[str, ...]]] = {
+    "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
+    "down_proj": [("w2",)],
+}
+
+
+def add(model: Any, config: Config, new_ids: Sequence[int] = (), hollow: bool = False) -> Any:
+    """Add LoRA to `model` in place and freeze the rest. Returns peft's wrapper around it.
+
+    The embeddings of `new_ids`, the tokens that the base model does not know, are trained too.
+    """
+    import peft
+
+    earlier = load.locate(config.model).adapter if config.model.init == "pretrained" else None
+    torch.manual_seed(config.seed)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `adapters.merge` sees to that.
+        try:
+            if earlier:
+                return _continued(model, config, earlier, new_ids, hollow)
+            return peft.get_peft_model(model, _settings(model, config.adapter, list(new_ids)))
+        except UserError:
+            raise
+        except ValueError as error:
+            raise UserError(f"adapter: peft cannot adapt this model so: {error}") from None
+
+
+def _matches(name: str, target: str) -> bool:
+    return f".{name}".endswith(f".{target}")
+
+
+def _leaves(names: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(name.rpartition(".")[2] for name in names))
+
+
+def _experts(model: Any) -> list[str]:
+    return [name for name, value in model.named_parameters() if value.ndim == 3 and "expert" in name]
+
+
+def _stacked_name(target: str) -> str:
+    path, dot, leaf = target.rpartition(".")
+    stacked = (name for name, groups in _STACKED.items() if any(leaf in group for group in groups))
+    return path + dot + next(stacked, leaf)
+
+
+def _settings(model: Any, adapter: Adapter, new_ids: list[int]) -> Any:
+    import peft
+
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D)
+    }
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    ends = [name for name, module in layers.items() if module is embedding or module is head]
+    targets = [target for target in adapter.targets if target != _ALL]
+    stacks = _expert_targets(targets, list(layers), _experts(model))
+    if targets and _ALL in adapter.targets:  # peft takes the shorthand only on its own.
+        linear = [name for name in layers if not isinstance(layers[name], torch.nn.Embedding)]
+        targets += [name for name in linear if name not in ends]
+        stacks = _leaves(_experts(model))
+    if stacks and adapter.dropout:
+        raise UserError("adapter.dropout cannot be applied to experts. Set it to 0, or leave them out.")
+    tokens = None
+    if new_ids and any(_matches(end, target) for end in ends for target in targets):
+        targets += ends  # peft gives a layer LoRA or trainable rows, and either one trains the new rows.
+    elif new_ids:
+        tokens = dict.fromkeys(ends[:1] if head.weight is embedding.weight else ends, new_ids)
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=adapter.rank,
+        lora_alpha=adapter.alpha,
+        lora_dropout=adapter.dropout,
+        target_modules=targets or _ALL,
+        target_parameters=stacks or None,
+        trainable_token_indices=tokens,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
+    )
+
+
+def _expert_targets(targets: list[str], layers: list[str], experts: list[str]) -> list[str]:
+    """The stacks of experts that `targets` name. A target that names nothing is refused."""
+    stacks = []
+    for target in targets:
+        if any(_matches(name, _stacked_name(target)) for name in experts):
+            stacks.append(_stacked_name(target))
+            for group in _STACKED["gate_up_proj"]:
+                if _leaves([target])[0] in group and not set(group) <= set(_leaves(targets)):
+                    raise UserError(
+                        f"adapter.targets: the experts hold {' and '.join(group)} in one matrix. Name both."
+                    )
+        elif not any(_matches(name, target) for name in layers):
+            known = ", ".join(_leaves([*layers, *experts]))
+            raise UserError(f"adapter.targets: the model has no module '{target}'. It has: {known}.")
+    return sorted(set(stacks))
+
+
+def _continued(model: Any, config: Config, folder: str, new_ids: Sequence[int], hollow: bool) -> Any:
+    import peft
+
+    settings, asked, usual = peft.PeftConfig.from_pretrained(folder), config.adapter, Adapter()
+    if not isinstance(settings, peft.LoraConfig):
+        raise UserError(f"model.name: {config.model.name} is not a LoRA adapter. Merge it into its base.")
+    held = [*(settings.target_modules or ()), *(settings.target_parameters or ())]
+    differences = [
+        f"its {name} is {stored:g}, not adapter.{name}={getattr(asked, name):g}"
+        for name, stored in (("rank", settings.r), ("alpha", settings.lora_alpha))
+        if getattr(asked, name) not in (stored, getattr(usual, name))
+    ]
+    differences += [
+        f"it does not adapt {target}"
+        for target in asked.targets
+        if target != _ALL and not {*_leaves([target, _stacked_name(target)])} & {*_leaves(held)}
+    ]
+    differences += [f"it lacks {len(new_ids)} of the tokenizer's tokens"] * bool(new_ids)
+    if differences:
+        raise UserError(
+            f"the adapter {config.model.name} cannot be continued: {'; '.join(differences)}. To train a new "
+            "adapter on top of it, set model.name to the merged model, which a run keeps in model/."
+        )
+    settings.lora_dropout, settings.inference_mode = asked.dropout, False
+    if not hollow:
+        return adapters.load(model, folder, config=settings, is_trainable=True)
+    settings.init_lora_weights = True  # Other ways read the base's weights.
+    return peft.get_peft_model(model, settings)
+
+
+def describe(wrapper: Any) -> str:
+    settings = wrapper.peft_config["default"]
+    names = sorted(_leaves([*settings.target_modules, *(settings.target_parameters or ())]))
+    return f"LoRA of rank {settings.r} and alpha {settings.lora_alpha:g} on {', '.join(names)}"

@@ -1,0 +1,1 @@
+"""Compare runs, as a table, a page and CSV files."""

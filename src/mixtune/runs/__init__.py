@@ -1,0 +1,1 @@
+"""The run folder: the one true record of a run."""

@@ -1,0 +1,177 @@
+"""The run folder: the one true record of a run."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import yaml
+
+from mixtune import files
+from mixtune.config.schema import Config
+from mixtune.errors import UserError
+from mixtune.runs import stored
+
+# Covers config.yaml, summary.json, metrics.jsonl and training.json.
+FORMAT_VERSION = 1
+PLAN_VERSION = 1
+TRAIN = "train"  # The name of the training's stage.
+
+# What readers rely on in each file.
+_NUMBER = int | float
+_SUMMARY = {
+    "status": str,
+    "metrics": dict,
+    "inference": {"*": {"file?": str, "confusion?": {"labels": list, "answers": list, "counts": [list]}}},
+    "stages?": {"*": {"status": str, "error?": str}},
+    "command?": [str],
+    "training_command?": [str],
+    "error?": str,
+}
+_PLAN = {
+    "sources": {"*": dict.fromkeys(("weight", "examples", "tokens", "rows", "epochs"), _NUMBER)},
+    "stages": [{"last_step": int, "shares": {"*": _NUMBER}}],
+}
+_METRICS = {"step": int, "rows?": {"*": int}}
+_WRITTEN_AGAIN = "remove it and run the folder's command again, which writes it anew"
+
+
+class RunFolder:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path).absolute()
+        self.config_file = self.path / "config.yaml"
+        self.plan_file = self.path / "plan.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.summary_file = self.path / "summary.json"
+        self.training_file = self.path / "training.json"
+        self.checkpoints = self.path / "checkpoints"
+        self.model = self.path / "model"
+        self.adapter = self.path / "adapter"
+        self._summary_lock = threading.Lock()
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Be the only command that works in this folder."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            lock.acquire(timeout=2)
+        except filelock.Timeout:
+            raise UserError(
+                f"another mixtune is working in {self.path}. Wait, or change hydra.run.dir."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def write_config(self, config: Config) -> None:
+        files.write_text(
+            self.config_file, yaml.safe_dump(config.to_dict(), sort_keys=False, allow_unicode=True)
+        )
+
+    def read_config(self) -> Config:
+        return self._config(self.config_values(), self.config_file, _WRITTEN_AGAIN)
+
+    def config_values(self) -> dict[str, Any]:
+        try:
+            values = yaml.load(self.config_file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        except (yaml.YAMLError, FileNotFoundError) as error:
+            raise stored.Damaged(self.config_file, error, _WRITTEN_AGAIN) from None
+        # A file that was cut short is still YAML, and would give defaults for the rest.
+        if not (isinstance(values, dict) and "search" in values):
+            raise stored.Damaged(self.config_file, "its end is missing", _WRITTEN_AGAIN)
+        return values
+
+    @staticmethod
+    def _config(values: dict[str, Any], path: Path, remedy: str) -> Config:
+        try:
+            return Config.from_dict(values)
+        except UserError as error:
+            raise stored.Damaged(path, error, remedy) from None
+
+    def plan(self) -> dict[str, Any]:
+        return stored.read_json(self.plan_file, PLAN_VERSION, _PLAN, _WRITTEN_AGAIN)
+
+    def training_config(self) -> Config | None:
+        """The config of the training that was begun here, if one was."""
+        if not self.training_file.exists():
+            return None
+        remedy = f"score the model in another hydra.run.dir with inference.model={self.model}"
+        recorded = stored.read_json(self.training_file, FORMAT_VERSION, {"config": dict}, remedy)
+        return self._config(recorded["config"], self.training_file, remedy)
+
+    def summary(self) -> dict[str, Any]:
+        if not self.summary_file.exists():
+            return {"format_version": FORMAT_VERSION, "status": "running", "metrics": {}, "inference": {}}
+        return stored.read_json(self.summary_file, FORMAT_VERSION, _SUMMARY, _WRITTEN_AGAIN)
+
+    def update_summary(self, **fields: Any) -> None:
+        """Set fields of summary.json. A mapping is merged into the one there, where None removes a key."""
+        with self._summary_lock:
+            summary = self.summary()
+            for name, value in fields.items():
+                if isinstance(value, dict):
+                    merged = {**summary.get(name, {}), **value}
+                    value = {key: item for key, item in merged.items() if item is not None}
+                summary[name] = value
+            files.write_json(self.summary_file, summary)
+
+    def predictions_files(self) -> dict[str, Path]:
+        """The finished predictions of each inference, by its name."""
+        inferences = self.summary().get("inference", {})
+        found = {
+            name: self.path / Path(each["file"]).name for name, each in inferences.items() if each.get("file")
+        }
+        return {name: file for name, file in found.items() if file.is_file()}
+
+    def setup(self) -> dict[str, Any]:
+        """The backend and sizes that the ranks last reported."""
+        return files.read_json(self.training_file).get("setup", {})
+
+    def write_setup(self, **setup: Any) -> None:
+        # Rank 0 writes here and not to summary.json, which the parent may be writing.
+        files.write_json(self.training_file, {**files.read_json(self.training_file), "setup": setup})
+
+    def metrics(self) -> list[dict[str, Any]]:
+        tail = MetricsTail(self.metrics_file)
+        records = tail.read()
+        if tail.is_damaged:
+            stored.tell(
+                f"{self.metrics_file} has damaged lines. Their steps are left out of curves and shares."
+            )
+        return records
+
+
+class MetricsTail:
+    """Follows metrics.jsonl while it is written. Each step is returned once, in order."""
+
+    def __init__(self, path: Path, after_step: int = -1) -> None:
+        self._path = path
+        self._step = after_step
+        self._offset = 0
+        self._last_line = b""
+        self.is_damaged = False  # Whether it met bytes that are no step, which it passes over.
+
+    def read(self) -> list[dict[str, Any]]:
+        if not self._path.exists():
+            return []
+        with self._path.open("rb") as file:
+            # A continued run cuts the file back to its checkpoint, which moves what we read last.
+            file.seek(self._offset - len(self._last_line))
+            if file.read(len(self._last_line)) != self._last_line:
+                self._offset, self._last_line = file.seek(0), b""
+            lines = list(file)
+        self.is_damaged |= any(b"\0" in line for line in lines)
+        if not (lines := [line for line in lines if line.endswith(b"\n")]):
+            return []
+        self._offset += sum(map(len, lines))
+        self._last_line = lines[-1]
+        parsed = [stored.parse_line(line, _METRICS) for line in lines]
+        self.is_damaged |= None in parsed
+        records = [record for record in parsed if record and record["step"] > self._step]
+        if records:
+            self._step = records[-1]["step"]
+        return records

@@ -1,0 +1,50 @@
+"""Keep the status of a run folder, and of each of its stages, true in summary.json."""
+
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from mixtune.errors import JobFailed, UserError
+from mixtune.redaction import redact
+from mixtune.runs.folder import RunFolder
+
+
+@contextmanager
+def _recorded(record: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+    record({"status": "running", "error": None})
+    try:
+        yield
+    except BaseException as error:
+        with suppress(OSError, UserError):  # A full disk must not hide the first error.
+            if isinstance(error, KeyboardInterrupt):
+                record({"status": "interrupted", "error": None})
+            else:
+                record({"status": "failed", "error": redact(str(error))})
+        raise
+    record({"status": "finished", "error": None})
+
+
+@contextmanager
+def stage(folder: RunFolder, name: str) -> Iterator[None]:
+    with _recorded(lambda status: folder.update_summary(stages={name: status})):
+        yield
+
+
+@contextmanager
+def command(folder: RunFolder, words: list[str], owns_folder: bool) -> Iterator[None]:
+    """The folder's status is that of the command that owns it: its training's, if it has one."""
+    folder.update_summary(command=words)
+    try:
+        if owns_folder:
+            with _recorded(lambda status: folder.update_summary(**status)):
+                yield
+        else:
+            yield
+            # It may have been the inference that the training's command still owed.
+            stages = folder.summary()["stages"].values()
+            if folder.model.exists() and all(each["status"] == "finished" for each in stages):
+                folder.update_summary(status="finished", error=None)
+    except (KeyboardInterrupt, JobFailed) as error:
+        error.add_note(f"To continue this run: {shlex.join(words)}")
+        raise
