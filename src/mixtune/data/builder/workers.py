@@ -153,7 +153,7 @@ class ProcessPool:
         self._tokenizer.flush()
         single = dict.fromkeys((*THREAD_LIMITS, "OMP_NUM_THREADS", "PYTHONSAFEPATH"), "1")
         self._count = count
-        self._processes = loky.ProcessPoolExecutor(
+        self._processes: Any = loky.ProcessPoolExecutor(
             count, initializer=_start, initargs=(self._tokenizer.name, os.getpid()), env=single
         )
 
