@@ -204,7 +204,7 @@ class Builder:
 
     def _refuse_endless(self, item: Input, progress: Progress) -> None:
         limit, bounded = self._tokenization.stream_limit, any(item.limits)
-        if (progress.barren if bounded else progress.records) <= limit:
+        if (progress.since_example if bounded else progress.records) <= limit:
             return
         if bounded:
             why = f"{limit:,} records in a row without an example ({count_list(progress.dropped)}). Fix that"
@@ -231,7 +231,7 @@ class Builder:
         if progress.dropped:
             why = f"all its records were left out ({count_list(progress.dropped)}). "
             why += progress.first_broken or ""
-        elif item.source.max_tokens and progress.barren:
+        elif item.source.max_tokens and progress.since_example:
             why = f"the first one is longer than {item.where}.max_tokens."
         else:
             why = "it holds no record."

@@ -7,6 +7,19 @@ from functools import cached_property
 from typing import Any
 
 from mixtune.data.chat.jinja import Template, to_json
+from mixtune.data.chat.probes import (
+    NEXT_USER,
+    REPLY,
+    SYSTEM,
+    THOUGHT,
+    USER,
+    F,
+    G,
+    calling,
+    result,
+    slot,
+    turn,
+)
 from mixtune.data.examples import reasoning
 from mixtune.data.examples.messages import Message, Messages
 from mixtune.data.readers.chunks import BadRecord
@@ -20,36 +33,6 @@ CALLS_APART = "have parallel tool calls, which the chat template lacks, so they 
 TEXT_AS_REASONING = (
     "have text and reasoning beside a tool call; the chat template takes one, so both are reasoning"
 )
-
-
-def slot(name: object) -> str:
-    """Stands for a text in a trial. Its ends are noncharacters, which no template treats specially."""
-    return f"\ufdd2{name}\ufdd3"
-
-
-def turn(role: str, name: object, **more: Any) -> Message:
-    return {"role": role, "content": slot(name), **more}
-
-
-def calling(*names: str, **more: Any) -> Message:
-    calls = [
-        {
-            "id": f"{number:09}",
-            "type": "function",
-            "function": {"name": name, "arguments": {"a": f"{name}_a"}},
-        }
-        for number, name in enumerate(names)
-    ]
-    return {"role": "assistant", "content": "", "tool_calls": calls, **more}
-
-
-def result(name: str, number: int = 0) -> Message:
-    return {"role": "tool", "content": f"{name}_result", "tool_call_id": f"{number:09}", "name": name}
-
-
-USER, REPLY, SYSTEM = turn("user", "u"), turn("assistant", "a"), turn("system", "s")
-NEXT_USER, THOUGHT = turn("user", "n"), {reasoning.KEY: slot("r")}
-F, G = "probe_f", "probe_g"
 
 
 @dataclasses.dataclass

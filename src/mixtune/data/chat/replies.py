@@ -5,19 +5,9 @@ import json
 import os
 import re
 
-from mixtune.data.chat.dialect import (
-    NEXT_USER,
-    REPLY,
-    THOUGHT,
-    USER,
-    Conversation,
-    Dialect,
-    F,
-    calling,
-    result,
-    slot,
-)
+from mixtune.data.chat.dialect import Conversation, Dialect
 from mixtune.data.chat.jinja import REFUSED
+from mixtune.data.chat.probes import NEXT_USER, REPLY, THOUGHT, USER, F, calling, result, slot
 from mixtune.data.examples import reasoning
 from mixtune.data.examples.messages import Message, Messages
 from mixtune.data.readers.chunks import BadRecord

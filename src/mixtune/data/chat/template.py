@@ -9,8 +9,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from mixtune.data.chat.dialect import Conversation, Dialect, slot
+from mixtune.data.chat.dialect import Conversation, Dialect
 from mixtune.data.chat.jinja import Template
+from mixtune.data.chat.probes import slot
 from mixtune.data.chat.replies import Reply, ReplyFormat, holds, not_found
 from mixtune.data.examples import reasoning
 from mixtune.data.examples.messages import Messages

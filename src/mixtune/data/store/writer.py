@@ -32,7 +32,7 @@ class Progress:
     records: int = 0
     examples: int = 0
     tokens: int = 0
-    barren: int = 0  # Records since the last one that gave an example.
+    since_example: int = 0  # Records since the last one that gave an example.
     spelled: int = 0
     dropped: dict[str, int] = dataclasses.field(default_factory=dict)
     first_broken: str | None = None
@@ -113,8 +113,8 @@ class Writer:
         for _, note in sorted(pair for pair in shard.noted if pair[0] in kept):
             note = note if note in progress.noted or len(progress.noted) < _MOST_NOTES else _OTHER_NOTES
             progress.noted[note] = progress.noted.get(note, 0) + 1
-        progress.barren = (
-            records - int(shard.positions[examples - 1]) - 1 if examples else progress.barren + records
+        progress.since_example = (
+            records - int(shard.positions[examples - 1]) - 1 if examples else progress.since_example + records
         )
         progress.records += records
         progress.examples += examples
@@ -131,7 +131,7 @@ class Writer:
         for file in self._files:
             os.fsync(file.fileno())
         sizes = dict(zip(ARRAYS, self._sizes(self.progress), strict=True))
-        totals = {name: value for name, value in vars(self.progress).items() if name != "barren"}
+        totals = {name: value for name, value in vars(self.progress).items() if name != "since_example"}
         stored = {
             "location": location,
             "dtype": self._dtype,

@@ -1,0 +1,36 @@
+"""The messages with which a chat template is tried, to learn what it renders and how."""
+
+from typing import Any
+
+from mixtune.data.examples import reasoning
+from mixtune.data.examples.messages import Message
+
+
+def slot(name: object) -> str:
+    """Stands for a text in a trial. Its ends are noncharacters, which no template treats specially."""
+    return f"\ufdd2{name}\ufdd3"
+
+
+def turn(role: str, name: object, **more: Any) -> Message:
+    return {"role": role, "content": slot(name), **more}
+
+
+def calling(*names: str, **more: Any) -> Message:
+    calls = [
+        {
+            "id": f"{number:09}",
+            "type": "function",
+            "function": {"name": name, "arguments": {"a": f"{name}_a"}},
+        }
+        for number, name in enumerate(names)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls, **more}
+
+
+def result(name: str, number: int = 0) -> Message:
+    return {"role": "tool", "content": f"{name}_result", "tool_call_id": f"{number:09}", "name": name}
+
+
+USER, REPLY, SYSTEM = turn("user", "u"), turn("assistant", "a"), turn("system", "s")
+NEXT_USER, THOUGHT = turn("user", "n"), {reasoning.KEY: slot("r")}
+F, G = "probe_f", "probe_g"
