@@ -13,7 +13,7 @@ from mixtune.inference.engines.native.prompts import Prompt, Settings
 from mixtune.mixing.batches import Batch
 from mixtune.models import locate
 from mixtune.training.micro_batches import Splitter
-from mixtune.training.objectives.causal import Objective, Route, probe
+from mixtune.training.objectives.causal import FastPaths, Objective, probe
 from mixtune.training.world import World
 
 LLAMA = TINY_ARCHITECTURES["llama"]
@@ -75,7 +75,7 @@ def test_longrope_gives_each_example_the_loss_that_it_has_alone(packed):
         supervised = np.concatenate([np.arange(length) > 0 for length in lengths])
         ids = draw.integers(3, 300, sum(lengths))
         batch = Batch(ids, supervised, np.array(lengths), np.array([len(lengths)]), np.array([0]))
-        objective = Objective(model, Route(packed, chunked_head=False), torch.float32)
+        objective = Objective(model, FastPaths(packed, chunked_head=False), torch.float32)
         losses = [objective(each)[1] for each in Splitter(World(), packed, 256, None, SWITCH).split(batch)]
         assert torch.cat(losses).mean().item() == pytest.approx(
             stock_loss(stock, pieces_of(batch)).item(), abs=1e-5

@@ -12,7 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from mixtune.config.compose import compose
 from mixtune.models import load, norms
 from mixtune.training.micro_batches import from_pieces
-from mixtune.training.objectives.causal import Objective, Route
+from mixtune.training.objectives.causal import FastPaths, Objective
 
 
 @pytest.mark.parametrize("kind", [LlamaRMSNorm, Gemma2RMSNorm, torch.nn.RMSNorm])
@@ -77,7 +77,7 @@ def test_compiled_layers_share_their_graphs_and_keep_the_gradients(tmp_path, che
             load.enable_activation_checkpointing(model)
         if compiled:
             load.compile_layers(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
-        Objective(model, Route(True, True), torch.float32)(batch)[0].backward()
+        Objective(model, FastPaths(True, True), torch.float32)(batch)[0].backward()
         gradients.append([each.grad for each in model.parameters()])
     assert 3 <= len(graphs) <= 8
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)

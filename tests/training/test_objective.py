@@ -12,7 +12,7 @@ from mixtune.mixing.batches import Batch
 from mixtune.models.head import LogitRule, head_loss
 from mixtune.training import attention
 from mixtune.training.micro_batches import Splitter
-from mixtune.training.objectives.causal import Objective, Route, probe
+from mixtune.training.objectives.causal import FastPaths, Objective, probe
 from mixtune.training.world import World
 
 
@@ -39,12 +39,12 @@ def gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-def assert_matches_stock(model, stock, route):
+def assert_matches_stock(model, stock, paths):
     batch = make_batch([[10], [100, 2, 17], [30, 30, 30, 9, 1], [120]])
-    objective = Objective(model, route, torch.float32).train()
+    objective = Objective(model, paths, torch.float32).train()
     total = 0
-    passes = Splitter(World(), route.packed, 256, None).split(batch)
-    assert any(any(each.borrowed) for each in passes) == route.packed
+    passes = Splitter(World(), paths.packed, 256, None).split(batch)
+    assert any(any(each.borrowed) for each in passes) == paths.packed
     for each in passes:
         loss, _ = objective(each, 1 / batch.supervised.sum())
         loss.backward()
@@ -58,30 +58,30 @@ def assert_matches_stock(model, stock, route):
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gpt_neox", "mistral", "granite", "cohere", "gemma2"])
 def test_fast_paths_give_the_stock_loss_and_gradients(tiny_models, name):
     model, stock = (AutoModelForCausalLM.from_pretrained(tiny_models(name)) for _ in range(2))
-    route, notes = probe(model)
-    assert (route, notes) == (Route(packed=True, chunked_head=True), [])
-    assert_matches_stock(model, stock, route)
+    paths, notes = probe(model)
+    assert (paths, notes) == (FastPaths(packed=True, chunked_head=True), [])
+    assert_matches_stock(model, stock, paths)
 
 
 @pytest.mark.parametrize("name", ["bloom", "mamba", "lfm2"])
 def test_an_architecture_that_leaks_is_found_and_trained_unpacked(tiny_models, name):
     model, stock = (AutoModelForCausalLM.from_pretrained(tiny_models(name)) for _ in range(2))
-    route, notes = probe(model)
-    assert not route.packed and "trained unpacked" in notes[0]
-    assert_matches_stock(model, stock, route)
+    paths, notes = probe(model)
+    assert not paths.packed and "trained unpacked" in notes[0]
+    assert_matches_stock(model, stock, paths)
 
 
 def test_a_sliding_window_that_only_the_mask_applies_is_not_lost(tiny_models):
-    route, notes = probe(AutoModelForCausalLM.from_pretrained(tiny_models("phimoe")))
-    assert not route.packed and "sliding window" in notes[0]
+    paths, notes = probe(AutoModelForCausalLM.from_pretrained(tiny_models("phimoe")))
+    assert not paths.packed and "sliding window" in notes[0]
 
 
 def test_a_logit_rule_that_we_do_not_know_is_kept(tiny_models, monkeypatch):
     monkeypatch.setattr(LogitRule, "of", lambda architecture: LogitRule())
     model, stock = (AutoModelForCausalLM.from_pretrained(tiny_models("granite")) for _ in range(2))
-    route, notes = probe(model)
-    assert route == Route(packed=True, chunked_head=False) and "full logits" in notes[0]
-    assert_matches_stock(model, stock, route)
+    paths, notes = probe(model)
+    assert paths == FastPaths(packed=True, chunked_head=False) and "full logits" in notes[0]
+    assert_matches_stock(model, stock, paths)
 
 
 def test_chunked_head_in_bf16_over_several_chunks_of_the_vocabulary():

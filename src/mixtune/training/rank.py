@@ -26,7 +26,7 @@ from mixtune.training.checkpoints import Checkpoints
 from mixtune.training.checkpoints.space import Space
 from mixtune.training.loop import Loop
 from mixtune.training.micro_batches import Splitter
-from mixtune.training.objectives.causal import Objective, Route, probe
+from mixtune.training.objectives.causal import FastPaths, Objective, probe
 from mixtune.training.world import World, join
 
 _TRIAL_TOKENS = 48  # Of the data, on which a precision is tried.
@@ -109,7 +109,7 @@ def _assemble(
 ) -> Loop:
     precision = _precision(config, world, model, sources)
     dtype = precisions.DTYPES[precision]
-    route = _route(model, world, dtype)
+    paths = _fast_paths(model, world, dtype)
     load.narrow_frozen(model, dtype, hollow=not world.is_main)
     shape = sizing.Shape.of(model)
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -122,7 +122,7 @@ def _assemble(
         world.notice(f"a device may need {budget.needed(tokens) / sizing.GB:.1f} GB. {budget.advice()}")
     if config.train.compile:
         load.compile_layers(model)
-    objective = Objective(model, route, dtype)
+    objective = Objective(model, paths, dtype)
     backend = backends.create(objective, config, world)
     devices.tune(world.device, precision)
     if world.is_main:
@@ -136,7 +136,7 @@ def _assemble(
         )
         console.say(_describe(config, world, objective, tokens, reason))
     switch = rope_switch(model.config.get_text_config())
-    splitter = Splitter(world, route.packed, tokens, config.train.micro_batch_size, switch)
+    splitter = Splitter(world, paths.packed, tokens, config.train.micro_batch_size, switch)
     schedule = Schedule.from_dict(job["schedule"])
     local = Path(checkpoints.root) if checkpoints.is_local else None
     space = Space(folder.path, local, 4 * shape.parameters + _SMALL_FILES, 12 * shape.trainable)
@@ -177,37 +177,37 @@ def _precision(config: Config, world: World, model: Any, sources: list[PreparedS
     return precision
 
 
-def _route(model: Any, world: World, dtype: torch.dtype) -> Route:
-    route, notes = world.from_main(probe(model) if world.is_main else (Route(False, False), []))
-    if route.packed and world.on_gpu and dtype is not torch.float32:
+def _fast_paths(model: Any, world: World, dtype: torch.dtype) -> FastPaths:
+    paths, notes = world.from_main(probe(model) if world.is_main else (FastPaths(False, False), []))
+    if paths.packed and world.on_gpu and dtype is not torch.float32:
         text = model.config.get_text_config()
         head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         problem = attention.varlen_problem(world.device, dtype, head_size)
-        route = dataclasses.replace(route, varlen=problem is None)
+        paths = dataclasses.replace(paths, varlen=problem is None)
         notes += [f"attention uses SDPA, as FlashAttention is not usable here: {problem}"] if problem else []
     for note in notes:
         world.notice(note)
-    return route
+    return paths
 
 
 def _describe(config: Config, world: World, objective: Objective, tokens: int, reason: str) -> str:
-    route = objective.route
+    paths = objective.paths
     backend = config.backend.kind + (
         f" (ZeRO-{config.backend.stage})" if config.backend.kind == "deepspeed" else ""
     )
-    kernel = "variable-length FlashAttention" if route.varlen else "attention per example"
-    paths = [
+    kernel = "variable-length FlashAttention" if paths.varlen else "attention per example"
+    taken = [
         config.train.precision,
         f"up to {tokens:,} tokens a pass",
-        f"{kernel}, shared prefixes computed once" if route.packed else "unpacked",
-        "chunked loss" if route.chunked_head else "loss from full logits",
+        f"{kernel}, shared prefixes computed once" if paths.packed else "unpacked",
+        "chunked loss" if paths.chunked_head else "loss from full logits",
         *["fused RMSNorm"] * bool(objective.fused_norms),
         "fused AdamW",
         *["compiled"] * config.train.compile,
     ]
     why = f", because {reason}" if reason else ""
     where = f"{world.size} {world.device.type} process(es)"
-    return f"Training with backend={backend} on {where}{why}.\n  {', '.join(paths)}"
+    return f"Training with backend={backend} on {where}{why}.\n  {', '.join(taken)}"
 
 
 def _trained_tensors(backend: backends.Backend, world: World) -> dict[str, torch.Tensor]:

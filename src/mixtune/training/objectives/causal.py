@@ -16,7 +16,7 @@ from mixtune.training.micro_batches import MicroBatch
 
 
 @dataclass(frozen=True)
-class Route:
+class FastPaths:
     """Which fast paths this model is right on. `probe` finds out."""
 
     packed: bool  # Pieces share a sequence; else each is a padded sequence of its own.
@@ -25,14 +25,14 @@ class Route:
 
 
 class Objective(torch.nn.Module):
-    def __init__(self, model: Any, route: Route, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, paths: FastPaths, dtype: torch.dtype) -> None:
         super().__init__()
-        self.model, self.route, self.compute_dtype = model, route, dtype
+        self.model, self.paths, self.compute_dtype = model, paths, dtype
         self._places = _places(model)
         self.fused_norms = norms.fuse(model, dtype)
-        if route.packed:
+        if paths.packed:
             model.set_attn_implementation(attention.NAME)
-        if route.chunked_head:
+        if paths.chunked_head:
             # Through the head's own call, because that is when ZeRO-3 gathers its weight.
             head = model.get_output_embeddings()
             head.forward = functools.partial(head_loss, head, LogitRule.of(model.config), dtype)
@@ -51,8 +51,8 @@ class Objective(torch.nn.Module):
         """`weight` times the summed loss, and each supervised token's loss."""
         dtype = self.compute_dtype
         with torch.autocast(batch.input_ids.device.type, dtype, enabled=dtype is not torch.float32):
-            inputs = _inputs(batch, self.route)
-            if self.route.chunked_head:
+            inputs = _inputs(batch, self.paths)
+            if self.paths.chunked_head:
                 hidden = self.model.base_model(**inputs)[0].flatten(0, 1).index_select(0, batch.predictors)
                 total, losses = self.model.get_output_embeddings()(hidden, batch.targets, weight * loss_scale)
             else:
@@ -71,16 +71,16 @@ def _places(model: Any) -> list[list[tuple[torch.nn.Module, str]]]:
     return list(places.values())
 
 
-def _inputs(batch: MicroBatch, route: Route) -> dict[str, Any]:
+def _inputs(batch: MicroBatch, paths: FastPaths) -> dict[str, Any]:
     inputs = {"input_ids": batch.input_ids, "use_cache": False}
-    if route.packed:
-        pieces = attention.Pieces(batch, route.varlen)
+    if paths.packed:
+        pieces = attention.Pieces(batch, paths.varlen)
         inputs |= {"position_ids": batch.position_ids, "pieces": pieces}
     return inputs
 
 
 @torch.no_grad()
-def probe(model: Any) -> tuple[Route, list[str]]:
+def probe(model: Any) -> tuple[FastPaths, list[str]]:
     """Try the fast paths against the stock model on a few tokens. Also returns why any was refused."""
     model.eval()
     vocabulary = model.get_input_embeddings().weight.shape[0]
@@ -96,7 +96,7 @@ def probe(model: Any) -> tuple[Route, list[str]]:
         )
     if head := _head_problem(model, stock, alone):
         notes.append(f"the loss is taken from full logits, which needs more memory, because {head}.")
-    return Route(packed=not packing, chunked_head=not head), notes
+    return FastPaths(packed=not packing, chunked_head=not head), notes
 
 
 def _check_causal(model: Any, ids: torch.Tensor, logits: torch.Tensor) -> None:
@@ -133,7 +133,7 @@ def _packing_problem(
             batch = micro_batches.from_pieces(
                 ids, np.ones(len(ids), bool), np.array([0, len(first)]), lengths, lengths * 0, packed=True
             )
-            inputs = _inputs(batch, Route(True, False))
+            inputs = _inputs(batch, FastPaths(True, False))
             after.append(model(**inputs).logits[0, -len(stock) :])
     except (NotImplementedError, TypeError) as error:
         return str(error)

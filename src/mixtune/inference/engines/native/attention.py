@@ -1,6 +1,6 @@
 """Attention over many sequences that lie end to end in one row.
 
-The model sees a single row with no padding and no cache. Each attention layer calls back into the `Pass`
+The model sees a single row with no padding and no cache. Each attention layer calls back into the `Forward`
 in progress, which knows where the sequences start and holds their keys and values. That needs nothing of
 transformers but its attention interface, so it works for most architectures and across versions.
 """
@@ -17,14 +17,14 @@ Tensor = torch.Tensor
 Layers = list[tuple[Tensor, Tensor]]  # Keys and values, for each layer.
 
 _NAME = "mixtune_inference"
-_current: ContextVar["Pass"] = ContextVar(_NAME)
+_current: ContextVar["Forward"] = ContextVar(_NAME)
 
 
 class Unsupported(Exception):
     """The model's attention does something that this one does not."""
 
 
-class Pass:
+class Forward:
     """One forward pass. `prefix` holds the shared keys and values, [heads, tokens, dim]."""
 
     def __init__(self, prefix: Layers) -> None:
@@ -69,7 +69,7 @@ def _attention(
 AttentionInterface.register(_NAME, _attention)
 
 
-class Slots:
+class KVCache:
     """Keys and values of the sequences being generated, [slots, heads, capacity, dim] for each layer."""
 
     def __init__(self, count: int, capacity: int) -> None:
@@ -101,7 +101,7 @@ class Slots:
             keys[slot] = values[slot] = 0
 
 
-class Prefill(Pass):
+class Prefill(Forward):
     """Whole sequences of the given `lengths`.
 
     With `slots`, their keys and values are stored from slot `first` on. With `branches`, a number for each
@@ -113,7 +113,7 @@ class Prefill(Pass):
         prefix: Layers,
         lengths: Sequence[int],
         device: torch.device,
-        slots: Slots | None = None,
+        slots: KVCache | None = None,
         first: int = 0,
         branches: list[int] | None = None,
     ) -> None:
@@ -154,10 +154,10 @@ class Prefill(Pass):
         return output.transpose(1, 2)[self._rows, self._offsets]
 
 
-class Step(Pass):
+class DecodeStep(Forward):
     """One more token for each of the first slots, which hold `lengths` tokens so far."""
 
-    def __init__(self, prefix: Layers, lengths: Sequence[int], device: torch.device, slots: Slots) -> None:
+    def __init__(self, prefix: Layers, lengths: Sequence[int], device: torch.device, slots: KVCache) -> None:
         super().__init__(prefix)
         self._slots = slots
         self._rows = torch.arange(len(lengths), device=device)

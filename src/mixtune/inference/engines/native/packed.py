@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mixtune.inference.engines.native.attention import Layers, Prefill, Slots, Step
+from mixtune.inference.engines.native.attention import DecodeStep, KVCache, Layers, Prefill
 from mixtune.inference.engines.native.decoding import Decode, Draft, advance, log_likelihoods, scored
 from mixtune.inference.engines.native.prompts import Prompt, Reply, Settings
 
@@ -27,7 +27,7 @@ class Packed:
         if tokens != self._prefix_tokens:
             self._prefix_tokens, self._prefix = [], []
             if tokens:
-                slots = Slots(1, len(tokens))
+                slots = KVCache(1, len(tokens))
                 prefill = Prefill([], [len(tokens)], self.model.device, slots)
                 prefill.run(self.model, tokens, list(range(len(tokens))), [0])
                 self._prefix_tokens = tokens
@@ -58,7 +58,7 @@ class Packed:
         while waiting:
             capacity = size(waiting[0])
             rows = max(1, min(self.max_rows, budget // capacity))
-            # Slots are all as long as the longest prompt's, so far shorter prompts get a new batch. Each
+            # KVCache are all as long as the longest prompt's, so far shorter prompts get a new batch. Each
             # batch ends in slow steps on its last few rows, so a small gap does not repay one.
             shortest = min(capacity // 2, capacity - 256)
             group: deque[Draft] = deque()
@@ -66,12 +66,12 @@ class Packed:
                 group.append(Draft(waiting.popleft(), settings, decode))
             # Even waves: 130 prompts run as 65 and 65, not as 128 and 2.
             waves = -(-len(group) // rows)
-            slots = Slots(-(-len(group) // waves), capacity)
+            slots = KVCache(-(-len(group) // waves), capacity)
             yield from self._generate(group, slots, shared, settings, min(budget, self.max_prefill))
             del slots
 
     def _generate(
-        self, waiting: deque[Draft], slots: Slots, shared: int, settings: Settings, prefill_tokens: int
+        self, waiting: deque[Draft], slots: KVCache, shared: int, settings: Settings, prefill_tokens: int
     ) -> Iterator[Finished]:
         device = self.model.device
         active: list[Draft] = []  # active[i] lives in slot i.
@@ -96,9 +96,9 @@ class Packed:
             else:
                 drafts = active
                 positions = [len(draft.prompt.tokens) + len(draft.tokens) - 1 for draft in drafts]
-                logits = Step(self._prefix, [position - shared for position in positions], device, slots).run(
-                    self.model, [draft.tokens[-1] for draft in drafts], positions, list(range(len(drafts)))
-                )
+                logits = DecodeStep(
+                    self._prefix, [position - shared for position in positions], device, slots
+                ).run(self.model, [draft.tokens[-1] for draft in drafts], positions, list(range(len(drafts))))
             advance(drafts, logits, settings)
             if finished := [(draft.prompt, draft.reply) for draft in drafts if draft.reply]:
                 _retire(active, slots, shared)
@@ -148,7 +148,7 @@ def _rows(tokens: int, width: int, shared: int) -> int:
     return max(1, tokens // (width + shared // 8))
 
 
-def _retire(active: list[Draft], slots: Slots, shared: int) -> None:
+def _retire(active: list[Draft], slots: KVCache, shared: int) -> None:
     """Drop the finished drafts, filling their slots from the end so that the rest stay contiguous."""
     for slot, draft in enumerate(active):
         if draft.reply and "error" in draft.reply:
