@@ -12,8 +12,10 @@ from mixtune.inference.engines.native.core import load_model
 from mixtune.models import hub_kernels, load
 
 LOADERS = {
-    "training": lambda folder: load.build(compose([f"model.name={folder}"]), 0),
-    "hollow": lambda folder: load.build(compose([f"model.name={folder}"]), 0, hollow=True),
+    "training": lambda folder: load.build(load.Spec.of(compose([f"model.name={folder}"])), 0),
+    "empty_init": lambda folder: load.build(
+        load.Spec.of(compose([f"model.name={folder}"])), 0, empty_init=True
+    ),
     "inference": lambda folder: load_model(folder, "fp32", "cpu"),
 }
 
@@ -43,6 +45,6 @@ def test_a_kernel_that_the_config_names_is_passed_over(tiny_model, tmp_path, fet
 
 
 def test_a_trusted_model_may_fetch(tiny_model, fetched):
-    load.build(compose([f"model.name={tiny_model}", "model.trust_remote_code=true"]), 0)
+    load.build(load.Spec.of(compose([f"model.name={tiny_model}", "model.trust_remote_code=true"])), 0)
     library.get_kernel("other/kernel")
     assert fetched == ["other/kernel"]

@@ -56,9 +56,9 @@ def test_a_norm_that_computes_something_else_is_left_alone():
     assert norms.fuse(torch.nn.ModuleList(odd), torch.float32) == 0
 
 
-@pytest.mark.parametrize("hollow", [False, True])
-def test_every_rank_fuses_and_stays_fused(tiny_model, hollow):
-    model = load.build(compose([f"model.name={tiny_model}"]), 0, hollow=hollow)
+@pytest.mark.parametrize("empty_init", [False, True])
+def test_every_rank_fuses_and_stays_fused(tiny_model, empty_init):
+    model = load.build(load.Spec.of(compose([f"model.name={tiny_model}"])), 0, empty_init=empty_init)
     assert norms.fuse(model, torch.bfloat16) == 5
     model.train().eval().train()
     assert model.model.norm(torch.ones(1, 2, 32)).dtype is torch.bfloat16
@@ -72,7 +72,7 @@ def test_compiled_layers_share_their_graphs_and_keep_the_gradients(tmp_path, che
     graphs, gradients = [], []
     torch.compiler.reset()
     for compiled in (False, True):
-        model = load.build(compose([f"model.name={tmp_path}"]), 0)
+        model = load.build(load.Spec.of(compose([f"model.name={tmp_path}"])), 0)
         if checkpointed:
             load.enable_activation_checkpointing(model)
         if compiled:

@@ -43,9 +43,9 @@ def assert_matches_stock(model, stock, paths):
     batch = make_batch([[10], [100, 2, 17], [30, 30, 30, 9, 1], [120]])
     objective = Objective(model, paths, torch.float32).train()
     total = 0
-    passes = Splitter(World(), paths.packed, 256, None).split(batch)
-    assert any(any(each.borrowed) for each in passes) == paths.packed
-    for each in passes:
+    micro_batches = Splitter(World(), paths.packed, 256, None).split(batch)
+    assert any(any(each.prefix_lengths) for each in micro_batches) == paths.packed
+    for each in micro_batches:
         loss, _ = objective(each, 1 / batch.supervised.sum())
         loss.backward()
         total += loss.item()
@@ -115,7 +115,7 @@ def test_attention_is_each_pieces_own_on_every_kernel(monkeypatch, dtype, window
     monkeypatch.setattr(attention, "_MOST_KEYS_BY_PRODUCTS", 110)
     rows = [[10], [100, 2, 17], [30, 30, 30, 9, 1], [120]]
     (batch,) = Splitter(World(), True, 1000, None).split(make_batch(rows))
-    assert any(batch.borrowed) and max(batch.lengths) > 110
+    assert any(batch.prefix_lengths) and max(batch.lengths) > 110
     torch.manual_seed(0)
     inputs = [torch.randn(1, heads, batch.input_ids.numel(), 8, requires_grad=True) for heads in (6, 2, 2)]
     pieces = attention.Pieces(batch)
@@ -123,11 +123,11 @@ def test_attention_is_each_pieces_own_on_every_kernel(monkeypatch, dtype, window
         None, *(each.to(dtype) for each in inputs), None, pieces=pieces, scaling=0.3, sliding_window=window
     )
     expected = []
-    for at, borrowed in zip(batch.context.split(batch.lengths), batch.borrowed, strict=True):
+    for at, prefix_length in zip(batch.context.split(batch.lengths), batch.prefix_lengths, strict=True):
         query, key, value = (each[0, :, at].repeat_interleave(6 // each.shape[1], 0) for each in inputs)
         seen = torch.ones(len(at), len(at), dtype=torch.bool).tril().triu(1 - (window or len(at)))
         scores = (0.3 * query @ key.mT).masked_fill(~seen, -torch.inf)
-        expected.append((scores.softmax(-1) @ value)[:, borrowed:].transpose(0, 1))
+        expected.append((scores.softmax(-1) @ value)[:, prefix_length:].transpose(0, 1))
     upstream = torch.randn(ours.shape)
     ours, theirs = (
         [each, *torch.autograd.grad(each, inputs, upstream)]
@@ -178,8 +178,8 @@ def test_flash_attention_matches_sdpa():
 def test_ranks_share_every_target_once_in_equally_many_passes(rows, ranks, packed, per_pass):
     batch, limit = make_batch(rows), 64 * (per_pass or 1)
     by_rank = [Splitter(World(rank, ranks), packed, limit, per_pass).split(batch) for rank in range(ranks)]
-    assert len({len(passes) for passes in by_rank}) == 1 and by_rank[0]
-    real = [each for passes in by_rank for each in passes if not each.idle]
+    assert len({len(micro_batches) for micro_batches in by_rank}) == 1 and by_rank[0]
+    real = [each for micro_batches in by_rank for each in micro_batches if not each.idle]
     assert all(each.input_ids.numel() <= limit for each in real)
     seen = [
         triple

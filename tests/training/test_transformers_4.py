@@ -79,14 +79,16 @@ def exported(name, folder, targets=None):
     lora = {"kind": "lora", "targets": targets} if targets else {}
     config = Config.from_dict({"model": {"name": str(name)}, "adapter": lora, "train": {"seq_len": 64}})
     tokenizer = load_tokenizer(config.model)
-    model = load.build(config, tokenizer.vocab_size)
-    embeddings = load.embeddings_of(model, config, tokenizer)
+    spec = load.Spec.of(config)
+    model = load.build(spec, tokenizer.vocab_size)
+    embeddings = load.embeddings_of(model, spec, tokenizer)
     folder.mkdir()
     if targets:
         adapter.add(model, config)
         (folder / "training.json").write_text("{}")
     parameters = {name: value.data for name, value in model.named_parameters() if value.requires_grad}
-    export(config, RunFolder(folder), tokenizer, Trained(embeddings, parameters, dict(model.named_buffers())))
+    trained = Trained(embeddings, parameters, dict(model.named_buffers()))
+    export(spec, RunFolder(folder), tokenizer, trained, config.cache_dir)
     return str(folder / "model")
 
 

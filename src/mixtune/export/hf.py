@@ -13,7 +13,6 @@ from transformers import AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
 from mixtune import console, files
-from mixtune.config.schema import Config
 from mixtune.config.training import Model
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.data.tokenizer.description import source_of
@@ -39,49 +38,54 @@ class Trained:
     buffers: dict[str, torch.Tensor]
 
 
-def export(config: Config, folder: RunFolder, tokenizer: Tokenizer, trained: Trained) -> None:
+def export(
+    spec: load.Spec, folder: RunFolder, tokenizer: Tokenizer, trained: Trained, cache_dir: str
+) -> None:
     if not all(value.sum().isfinite() for value in trained.parameters.values()):
         raise JobFailed("the weights are not finite after the last step. Lower train.lr.")
     for leftover in folder.path.glob(".*.partial"):
         shutil.rmtree(leftover, ignore_errors=True)
-    if config.adapter.kind == "lora":
-        model = _export_adapter(config, folder, tokenizer, trained)
+    if spec.adapter.kind == "lora":
+        model = _export_adapter(spec, folder, tokenizer, trained, cache_dir)
     else:
-        model = load.build(config, trained.embeddings.rows, hollow=True, tied=trained.embeddings.tied)
+        model = load.build(spec, trained.embeddings.rows, empty_init=True, tied=trained.embeddings.tied)
         _fill(model, trained)
-    generation = _generation_config(config.model, model, tokenizer, trained.embeddings)
+    generation = _generation_config(spec.model, model, tokenizer, trained.embeddings)
     # Last, because model/ is the sign that training is finished.
     with _writing(folder.model) as scratch:
         _save_model(model, generation, scratch)
-        _save_tokenizer(config.model, tokenizer, scratch)
-        found = load.locate(config.model)
+        _save_tokenizer(spec.model, tokenizer, scratch)
+        found = load.locate(spec.model)
         _copy(_PROCESSOR_FILES, found.weights, found.commit, scratch)
-    _check_tokenizer(config.model, tokenizer, folder.model)
+    _check_tokenizer(spec.model, tokenizer, folder.model)
 
 
-def _export_adapter(config: Config, folder: RunFolder, tokenizer: Tokenizer, trained: Trained) -> Any:
+def _export_adapter(
+    spec: load.Spec, folder: RunFolder, tokenizer: Tokenizer, trained: Trained, cache_dir: str
+) -> Any:
     """Write adapter/, and return the merged model."""
-    model, is_stored = load.load(config, tokenizer.vocab_size)
-    base.check(config, folder)  # The frozen weights were just read a second time.
-    found = load.locate(config.model)
+    model, is_stored = load.load(spec, tokenizer.vocab_size)
+    # The frozen weights were just read a second time.
+    base.check(spec.model, spec.adapter, cache_dir, folder)
+    found = load.locate(spec.model)
     name, commit = found.weights, found.commit
     if not is_stored:
         name, commit = str(folder.path / "base"), None
         console.notice(f"the adapter's base has new random weights, so it is saved too: {name}")
         with _writing(Path(name)) as scratch:
             _save_model(model, model.generation_config, scratch)
-    wrapper = lora.add(model, config, trained.embeddings.new_ids)
+    wrapper = lora.add(model, spec, trained.embeddings.new_ids)
     _fill(model, trained)
     settings = wrapper.peft_config["default"]
     settings.base_model_name_or_path, settings.revision = name, commit
     # Trainable rows replace whatever a loader puts in their place, but LoRA and a bias add to it.
-    grown = trained.embeddings.rows > load.load_architecture(config).get_text_config().vocab_size
+    grown = trained.embeddings.rows > load.load_architecture(spec).get_text_config().vocab_size
     has_bias = getattr(plain_layer(model.get_output_embeddings()), "bias", None) is not None
     whole = is_stored and grown and (has_bias or not settings.trainable_token_indices)
     with _writing(folder.adapter) as scratch:
         wrapper.save_pretrained(scratch, save_embedding_layers=whole)
         (scratch / "README.md").unlink(missing_ok=True)  # An empty model card.
-        _save_tokenizer(config.model, tokenizer, scratch)
+        _save_tokenizer(spec.model, tokenizer, scratch)
     return adapters.merge(wrapper)
 
 

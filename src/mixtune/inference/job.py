@@ -18,7 +18,7 @@ from mixtune.errors import JobFailed, UserError
 from mixtune.inference.entries import read_entries
 from mixtune.inference.ledger import NOT_RUN, Entry, Ledger
 from mixtune.inference.scoring import MAX_CLASSES, Scorer
-from mixtune.models.locate import Found
+from mixtune.models.locate import ModelInfo
 from mixtune.runs.folder import RunFolder
 
 # The ledger's note of work that is under way elsewhere, and that outlives this process.
@@ -66,7 +66,7 @@ def scorer(ledger: Ledger, inference: Inference) -> Scorer:
     return Scorer(inference, ledger.labels(len(stated) + MAX_CLASSES + 1))
 
 
-def describe(config: Config, data: str, model: Found | None) -> dict[str, Any]:
+def describe(config: Config, data: str, model: ModelInfo | None) -> dict[str, Any]:
     """All that shapes the outputs."""
     template = config.model.chat_template
     if template and os.path.isfile(template):
@@ -123,7 +123,7 @@ def refuse_changes(path: Path, now: dict[str, Any], will_train: bool = False) ->
         )
 
 
-def open_ledger(config: Config, folder: RunFolder, model: Found | None) -> Ledger:
+def open_ledger(config: Config, folder: RunFolder, model: ModelInfo | None) -> Ledger:
     """The ledger that this command continues, or a new one."""
     path = ledger_file(folder, config.inference.name)
     if has_work_to_protect(path):

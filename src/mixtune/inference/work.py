@@ -13,7 +13,7 @@ from mixtune.errors import UserError
 from mixtune.inference.engines.native.prompts import Prompt, Reply, Settings
 from mixtune.inference.ledger import Chat, Ledger, Result
 from mixtune.inference.outputs import OutputReader
-from mixtune.models.locate import Found
+from mixtune.models.locate import ModelInfo
 
 if TYPE_CHECKING:
     from mixtune.data.tokenizer import Tokenizer
@@ -27,7 +27,7 @@ _COUNTED_AT_ONCE = 100_000
 @dataclasses.dataclass
 class Work:
     config: Config
-    model: Found | None  # None for a server that takes messages.
+    model: ModelInfo | None  # None for a server that takes messages.
     ledger: Ledger
 
     def to_dict(self) -> dict[str, Any]:
@@ -36,11 +36,11 @@ class Work:
 
     @staticmethod
     def from_dict(values: dict[str, Any]) -> "Work":
-        model = values["model"] and Found(**values["model"])
+        model = values["model"] and ModelInfo(**values["model"])
         return Work(Config.from_dict(values["config"]), model, Ledger(values["ledger"]))
 
     @property
-    def found(self) -> Found:
+    def found(self) -> ModelInfo:
         assert self.model
         return self.model
 

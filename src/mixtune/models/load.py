@@ -12,12 +12,26 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from mixtune.config.schema import Config
-from mixtune.config.training import Model
+from mixtune.config.training import Adapter, Model
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.errors import UserError
 from mixtune.models import adapters, hub_kernels
 from mixtune.models import locate as models
 from mixtune.models.vocabulary import changed_ids
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that decides which model is built. The same spec gives the same weights."""
+
+    model: Model
+    adapter: Adapter
+    seed: int  # Of new weights.
+    seq_len: int  # A model with fewer positions is refused.
+
+    @staticmethod
+    def of(config: Config) -> "Spec":
+        return Spec(config.model, config.adapter, config.seed, config.train.seq_len)
 
 
 @dataclass(frozen=True)
@@ -29,7 +43,7 @@ class Embeddings:
     new_ids: list[int]  # The tokens that the base model does not know.
 
 
-def locate(model: Model) -> models.Found:
+def locate(model: Model) -> models.ModelInfo:
     return models.locate(model.name, model.revision, "model.name")
 
 
@@ -50,67 +64,68 @@ def _loading(model: Model) -> Iterator[dict[str, Any]]:
         raise UserError(f"model.name: cannot load '{model.name}' as a causal LM: {reason}{hint}") from None
 
 
-def load_architecture(config: Config) -> Any:
+def load_architecture(spec: Spec) -> Any:
     """The model's transformers config."""
-    with _loading(config.model) as options:
+    with _loading(spec.model) as options:
         architecture = AutoConfig.from_pretrained(**options)
     for name, value in hub_kernels.OWN_IMPLEMENTATIONS.items():
         setattr(architecture, f"_{name}", value)
     limit = getattr(architecture.get_text_config(), "max_position_embeddings", None)
-    if limit and 0 < limit < config.train.seq_len:
+    if limit and 0 < limit < spec.seq_len:
         raise UserError(
-            f"train.seq_len is {config.train.seq_len}, but {config.model.name} has {limit} positions. "
+            f"train.seq_len is {spec.seq_len}, but {spec.model.name} has {limit} positions. "
             f"Set train.seq_len={limit} or less."
         )
     return architecture
 
 
-def _from_config(config: Config, rows: int, tied: bool | None = None) -> Any:
-    architecture = load_architecture(config)
+def _from_config(spec: Spec, rows: int, tied: bool | None = None) -> Any:
+    architecture = load_architecture(spec)
     text = architecture.get_text_config()
     text.vocab_size = max(text.vocab_size, rows)
     if tied is False:
         adapters.set_tied(architecture, False)
-    torch.manual_seed(config.seed)
-    with _loading(config.model):
+    torch.manual_seed(spec.seed)
+    with _loading(spec.model):
         model = AutoModelForCausalLM.from_config(
-            architecture, dtype=torch.float32, trust_remote_code=config.model.trust_remote_code
+            architecture, dtype=torch.float32, trust_remote_code=spec.model.trust_remote_code
         )
     return model.requires_grad_(True)
 
 
-def build(config: Config, vocab_size: int, hollow: bool = False, tied: bool | None = None) -> Any:
+def build(spec: Spec, vocab_size: int, empty_init: bool = False, tied: bool | None = None) -> Any:
     """The model on the CPU in fp32, before any LoRA.
 
-    The weights of a `hollow` model are allocated but never touched, so they take no real memory. It cannot
-    see whether the checkpoint's head is `tied`, so it may be told.
+    With `empty_init` the weights are allocated but never touched, so they take no real memory; under
+    `torch.device("meta")` they are not even allocated. Such a model cannot see whether the checkpoint's head
+    is `tied`, so it may be told.
     """
-    if not hollow:
-        return load(config, vocab_size)[0]
+    if not empty_init:
+        return load(spec, vocab_size)[0]
     transformers.logging.disable_progress_bar()
     with no_init_weights():
-        model = _from_config(config, vocab_size, tied)
+        model = _from_config(spec, vocab_size, tied)
     model.tie_weights()
     return model
 
 
-def load(config: Config, vocab_size: int) -> tuple[Any, bool]:
+def load(spec: Spec, vocab_size: int) -> tuple[Any, bool]:
     """The model with its weights, and whether its checkpoint held all of its layers.
 
     For full tuning, an adapter in `model.name` is merged in.
     """
     transformers.logging.disable_progress_bar()
-    if config.model.init == "random":
-        return _from_config(config, vocab_size), False
-    architecture, adapter = load_architecture(config), locate(config.model).adapter
-    torch.manual_seed(config.seed)
-    with _loading(config.model) as options:
+    if spec.model.init == "random":
+        return _from_config(spec, vocab_size), False
+    architecture, adapter = load_architecture(spec), locate(spec.model).adapter
+    torch.manual_seed(spec.seed)
+    with _loading(spec.model) as options:
         options |= {"use_kernels": False, "weights_only": True, "output_loading_info": True}
         model, report = AutoModelForCausalLM.from_pretrained(
             config=architecture, dtype=torch.float32, **options
         )
         adapters.note_untied(model)
-        if adapter and config.adapter.kind != "lora":
+        if adapter and spec.adapter.kind != "lora":
             model = adapters.merge(adapters.load(model, adapter))
         elif adapter:
             vocab_size = max(vocab_size, adapters.rows_needed(model, adapter))
@@ -119,26 +134,26 @@ def load(config: Config, vocab_size: int) -> tuple[Any, bool]:
     return model.requires_grad_(True), not report["missing_keys"]
 
 
-def embeddings_of(model: Any, config: Config, tokenizer: Tokenizer) -> Embeddings:
+def embeddings_of(model: Any, spec: Spec, tokenizer: Tokenizer) -> Embeddings:
     """Of a model from `build`."""
     weight, head = model.get_input_embeddings().weight, model.get_output_embeddings()
-    known = load_architecture(config).get_text_config().vocab_size
-    if adapter := locate(config.model).adapter:
+    known = load_architecture(spec).get_text_config().vocab_size
+    if adapter := locate(spec.model).adapter:
         known = max(known, adapters.rows_needed(model, adapter))
-    new_ids = sorted({*changed_ids(config.model, tokenizer), *range(known, tokenizer.vocab_size)})
+    new_ids = sorted({*changed_ids(spec.model, tokenizer), *range(known, tokenizer.vocab_size)})
     return Embeddings(len(weight), head is None or head.weight is weight, new_ids)
 
 
-def narrow_frozen(model: Any, dtype: torch.dtype, hollow: bool) -> None:
+def cast_frozen(model: Any, dtype: torch.dtype, empty_init: bool) -> None:
     """Frozen weights need no fp32 copy."""
     for value in model.parameters():
         if not value.requires_grad:
-            narrow(value, dtype, hollow)
+            cast(value, dtype, empty_init)
 
 
-def narrow(value: torch.Tensor, dtype: torch.dtype, hollow: bool) -> None:
-    # A cast would touch hollow weights, and so take real memory.
-    value.data = torch.empty_like(value, dtype=dtype) if hollow else value.data.to(dtype)
+def cast(value: torch.Tensor, dtype: torch.dtype, empty_init: bool) -> None:
+    # A cast would touch uninitialized weights, and so take real memory.
+    value.data = torch.empty_like(value, dtype=dtype) if empty_init else value.data.to(dtype)
 
 
 def layers(model: Any) -> list[torch.nn.Module]:

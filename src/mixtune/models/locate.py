@@ -1,4 +1,4 @@
-"""Find the model to score, and tell whether it is the one scored before. Loads no weights."""
+"""Find a model's files, and tell whether they are the ones that were used before. Loads no weights."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,9 @@ _NOT_NEEDED += ["*.onnx", "*.tflite", "*.gz", "*.zip", "*.jsonl", "training_args
 
 
 @dataclasses.dataclass
-class Found:
+class ModelInfo:
+    """Where a model's files are, and what its configs say."""
+
     name: str  # A folder or a hub id.
     identity: str  # Changes when the weights, the tokenizer or the template do.
     weights: str  # `name`, or the adapter's base.
@@ -31,7 +33,7 @@ class Found:
     revision: str | None = None  # The commit of `name` itself, on the hub.
 
 
-def find(name: str, revision: str | None, key: str) -> Found:
+def find(name: str, revision: str | None, key: str) -> ModelInfo:
     """`name` is a hub id, or the folder of a model, an adapter or a run. `key` is where the user gave it."""
     if Path(name, "summary.json").exists() and not Path(name, "config.json").exists():
         if not Path(name, "model").is_dir():
@@ -40,14 +42,14 @@ def find(name: str, revision: str | None, key: str) -> Found:
     return _find(name, revision, key, _digest)
 
 
-def locate(name: str, revision: str | None, key: str) -> Found:
+def locate(name: str, revision: str | None, key: str) -> ModelInfo:
     """As `find`, for a model or an adapter, but it reads no weights and so gives no identity."""
     if Path(name, "model/config.json").exists() and not Path(name, "config.json").exists():
         raise UserError(f"{key}: {name} is a run. To start from its result, set {key}={name}/model.")
     return _find(name, revision, key, lambda folder: "")
 
 
-def _find(name: str, revision: str | None, key: str, digest: Callable[[Path], str]) -> Found:
+def _find(name: str, revision: str | None, key: str, digest: Callable[[Path], str]) -> ModelInfo:
     folder, commit = _locate(name, revision, key)
     identity = commit or digest(folder)
     if (folder / "adapter_config.json").exists():
@@ -80,7 +82,7 @@ def _find(name: str, revision: str | None, key: str, digest: Callable[[Path], st
     ]
     ends = next((each["eos_token_id"] for each in stated if each.get("eos_token_id") is not None), None)
     ends = [ends] if isinstance(ends, int) else ends or []
-    return Found(name, identity, name, commit, None, True, _context(config), ends, commit)
+    return ModelInfo(name, identity, name, commit, None, True, _context(config), ends, commit)
 
 
 def _other_kind(config: dict[str, Any]) -> str | None:
@@ -156,8 +158,7 @@ def _digest(folder: Path) -> str:
     for path in model_files(folder):
         digest.update(f"{path.name}\0{path.stat().st_size}\0".encode())
         with path.open("rb") as file:
-            while block := file.read(1 << 22):
-                digest.update(block)
+            files.hash_stream(file, digest)
     return digest.hexdigest()
 
 

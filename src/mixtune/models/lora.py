@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from mixtune.config.schema import Config
 from mixtune.config.training import Adapter
 from mixtune.errors import UserError
 from mixtune.models import adapters, load
@@ -20,21 +19,21 @@ _STACKED: dict[str, list[tuple[str, ...]]] = {
 }
 
 
-def add(model: Any, config: Config, new_ids: Sequence[int] = (), hollow: bool = False) -> Any:
+def add(model: Any, spec: load.Spec, new_ids: Sequence[int] = (), empty_init: bool = False) -> Any:
     """Add LoRA to `model` in place and freeze the rest. Returns peft's wrapper around it.
 
     The embeddings of `new_ids`, the tokens that the base model does not know, are trained too.
     """
     import peft
 
-    earlier = load.locate(config.model).adapter if config.model.init == "pretrained" else None
-    torch.manual_seed(config.seed)
+    earlier = load.locate(spec.model).adapter if spec.model.init == "pretrained" else None
+    torch.manual_seed(spec.seed)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `adapters.merge` sees to that.
         try:
             if earlier:
-                return _continued(model, config, earlier, new_ids, hollow)
-            return peft.get_peft_model(model, _settings(model, config.adapter, list(new_ids)))
+                return _continued(model, spec, earlier, new_ids, empty_init)
+            return peft.get_peft_model(model, _settings(model, spec.adapter, list(new_ids)))
         except UserError:
             raise
         except ValueError as error:
@@ -111,12 +110,12 @@ def _expert_targets(targets: list[str], layers: list[str], experts: list[str]) -
     return sorted(set(stacks))
 
 
-def _continued(model: Any, config: Config, folder: str, new_ids: Sequence[int], hollow: bool) -> Any:
+def _continued(model: Any, spec: load.Spec, folder: str, new_ids: Sequence[int], empty_init: bool) -> Any:
     import peft
 
-    settings, asked, usual = peft.PeftConfig.from_pretrained(folder), config.adapter, Adapter()
+    settings, asked, usual = peft.PeftConfig.from_pretrained(folder), spec.adapter, Adapter()
     if not isinstance(settings, peft.LoraConfig):
-        raise UserError(f"model.name: {config.model.name} is not a LoRA adapter. Merge it into its base.")
+        raise UserError(f"model.name: {spec.model.name} is not a LoRA adapter. Merge it into its base.")
     held = [*(settings.target_modules or ()), *(settings.target_parameters or ())]
     differences = [
         f"its {name} is {stored:g}, not adapter.{name}={getattr(asked, name):g}"
@@ -131,11 +130,11 @@ def _continued(model: Any, config: Config, folder: str, new_ids: Sequence[int], 
     differences += [f"it lacks {len(new_ids)} of the tokenizer's tokens"] * bool(new_ids)
     if differences:
         raise UserError(
-            f"the adapter {config.model.name} cannot be continued: {'; '.join(differences)}. To train a new "
+            f"the adapter {spec.model.name} cannot be continued: {'; '.join(differences)}. To train a new "
             "adapter on top of it, set model.name to the merged model, which a run keeps in model/."
         )
     settings.lora_dropout, settings.inference_mode = asked.dropout, False
-    if not hollow:
+    if not empty_init:
         return adapters.load(model, folder, config=settings, is_trainable=True)
     settings.init_lora_weights = True  # Other ways read the base's weights.
     return peft.get_peft_model(model, settings)

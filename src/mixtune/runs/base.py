@@ -4,18 +4,18 @@ from pathlib import Path
 from typing import Any
 
 from mixtune import files
-from mixtune.config.schema import Config
+from mixtune.config.training import Adapter, Model
 from mixtune.data.builder.identity import hash_file
 from mixtune.errors import UserError
 from mixtune.models import locate
 from mixtune.runs.folder import RunFolder
 
 
-def identify(config: Config) -> dict[str, Any]:
+def identify(model: Model, adapter: Adapter, cache_dir: str) -> dict[str, Any]:
     """The commit of `model.name` if it is on the hub, and a hash for each file that is read again later."""
-    found = locate.locate(config.model.name, config.model.revision, "model.name")
+    found = locate.locate(model.name, model.revision, "model.name")
     # A checkpoint of full tuning holds every weight, so only LoRA goes back to the base's.
-    frozen = config.adapter.kind == "lora" and config.model.init == "pretrained"
+    frozen = adapter.kind == "lora" and model.init == "pretrained"
     hashes = {}
     for part, name, commit in (
         ("", found.weights, found.commit),
@@ -27,19 +27,19 @@ def identify(config: Config) -> dict[str, Any]:
             for path in locate.model_files(Path(name)):
                 is_config = path.name in ("config.json", "adapter_config.json")
                 if is_config or (frozen and path.suffix in (".safetensors", ".bin")):
-                    hashes[part + path.name] = hash_file(str(path), config.cache_dir)
+                    hashes[part + path.name] = hash_file(str(path), cache_dir)
     return {"revision": found.revision, "hashes": hashes}
 
 
-def check(config: Config, folder: RunFolder) -> None:
+def check(model: Model, adapter: Adapter, cache_dir: str, folder: RunFolder) -> None:
     """Refuse a base other than the one in the run's record. The first release recorded none."""
     recorded = files.read_json(folder.training_file).get("base")
     if recorded is None:
         return
-    then, now = recorded["hashes"], identify(config)["hashes"]
+    then, now = recorded["hashes"], identify(model, adapter, cache_dir)["hashes"]
     if changed := sorted(name for name in then.keys() | now.keys() if then.get(name) != now.get(name)):
         raise UserError(
             f"{folder.path} holds a training that this command would alter:\n  model.name: the base model "
-            f"{config.model.name} has changed since the training started ({', '.join(changed[:5])})\n"
+            f"{model.name} has changed since the training started ({', '.join(changed[:5])})\n"
             "Put the earlier files back to continue it, or start a new run in another hydra.run.dir."
         )

@@ -49,7 +49,9 @@ def check_unchanged(config: Config, folder: RunFolder) -> None:
         job.refuse_changes(path, job.describe(config, data, found), will_train)
 
 
-def _choose_model(config: Config, folder: RunFolder, name: str | None) -> tuple[Config, locate.Found | None]:
+def _choose_model(
+    config: Config, folder: RunFolder, name: str | None
+) -> tuple[Config, locate.ModelInfo | None]:
     """The model to score, and `config` with the `model` section that goes with it."""
     inference = config.inference
     trained = folder.training_config()

@@ -26,10 +26,12 @@ class Pieces:
     def __init__(self, batch: MicroBatch, varlen: bool = False) -> None:
         self.varlen, self.device = varlen, batch.input_ids.device
         self.positions = batch.position_ids[0]
-        # A piece has a key for each of its inputs, but no query for those it borrows.
+        # A piece has a key for each of its inputs, but no query for those of a shared prefix.
         self.keys = batch.lengths
-        self.queries = [length - left for length, left in zip(batch.lengths, batch.borrowed, strict=True)]
-        self.key_index = batch.context if any(batch.borrowed) else None
+        self.queries = [
+            length - left for length, left in zip(batch.lengths, batch.prefix_lengths, strict=True)
+        ]
+        self.key_index = batch.context if any(batch.prefix_lengths) else None
         self.windowed = False  # Whether any layer has asked for a sliding window.
         self._masks: dict[Any, list[torch.Tensor | None]] = {}
 
@@ -183,7 +185,7 @@ def _varlen(
 
 def varlen_problem(device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
     """Why variable-length FlashAttention cannot be used here, or None if it matches SDPA both ways."""
-    # Three pieces, of which the last borrows 10 inputs from the first.
+    # Three pieces, of which the last shares 10 inputs with the first.
     ids, lengths = np.array([*range(14), 0, 0, *range(10), *[0] * 9]), np.array([14, 2, 19])
     batch = from_pieces(ids, ids >= 0, np.cumsum(lengths) - lengths, lengths, lengths * 0, True).to(device)
     tokens, results = batch.input_ids.numel(), []

@@ -24,7 +24,7 @@ from mixtune.runs.metrics import MetricsLog
 from mixtune.training import device as devices
 from mixtune.training.backends import Backend
 from mixtune.training.checkpoints import Checkpoints
-from mixtune.training.checkpoints.space import Space
+from mixtune.training.checkpoints.space import DiskSpace
 from mixtune.training.micro_batches import MicroBatch, Splitter
 from mixtune.training.sizing import GB, Shape
 from mixtune.training.world import World
@@ -54,7 +54,7 @@ class Loop:
     splitter: Splitter
     checkpoints: Checkpoints
     shape: Shape
-    space: Space
+    space: DiskSpace
 
     def run(self, done: int) -> None:
         train, steps, is_main = self.config.train, self.schedule.steps, self.world.is_main
@@ -69,10 +69,10 @@ class Loop:
         limit = devices.matmul_rate(self.world.device, train.precision)
         with stop.deferred():
             started = time.perf_counter()
-            for step, batch, passes in self._batches(done):
+            for step, batch, micro_batches in self._batches(done):
                 with self._profiled(train.profile and step == min(done + 3, steps)):
-                    record, stopping = self.step(step, batch, passes)
-                record |= self._speed(batch, passes, time.perf_counter() - started, limit)
+                    record, stopping = self.step(step, batch, micro_batches)
+                record |= self._speed(batch, micro_batches, time.perf_counter() - started, limit)
                 saving = stopping or _is_due(step, train.checkpoint_every, steps)
                 evaluating = _is_due(step, train.eval_every, steps) or (
                     saving and train.keep_best and not stopping
@@ -121,7 +121,7 @@ class Loop:
                 ahead = loader.submit(load, step + 1) if step < self.schedule.steps else None
                 yield loaded
 
-    def step(self, step: int, batch: Batch, passes: list[MicroBatch]) -> tuple[dict[str, Any], bool]:
+    def step(self, step: int, batch: Batch, micro_batches: list[MicroBatch]) -> tuple[dict[str, Any], bool]:
         """One update. Returns its metrics, and whether any rank was asked to stop."""
         lr = learning_rate(self.config.train, step, self.schedule.steps)
         counts = self._supervised(batch)
@@ -130,9 +130,9 @@ class Loop:
         for _ in range(_FP16_ATTEMPTS if self.config.train.precision == "fp16" else 1):
             self._seed_dropout(step)
             sums = self._zeros()
-            for index, each in enumerate(passes, 1):
+            for index, each in enumerate(micro_batches, 1):
                 each = each.to(self.world.device)
-                _add(sums, each, self.backend.accumulate(each, weight, last=index == len(passes)))
+                _add(sums, each, self.backend.accumulate(each, weight, last=index == len(micro_batches)))
             norm = self.backend.update(lr)
             sums[-1] = float(stop.requested.is_set())
             *losses, stopping = self.world.sum(sums).tolist()
@@ -194,9 +194,11 @@ class Loop:
                 "kept. Start a new run with a lower train.lr or a wider train.precision."
             )
 
-    def _speed(self, batch: Batch, passes: list[MicroBatch], seconds: float, limit: float) -> dict[str, Any]:
+    def _speed(
+        self, batch: Batch, micro_batches: list[MicroBatch], seconds: float, limit: float
+    ) -> dict[str, Any]:
         """Tokens are the whole batch's; utilisation and memory are this rank's."""
-        flops = sum(self.shape.flops(each) for each in passes if not each.idle)
+        flops = sum(self.shape.flops(each) for each in micro_batches if not each.idle)
         return {
             "tokens": len(batch.ids),
             "tokens_per_second": len(batch.ids) / seconds,

@@ -1,4 +1,4 @@
-"""Cut a global batch into this rank's forward passes."""
+"""Cut a global batch into this rank's micro-batches."""
 
 import dataclasses
 from collections.abc import Callable
@@ -17,16 +17,19 @@ _SHORTEST_PREFIX = 8
 
 @dataclass
 class MicroBatch:
-    """One forward pass. A piece's last token predicts nothing, so it is not among the inputs."""
+    """The inputs of one forward pass. A piece is an example, or as much of one as a row holds.
+
+    A piece's last token predicts nothing, so it is not among the inputs. All tensors are int64.
+    """
 
     input_ids: torch.Tensor  # [1, tokens] when packed, else [pieces, longest], padded on the right
     position_ids: torch.Tensor  # [1, tokens], each counted within its piece
     lengths: list[int]  # inputs per piece
-    borrowed: list[int]  # and how many of its first ones are left out, because an earlier piece has them
-    context: torch.Tensor  # for each piece in turn, where in the flattened inputs all of its own lie
-    predictors: torch.Tensor  # where, in the flattened inputs, the next token is supervised
-    targets: torch.Tensor  # that next token
-    sources: torch.Tensor  # and the index of its source
+    prefix_lengths: list[int]  # how many of its first inputs are left out, because an earlier piece has them
+    context: torch.Tensor  # [sum(lengths)], where each piece's inputs lie in the flattened input_ids
+    predictors: torch.Tensor  # [supervised], where in the flattened input_ids the next token is supervised
+    targets: torch.Tensor  # [supervised], that next token
+    sources: torch.Tensor  # [supervised], the index of its source
     idle: bool = False  # It only keeps this rank in step with the others' collectives.
 
     def _map(self, function: Callable[[torch.Tensor], Any]) -> "MicroBatch":
@@ -48,19 +51,19 @@ def from_pieces(
     sources: np.ndarray,
     packed: bool,
 ) -> MicroBatch:
-    """The pass over the pieces `ids[start : start + length]`."""
+    """The micro-batch of the pieces `ids[start : start + length]`."""
     inputs = lengths - 1
     piece = np.repeat(np.arange(len(inputs)), inputs)
     position = np.arange(len(piece)) - (np.cumsum(inputs) - inputs)[piece]
     at, first = starts[piece] + position, np.cumsum(inputs) - inputs
     if packed:
-        lender, borrowed = _shared_prefixes(ids, starts, inputs)
-        own = position >= borrowed[piece]
+        prefix_owner, prefix_lengths = _shared_prefixes(ids, starts, inputs)
+        own = position >= prefix_lengths[piece]
         input_ids = ids[at[own]][None]
-        context = (np.cumsum(own) - 1)[np.where(own, first[piece], first[lender[piece]]) + position]
+        context = (np.cumsum(own) - 1)[np.where(own, first[piece], first[prefix_owner[piece]]) + position]
     else:
         # Padding on the right needs no mask: nothing real comes after it.
-        borrowed, own = np.zeros_like(inputs), position >= 0
+        prefix_lengths, own = np.zeros_like(inputs), position >= 0
         input_ids = np.zeros((len(inputs), inputs.max()), np.int64)
         input_ids[piece, position] = ids[at]
         context = piece * inputs.max() + position
@@ -73,7 +76,7 @@ def from_pieces(
         input_ids=tensor(input_ids),
         position_ids=tensor(position[own][None]),
         lengths=inputs.tolist(),
-        borrowed=borrowed.tolist(),
+        prefix_lengths=prefix_lengths.tolist(),
         context=tensor(context),
         predictors=tensor(context[predicts]),
         targets=tensor(ids[at[predicts] + 1]),
@@ -85,16 +88,18 @@ def _shared_prefixes(
     ids: np.ndarray, starts: np.ndarray, inputs: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Per piece, the first piece that begins like it, and how many inputs it can take from that one."""
-    lender, borrowed = np.arange(len(starts)), np.zeros_like(inputs)
+    prefix_owner, prefix_lengths = np.arange(len(starts)), np.zeros_like(inputs)
     first_with: dict[bytes, int] = {}
     for piece in np.flatnonzero(inputs > _SHORTEST_PREFIX).tolist():
         start = starts[piece]
-        lender[piece] = other = first_with.setdefault(ids[start : start + _SHORTEST_PREFIX].tobytes(), piece)
+        prefix_owner[piece] = other = first_with.setdefault(
+            ids[start : start + _SHORTEST_PREFIX].tobytes(), piece
+        )
         if other != piece:
             most = min(inputs[piece] - 1, inputs[other])
             same = ids[start : start + most] == ids[starts[other] : starts[other] + most]
-            borrowed[piece] = most if same.all() else same.argmin()
-    return lender, borrowed
+            prefix_lengths[piece] = most if same.all() else same.argmin()
+    return prefix_owner, prefix_lengths
 
 
 def idle() -> MicroBatch:
@@ -107,14 +112,14 @@ def idle() -> MicroBatch:
 class Splitter:
     world: World
     packed: bool
-    tokens: int  # The most positions in one pass,
+    tokens: int  # The most positions in one micro-batch,
     rows: int | None  # unless the user has fixed its rows.
     rope_switch: int | None = (
         None  # Longer pieces get other rotary frequencies, and so would their neighbours.
     )
 
     def split(self, batch: Batch) -> list[MicroBatch]:
-        """This rank's passes. Every rank gets the same number, as FSDP and ZeRO-3 need."""
+        """This rank's micro-batches. Every rank gets the same number, as FSDP and ZeRO-3 need."""
         lengths = batch.lengths.astype(np.int64)
         starts = np.cumsum(lengths) - lengths
         row_of_piece = np.repeat(np.arange(len(batch.pieces_per_row)), batch.pieces_per_row)
@@ -129,12 +134,12 @@ class Splitter:
             # transformers counts an example's last token too, so where that decides, it is made an input.
             lengths = lengths + (lengths == self.rope_switch + 1)
             ids, supervised = np.append(ids, ids[:1]), np.append(supervised, False)
-        passes = [
+        micro_batches = [
             from_pieces(ids, supervised, starts[group], lengths[group], sources[group], self.packed)
             for group in by_rank[self.world.rank]
         ]
-        passes += [idle() for _ in range(max(1, *map(len, by_rank)) - len(passes))]
-        return [each.pinned() for each in passes] if self.world.on_gpu else passes
+        micro_batches += [idle() for _ in range(max(1, *map(len, by_rank)) - len(micro_batches))]
+        return [each.pinned() for each in micro_batches] if self.world.on_gpu else micro_batches
 
     def _group(self, pieces: np.ndarray, row_of_piece: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
         if not len(pieces):

@@ -23,7 +23,7 @@ from mixtune.runs.folder import RunFolder
 from mixtune.training import attention, backends, sizing
 from mixtune.training import device as devices
 from mixtune.training.checkpoints import Checkpoints
-from mixtune.training.checkpoints.space import Space
+from mixtune.training.checkpoints.space import DiskSpace
 from mixtune.training.loop import Loop
 from mixtune.training.micro_batches import Splitter
 from mixtune.training.objectives.causal import FastPaths, Objective, probe
@@ -65,7 +65,8 @@ def main(job: dict[str, Any]) -> None:
     del loop, model
     gc.collect()
     if tokenizer is not None:
-        export(config, folder, tokenizer, Trained(embeddings, trained, buffers))
+        result = Trained(embeddings, trained, buffers)
+        export(load.Spec.of(config), folder, tokenizer, result, config.cache_dir)
 
 
 def _open_shared(
@@ -110,7 +111,7 @@ def _assemble(
     precision = _precision(config, world, model, sources)
     dtype = precisions.DTYPES[precision]
     paths = _fast_paths(model, world, dtype)
-    load.narrow_frozen(model, dtype, hollow=not world.is_main)
+    load.cast_frozen(model, dtype, empty_init=not world.is_main)
     shape = sizing.Shape.of(model)
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     budget = sizing.budget(shape, config, world.size, world.device, local_ranks).having(
@@ -139,25 +140,26 @@ def _assemble(
     splitter = Splitter(world, paths.packed, tokens, config.train.micro_batch_size, switch)
     schedule = Schedule.from_dict(job["schedule"])
     local = Path(checkpoints.root) if checkpoints.is_local else None
-    space = Space(folder.path, local, 4 * shape.parameters + _SMALL_FILES, 12 * shape.trainable)
+    space = DiskSpace(folder.path, local, 4 * shape.parameters + _SMALL_FILES, 12 * shape.trainable)
     return Loop(config, world, folder, sources, schedule, backend, splitter, checkpoints, shape, space)
 
 
 def _model(config: Config, world: World, tokenizer: Tokenizer | None) -> tuple[Any, load.Embeddings]:
     """Rank 0, which alone has the tokenizer, loads the weights. The others follow its shapes."""
+    spec = load.Spec.of(config)
     embeddings: Any = None
     if tokenizer is not None:
-        model = load.build(config, tokenizer.vocab_size)
-        embeddings = load.embeddings_of(model, config, tokenizer)
+        model = load.build(spec, tokenizer.vocab_size)
+        embeddings = load.embeddings_of(model, spec, tokenizer)
     embeddings = world.from_main(embeddings)
     if tokenizer is None:
-        model = load.build(config, embeddings.rows, hollow=True, tied=embeddings.tied)
+        model = load.build(spec, embeddings.rows, empty_init=True, tied=embeddings.tied)
     if embeddings.new_ids and config.model.init == "pretrained":
         world.notice(
             f"{len(embeddings.new_ids)} token(s) are new to the model; their embeddings are trained."
         )
     if config.adapter.kind == "lora":
-        wrapper = lora.add(model, config, embeddings.new_ids, hollow=not world.is_main)
+        wrapper = lora.add(model, spec, embeddings.new_ids, empty_init=not world.is_main)
         if load.locate(config.model).adapter:
             world.notice(f"going on from the adapter {config.model.name}: {lora.describe(wrapper)}.")
     if config.train.activation_checkpointing:
@@ -198,7 +200,7 @@ def _describe(config: Config, world: World, objective: Objective, tokens: int, r
     kernel = "variable-length FlashAttention" if paths.varlen else "attention per example"
     taken = [
         config.train.precision,
-        f"up to {tokens:,} tokens a pass",
+        f"up to {tokens:,} tokens a micro-batch",
         f"{kernel}, shared prefixes computed once" if paths.packed else "unpacked",
         "chunked loss" if paths.chunked_head else "loss from full logits",
         *["fused RMSNorm"] * bool(objective.fused_norms),

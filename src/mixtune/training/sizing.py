@@ -50,7 +50,8 @@ class Shape:
         products = self.layers * self.per_layer * batch.position_ids.numel()
         products += self.vocabulary * self.hidden * len(batch.targets)
         pairs = (
-            sum(length**2 - left**2 for length, left in zip(batch.lengths, batch.borrowed, strict=True)) / 2
+            sum(length**2 - left**2 for length, left in zip(batch.lengths, batch.prefix_lengths, strict=True))
+            / 2
         )
         return 2 * times * products + 12 * self.layers * self.hidden * pairs
 
@@ -182,9 +183,9 @@ def describe(config: Config, processes: int) -> str:
     """The estimate for this machine's kind of device, without loading any weight."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with torch.device("meta"):
-        model = load.build(config, 0, hollow=True)
+        model = load.build(load.Spec.of(config), 0, empty_init=True)
         if config.adapter.kind == "lora":
-            lora.add(model, config, hollow=True)
+            lora.add(model, load.Spec.of(config), empty_init=True)
     precision = precisions.fastest_first(config.train.precision, device)[0]
     plan = budget(Shape.of(model), config, processes, device, processes).having("train", precision=precision)
     plan, reason = plan.with_backend()

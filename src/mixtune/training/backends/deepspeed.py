@@ -80,7 +80,7 @@ class DeepSpeed:
         # DeepSpeed makes its fp32 weights from the rounded ones, so the real ones are put back below.
         exact = {name: value.data for name, value in self.parameters.items() if value.dtype != dtype}
         for value in objective.parameters():
-            load.narrow(value, dtype, hollow=not world.is_main)
+            load.cast(value, dtype, empty_init=not world.is_main)
         try:
             if config.backend.stage == 3:
                 # Shard tensor by tensor; `initialize` would first move the whole model to the device.

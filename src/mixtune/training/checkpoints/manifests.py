@@ -1,7 +1,6 @@
 """A checkpoint's manifest.json, and telling from it whether the checkpoint is whole."""
 
 import errno
-import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +23,7 @@ class Damaged(Exception):
 
 
 def digest(file: Any) -> str:
-    return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+    return files.hash_stream(file, xxhash.xxh3_64()).hexdigest()
 
 
 def _own_hash(manifest: Manifest) -> str:

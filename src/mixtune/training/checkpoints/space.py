@@ -18,7 +18,7 @@ def _size(size: float) -> str:
 
 
 @dataclass(frozen=True)
-class Space:
+class DiskSpace:
     run: Path
     checkpoints: Path | None  # None on an object store.
     export_bytes: int

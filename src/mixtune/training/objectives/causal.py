@@ -36,7 +36,7 @@ class Objective(torch.nn.Module):
             # Through the head's own call, because that is when ZeRO-3 gathers its weight.
             head = model.get_output_embeddings()
             head.forward = functools.partial(head_loss, head, LogitRule.of(model.config), dtype)
-        # A loaded model is in eval mode and a hollow one is not, and ranks must run the same operations.
+        # A loaded model is in eval mode and an empty one is not, and ranks must run the same operations.
         self.train()
 
     def tie_weights(self) -> None:
