@@ -217,6 +217,12 @@ def test_output_that_never_closes_the_prompt_s_reasoning_is_an_answer_only_if_it
         (asked(content="a") | {"images": ["cat.png"]}, "have 'images'"),
         (asked(content="a") | {"reasoning": "because"}, "have 'reasoning' beside the reply"),
         (asked(content="a", tool_plan="first this"), "not read: tool_plan"),
+        (
+            asked(content="a") | {"response": "the real one", "answer": "a"},
+            "have 'response', which their shape",
+        ),
+        ({"prompt": "q", "completion": turns("q", "a")[1:], "context": "c"}, "have 'context'"),
+        (asked(content="a") | {"kto_tag": False}, "filter.kto_tag=true"),
         (asked(content="a", weight=0.5), "weight other than 0 or 1"),
         (
             asked(content="Let me see.", tool_calls=[CALL]),
@@ -230,6 +236,16 @@ def test_what_is_not_trained_as_given_is_counted_and_named(trained, record, note
     for _ in ("built", "cached"):
         _, notes = trained("llama3_1", record, asked(content="plain"), record)
         assert notes.startswith("2 record(s)") and note in notes and "\n" not in notes
+
+
+def test_preference_data_with_no_other_reply_is_refused_by_name(trained):
+    with pytest.raises(UserError, match="1 no reply but 'chosen'"):
+        trained("chatml", {"messages": turns("q"), "chosen": "a", "rejected": "b"})
+
+
+def test_an_enormous_conversation_is_refused_before_its_replies_are_sought(trained):
+    with pytest.raises(UserError, match="line 1 has 10,000 messages"):
+        trained("chatml", {"messages": turns(*["yes"] * 10_000)})
 
 
 def test_public_preference_data_is_not_trained_on_without_a_word(prepared, shared_data, tiny_model):

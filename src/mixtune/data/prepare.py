@@ -15,7 +15,7 @@ from mixtune.config.training import Train
 from mixtune.data import notes
 from mixtune.data.builder import identity
 from mixtune.data.builder.build import Builder, Input, local_stats
-from mixtune.data.examples.shapes import SOURCE
+from mixtune.data.examples.unread import SOURCE
 from mixtune.data.prepared import PreparedSource
 from mixtune.data.readers import hub
 from mixtune.data.readers.locations import find_files

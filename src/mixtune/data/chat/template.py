@@ -27,6 +27,8 @@ _NAMES = {"system": "system text", "user": "a user's message", "tool": "a tool's
 _SLOTS = re.compile(slot(r"(\d+)"))
 _SIMPLE = {"role", "content", "weight", reasoning.KEY}
 _MOST_LAYOUTS = 512
+# Each reply's prompt is rendered, so the work grows with the messages times their length.
+_MOST_WORK = 2**30
 
 
 @dataclasses.dataclass
@@ -54,6 +56,12 @@ class ChatTemplate:
         """The examples that train `messages` or, with `generation_prompt`, the one that asks for a reply."""
         conversation = self._adapt(messages)
         text = self._dialect.render(conversation.messages, conversation.tools, generation_prompt)
+        if len(messages) * len(text) > _MOST_WORK:
+            raise BadRecord(
+                f"has {len(messages):,} messages and {len(text):,} characters, whose product is over the "
+                f"limit of {_MOST_WORK:,}. Cut it into shorter conversations.",
+                "over the size limit",
+            )
         # Finding a reply takes two more renderings. The layout of an earlier conversation with the same
         # roles saves them, and is used only if it gives the very text that the template just did.
         if layout := self._layout(messages, generation_prompt):

@@ -7,36 +7,13 @@ from typing import Any
 import numpy as np
 
 from mixtune.config.sources import Records
-from mixtune.data.examples import reasoning
+from mixtune.data.examples import reasoning, unread
 from mixtune.data.examples.messages import Messages, decoded, read_message
 from mixtune.data.examples.records import Record
 from mixtune.data.readers.chunks import BadRecord, Dropped
 from mixtune.data.readers.fields import SHAPES, Fields, as_text, fill, listing, named_fields
 
 _PROMPT_ONLY = (("instruction",), ("prompt",))
-# Fields that other tools train on, and what to do about each. The plan says it after "N record(s)".
-_UNREAD = {
-    **dict.fromkeys(
-        ("chosen", "rejected"),
-        "have 'chosen' or 'rejected', which are not trained; only the messages before them are. To train the "
-        "chosen reply, add it to the messages with a transform",
-    ),
-    **{
-        name: f"have '{name}' beside the reply, which is not trained. To train it, put it into the reply's "
-        f"message, or use a response template such as '<think>{{{name}}}</think>{{output}}'"
-        for name in reasoning.SPELLINGS
-    },
-    **{
-        name: f"have '{name}', which the model is not shown"
-        for name in ("image", "images", "audio", "audios", "video", "videos", "documents", "functions")
-    },
-    "chat_template_kwargs": "have 'chat_template_kwargs', which is not read. Set model.chat_template_args",
-}
-SOURCE = "<source>"  # Stands for the source's key, as sources of other names share the cached notes.
-_UNWANTED = (
-    "have label: false, and their replies are trained like the others. To leave them out, set "
-    f"{SOURCE}.filter.label=true"
-)
 NOT_TEXT = "has bytes that are not valid text. Save the file as UTF-8, or set the source's `encoding`."
 
 
@@ -111,14 +88,6 @@ class Shaper:
         if isinstance(value, list):
             return [read_message(turn, name, self.notes) for turn in value]
         return _said(role, value)
-
-    def _note_unread(self, fields: Fields) -> None:
-        if "prompt" not in self._templates and not _UNREAD.keys().isdisjoint(fields):
-            unread = (_UNREAD.keys() & fields.keys()) - self._named
-            self.notes.update(_UNREAD[name] for name in unread if fields[name] not in (None, "", [], {}))
-        label = fields.get("label")
-        if label is not None and "label" not in self._named and as_text(label).lower() == "false":
-            self.notes.add(_UNWANTED)
 
     def _fill(self, name: str, fields: Fields) -> str:
         return fill(self._templates[name], fields, f"{self._where}.{name}")
@@ -200,11 +169,12 @@ class Shaper:
             if not any(
                 turn["content"].strip() or "tool_calls" in turn or reasoning.KEY in turn for turn in replies
             ):
-                raise Dropped("empty reply" if replies else "no reply")
+                missing = "no reply but 'chosen', which is not read" if fields.get("chosen") else "no reply"
+                raise Dropped("empty reply" if replies else missing)
             asked = [turn["content"].strip() for turn in example if turn["role"] == "user"]
             if asked and not any(asked):
                 raise Dropped("empty prompt")
-            self._note_unread(fields)
+            self.notes.update(unread.remarks(fields, example, self._named, "prompt" in self._templates))
         return example
 
     def prompt(self, record: Record) -> tuple[Messages | str, str | None]:

@@ -1,0 +1,55 @@
+"""Fields that other tools train on, but that a record's example lacks. The plan names them."""
+
+from mixtune.data.examples import reasoning
+from mixtune.data.examples.messages import Messages
+from mixtune.data.readers.fields import Fields, as_text
+
+SOURCE = "<source>"  # Stands for the source's key, as sources of other names share the cached remarks.
+# Each remark follows "N record(s)".
+_REMARKS = {
+    **dict.fromkeys(
+        ("chosen", "rejected"),
+        "have 'chosen' or 'rejected', which are not trained; only their other messages are. To train the "
+        "chosen reply, add it to the messages with a transform",
+    ),
+    **{
+        name: f"have '{name}' beside the reply, which is not trained. To train it, put it into the reply's "
+        f"message, or use a response template such as '<think>{{{name}}}</think>{{output}}'"
+        for name in reasoning.SPELLINGS
+    },
+    **{
+        name: f"have '{name}', which the model is not shown"
+        for name in ("image", "images", "audio", "audios", "video", "videos", "documents", "functions")
+    },
+    **{
+        name: f"have '{name}', which their shape does not use. To train it, set a template or a transform"
+        for name in ("completion", "response", "output", "answer", "input", "context")
+    },
+    "chat_template_kwargs": "have 'chat_template_kwargs', which is not read. Set model.chat_template_args",
+}
+_VERDICTS = ("label", "kto_tag")
+
+
+def remarks(fields: Fields, messages: Messages, named: set[str], templated: bool) -> list[str]:
+    """`named` are the fields that the config refers to. With a template, the user has chosen what counts."""
+    found = [
+        f"have {name}: false, and their replies are trained like the others. To leave them out, set "
+        f"{SOURCE}.filter.{name}=true"
+        for name in _VERDICTS
+        if name in fields and name not in named and as_text(fields[name]).lower() == "false"
+    ]
+    for name in () if templated else (_REMARKS.keys() & fields.keys()) - named:
+        if fields[name] not in (None, "", [], {}) and not _is_in(fields[name], messages):
+            found.append(_REMARKS[name])
+    return found
+
+
+def _is_in(value: object, messages: Messages) -> bool:
+    if isinstance(value, list) and isinstance(value[-1], dict) and "role" in value[-1]:
+        value = value[-1].get("content")
+        if not isinstance(value, str):
+            return True  # Calls or parts, which were read as messages.
+    elif isinstance(value, dict) and "role" in value:
+        return _is_in([value], messages)
+    text = as_text(value).strip()
+    return any(text in turn["content"] or text in turn.get(reasoning.KEY, "") for turn in messages)
