@@ -38,15 +38,17 @@ def test_auto_shards_only_what_does_not_fit(shape, count, backend):
 
 def test_a_pass_is_as_large_as_fits():
     budgets = [on_gpus(SMALL, 1, gigabytes, "backend=single") for gigabytes in (12, 16, 24)]
-    sizes = [budget.tokens_per_pass() for budget in budgets]
+    sizes = [budget.micro_batch_tokens() for budget in budgets]
     assert 2048 < sizes[0] < sizes[1] < sizes[2]
     # For the backward pass, each token of each layer keeps at least q, k, v and the MLP's three vectors.
     least = SMALL.layers * 2 * (576 + 2 * 192 + 3 * 1536)
     for budget, tokens in zip(budgets, sizes, strict=True):
         assert budget.fits(tokens) and not budget.fits(tokens + 2048)
         assert budget.memory / 4 < 16 * SMALL.parameters + least * tokens < 0.85 * budget.memory
-    assert on_gpus(SMALL, 1, 80, "backend=single").tokens_per_pass() == 16384
-    assert on_gpus(SMALL, 1, 16, "backend=single", "train.micro_batch_size=3").tokens_per_pass() == 3 * 2048
+    assert on_gpus(SMALL, 1, 80, "backend=single").micro_batch_tokens() == 16384
+    assert (
+        on_gpus(SMALL, 1, 16, "backend=single", "train.micro_batch_size=3").micro_batch_tokens() == 3 * 2048
+    )
 
 
 def test_following_the_advice_makes_it_fit():

@@ -118,7 +118,7 @@ def _assemble(
         "train", precision=precision
     )
     budget, reason = dataclasses.replace(budget, memory=min(world.gather(budget.memory))).with_backend()
-    config, tokens = budget.config, budget.tokens_per_pass()
+    config, tokens = budget.config, budget.micro_batch_tokens()
     if not budget.fits(tokens):
         world.notice(f"a device may need {budget.needed(tokens) / sizing.GB:.1f} GB. {budget.advice()}")
     if config.train.compile:
@@ -134,6 +134,8 @@ def _assemble(
             trainable_parameters=shape.trainable,
             parameters_per_rank=backend.held,
             precision=precision,
+            micro_batch_tokens=tokens,
+            estimated_memory_gb=budget.needed(tokens) / sizing.GB,
         )
         console.say(_describe(config, world, objective, tokens, reason))
     switch = rope_switch(model.config.get_text_config())

@@ -115,7 +115,7 @@ class Budget:
     def least_tokens(self) -> int:
         return (self.config.train.micro_batch_size or 1) * self.config.train.seq_len
 
-    def tokens_per_pass(self) -> int:
+    def micro_batch_tokens(self) -> int:
         train, tokens = self.config.train, self.least_tokens()
         most = min(_ENOUGH_TOKENS[self.device], math.ceil(train.batch_size / self.processes) * train.seq_len)
         while not train.micro_batch_size and tokens < most and self.fits(tokens + train.seq_len):
@@ -189,7 +189,7 @@ def describe(config: Config, processes: int) -> str:
     precision = precisions.fastest_first(config.train.precision, device)[0]
     plan = budget(Shape.of(model), config, processes, device, processes).having("train", precision=precision)
     plan, reason = plan.with_backend()
-    tokens = plan.tokens_per_pass()
+    tokens = plan.micro_batch_tokens()
     text = (
         f"Memory per device: about {plan.needed(tokens) / GB:.2f} GB of {plan.memory / GB:.1f} GB "
         f"({device.type}), with backend={plan.config.backend.kind}{f' ({reason})' if reason else ''} on "
