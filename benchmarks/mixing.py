@@ -19,7 +19,8 @@ from mixtune.config.schema import Config
 from mixtune.data.prepare import prepare
 from mixtune.data.store.rows import PIECE, Rows
 from mixtune.mixing.batches import iter_batches, load_batch
-from mixtune.mixing.plan import Size, make_schedule
+from mixtune.mixing.plan import make_schedule
+from mixtune.mixing.samplers import Size
 
 BATCH, LENGTH = 16, 256
 WEIGHTS = [0.5, 0.3, 0.2]
@@ -72,7 +73,7 @@ def interleave(parts: Iterable[Any]) -> Any:
 
 def loader(config: Config, sources: dict[str, Any], tables: list[Any], seconds: float, repeats: int) -> None:
     rows = [source.train for source in sources.values()]
-    mixed = make_schedule(config, sources)
+    mixed = make_schedule(config.sampler, config.mixture, config.train, config.seed, sources)
     homogeneous = dataclasses.replace(mixed, homogeneous=True)
     streams = [table.to_iterable_dataset() for table in tables]
     indexed = interleave(tables).with_format("numpy")
@@ -137,7 +138,10 @@ def far_step(config: Config, folder: Path, repeats: int) -> None:
             with open(folder / name / f"{file}.bin", "wb") as handle:
                 handle.truncate((count + (file == "rows")) * width)
     # Only the rows that the step reads are filled in.
-    for source, row in zip(*make_schedule(config, sizes).batch(10**7), strict=True):
+    for source, row in zip(
+        *make_schedule(config.sampler, config.mixture, config.train, config.seed, sizes).batch(10**7),
+        strict=True,
+    ):
         place = folder / list(sizes)[source]
         np.memmap(place / "rows.bin", "<i8", "r+")[row : row + 2] = row, row + 1
         np.memmap(place / "pieces.bin", PIECE, "r+")[row] = row * LENGTH, LENGTH
@@ -145,7 +149,9 @@ def far_step(config: Config, folder: Path, repeats: int) -> None:
     def measure() -> float:
         began = time.perf_counter()
         rows = [Rows(str(folder / name), str(folder / name), "<u2") for name in sizes]
-        batch = load_batch(make_schedule(config, sizes), rows, 10**7)
+        batch = load_batch(
+            make_schedule(config.sampler, config.mixture, config.train, config.seed, sizes), rows, 10**7
+        )
         elapsed = time.perf_counter() - began
         assert len(batch.ids) == BATCH * LENGTH
         return elapsed * 1000

@@ -107,7 +107,10 @@ def loading_seconds(folder: RunFolder) -> float:
     """All that the rank does for a run's steps besides the model: load, split and log."""
     config = folder.read_config()
     sources = prepare(config)
-    batches = iter_batches(make_schedule(config, sources), [source.train for source in sources.values()])
+    batches = iter_batches(
+        make_schedule(config.sampler, config.mixture, config.train, config.seed, sources),
+        [source.train for source in sources.values()],
+    )
     splitter, log = Splitter(World(), True, 1024, None), MetricsLog(folder.path / "again.jsonl", 0)
     records, start = folder.metrics()[1:], time.perf_counter()
     for batch, record in zip(batches, records, strict=True):

@@ -176,7 +176,7 @@ def test_an_upsampled_source_never_trains_on_its_holdout(configure):
     sources = mixture(large=stream(100, weight=1, holdout=0.2), small=stream(10, weight=1, holdout=0.2))
     config = configure({}, mixture=sources, train={"packing": False, "batch_size": 8, "epochs": 5})
     prepared = prepare(config)
-    schedule = make_schedule(config, prepared)
+    schedule = make_schedule(config.sampler, config.mixture, config.train, config.seed, prepared)
     drawn, rows = map(np.concatenate, zip(*map(schedule.batch, range(1, schedule.steps + 1)), strict=True))
     for number, (source, count) in enumerate(zip(prepared.values(), (100, 10), strict=True)):
         ids = source.train.gather(rows[drawn == number]).ids

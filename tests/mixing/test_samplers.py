@@ -7,8 +7,9 @@ from mixtune.config import keys
 from mixtune.config.compose import compose
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
-from mixtune.mixing import rules
-from mixtune.mixing.plan import Size, make_schedule
+from mixtune.mixing.plan import make_schedule
+from mixtune.mixing.samplers import Size
+from mixtune.mixing.shares import temperature
 
 SIZES = {"web": Size(100, 81_000, 900), "maths": Size(400, 9_000, 90), "poems": Size(25, 1_000, 10)}
 
@@ -22,7 +23,7 @@ def plan(sizes=SIZES, weights=None, train=None, **sampler):
     }
     config = Config.from_dict(values | {"model": {"name": "unused"}})
     keys.check(config)
-    return make_schedule(config, sizes)
+    return make_schedule(config.sampler, config.mixture, config.train, config.seed, sizes)
 
 
 def shares_of(*weights):
@@ -241,4 +242,4 @@ def test_refusals_before_any_data_is_read(overrides, message):
 
 
 def test_a_large_alpha_does_not_overflow():
-    assert rules.temperature([10**12, 10**12, 0], 500) == [0.5, 0.5, 0]
+    assert temperature([10**12, 10**12, 0], 500) == [0.5, 0.5, 0]

@@ -71,7 +71,7 @@ def test_a_small_file_gets_the_overrides_that_make_a_real_run_of_it(tiny_model, 
     def planned(*more):
         config = compose([*given, f"cache_dir={tmp_path}", *more])
         sources = prepare(config)
-        schedule = make_schedule(config, sources)
+        schedule = make_schedule(config.sampler, config.mixture, config.train, config.seed, sources)
         return schedule, notes_of(config, sources, schedule)
 
     schedule, notes = planned()

@@ -15,8 +15,8 @@ def test_the_model_is_registered_once_and_loads_through_mlflow(
     config = make_config(tracking={"uri": shared_store, "register_model": "tiny"})
     folder = finished_run(tmp_path / "run", config)
     shutil.copytree(tiny_model, folder.model)
-    assert Tracker(config, folder).catch_up(0)
-    assert Tracker(config, folder).catch_up(0)
+    assert Tracker(config.tracking, folder).catch_up(0)
+    assert Tracker(config.tracking, folder).catch_up(0)
 
     (version,) = store.connect(shared_store).search_model_versions("name = 'tiny'")
     assert version.run_id == folder.summary()["mlflow_run_id"]

@@ -66,7 +66,7 @@ def test_the_run_folder_is_mirrored(tracking, tmp_path):
         {"last_step": 2, "shares": {"web": 1.0, "maths": 0.0}},
         {"last_step": 4, "shares": {"web": 0.25, "maths": 0.75}},
     ]
-    with Tracker(config, folder, run_name="mine"):
+    with Tracker(config.tracking, folder, run_name="mine"):
         wait_until(lambda: runs(tracking))
         start_run(folder.path, config, ["mixtune", "a=b c"], stages)
         add_steps(folder, range(3))
@@ -108,7 +108,7 @@ def test_the_run_folder_is_mirrored(tracking, tmp_path):
 def test_a_continued_run_is_the_same_run_with_each_step_once(tracking, tmp_path):
     config = make_config(tracking=tracking, backend={"kind": "ddp"})
     folder = start_run(tmp_path, config)
-    with pytest.raises(JobFailed), Tracker(config, folder):
+    with pytest.raises(JobFailed), Tracker(config.tracking, folder):
         add_steps(folder, range(6))
         folder.update_summary(status="failed", error="rank 1 died")
         raise JobFailed
@@ -118,12 +118,12 @@ def test_a_continued_run_is_the_same_run_with_each_step_once(tracking, tmp_path)
     config.backend.kind = "fsdp"
     start_run(tmp_path, config)
     folder.metrics_file.unlink()
-    with pytest.raises(KeyboardInterrupt), Tracker(config, folder):
+    with pytest.raises(KeyboardInterrupt), Tracker(config.tracking, folder):
         add_steps(folder, range(4))
         raise KeyboardInterrupt
     assert [run.info.status for run in runs(tracking)] == ["KILLED"]
 
-    with Tracker(config, folder):
+    with Tracker(config.tracking, folder):
         folder.update_summary(status="finished", metrics=add_steps(folder, range(4, 9)))
     (run,) = runs(tracking)
     assert run.info.status == "FINISHED"
@@ -139,7 +139,7 @@ def test_awkward_names_and_long_values_are_logged_apart(tracking, tmp_path):
     config.mixture.sources["c++"].system = "a" * 10_000
     config.mixture.sources["c##"].system = "a" * 9_999 + "b"
     folder = finished_run(tmp_path / "run", config)
-    assert Tracker(config, folder).catch_up(0)
+    assert Tracker(config.tracking, folder).catch_up(0)
     (run,) = runs(tracking)
     losses = [value for name, value in run.data.metrics.items() if name.startswith("eval/loss/")]
     assert sorted(losses) == [2.0 + index for index in range(len(sources))]
@@ -161,7 +161,7 @@ def test_any_two_sources_get_two_valid_names(sources):
 
 def test_four_jobs_start_on_a_new_database(tmp_path):
     tracking = {"uri": f"sqlite:///{tmp_path}/new/mlflow.db", "experiment": "together"}
-    body = "with Tracker(config, folder): add_steps(folder, range(50))"
+    body = "with Tracker(config.tracking, folder): add_steps(folder, range(50))"
     jobs = [
         script(body, json.dumps(tracking), tmp_path / str(job), stderr=subprocess.PIPE) for job in range(4)
     ]
@@ -174,7 +174,9 @@ def test_four_jobs_start_on_a_new_database(tmp_path):
 
 
 def test_a_job_killed_outright_is_not_left_running(tracking, tmp_path):
-    body = "with folder.claim(), Tracker(config, folder): add_steps(folder, range(3)); time.sleep(300)"
+    body = (
+        "with folder.claim(), Tracker(config.tracking, folder): add_steps(folder, range(3)); time.sleep(300)"
+    )
     with script(body, json.dumps(tracking), tmp_path) as job:
         try:
             wait_until(lambda: runs(tracking))
@@ -191,12 +193,12 @@ def test_an_unusable_store_is_one_notice_and_a_later_command_catches_up(tracking
     (tmp_path / "broken.db").write_text("not a database" * 100)
     config = make_config(tracking={"uri": f"sqlite:///{tmp_path}/broken.db", "patience": 0})
     folder = start_run(tmp_path / "run", config)
-    with Tracker(config, folder):
+    with Tracker(config.tracking, folder):
         add_steps(folder, range(3))
     assert "lacks part of this run" in capsys.readouterr().err
     assert "mlflow_run_id" not in folder.summary()
 
-    with Tracker(make_config(tracking=tracking), folder):
+    with Tracker(make_config(tracking=tracking).tracking, folder):
         pass
     (run,) = runs(tracking)
     assert history(tracking, run, "loss") == [(1, 1.0), (2, 0.5)]
@@ -204,10 +206,10 @@ def test_an_unusable_store_is_one_notice_and_a_later_command_catches_up(tracking
 
 def test_the_store_is_the_key_else_the_environment_else_outputs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert tracking_uri(compose()) == f"sqlite:///{tmp_path}/outputs/mlflow.db"
+    assert tracking_uri(compose().tracking) == f"sqlite:///{tmp_path}/outputs/mlflow.db"
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://127.0.0.1:5000")
-    assert tracking_uri(compose()) == "http://127.0.0.1:5000"
-    assert tracking_uri(compose(["tracking.uri=sqlite:///a.db"])) == f"sqlite:///{tmp_path}/a.db"
+    assert tracking_uri(compose().tracking) == "http://127.0.0.1:5000"
+    assert tracking_uri(compose(["tracking.uri=sqlite:///a.db"]).tracking) == f"sqlite:///{tmp_path}/a.db"
     with pytest.raises(UserError, match=r"tracking\.uri.*sqlite:///"):
         compose(["tracking.uri=./mlruns"])
 
@@ -221,7 +223,7 @@ def test_many_sources_log_few_rows_and_end_on_their_true_shares(tracking, tmp_pa
             losses = {f"loss/{name}": step for name in sources}
             file.write(json.dumps({"step": step, "loss": step, **losses, "rows": {f"s{step % 4}": 1}}) + "\n")
     for _ in range(2):
-        assert Tracker(config, folder).catch_up(0)
+        assert Tracker(config.tracking, folder).catch_up(0)
     (run,) = runs(tracking)
     assert len(history(tracking, run, "loss")) == 100
     assert history(tracking, run, "loss/s7") == [(1, 1), (40, 40), (80, 80)]
@@ -235,7 +237,7 @@ def test_steps_around_nul_bytes_are_logged(tracking, tmp_path):
     for steps, damage in (([0, 1], bytes(50)), ([2], b'{"st\xff\n'), ([3], bytes(50))):
         add_steps(folder, steps)
         folder.metrics_file.write_bytes(folder.metrics_file.read_bytes() + damage)
-    assert Tracker(config, folder).catch_up(0)
+    assert Tracker(config.tracking, folder).catch_up(0)
     assert history(tracking, *runs(tracking), "loss") == [(step, 1 / step) for step in (1, 2, 3)]
 
 
@@ -243,7 +245,7 @@ def test_a_damaged_link_to_mlflow_is_named(tracking, tmp_path, capsys):
     config = make_config(tracking=tracking)
     folder = finished_run(tmp_path, config)
     (tmp_path / ".tracking.json").write_text('{"format_version": 1}')
-    assert not Tracker(config, folder).catch_up(60)
+    assert not Tracker(config.tracking, folder).catch_up(60)
     assert ".tracking.json is damaged" in capsys.readouterr().err
 
 
@@ -257,5 +259,5 @@ def test_a_damaged_link_to_mlflow_is_named(tracking, tmp_path, capsys):
 def test_what_a_managed_mlflow_needs_is_said_at_the_start(tmp_path, capsys, monkeypatch, uri, advice):
     monkeypatch.setitem(sys.modules, "sagemaker_mlflow", None)
     monkeypatch.setattr(Tracker, "_sync", lambda *_: pytest.fail("it was contacted"))
-    with Tracker(make_config(tracking={"uri": uri}), RunFolder(tmp_path)):
+    with Tracker(make_config(tracking={"uri": uri}).tracking, RunFolder(tmp_path)):
         assert advice in capsys.readouterr().err

@@ -22,7 +22,7 @@ def test_twenty_steps_equal_a_plain_loop(reference, tiny_model):
     folder = RunFolder(reference())
     config, (before, *records) = folder.read_config(), folder.metrics()
     sources = prepare(config)
-    schedule = make_schedule(config, sources)
+    schedule = make_schedule(config.sampler, config.mixture, config.train, config.seed, sources)
     model = AutoModelForCausalLM.from_pretrained(tiny_model)
 
     def check_holdouts(record):

@@ -34,7 +34,7 @@ def parent_run(config: Config, folder: RunFolder, kind: str, command: list[str])
             raise UserError(f"{folder.path} holds a {found}, not a {kind}. Give the {kind} another folder.")
         (folder.path / _LEDGER).write_bytes(b"")
         folder.update_summary(kind=kind, status="running", command=command)
-        with Tracker(config, folder):
+        with Tracker(config.tracking, folder):
             status = "failed"
             try:
                 yield
@@ -47,7 +47,10 @@ def parent_run(config: Config, folder: RunFolder, kind: str, command: list[str])
                 folder.update_summary(status=status)
                 patience = 0 if status == "interrupted" else config.tracking.patience
                 # Once one cannot be sent, each of the others would only wait as long again.
-                all(Tracker(config, job, folder, name).catch_up(patience) for name, job in jobs(folder))
+                all(
+                    Tracker(config.tracking, job, folder, name).catch_up(patience)
+                    for name, job in jobs(folder)
+                )
 
 
 def jobs(parent: RunFolder) -> list[tuple[str, RunFolder]]:

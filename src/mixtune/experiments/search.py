@@ -41,7 +41,7 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
                 "cannot span both. Choose another hydra.run.dir."
             )
     # Every mixture gets the same number of steps, whatever `train.epochs` would mean for it.
-    schedule = make_schedule(config, sources)
+    schedule = make_schedule(config.sampler, config.mixture, config.train, config.seed, sources)
     steps = schedule.steps
     search = _Search(config, folder, command, trained, steps)
     sizes = np.array([sources[name].tokens for name in trained], dtype=float)

@@ -10,7 +10,7 @@ import numpy as np
 
 from mixtune.mixing.order import Order
 from mixtune.mixing.quota import Quota
-from mixtune.mixing.rules import normalised
+from mixtune.mixing.shares import normalised
 
 FORMAT_VERSION = 1
 MAX_ROWS = 2**62  # A run's draws are counted in 64 bits.
@@ -55,7 +55,7 @@ class Schedule:
 
     @property
     def epochs(self) -> dict[str, float]:
-        """The passes that the whole run makes over each source."""
+        """The epochs that the whole run makes over each source."""
         drawn = self.counts(self.steps)
         return {name: drawn[name] / max(rows, 1) for name, rows in zip(self.names, self.rows, strict=True)}
 

@@ -14,9 +14,9 @@ from torch.utils.data._utils import worker as torch_worker
 
 from mixtune import console
 from mixtune.errors import UserError
-from mixtune.mixing import rules
 from mixtune.mixing.order import Order
 from mixtune.mixing.schedule import MAX_ROWS, Schedule
+from mixtune.mixing.shares import checked_numbers, normalised, product, temperature
 
 _PLANNED_AHEAD = 4096  # Examples whose places are computed at once. Only one batch is read at a time.
 
@@ -41,7 +41,7 @@ def mix(
 
     Args:
         datasets: Map-style or iterable datasets by name. Their columns may differ. A map-style one is
-            shuffled anew on every pass; an iterable one is read in its own order and then restarted.
+            shuffled anew in every epoch; an iterable one is read in its own order and then restarted.
         global_batch_size: Per-device batch size x processes x gradient accumulation steps.
         weights: Relative shares by name, 1 where omitted, or a list in the order of `datasets`. With
             neither this nor `alpha`, shares follow size if every size is known, and are otherwise equal.
@@ -83,7 +83,7 @@ def mix(
         example = ", ".join(f"{name!r}: ..." for name in unknown)
         raise UserError(f"shares by size need sizes, as a stream has no length. Add sizes={{{example}}}.")
     if alpha is not None:
-        shares = rules.product(rules.temperature([known[name] for name in drawn], float(alpha)), shares)
+        shares = product(temperature([known[name] for name in drawn], float(alpha)), shares)
     elif weights is None and not unknown:
         shares = [known[name] for name in drawn]
     elif weights is None and len(drawn) > 1:
@@ -103,7 +103,7 @@ class Mix(IterableDataset[Any]):
     def __init__(
         self, datasets: dict[str, Any], schedule: Schedule, sizes: dict[str, float], source_key: str | None
     ) -> None:
-        self.shares = dict(zip(datasets, rules.normalised(schedule.weights[0]), strict=True))
+        self.shares = dict(zip(datasets, normalised(schedule.weights[0]), strict=True))
         self.sizes = {name: sizes.get(name) for name in datasets}
         self._datasets = datasets
         self._schedule = schedule
@@ -232,4 +232,4 @@ def _per_source(given: Any, datasets: Mapping[str, Any], where: str) -> dict[str
         if len(given) != len(datasets):
             raise UserError(f"{where} has {len(given)} numbers for {len(datasets)} datasets.")
         given = dict(zip(datasets, given, strict=True))
-    return {} if given is None else rules.checked_numbers(given, datasets, where)
+    return {} if given is None else checked_numbers(given, datasets, where)

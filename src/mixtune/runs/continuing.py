@@ -94,7 +94,11 @@ def check(config: Config, folder: RunFolder) -> None:
             older = ", or the cache has lost the tokens that an earlier release made of it"
             cause = "its data or the tokenizer changed" + older * (tokens_version(folder) < TOKENS_VERSION)
             _refuse(folder, [f"mixture.sources.{name}: {cause}"])
-    if config.sampler._target_ and make_schedule(config, sources).stages != recorded["stages"]:
+    if (
+        config.sampler._target_
+        and make_schedule(config.sampler, config.mixture, config.train, config.seed, sources).stages
+        != recorded["stages"]
+    ):
         _refuse(folder, ["sampler._target_: it now gives other weights"])
 
 

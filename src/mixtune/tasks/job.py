@@ -39,7 +39,10 @@ def run(
         recorded = continuing.to_record(config, folder)
         folder.write_config(recorded)
         owns = config.task != "infer" or not folder.training_file.exists()
-        with Tracker(recorded, folder, parent, run_name, owns), status.command(folder, command, owns):
+        with (
+            Tracker(recorded.tracking, folder, parent, run_name, owns),
+            status.command(folder, command, owns),
+        ):
             if config.task != "infer":
                 _train(continuing.pinned(config, folder), folder, command)
             if scores(config):

@@ -14,7 +14,7 @@ from mixtune.tasks import plan
 
 def prepare_and_plan(config: Config, folder: RunFolder) -> tuple[dict[str, PreparedSource], Schedule]:
     sources = prepare(config, continuing.tokens_version(folder))
-    schedule = make_schedule(config, sources)
+    schedule = make_schedule(config.sampler, config.mixture, config.train, config.seed, sources)
     shares, epochs = schedule.shares, schedule.epochs  # Each is computed for all sources at once.
     described = {
         name: {

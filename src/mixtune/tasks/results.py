@@ -44,7 +44,7 @@ def show(config: Config, folder: RunFolder) -> None:
                 f"         It does not need checkpoints/ beside it, which takes {size / 2**30:.2f} GB."
             )
     if summary.get("mlflow_run_id"):
-        console.say(f"MLflow:  run {summary['mlflow_run_id']} in {tracking_uri(config)}")
+        console.say(f"MLflow:  run {summary['mlflow_run_id']} in {tracking_uri(config.tracking)}")
 
 
 def _planned(folder: RunFolder) -> dict[str, Any]:

@@ -12,13 +12,11 @@ from types import TracebackType
 from typing import Any, Self
 
 from mixtune import console
-from mixtune.config.schema import Config
-from mixtune.config.tracking import Tracking
+from mixtune.config.tracking import Tracking, limits
 from mixtune.errors import JobFailed
 from mixtune.launch import forkserver
 from mixtune.runs import stored
 from mixtune.runs.folder import RunFolder
-from mixtune.tracking import limits
 from mixtune.tracking.worker import recorded_status
 
 _POLL_SECONDS = 2
@@ -26,8 +24,8 @@ _POLL_SECONDS = 2
 _REQUEST_SECONDS = 600
 
 
-def tracking_uri(config: Config) -> str:
-    uri = config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///outputs/mlflow.db"
+def tracking_uri(tracking: Tracking) -> str:
+    uri = tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///outputs/mlflow.db"
     if uri.startswith("sqlite:///"):
         return "sqlite:///" + os.path.abspath(os.path.expanduser(uri.removeprefix("sqlite:///")))
     return uri
@@ -100,7 +98,7 @@ class Tracker:
 
     def __init__(
         self,
-        config: Config,
+        tracking: Tracking,
         folder: RunFolder,
         parent: RunFolder | None = None,
         run_name: str | None = None,
@@ -108,7 +106,7 @@ class Tracker:
     ) -> None:
         """A command that does not own the folder, such as a later inference, leaves the run its status."""
         self._owns_folder = owns_folder
-        self._tracking = dataclasses.replace(config.tracking, uri=tracking_uri(config))
+        self._tracking = dataclasses.replace(tracking, uri=tracking_uri(tracking))
         if self._tracking.kind != "none" and (problem := _unusable(self._tracking)):
             stored.tell(f"nothing is logged to MLflow: {problem} The same command then logs the folder.")
             self._tracking.kind = "none"

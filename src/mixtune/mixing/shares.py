@@ -1,4 +1,4 @@
-"""The arithmetic of the samplers: from sizes to shares."""
+"""The arithmetic of weights and shares, for the samplers and for `mixtune.mix`."""
 
 import math
 import numbers
@@ -29,31 +29,6 @@ def temperature(sizes: Sequence[float], alpha: float) -> list[float]:
     """XLM's rule: shares follow size to the power `alpha`. A size of 0 gets no share."""
     largest = max(sizes)
     return normalised([(size / largest) ** alpha if size else 0.0 for size in sizes])
-
-
-def unimax(caps: Sequence[float], budget: float, weights: Sequence[float]) -> list[Fraction]:
-    """Share `budget` by `weights`, giving none more than its cap; the rest share what that leaves.
-
-    With equal weights, and caps of `max_epochs` times the sizes, this is UniMax. The caps must cover it.
-    """
-    given = [Fraction(0)] * len(caps)
-    left, weight_left = Fraction(budget), sum(map(Fraction, weights))
-    drawn = [source for source, weight in enumerate(weights) if weight]
-    for source in sorted(drawn, key=lambda source: Fraction(caps[source]) / Fraction(weights[source])):
-        weight = Fraction(weights[source])
-        given[source] = min(Fraction(caps[source]), left * weight / weight_left)
-        left -= given[source]
-        weight_left -= weight
-    return given
-
-
-def rounded(amounts: Sequence[Fraction], names: Sequence[str]) -> list[int]:
-    """Whole numbers with the same sum, each next to its amount; the largest remainders go up."""
-    whole = [math.floor(amount) for amount in amounts]
-    by_remainder = sorted(range(len(whole)), key=lambda at: (whole[at] - amounts[at], names[at]))
-    for at in by_remainder[: int(sum(amounts)) - sum(whole)]:
-        whole[at] += 1
-    return whole
 
 
 def checked_numbers(given: Any, names: Collection[str], where: str) -> dict[str, float]:
