@@ -12,11 +12,12 @@ from types import TracebackType
 from typing import Any, Self
 
 from mixtune import console
-from mixtune.config.tracking import Tracking, limits
+from mixtune.config.tracking import Tracking
 from mixtune.errors import JobFailed
 from mixtune.launch import forkserver
 from mixtune.runs import stored
 from mixtune.runs.folder import RunFolder
+from mixtune.tracking import limits
 from mixtune.tracking.worker import recorded_status
 
 _POLL_SECONDS = 2
