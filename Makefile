@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := .venv-lowest/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # The tests load exported models with this older version too.
 TRANSFORMERS_4 := transformers==4.51.3 'tokenizers<0.22' 'huggingface-hub<1'
@@ -22,13 +23,13 @@ ui: .venv/.base  ## Open http://127.0.0.1:5000 once it is up.
 	MLFLOW_DISABLE_TELEMETRY=true MLFLOW_MODEL_CATALOG_URI= \
 		$(BIN)/mlflow ui --workers 1 --backend-store-uri sqlite:///outputs/mlflow.db
 
-bench: .venv/.bench  ## About an hour on 2 cores.
+bench: .venv/.dev  ## About an hour on 2 cores.
 	for area in training tokenization mixing inference startup contention; do $(BIN)/python benchmarks/$$area.py || exit; done
 
 docs: .venv/.base
 	$(BIN)/python -m mixtune.config.reference > docs/config.md
 
-pins: .venv/.bench  ## Record the versions in .venv, once the tests pass on them.
+pins: .venv/.dev  ## Record the versions in .venv, once the tests pass on them.
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
 
 .venv/.base: pyproject.toml constraints.txt
@@ -46,7 +47,10 @@ pins: .venv/.bench  ## Record the versions in .venv, once the tests pass on them
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/transformers-4 $(TRANSFORMERS_4)
 	touch $@
 
-# The peers that the benchmarks compare with.
-.venv/.bench: .venv/.dev
-	$(INSTALL) trl
+# The lowest versions that are supported, and only the libraries that training from local files needs.
+# Most of its 5 GB is never imported, so nothing is compiled ahead.
+.venv-lowest/.installed: constraints-lowest.txt
+	test -x $(LOWEST)/pip || $(PYTHON) -m venv .venv-lowest
+	$(LOWEST)/pip install --quiet --no-compile --no-deps --requirement constraints-lowest.txt
+	$(LOWEST)/pip install --quiet --no-deps --editable .
 	touch $@

@@ -5,6 +5,18 @@ import errno
 import traceback
 from collections.abc import Iterable
 
+# Installed with mixtune, but imported only where they are used, so that an image may leave them out.
+_NEEDED_FOR = {
+    "aiohttp": ("aiohttp", "inference=server and http(s) sources"),
+    "chardet": ("chardet", "files that are not UTF-8"),
+    "datasets": ("datasets", "hub sources"),
+    "loky": ("loky", "tokenization=processes"),
+    "mlflow": ("mlflow", "tracking=mlflow"),
+    "openpyxl": ("openpyxl", "Excel workbooks"),
+    "scipy": ("scipy", "reports and task=search"),
+    "sklearn": ("scikit-learn", "task=search"),
+}
+
 
 class UserError(ValueError):
     """A mistake in the config or the data. The message names where it is and how to fix it."""
@@ -25,8 +37,18 @@ def is_expected(error: BaseException) -> bool:
     return isinstance(error, UserError | JobFailed | KeyboardInterrupt)
 
 
+def missing_library(error: BaseException) -> str | None:
+    """What to do, if `error` comes of a library that this installation leaves out."""
+    if not isinstance(error, ModuleNotFoundError) or error.name not in _NEEDED_FOR:
+        return None
+    package, use = _NEEDED_FOR[error.name]
+    return f"{package} is needed for {use}, and is not installed. Run: pip install {package}"
+
+
 def explain(error: BaseException) -> str:
     """What the user is told of `error`."""
+    if advice := missing_library(error):
+        return advice
     return str(error) if is_expected(error) else "".join(traceback.format_exception(error)).rstrip()
 
 

@@ -116,6 +116,9 @@ class Builder:
             return False
         try:
             self._worker.fast_engine()
+        except ModuleNotFoundError:
+            console.notice("fastokens is not installed, so the slower tokenizers is used.")
+            return False
         except (ValueError, ImportError) as error:
             console.notice(
                 f"fastokens cannot run this tokenizer ({error}), so the slower tokenizers is used."
