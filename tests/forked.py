@@ -1,6 +1,7 @@
 """Run Python in a fork of one process that has the libraries loaded, which saves seconds each time."""
 
 import atexit
+import importlib.util
 import inspect
 import os
 import runpy
@@ -15,8 +16,9 @@ _MODULES = [
     *["mixtune.cli", "mixtune.tasks.job", "mixtune.experiments.sweep", "mixtune.tasks.report"],
     *["mixtune.training.rank", "mixtune.training.backends.fsdp", "mixtune.inference.engines.native.core"],
     *["mixtune.tasks.preload:load_transformers", "peft"],
-    *["mixtune.tracking.mirror", "mlflow.store.tracking.sqlalchemy_store", "scipy.special"],
 ]
+if importlib.util.find_spec("mlflow"):  # The environment of the lowest versions has none.
+    _MODULES += ["mixtune.tracking.mirror", "mlflow.store.tracking.sqlalchemy_store", "scipy.special"]
 _OPTIONS = {"cwd", "env", "stdin", "stdout", "stderr", "text", "encoding", "errors", "start_new_session"}
 _environment = {}
 
