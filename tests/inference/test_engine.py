@@ -5,6 +5,7 @@ import pytest
 import torch
 from support import TINY_ARCHITECTURES, make_tiny_model
 
+from mixtune.inference.engines.native.attention import DecodeStep, KVCache
 from mixtune.inference.engines.native.core import Engine, load_model
 from mixtune.inference.engines.native.decoding import Draft, advance
 from mixtune.inference.engines.native.prompts import Prompt, Settings
@@ -121,6 +122,32 @@ def test_the_trial_catches_a_model_that_mixes_tokens_outside_attention(llama, re
     notices = []
     assert Engine(llama, notice=notices.append).fast_length == 0
     assert "other logits" in notices[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_decoding_under_a_prefix_bears_scores_beyond_half_precision(dtype):
+    """As in pythia-70m, queries and keys share a large part, which softmax ignores."""
+    torch.manual_seed(0)
+    query, keys, values = torch.randn(3, 4, 8), torch.randn(3, 2, 7, 8), torch.randn(3, 2, 7, 8)
+    query[..., 0], keys[..., 0] = 512, 512
+    keys[:, :, :6], values[:, :, :6] = keys[0, :, :6].clone(), values[0, :, :6].clone()
+    query, keys, values = (each.to(dtype) for each in (query, keys, values))
+    step = DecodeStep([(keys[0, :, :6], values[0, :, :6])], [0, 0, 0], query.device, KVCache(3, 1))
+    ours = step.attend(query, keys[:, :, 6], values[:, :, 6], 0.5, 0.0, None)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        query[:, :, None].double(), keys.double(), values.double(), scale=0.5, enable_gqa=True
+    )
+    torch.testing.assert_close(ours.double(), expected[:, :, 0], atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "bloom"])
+def test_no_path_decodes_with_cudnn(tiny_models, architecture):
+    model, allowed = load_model(str(tiny_models(architecture)), "fp32", "cpu"), []
+    engine = Engine(model, notice=lambda text: None)
+    model.register_forward_pre_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    replies(engine, make_prompts(0, 2, shared=6), Settings(3, []))
+    replies(engine, make_prompts(0, 2, shared=6, choices=2), Settings(3, []))
+    assert allowed and not any(allowed) and torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.parametrize("seed", range(8))

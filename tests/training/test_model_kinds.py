@@ -12,8 +12,9 @@ from mixtune.inference.engines.native.core import Engine
 from mixtune.inference.engines.native.prompts import Prompt, Settings
 from mixtune.mixing.batches import Batch
 from mixtune.models import locate
+from mixtune.models.trials import FastPaths, probe
 from mixtune.training.micro_batches import Splitter
-from mixtune.training.objectives.causal import FastPaths, Objective, probe
+from mixtune.training.objectives.causal import Objective
 from mixtune.training.world import World
 
 LLAMA = TINY_ARCHITECTURES["llama"]

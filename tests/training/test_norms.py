@@ -11,8 +11,9 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from mixtune.config.compose import compose
 from mixtune.models import load, norms
+from mixtune.models.trials import FastPaths
 from mixtune.training.micro_batches import from_pieces
-from mixtune.training.objectives.causal import FastPaths, Objective
+from mixtune.training.objectives.causal import Objective
 
 
 @pytest.mark.parametrize("kind", [LlamaRMSNorm, Gemma2RMSNorm, torch.nn.RMSNorm])

@@ -1,18 +1,22 @@
 """Packed rows against stock transformers on each example alone."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from training_runs import pieces_of, stock_loss
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from mixtune.mixing.batches import Batch
+from mixtune.models import attention, packing, trials
 from mixtune.models.head import LogitRule, head_loss
-from mixtune.training import attention
+from mixtune.models.trials import FastPaths, probe
 from mixtune.training.micro_batches import Splitter
-from mixtune.training.objectives.causal import FastPaths, Objective, probe
+from mixtune.training.objectives.causal import Objective
 from mixtune.training.world import World
 
 
@@ -112,15 +116,20 @@ def test_chunked_head_with_a_bias_and_several_chunks():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_attention_is_each_pieces_own_on_every_kernel(monkeypatch, dtype, window):
     """In bf16 the longest piece takes SDPA, and the others matrix products."""
-    monkeypatch.setattr(attention, "_MOST_KEYS_BY_PRODUCTS", 110)
+    monkeypatch.setattr(packing, "_MOST_KEYS_BY_PRODUCTS", 110)
     rows = [[10], [100, 2, 17], [30, 30, 30, 9, 1], [120]]
     (batch,) = Splitter(World(), True, 1000, None).split(make_batch(rows))
     assert any(batch.prefix_lengths) and max(batch.lengths) > 110
     torch.manual_seed(0)
     inputs = [torch.randn(1, heads, batch.input_ids.numel(), 8, requires_grad=True) for heads in (6, 2, 2)]
-    pieces = attention.Pieces(batch)
+    layout = packing.PackedLayout(batch.position_ids[0], batch.lengths, batch.prefix_lengths, batch.context)
     ours, _ = attention.attend(
-        None, *(each.to(dtype) for each in inputs), None, pieces=pieces, scaling=0.3, sliding_window=window
+        None,
+        *(each.to(dtype) for each in inputs),
+        None,
+        packed_layout=layout,
+        scaling=0.3,
+        sliding_window=window,
     )
     expected = []
     for at, prefix_length in zip(batch.context.split(batch.lengths), batch.prefix_lengths, strict=True):
@@ -137,16 +146,17 @@ def test_attention_is_each_pieces_own_on_every_kernel(monkeypatch, dtype, window
 
 
 def test_flash_attention_is_refused_where_it_cannot_run():
-    problem = attention.varlen_problem(torch.device("cpu"), torch.bfloat16, 16)
+    problem = trials.varlen_problem(torch.device("cpu"), torch.bfloat16, (4, 2, 16, 16))
     assert "_flash_attention_forward" in problem and "'CPU' backend" in problem
 
 
-@pytest.mark.parametrize("corner", ["lower right", "upper left"])
-def test_flash_attention_is_taken_only_if_it_agrees(monkeypatch, corner):
-    """A plain kernel with FlashAttention's arguments. Its causal mask must end at the last key."""
+def plain_flash_attention(monkeypatch, corner="lower right", gqa_flag=True):
+    """A plain kernel with FlashAttention's arguments and limits. Returns the head sizes that it was given."""
+    sizes = []
 
-    def kernel(query, key, value, query_offsets, key_offsets, *longest, scale, window_size, enable_gqa):
-        assert window_size == (-1, 0) and scale is None and enable_gqa
+    def kernel(query, key, value, query_offsets, key_offsets, max_q, max_k, *, scale, window_size):
+        assert window_size == (-1, 0) and query.shape[-1] <= 256
+        sizes.append(query.shape[-1])
         outputs = []
         for piece in range(len(query_offsets) - 1):
             q = query[query_offsets[piece] : query_offsets[piece + 1]].transpose(0, 1)
@@ -155,17 +165,43 @@ def test_flash_attention_is_taken_only_if_it_agrees(monkeypatch, corner):
             )
             seen = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool)
             seen = seen.tril(k.shape[1] - q.shape[1] if corner == "lower right" else 0)
-            outputs.append(torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True))
+            outputs.append(F.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True))
         return torch.cat(outputs, 1).transpose(0, 1)
 
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
-    problem = attention.varlen_problem(torch.device("cpu"), torch.float32, 16)
+    def with_flag(query, key, *others, enable_gqa=False, **options):
+        assert enable_gqa or query.shape[1] == key.shape[1]
+        return kernel(query, key, *others, **options)
+
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", with_flag if gqa_flag else kernel)
+    return sizes
+
+
+@pytest.mark.parametrize("gqa_flag", [True, False], ids=["torch 2.13", "torch 2.11"])
+@pytest.mark.parametrize("corner", ["lower right", "upper left"])
+def test_flash_attention_is_taken_only_if_it_agrees(monkeypatch, corner, gqa_flag):
+    """Its causal mask must end at the last key."""
+    plain_flash_attention(monkeypatch, corner, gqa_flag)
+    problem = trials.varlen_problem(torch.device("cpu"), torch.float32, (4, 2, 16, 16))
     assert problem == (None if corner == "lower right" else "it disagrees with SDPA")
+
+
+def test_only_the_layers_that_flash_attention_can_take_get_it(monkeypatch):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes |= {"vocab_size": 300, "vocab_size_per_layer_input": 300, "hidden_size_per_layer_input": 8}
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gemma4_text", **sizes, **layers))
+    stock, given = copy.deepcopy(model), plain_flash_attention(monkeypatch)
+    paths, (note,) = trials.try_flash_attention(probe(model)[0], torch.device("cpu"), torch.float32)
+    assert paths.varlen and "heads of size 512 use SDPA" in note
+    given.clear()
+    assert_matches_stock(model, stock, paths)
+    assert set(given) == {256}
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_flash_attention_matches_sdpa():
-    assert attention.varlen_problem(torch.device("cuda"), torch.float16, 64) is None
+    assert trials.varlen_problem(torch.device("cuda"), torch.float16, (4, 2, 64, 64)) is None
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)

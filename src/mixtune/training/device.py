@@ -26,6 +26,7 @@ def tune(device: torch.device, precision: str) -> None:
     if device.type == "cuda":
         # Asking for fp32 means real fp32.
         torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")
+        torch.backends.cuda.enable_cudnn_sdp(False)  # For the reason in `attention.without_cudnn`.
     elif sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         # glibc maps each large tensor afresh and unmaps it when freed, so every step would fault in
         # all of its activations again. Keep freed memory instead.

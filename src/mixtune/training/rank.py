@@ -16,17 +16,17 @@ from mixtune.data.tokenizer import Tokenizer, load_tokenizer
 from mixtune.errors import JobFailed, UserError
 from mixtune.export.hf import Trained, export
 from mixtune.mixing.schedule import Schedule
-from mixtune.models import load, lora
+from mixtune.models import load, lora, trials
 from mixtune.models import precision as precisions
 from mixtune.models.rope import rope_switch
 from mixtune.runs.folder import RunFolder
-from mixtune.training import attention, backends, sizing
+from mixtune.training import backends, sizing
 from mixtune.training import device as devices
 from mixtune.training.checkpoints import Checkpoints
 from mixtune.training.checkpoints.space import DiskSpace
 from mixtune.training.loop import Loop
 from mixtune.training.micro_batches import Splitter
-from mixtune.training.objectives.causal import FastPaths, Objective, probe
+from mixtune.training.objectives.causal import Objective
 from mixtune.training.world import World, join
 
 _TRIAL_TOKENS = 48  # Of the data, on which a precision is tried.
@@ -181,15 +181,10 @@ def _precision(config: Config, world: World, model: Any, sources: list[PreparedS
     return precision
 
 
-def _fast_paths(model: Any, world: World, dtype: torch.dtype) -> FastPaths:
-    paths, notes = world.from_main(probe(model) if world.is_main else (FastPaths(False, False), []))
-    if paths.packed and world.on_gpu and dtype is not torch.float32:
-        text = model.config.get_text_config()
-        head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        problem = attention.varlen_problem(world.device, dtype, head_size)
-        paths = dataclasses.replace(paths, varlen=problem is None)
-        notes += [f"attention uses SDPA, as FlashAttention is not usable here: {problem}"] if problem else []
-    for note in notes:
+def _fast_paths(model: Any, world: World, dtype: torch.dtype) -> trials.FastPaths:
+    paths, notes = world.from_main(trials.probe(model) if world.is_main else None)
+    paths, device_notes = trials.on_device(paths, world.device, dtype)
+    for note in notes + device_notes:
         world.notice(note)
     return paths
 

@@ -1,72 +1,49 @@
-"""Attention over many sequences that lie end to end in one row.
+"""The engine's two kinds of forward pass, prefill and decoding, and the keys and values that they keep.
 
-The model sees a single row with no padding and no cache. Each attention layer calls back into the `Forward`
-in progress, which knows where the sequences start and holds their keys and values. That needs nothing of
-transformers but its attention interface, so it works for most architectures and across versions.
+The model sees a single row with no padding and no cache. That needs nothing of transformers but its attention
+interface, so it works for most architectures and across versions.
 """
 
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from transformers import AttentionInterface
+
+from mixtune.models import attention
 
 Tensor = torch.Tensor
 Layers = list[tuple[Tensor, Tensor]]  # Keys and values, for each layer.
 
-_NAME = "mixtune_inference"
-_current: ContextVar["Forward"] = ContextVar(_NAME)
-
-
-class Unsupported(Exception):
-    """The model's attention does something that this one does not."""
-
 
 class Forward:
-    """One forward pass. `prefix` holds the shared keys and values, [heads, tokens, dim]."""
+    """An `attention.Layout`. `prefix` holds the shared keys and values, [heads, tokens, dim]."""
 
     def __init__(self, prefix: Layers) -> None:
         self.prefix = prefix
         self.layer = 0
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, window: int | None
+    ) -> Tensor:
+        # The engine sends only sequences that fit in the window this way.
+        output = self._attend(query, key, value, scale)
+        self.layer += 1
+        return output
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """All four are [tokens, heads, dim]."""
         raise NotImplementedError
 
     def run(self, model: Any, tokens: list[int], positions: list[int], keep: list[int]) -> Tensor:
         """The logits at the row's indices `keep`."""
-        usual = model.config._attn_implementation
-        model.config._attn_implementation = _NAME
-        reset = _current.set(self)
-        try:
+        with attention.installed(model, self), attention.without_cudnn():
             return model(
                 input_ids=torch.tensor([tokens], device=model.device),
                 position_ids=torch.tensor([positions], device=model.device),
                 logits_to_keep=torch.tensor(keep, device=model.device),
                 use_cache=False,
             ).logits[0]
-        finally:
-            _current.reset(reset)
-            model.config._attn_implementation = usual
-
-
-def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
-) -> tuple[Tensor, None]:
-    extras = [name for name in ("softcap", "s_aux", "position_bias") if options.get(name) is not None]
-    if extras or attention_mask is not None:
-        raise Unsupported(f"its attention uses {', '.join(extras) or 'a mask of its own'}")
-    current = _current.get()
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
-    query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
-    output = current.attend(query, key, value, scale)
-    current.layer += 1
-    return output[None], None
-
-
-AttentionInterface.register(_NAME, _attention)
 
 
 class KVCache:
@@ -136,7 +113,7 @@ class Prefill(Forward):
         padded[self._rows, self._offsets] = flat
         return padded
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         if self._slots:
             self._slots.write(self.layer, self._slot_of_token, self._offsets, key, value)
         query, key, value = (self._pad(states).transpose(1, 2) for states in (query, key, value))
@@ -145,9 +122,7 @@ class Prefill(Forward):
                 torch.cat([shared.expand(len(own), -1, -1, -1), own], dim=2)
                 for shared, own in zip(self.prefix[self.layer], (key, value), strict=True)
             )
-        # `enable_gqa` with a mask would take CUDA's slow kernel.
-        if (groups := query.shape[1] // key.shape[1]) > 1:
-            key, value = (states.repeat_interleave(groups, dim=1) for states in (key, value))
+        key, value = (attention.repeat_kv(states, query.shape[1]) for states in (key, value))
         output = F.scaled_dot_product_attention(
             query, key, value, attn_mask=self._mask, is_causal=self._mask is None, scale=scale
         )
@@ -165,7 +140,7 @@ class DecodeStep(Forward):
         self._width = max(lengths) + 1
         self._visible = (torch.arange(self._width, device=device) <= self._offsets[:, None])[:, None, None]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         self._slots.write(self.layer, self._rows, self._offsets, key, value)
         count, heads, dim = query.shape
         keys, values = (stored[:count, :, : self._width] for stored in self._slots.layers[self.layer])
@@ -174,12 +149,21 @@ class DecodeStep(Forward):
         if self.prefix:
             # The prefix is read once for the whole batch, and one softmax spans both parts.
             shared_keys, shared_values = self.prefix[self.layer]
-            query = query * scale
-            own = (query @ keys.transpose(2, 3)).masked_fill(~self._visible, -torch.inf)
-            shared = torch.einsum("bhgd,hpd->bhgp", query, shared_keys)
-            weights = torch.cat([own, shared], dim=-1).softmax(dim=-1, dtype=torch.float32).to(query.dtype)
+            own = _scores(query.flatten(0, 1), keys.flatten(0, 1)).unflatten(0, (count, -1))
+            shared = _scores(query.transpose(0, 1).flatten(1, 2), shared_keys).unflatten(1, (count, -1))
+            scores = torch.cat([own.masked_fill_(~self._visible, -torch.inf), shared.transpose(0, 1)], dim=-1)
+            weights = scores.mul_(scale).softmax(dim=-1).to(query.dtype)
             output = weights[..., : self._width] @ values
             output += torch.einsum("bhgp,hpd->bhgd", weights[..., self._width :], shared_values)
         else:
             output = F.scaled_dot_product_attention(query, keys, values, attn_mask=self._visible, scale=scale)
         return output.reshape(count, heads, -1)
+
+
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """Batched q·k in fp32, as within SDPA: it can pass fp16's range, and bf16 would blur large scores."""
+    # From torch 2.8, a recent GPU gives fp32 products without an fp32 copy of the keys.
+    narrow = queries.is_cuda and queries.dtype is not torch.float32
+    if narrow and torch.__version__ >= "2.8" and torch.cuda.get_device_capability(queries.device) >= (8, 0):
+        return torch.bmm(queries, keys.mT, out_dtype=torch.float32)
+    return torch.bmm(queries.float(), keys.float().mT)

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from mixtune.inference.engines.native.attention import Prefill, Unsupported
+from mixtune.inference.engines.native.attention import Prefill
 from mixtune.inference.engines.native.decoding import Decode
 from mixtune.inference.engines.native.packed import Finished, Packed
 from mixtune.inference.engines.native.plain import Plain
 from mixtune.inference.engines.native.prompts import Prompt, Settings
 from mixtune.models import adapters, hub_kernels
+from mixtune.models.attention import Unsupported
 from mixtune.models.rope import rope_switch
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 from mixtune.inference.engines.native.decoding import Decode, Draft, advance, log_likelihoods, scored
 from mixtune.inference.engines.native.packed import Finished
 from mixtune.inference.engines.native.prompts import Prompt, Settings
+from mixtune.models.attention import without_cudnn
 
 _MAX_ROWS = 64
 
@@ -38,6 +39,7 @@ class Plain:
             batch.append(Draft(prompt, settings, decode))
         yield self._generate(batch, settings)
 
+    @without_cudnn()
     def _generate(self, drafts: list[Draft], settings: Settings) -> Finished:
         device = self.model.device
         rows = [draft.prompt.tokens for draft in drafts]
@@ -74,6 +76,7 @@ class Plain:
             for choice in prompt.choices:
                 self._forget()
                 tokens = torch.tensor([prompt.tokens + choice[:-1]], device=self.model.device)
-                logits = self.model(input_ids=tokens, use_cache=False).logits[0, -len(choice) :]
+                with without_cudnn():
+                    logits = self.model(input_ids=tokens, use_cache=False).logits[0, -len(choice) :]
                 totals.append(sum(log_likelihoods(logits, choice)))
             yield [(prompt, scored(totals))]

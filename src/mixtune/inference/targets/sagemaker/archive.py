@@ -19,7 +19,13 @@ from mixtune.models import locate
 
 _ENTRY = b"from mixtune.inference.engines.native.handler import model_fn, transform_fn\n"
 # The part of mixtune that runs in the container. A contract in pyproject.toml keeps it closed.
-_SHIPPED = ("inference/engines/native/*.py", "models/adapters.py", "models/hub_kernels.py", "models/rope.py")
+_SHIPPED = (
+    "inference/engines/native/*.py",
+    "models/adapters.py",
+    "models/attention.py",
+    "models/hub_kernels.py",
+    "models/rope.py",
+)
 
 
 def _code(work: Work) -> dict[str, bytes]:

@@ -1,0 +1,101 @@
+"""The attention that training and inference give transformers for sequences that lie end to end in one row.
+
+transformers builds no mask for it. Each layer calls back into a `Layout`, which knows where the sequences
+start. This file is shipped to SageMaker, so it must run on torch 2.6 and transformers 5.5.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AttentionInterface
+
+Tensor = torch.Tensor
+
+NAME = "mixtune_packed"
+_current: ContextVar["Layout"] = ContextVar(NAME)
+
+
+class Unsupported(Exception):
+    """The model's attention does something that this one does not."""
+
+
+class Layout(Protocol):
+    """Where the sequences of one forward pass lie, and how to attend within each."""
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, window: int | None
+    ) -> Tensor:
+        """All four tensors are [tokens, heads, dim]. Keys and values may have fewer heads."""
+
+
+def attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    packed_layout: Layout | None = None,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes [1, heads, tokens, dim] and returns [1, tokens, heads, dim], as transformers expects.
+
+    Training passes `packed_layout` to the model, so that a checkpointed layer finds it again in the backward
+    pass. Inference uses `installed`, which also serves models that drop their keyword arguments.
+    """
+    extras = [name for name in ("softcap", "s_aux", "position_bias") if others.get(name) is not None]
+    if extras or attention_mask is not None:
+        raise Unsupported(f"its attention uses {', '.join(extras) or 'a mask of its own'}")
+    layout = packed_layout if packed_layout is not None else _current.get(None)
+    if layout is None:
+        raise Unsupported("its layers do not pass their arguments on to attention")
+    # Indexing with [0] would fill and copy a whole tensor in the backward pass.
+    query, key, value = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    scale = scaling or query.shape[-1] ** -0.5
+    return layout.attend(query, key, value, scale, dropout, sliding_window)[None], None
+
+
+AttentionInterface.register(NAME, attend)
+
+
+@contextmanager
+def installed(model: Any, layout: Layout) -> Iterator[None]:
+    """Within this, `model` attends through `layout`."""
+    # The public `set_attn_implementation` walks all modules, which is too slow for every decoded token.
+    usual, model.config._attn_implementation = model.config._attn_implementation, NAME
+    token = _current.set(layout)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+        model.config._attn_implementation = usual
+
+
+@contextmanager
+def selected(model: Any) -> Iterator[None]:
+    """Within this, `model` takes a `packed_layout`."""
+    usual = model.config._attn_implementation  # It has no public getter.
+    model.set_attn_implementation(NAME)
+    try:
+        yield
+    finally:
+        model.set_attn_implementation(usual)
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """On Hopper SDPA prefers cuDNN, which plans anew for each shape, and here shapes rarely repeat."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield
+
+
+def repeat_kv(states: Tensor, heads: int) -> Tensor:
+    """[_, key heads, ...] as [_, `heads`, ...]. CUDA's fused kernel for masks takes no grouped heads."""
+    return states if states.shape[1] == heads else states.repeat_interleave(heads // states.shape[1], 1)

@@ -1,0 +1,160 @@
+"""Start-up trials: each fast path is tried against the stock model on a few tokens before it is taken."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from mixtune.errors import UserError
+from mixtune.models import attention
+from mixtune.models.head import LogitRule, plain_layer
+from mixtune.models.packing import PackedLayout, flash_takes
+
+Tensor = torch.Tensor
+Heads = tuple[int, int, int, int]  # Of a layer: its query heads, key heads, query size and value size.
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    """Which fast paths this model is right on. `probe` and `on_device` find out."""
+
+    packed: bool  # Pieces share a sequence; else each is a padded sequence of its own.
+    chunked_head: bool  # Else the loss is taken from the model's own logits.
+    varlen: bool = False  # Variable-length FlashAttention; else SDPA per piece.
+    # As the layers were seen to call attention. A config need not say: Gemma 4's differ by layer.
+    heads: frozenset[Heads] = dataclasses.field(default=frozenset(), compare=False)
+
+
+class _Observed(PackedLayout):
+    """Notes what the layers ask of attention."""
+
+    def __init__(self, lengths: list[int]) -> None:
+        super().__init__(torch.cat([torch.arange(length) for length in lengths]), lengths)
+        self.heads: set[Heads] = set()
+        self.windowed = False
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, window: int | None
+    ) -> Tensor:
+        self.heads.add((query.shape[1], key.shape[1], query.shape[2], value.shape[2]))
+        self.windowed |= window is not None
+        return super().attend(query, key, value, scale, dropout, window)
+
+
+@torch.no_grad()
+def probe(model: Any) -> tuple[FastPaths, list[str]]:
+    """The paths that suit `model`, which is in fp32 on the host, and why any was refused."""
+    model.eval()
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    *firsts, second = torch.from_numpy(np.random.default_rng(0).integers(vocabulary, size=(3, 12))[:, :-1])
+    alone = second[None]
+    stock = model(input_ids=alone, use_cache=False).logits[0]
+    _check_causal(model, alone, stock)
+    notes, layout = [], _Observed([len(second)] * 2)
+    if packing := _packing_problem(model, stock, [torch.cat([first, second]) for first in firsts], layout):
+        notes.append(
+            f"{type(model).__name__} cannot keep packed examples apart ({packing}), so it is trained "
+            "unpacked: the same batches, with each example as a sequence of its own."
+        )
+    if head := _head_problem(model, stock, alone):
+        notes.append(f"the loss is taken from full logits, which needs more memory, because {head}.")
+    return FastPaths(packed=not packing, chunked_head=not head, heads=frozenset(layout.heads)), notes
+
+
+def on_device(paths: FastPaths, device: torch.device, dtype: torch.dtype) -> tuple[FastPaths, list[str]]:
+    """`paths` with the kernels that work on this rank's device, and why any does not."""
+    if not paths.packed or device.type != "cuda" or dtype is torch.float32:
+        return paths, []
+    return try_flash_attention(paths, device, dtype)
+
+
+def try_flash_attention(
+    paths: FastPaths, device: torch.device, dtype: torch.dtype
+) -> tuple[FastPaths, list[str]]:
+    taken = sorted(heads for heads in paths.heads if flash_takes(*heads[2:]))
+    for heads in taken:
+        if problem := varlen_problem(device, dtype, heads):
+            return paths, [f"attention uses SDPA, as FlashAttention is not usable here: {problem}"]
+    notes = [
+        f"layers with heads of size {size} use SDPA, as FlashAttention has no kernel for them."
+        for size in sorted({heads[2] for heads in paths.heads.difference(taken)})
+    ]
+    return dataclasses.replace(paths, varlen=bool(taken)), notes
+
+
+def _check_causal(model: Any, ids: Tensor, logits: Tensor) -> None:
+    """Other tokens in the second half must leave the first half's logits alone."""
+    half, other = len(logits) // 2, ids.clone()
+    other[0, half:] = (other[0, half:] + 1) % len(model.get_input_embeddings().weight)
+    change = model(input_ids=other, use_cache=False).logits[0] - logits
+    # Not 0, as experts round differently when they get other tokens.
+    if change[:half].norm() > 1e-4 * change[half:].norm():
+        raise UserError(
+            f"model.name: {type(model).__name__} is not causal: later tokens change what it predicts for "
+            "earlier ones, so it would see its own targets and learn nothing. Use a causal language model, "
+            "such as Llama, Qwen or GPT-2."
+        )
+
+
+def _differ(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
+    return not (ours - theirs).norm() <= tolerance * theirs.norm()
+
+
+def _packing_problem(model: Any, stock: Tensor, rows: list[Tensor], layout: _Observed) -> str | None:
+    """Each of `rows` is two examples, of which the second has the logits `stock` when it is alone."""
+    text = model.config.get_text_config()
+    if not model.is_backend_compatible():
+        return "its attention cannot be replaced"
+    if getattr(text, "attention_chunk_size", None):
+        return "its attention is chunked"
+    inputs = {"position_ids": layout.positions[None], "packed_layout": layout, "use_cache": False}
+    try:
+        with attention.selected(model):
+            after = [model(input_ids=row[None], **inputs).logits[0, -len(stock) :] for row in rows]
+    except (attention.Unsupported, NotImplementedError, TypeError) as error:
+        return str(error)
+    slides = getattr(text, "sliding_window", None) and "sliding_attention" in (
+        getattr(text, "layer_types", None) or ["sliding_attention"]
+    )
+    if slides and not layout.windowed:  # The window is longer than the tokens tried here.
+        return "its sliding window exists only in its mask"
+    if _differ(after[0], after[1], 2e-6):
+        return "one example changes the next one's logits"
+    return "packing changes its logits" if _differ(after[0], stock, 1e-4) else None
+
+
+def _head_problem(model: Any, stock: Tensor, alone: Tensor) -> str | None:
+    head = model.get_output_embeddings()
+    layer = plain_layer(head)
+    if type(layer) is not torch.nn.Linear or model.base_model is model:
+        return "the output head is not a plain linear layer"
+    hidden = model.base_model(input_ids=alone, use_cache=False)[0][0]
+    if hidden.shape[-1] != layer.in_features or _differ(
+        LogitRule.of(model.config).apply(head(hidden)), stock, 1e-5
+    ):
+        return "the model alters its logits in a way of its own"
+    return None
+
+
+def varlen_problem(device: torch.device, dtype: torch.dtype, heads: Heads) -> str | None:
+    """Why variable-length FlashAttention cannot be used here, or None if it matches SDPA both ways."""
+    # Three pieces, of which the last shares its first 10 tokens with the first.
+    positions = torch.tensor([*range(13), 0, *range(10, 18)], device=device)
+    key_index = torch.tensor([*range(14), *range(10), *range(14, 22)], device=device)
+    query_heads, key_heads, size, _ = heads
+    draw, results = torch.Generator().manual_seed(0), []
+    query, key, value = inputs = [
+        torch.randn(len(positions), count, size, generator=draw).to(device, dtype).requires_grad_()
+        for count in (query_heads, key_heads, key_heads)
+    ]
+    try:
+        for varlen in (True, False):
+            layout = PackedLayout(positions, [13, 1, 18], [0, 0, 10], key_index, varlen)
+            output = layout.attend(query, key, value, size**-0.5, 0.0, None)
+            results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
+    except (RuntimeError, ValueError, TypeError, ImportError) as error:
+        return str(error).strip().splitlines()[0]
+    differ = any(_differ(ours.float(), theirs.float(), 0.05) for ours, theirs in zip(*results, strict=True))
+    return "it disagrees with SDPA" if differ else None
