@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from mixtune import console
 from mixtune.config.schema import Config
-from mixtune.inference import job
+from mixtune.inference import predictions
 from mixtune.inference.engines.native.core import load_model
 from mixtune.inference.entries import read_entries
 from mixtune.inference.targets import local
@@ -67,7 +67,7 @@ class Contest:
         self.found = locate.find(MODEL, None, "model.name")
         self.model = load_model(MODEL, "fp32", DEVICE)
         self.tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
-        self.our_tokenizer = Work(config, self.found, None).tokenizer
+        self.our_tokenizer = Work(config.inference, config.model, config.seed, self.found, None).tokenizer
         self.chats = [entry.prompt for entry in read_entries(config.inference.data)]
         self.outputs = {}
         self._generate(self.chats[:2], 2)  # Touches the weights once for everybody.
@@ -98,11 +98,11 @@ class Contest:
         """With all that the job adds: reading the file, the ledger, the engine's trial, scoring."""
         with tempfile.TemporaryDirectory() as scratch:
             folder, start = RunFolder(scratch), time.perf_counter()
-            with job.open_ledger(self.config, folder, self.found) as ledger:
-                work = Work(self.config, self.found, ledger)
+            with infer.job(self.config, folder).open_ledger(self.config.model, self.found) as ledger:
+                work = Work(self.config.inference, self.config.model, self.config.seed, self.found, ledger)
                 work.tokenizer = self.our_tokenizer
                 local.answer(work, self.model)
-                job.write_predictions(ledger, self.config.inference, folder.path / "predictions.jsonl")
+                predictions.write(ledger, self.config.inference, folder.path / "predictions.jsonl")
             seconds = time.perf_counter() - start
             self.outputs["mixtune local"] = outputs_in(folder)
         return seconds
@@ -133,7 +133,7 @@ def on_the_standin(arguments):
 
         def run(config):
             with tempfile.TemporaryDirectory() as scratch:
-                infer.run(config, RunFolder(scratch))
+                infer.job(config, RunFolder(scratch)).run()
                 return outputs_in(RunFolder(scratch))
 
         def sending(name, size):

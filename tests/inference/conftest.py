@@ -54,8 +54,8 @@ class Scoring:
     def __call__(self, **settings):
         config = self.config(**settings)
         with self.folder.claim():
-            infer.check(config, self.folder)
-            return infer.run(config, self.folder)
+            infer.job(config, self.folder).check()
+            return infer.job(config, self.folder).run()
 
     def lines(self, name="predictions"):
         return read_jsonl(self.folder.path / f"{name}.jsonl")

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from mixtune import files
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.errors import JobFailed, UserError
-from mixtune.inference import job, work
+from mixtune.inference import inputs, job
 from mixtune.inference.engines.native.core import Engine
 from mixtune.inference.ledger import Ledger
 from mixtune.inference.targets import local
@@ -188,7 +188,7 @@ def test_a_prompt_has_exactly_one_start_token(scoring, model_with_start_token, a
 )
 def test_refusals_come_first_and_leave_nothing(scoring, settings, message):
     with pytest.raises(UserError, match=message):
-        infer.check(scoring.config(**settings), scoring.folder)
+        infer.job(scoring.config(**settings), scoring.folder).check()
     assert not scoring.folder.path.exists()
 
 
@@ -196,8 +196,8 @@ def test_bad_records_are_refused_while_training_is_still_ahead(scoring):
     del scoring.records[7]["text"]
     scoring.write(scoring.records)
     with pytest.raises(UserError, match=r"(?s)line 8.*max_errors=1"):
-        infer.check(scoring.config(top={"task": "run"}), scoring.folder)
-    infer.check(scoring.config(top={"task": "run"}, max_errors=1), scoring.folder)
+        infer.job(scoring.config(top={"task": "run"}), scoring.folder).check()
+    infer.job(scoring.config(top={"task": "run"}, max_errors=1), scoring.folder).check()
 
 
 def test_a_file_of_the_users_is_not_overwritten(scoring):
@@ -328,7 +328,7 @@ def test_a_huge_prompt_is_never_tokenized_whole(scoring, monkeypatch, asked, on_
     scoring(on_too_long=on_too_long, max_errors=1, name="whole")
     whole, sizes, encode = list(asked), [], Tokenizer.encode_prompts
     asked.clear()
-    monkeypatch.setattr(work, "_LONGEST_PROMPT", 5000)
+    monkeypatch.setattr(inputs, "_LONGEST_PROMPT", 5000)
     monkeypatch.setattr(
         Tokenizer,
         "encode_prompts",

@@ -3,7 +3,7 @@ import resource
 import pytest
 
 from mixtune.errors import JobFailed, UserError
-from mixtune.inference import entries, job
+from mixtune.inference import continuing, entries, job
 from mixtune.inference.ledger import Entry, Ledger
 from mixtune.inference.targets import local
 
@@ -53,7 +53,7 @@ def test_a_ledger_at_the_file_size_limit_is_named_and_continues(scoring, echo, t
             scoring()
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert job.has_work_to_protect(job.ledger_file(scoring.folder, "predictions")) == (share > 0.5)
+    assert continuing.has_work_to_protect(job.ledger_file(scoring.folder, "predictions")) == (share > 0.5)
     scoring()
     assert scoring.outputs() == texts
 

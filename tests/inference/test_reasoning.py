@@ -80,8 +80,10 @@ def test_every_container_gives_the_same_fields(scoring, family, container):
     config = scoring.config(**aws, container=container, max_new_tokens=100, stop=["\n"])
     with Ledger("") as ledger:
         ledger.fill([Entry(0, "here", scoring.chats()[0], None)])
-        work = Work(config, locate.find(folder, None, "model.name"), ledger)
-        (request,) = containers.requests(work, work.encode(next(ledger.owed(1))), 1)
+        work = Work(
+            config.inference, config.model, config.seed, locate.find(folder, None, "model.name"), ledger
+        )
+        (request,) = containers.requests(work, work.inputs.encode(next(ledger.owed(1))), 1)
         body = json.loads(request.line)
         settings = body.get("settings") or body.get("parameters") or body
         assert not settings.get("stop")

@@ -208,7 +208,7 @@ def test_throttling_and_lost_answers_cost_no_second_job(scoring, aws, settings, 
 
 
 def test_losing_sight_of_a_job_leaves_it_to_attach_to(scoring, aws, settings, no_back_off, monkeypatch):
-    monkeypatch.setattr(attempt, "_FAILED_LOOKS", 2)
+    monkeypatch.setattr(attempt, "_FAILED_POLLS", 2)
     aws.before_call = fail_first({"DescribeTransformJob": 1000})
     with pytest.raises(JobFailed, match="may still be running"):
         scoring(**settings)
@@ -346,7 +346,9 @@ def test_the_handler_gets_a_request_for_each_gpu(scoring, settings):
     counts |= {"p3.16xlarge": 8, "g4dn.12xlarge": 4, "g4dn.16xlarge": 1, "g5.8xlarge": 1, "g5.48xlarge": 8}
     for instance, gpus in counts.items():
         config = scoring.config(**settings | {"concurrency": None, "instance_type": f"ml.{instance}"})
-        assert api.create_transform_job(config, "job", "s3://b", 1)["MaxConcurrentTransforms"] == gpus
+        assert (
+            api.create_transform_job(config.inference, "job", "s3://b", 1)["MaxConcurrentTransforms"] == gpus
+        )
 
 
 @pytest.mark.parametrize(
@@ -357,9 +359,8 @@ def test_the_handler_gets_a_request_for_each_gpu(scoring, settings):
     ],
 )
 def test_default_images_are_ones_that_sagemaker_core_lists(scoring, settings, container, image):
-    request = api.create_model(
-        scoring.config(**settings, container=container), "model", "s3://b/model.tar.gz"
-    )
+    config = scoring.config(**settings, container=container)
+    request = api.create_model(config.inference, config.model, "model", "s3://b/model.tar.gz")
     assert request["PrimaryContainer"]["Image"] == f"763104351884.dkr.ecr.us-east-1.amazonaws.com/{image}"
 
 
@@ -437,12 +438,12 @@ def test_a_dry_run_prints_the_very_requests_and_sends_nothing(scoring, aws, sett
 )
 def test_what_aws_would_refuse_is_refused_first(scoring, settings, change, message):
     with pytest.raises(UserError, match=message):
-        infer.check(scoring.config(**settings | change), scoring.folder)
+        infer.job(scoring.config(**settings | change), scoring.folder).check()
 
 
 def test_any_inference_name_gives_a_valid_job_name(scoring, settings):
     for name in ("a", "x_" * 40, "a.b-"):
-        work = type("Work", (), {"config": scoring.config(**settings, name=name)})
+        work = type("Work", (), {"inference": scoring.config(**settings, name=name).inference})
         assert not api.violations(
             "DescribeTransformJob", {"TransformJobName": attempt.new_state(work)["name"]}
         )

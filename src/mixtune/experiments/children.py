@@ -165,7 +165,7 @@ def _check_data(config: Config, folder: RunFolder) -> None:
         if config.task != "infer":
             continuing.check(config, folder)
         if job.scores(config):
-            infer.check_unchanged(config, folder)
+            infer.job(config, folder).check_unchanged()
     except UserError as error:
         # Its config is the same, so the reason is its data; the advice that follows is for a single run.
         reason = " ".join(line.strip() for line in str(error).splitlines()[1:-1]) or error

@@ -1,17 +1,49 @@
 """`inference.data` as ids, prompts and labels, through the readers and templates that training uses."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import xxhash
+
+from mixtune.config.inference import Inference
 from mixtune.config.sources import InferenceData
 from mixtune.data.examples.records import Record, read_records
 from mixtune.data.examples.shapes import Shaper
 from mixtune.data.readers.fields import as_text
 from mixtune.errors import UserError
-from mixtune.inference.ledger import Chat, Entry
+from mixtune.inference.ledger import Chat, Entry, Ledger
+from mixtune.inference.scoring import Scorer
 
 _WHERE = "inference.data"
+
+
+def fill(ledger: Ledger, inference: Inference, before_training: bool) -> str:
+    """Read `inference.data` into an empty ledger, and return a digest of it."""
+    digest = xxhash.xxh3_128()
+
+    def digested(entries: Iterable[Entry]) -> Iterator[Entry]:
+        for entry in entries:
+            digest.update(json.dumps([entry.id, entry.prompt, entry.label]).encode())
+            yield entry
+
+    ledger.fill(digested(read_entries(inference.data)))
+    counts = ledger.counts()
+    if not counts.records:
+        raise UserError(f"inference.data: {inference.data.location} has no records.")
+    # After training, a bad record costs no other. Before it, there is still time to fix the data.
+    if not counts.owed or (before_training and counts.errors > inference.max_errors):
+        first = next(line["error"] for line in ledger.lines() if not line.get("owed"))
+        rest = f"\nTo go on without {counts.errors} such record(s), set inference.max_errors={counts.errors}."
+        raise UserError(first + (rest if counts.owed else ""))
+    Scorer.for_ledger(inference, ledger)  # Refuses labels that no answer could match.
+    return digest.hexdigest()
+
+
+def read_through(inference: Inference, before_training: bool) -> str:
+    """`fill` for its checks and its digest alone."""
+    with Ledger("") as scratch:  # SQLite keeps a nameless database in a temporary file.
+        return fill(scratch, inference, before_training)
 
 
 def read_entries(data: InferenceData) -> Iterator[Entry]:

@@ -1,195 +1,153 @@
-"""The job around every target: keep the ledger true to the command, then write and score what it holds."""
+"""The job around every target: choose the model, have the owed records answered, and record the scores."""
 
 import dataclasses
-import json
-import os
-from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-import xxhash
-
-from mixtune import files
-from mixtune.config import keys
-from mixtune.config.changes import changes
+from mixtune import console, files
 from mixtune.config.inference import Inference
-from mixtune.config.schema import Config
-from mixtune.errors import JobFailed, UserError
-from mixtune.inference.entries import read_entries
-from mixtune.inference.ledger import NOT_RUN, Entry, Ledger
-from mixtune.inference.scoring import MAX_CLASSES, Scorer
+from mixtune.config.training import Model
+from mixtune.errors import UserError
+from mixtune.inference import continuing, entries, predictions, targets
+from mixtune.inference.ledger import PENDING, Ledger
+from mixtune.inference.work import Work
+from mixtune.models import locate
 from mixtune.models.locate import ModelInfo
 from mixtune.runs.folder import RunFolder
-
-# The ledger's note of work that is under way elsewhere, and that outlives this process.
-PENDING = "pending"
 
 
 def ledger_file(folder: RunFolder, name: str) -> Path:
     return folder.path / "inference" / f"{name}.sqlite"
 
 
-def predictions_file(folder: RunFolder, name: str) -> Path:
-    return folder.path / f"{name}.jsonl"
+@dataclasses.dataclass
+class Job:
+    """The inference `inference.name` in `folder`. `trains` says that the same command also trains there."""
 
+    inference: Inference
+    model: Model
+    seed: int
+    folder: RunFolder
+    trains: bool = False
 
-def fill(ledger: Ledger, config: Config) -> str:
-    """Read `inference.data` into an empty ledger, and return a digest of it."""
-    digest = xxhash.xxh3_128()
+    def __post_init__(self) -> None:
+        self._ledger_file = ledger_file(self.folder, self.inference.name)
+        self._predictions_file = self.folder.path / f"{self.inference.name}.jsonl"
 
-    def digested(entries: Iterable[Entry]) -> Iterator[Entry]:
-        for entry in entries:
-            digest.update(json.dumps([entry.id, entry.prompt, entry.label]).encode())
-            yield entry
-
-    ledger.fill(digested(read_entries(config.inference.data)))
-    counts = ledger.counts()
-    if not counts.records:
-        raise UserError(f"inference.data: {config.inference.data.location} has no records.")
-    # After training, a bad record costs no other. Before it, there is still time to fix the data.
-    if not counts.owed or (config.task != "infer" and counts.errors > config.inference.max_errors):
-        first = next(line["error"] for line in ledger.lines() if not line.get("owed"))
-        rest = f"\nTo go on without {counts.errors} such record(s), set inference.max_errors={counts.errors}."
-        raise UserError(first + (rest if counts.owed else ""))
-    scorer(ledger, config.inference)  # Refuses labels that no answer could match.
-    return digest.hexdigest()
-
-
-def read_through(config: Config) -> str:
-    """`fill` for its checks and its digest alone."""
-    with Ledger("") as scratch:  # SQLite keeps a nameless database in a temporary file.
-        return fill(scratch, config)
-
-
-def scorer(ledger: Ledger, inference: Inference) -> Scorer:
-    stated = inference.scoring.classes or inference.choices or ()
-    return Scorer(inference, ledger.labels(len(stated) + MAX_CLASSES + 1))
-
-
-def describe(config: Config, data: str, model: ModelInfo | None) -> dict[str, Any]:
-    """All that shapes the outputs."""
-    template = config.model.chat_template
-    if template and os.path.isfile(template):
-        template = Path(template).read_text(encoding="utf-8")
-    tokenizing = {"chat_template": template, "tokenizer": dataclasses.asdict(config.model.tokenizer)}
-    return {
-        "inference": dataclasses.asdict(config.inference),
-        "seed": config.seed if config.inference.temperature else None,
-        "data": data,
-        "chat_template_args": config.model.chat_template_args,
-        "model": model and {"name": model.name, "identity": model.identity, "tokenizing": tokenizing},
-    }
-
-
-def has_work_to_protect(path: Path) -> bool:
-    """False until there is an output, so that a job that never got going can be corrected in place."""
-    if not path.exists():
-        return False
-    with Ledger(path) as ledger:
-        ledger.verify()
-        return bool(ledger.counts().outputs or ledger.get(PENDING))
-
-
-def refuse_changes(path: Path, now: dict[str, Any], will_train: bool = False) -> None:
-    with Ledger(path) as ledger:
-        old = ledger.job()
-    before, after = (keys.build(Inference, each["inference"], "inference") for each in (old, now))
-    found = changes(before, after, "inference")
-    # As text too, since a field that is null differs from one that is absent.
-    if not found and before.extra_body != after.extra_body:
-        found = changes(json.dumps(before.extra_body), json.dumps(after.extra_body), "inference.extra_body")
-    found += changes(old.get("chat_template_args", {}), now["chat_template_args"], "model.chat_template_args")
-    if not found:
-        found = changes(old["seed"], now["seed"], "seed")
-    if old["data"] != now["data"] and not any(line.startswith("inference.data.") for line in found):
-        found.append("inference.data: its records changed")
-    if old["model"] and will_train:
-        found.append(f"the model: was {old['model']['name']}, now the one that this run trains")
-    elif old["model"] and now["model"]:
-        was, name = old["model"]["name"], now["model"]["name"]
-        if old["model"]["identity"] != now["model"]["identity"]:
-            found.append(
-                f"the model: the files of {name} changed"
-                if was == name
-                else f"the model: was {was}, now {name}"
+    def check(self) -> None:
+        """Every refusal that can come before training."""
+        inference, output = self.inference, self._predictions_file
+        if inference.kind == "none":
+            raise UserError(
+                "task=infer has nothing to do with inference=none. Choose local, server or sagemaker."
             )
+        if inference.data.location is None:
+            raise UserError("task=infer needs records to score. Set inference.data.path, .hub or ._target_.")
+        targets.find(inference.kind).check(inference, self.model, self.trains)
+        if output.exists() and not (
+            self._ledger_file.exists() or inference.name in self.folder.summary()["inference"]
+        ):
+            raise UserError(f"{output} exists and is not this run's. Set another inference.name.")
+        self.check_unchanged()
+
+    def check_unchanged(self) -> None:
+        """Read the records, find the model, and refuse them if the folder has outputs of others."""
+        data = entries.read_through(self.inference, self.trains)
+        will_train = self.trains and not self.inference.model and not self.folder.model.exists()
+        model, info = (self.model, None) if will_train else self._choose_model(None)
+        if continuing.has_work_to_protect(self._ledger_file):
+            now = continuing.describe(self.inference, model, self.seed, data, info)
+            continuing.refuse_changes(self._ledger_file, now, will_train)
+
+    def run(self, model_name: str | None = None) -> dict[str, float]:
+        """Do what is still owed, then record and return the metrics. `model_name` overrules the config."""
+        inference = self.inference
+        model, info = self._choose_model(model_name)
+        with self.open_ledger(model, info) as ledger:
+            if inference.retry_errors and not (ledger.get(PENDING) or inference.dry_run):
+                ledger.forget_errors()
+            counts = ledger.counts()
+            if counts.outputs:
+                console.notice(f"{inference.name}: {counts.owed} of {counts.records} records are still owed.")
+            if counts.owed and info:
+                role = "tokenizing as" if inference.kind == "server" else "scoring"
+                console.say(f"\n{inference.name}: {role} {info.name}")
+            if counts.owed or ledger.get(PENDING):
+                targets.find(inference.kind).run(Work(inference, model, self.seed, info, ledger))
+            if inference.dry_run:
+                return {}
+            outcome = predictions.write(ledger, inference, self._predictions_file)
+            scored = f"{ledger.get('served_model')} at {inference.url}" if inference.url else None
+        failure = predictions.failure(outcome, inference, self._predictions_file)
+        metrics = self._record(outcome, scored or (info.name if info else None), is_done=not failure)
+        if failure:
+            raise failure
+        predictions.show(inference.name, outcome, self._predictions_file)
+        return metrics
+
+    def open_ledger(self, model: Model, info: ModelInfo | None) -> Ledger:
+        """The ledger that this command continues, or a new one."""
+        path = self._ledger_file
+
+        def fill(ledger: Ledger) -> dict[str, object]:
+            data = entries.fill(ledger, self.inference, self.trains)
+            return continuing.describe(self.inference, model, self.seed, data, info)
+
+        if continuing.has_work_to_protect(path):
+            with Ledger("") as scratch:
+                continuing.refuse_changes(path, fill(scratch))
+                with Ledger(path) as ledger:
+                    # An earlier release may have taken records that this one refuses.
+                    ledger.save(scratch.errors())
         else:
-            found += changes(old["model"]["tokenizing"], now["model"]["tokenizing"], "model")
-    if found:
-        raise UserError(
-            f"{path.parents[1]} holds an inference named '{path.stem}' that this command would alter:\n  "
-            + "\n  ".join(found)
-            + "\nUndo the change to continue it, or set a new inference.name to keep both."
-        )
+            with files.atomic(path) as partial, Ledger(partial, shown=path) as ledger:
+                ledger.set("job", fill(ledger))
+        return Ledger(path)
 
+    def _choose_model(self, name: str | None) -> tuple[Model, ModelInfo | None]:
+        """The `model` section that goes with the model to score, and where that model is."""
+        inference, model, folder = self.inference, self.model, self.folder
+        trained = folder.training_config()
+        # The command need not repeat how the run was trained.
+        variables = (trained.model.chat_template_args if trained else {}) | model.chat_template_args
+        if inference.kind == "server" and inference.sent_as == "messages":
+            return dataclasses.replace(model, chat_template_args=variables), None
+        key = "inference.model" if inference.model else "model.name"
+        name = name or inference.model
+        if name is None and folder.model.exists():
+            name = str(folder.model)
+        elif name is None and trained:
+            raise UserError(
+                f"the training in {folder.path} has not finished, so it has no model/ to score. Finish it "
+                f"first, or score the model that it started from with inference.model={trained.model.name}."
+            )
+        elif name is None and model.init == "random":
+            raise UserError(
+                "with model.init=random there is no model to score. Train one, or set inference.model."
+            )
+        name = name or model.name
+        info = locate.find(name, model.revision if name == model.name else None, key)
+        if trained and info.name == str(folder.model):
+            # The template was exported with the model.
+            model = dataclasses.replace(trained.model, chat_template=None, chat_template_args=variables)
+        return model, info
 
-def open_ledger(config: Config, folder: RunFolder, model: ModelInfo | None) -> Ledger:
-    """The ledger that this command continues, or a new one."""
-    path = ledger_file(folder, config.inference.name)
-    if has_work_to_protect(path):
-        with Ledger("") as scratch:
-            refuse_changes(path, describe(config, fill(scratch, config), model))
-            with Ledger(path) as ledger:
-                # An earlier release may have taken records that this one refuses.
-                ledger.save(scratch.errors())
-    else:
-        with files.atomic(path) as partial, Ledger(partial, shown=path) as ledger:
-            ledger.set("job", describe(config, fill(ledger, config), model))
-    return Ledger(path)
-
-
-def write_predictions(ledger: Ledger, inference: Inference, path: Path) -> dict[str, Any]:
-    """Write one line per record. Returns the counts, the scores and some of what went wrong."""
-    scoring = scorer(ledger, inference)
-    counts = ledger.counts()
-    truncated = unfinished = empty = only_reasoned = 0
-    problems: dict[bool, dict[str, Any]] = {True: {}, False: {}}  # A few reasons of owed ids, and of errors.
-    with (
-        files.atomic(path) as partial,
-        partial.open("w", encoding="utf-8", errors="backslashreplace") as file,
-    ):
-        for line in ledger.lines():
-            scoring.add(line)
-            truncated += "truncated" in line
-            unfinished += "unfinished" in line
-            only_reasoned += "unfinished" in line and "reasoning" in line and not line["output"].strip()
-            empty += "error" not in line and "reasoning" not in line and not line["output"].strip()
-            if "error" in line and line["error"] != NOT_RUN and len(reasons := problems["owed" in line]) < 3:
-                reasons.setdefault(line["error"], line["id"])
-            file.write(_one_line(line) + "\n")
-    return {
-        "records": counts.records,
-        "errors": counts.errors,
-        "owed": counts.owed,
-        "truncated": truncated,
-        "unfinished": unfinished,
-        "empty": empty,
-        "only_reasoned": only_reasoned,
-        "scores": scoring.metrics(),
-        "confusion": scoring.confusion(),
-        "problems": [f"id {id_!r}: {reason}" for reason, id_ in problems[counts.owed > 0].items()],
-    }
-
-
-def _one_line(value: Any) -> str:
-    # `str.splitlines` and many editors also break at these three.
-    text = json.dumps(value, ensure_ascii=False)
-    return text.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").replace("\x85", "\\u0085")
-
-
-def failure(written: dict[str, Any], inference: Inference, path: Path) -> JobFailed | None:
-    """Why the job is not done, if it is not."""
-    examples = "".join(f"\n  {problem}" for problem in written["problems"])
-    if written["owed"]:
-        such_as = f", such as:{examples}" if examples else "."
-        return JobFailed(
-            f"{written['owed']} of {written['records']} records got no result{such_as}\n"
-            "The others are saved. Running the command again does only these."
-        )
-    if written["errors"] > inference.max_errors:
-        return JobFailed(
-            f"{written['errors']} of {written['records']} records ended in an error, such as:{examples}\n"
-            f"{path} has every line. Accept them with inference.max_errors={written['errors']}, or run them "
-            "again with inference.retry_errors=true."
-        )
-    return None
+    def _record(self, outcome: predictions.Outcome, scored: str | None, is_done: bool) -> dict[str, float]:
+        """Put the outcome in summary.json. Only an inference that is done has metrics."""
+        inference = self.inference
+        counts = {"records": outcome.records, "errors": outcome.errors}
+        scores = outcome.scores | counts if is_done else {}
+        metrics = {f"{inference.name}/{name}": value for name, value in scores.items()}
+        entry = {
+            "model": scored,
+            "target": inference.kind,
+            "file": self._predictions_file.name,
+            "data": inference.data.location,
+            **counts,
+            "owed": outcome.owed,
+            "truncated": outcome.truncated,
+            "unfinished": outcome.unfinished,
+            "confusion": outcome.confusion if is_done else None,
+        }
+        stale = [name for name in self.folder.summary()["metrics"] if name.startswith(f"{inference.name}/")]
+        self.folder.update_summary(inference={inference.name: entry}, metrics=dict.fromkeys(stale) | metrics)
+        return metrics

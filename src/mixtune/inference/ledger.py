@@ -12,6 +12,8 @@ from mixtune.errors import JobFailed, UserError
 
 FORMAT_VERSION = 1
 NOT_RUN = "it was not run"
+# The name of the note on work that is under way elsewhere, and that outlives this process.
+PENDING = "pending"
 
 Chat = list[dict[str, Any]] | str  # Messages, or text that is already rendered.
 Result = dict[str, Any]  # {"output", ...} or {"error"}.

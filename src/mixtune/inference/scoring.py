@@ -1,4 +1,8 @@
-"""Read an answer out of each output, and compare it with the label."""
+"""Read an answer out of each output, and compare it with the label.
+
+The interval and F1 come from running counts, and the tests hold them to scipy's and scikit-learn's. Those
+libraries take seconds to import, and scikit-learn would need every record in memory.
+"""
 
 import math
 import re
@@ -10,6 +14,7 @@ from typing import Any
 from mixtune.config.inference import Inference
 from mixtune.errors import UserError
 from mixtune.imports import load_target
+from mixtune.inference.ledger import Ledger
 from mixtune.runs.names import as_text
 
 # With more different labels than this, they are free text rather than classes.
@@ -22,7 +27,7 @@ _OWN_METRICS = ("accuracy", "accuracy_low", "accuracy_high", "macro_f1", "unread
 _Z = 1.959964  # 95%
 
 
-def normal(text: str) -> str:
+def normalise(text: str) -> str:
     """Equal for answers that differ only in case, spacing, enclosing marks or the writing of a number."""
     text = " ".join(text.casefold().split())
     bare = text.lstrip("\"'`*$ ").rstrip("\"'`*.!, ") or text
@@ -51,23 +56,28 @@ class Scorer:
         self.classes: dict[str, str] = {}  # By their normal form.
         names = [as_text(label) for label in labels]
         if stated := scoring.classes or inference.choices:
-            self.classes = {normal(name): name for name in stated}
+            self.classes = {normalise(name): name for name in stated}
             key = "inference.scoring.classes" if scoring.classes else "inference.choices"
             if len(self.classes) < len(stated):
                 raise UserError(f"{key}: some of {stated} differ only in case or marks. Tell them apart.")
             for name in names:
-                if normal(self._extract(name) or name) not in self.classes:
+                if normalise(self._extract(name) or name) not in self.classes:
                     raise UserError(
                         f"the label {name!r} is not among {key} ({', '.join(stated)}). Add it there, or map "
                         "the labels with inference.data.values."
                     )
         elif not self._pattern and 0 < len(names) <= MAX_CLASSES:
             mapped = inference.data.values.get(inference.data.label or "", {}).values()
-            self.classes = {normal(name): name for name in sorted({*names, *mapped}) if name.strip()}
+            self.classes = {normalise(name): name for name in sorted({*names, *mapped}) if name.strip()}
         self._mentions = _mentions(list(self.classes.values()))
         self._pairs: Counter[tuple[str, str]] = Counter()
         self._sums: dict[str, float] = {}
         self._seen = self._labelled = self._right = self._unreadable = 0
+
+    @staticmethod
+    def for_ledger(inference: Inference, ledger: Ledger) -> "Scorer":
+        stated = inference.scoring.classes or inference.choices or ()
+        return Scorer(inference, ledger.labels(len(stated) + MAX_CLASSES + 1))
 
     def _extract(self, text: str) -> str | None:
         if not self._pattern:
@@ -80,9 +90,9 @@ class Scorer:
         text = (self._extract(output) or "").strip()
         if not text or not self.classes:
             return text or None
-        if normal(text) in self.classes:
-            return self.classes[normal(text)]
-        named = {self.classes.get(normal(found)) for found in self._mentions.findall(text)}
+        if normalise(text) in self.classes:
+            return self.classes[normalise(text)]
+        named = {self.classes.get(normalise(found)) for found in self._mentions.findall(text)}
         return named.pop() if len(named) == 1 else None
 
     def add(self, line: dict[str, Any]) -> None:
@@ -93,9 +103,9 @@ class Scorer:
         if "label" not in line:
             return
         label = as_text(line["label"])
-        expected = normal(self._extract(label) or label)
+        expected = normalise(self._extract(label) or label)
         answer = None if "error" in line else self.read(line["output"])
-        correct = answer is not None and normal(answer) == expected
+        correct = answer is not None and normalise(answer) == expected
         line |= {"answer": answer, "correct": correct}
         self._labelled += 1
         self._right += correct

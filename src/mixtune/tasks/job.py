@@ -7,7 +7,7 @@ from typing import Any
 from mixtune import console
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
-from mixtune.inference.job import read_through
+from mixtune.inference.entries import read_through
 from mixtune.runs import continuing, status
 from mixtune.runs.folder import TRAIN, RunFolder
 from mixtune.tasks import infer, plan, preload, results, train
@@ -69,7 +69,7 @@ def _infer(config: Config, folder: RunFolder, model: str | None = None) -> None:
         if config.inference.dry_run
         else status.stage(folder, f"inference/{config.inference.name}")
     ):
-        infer.run(config, folder, model)
+        infer.job(config, folder).run(model)
 
 
 def scores(config: Config) -> bool:
@@ -101,9 +101,9 @@ def _check(config: Config, folder: RunFolder) -> None:
     if config.task in ("run", "train"):
         train.check(config)
     if scores(config):
-        infer.check(config, folder)
+        infer.job(config, folder).check()
     elif config.task == "plan" and scores(dataclasses.replace(config, task="run")):
-        read_through(config)
+        read_through(config.inference, before_training=True)
 
 
 def _plan(config: Config, folder: RunFolder, command: list[str]) -> None:

@@ -5,54 +5,55 @@ import time
 from typing import Any
 
 from mixtune import console
-from mixtune.config.schema import Config
+from mixtune.config.inference import Inference
+from mixtune.config.training import Model
 from mixtune.errors import JobFailed, UserError
+from mixtune.inference import engines
 from mixtune.inference.ledger import Result
 from mixtune.inference.work import Work
 from mixtune.launch import devices
 from mixtune.launch.local import run_ranks
 
+_ENGINE = "native"
 # Prompts are sorted by length within this many.
 _WINDOW = 4096
 # Each save waits for the disk.
 _SAVE_SECONDS = 0.5
 
 
-def check(config: Config) -> None:
-    wanted = config.inference.processes
+def check(inference: Inference, model: Model, trains: bool) -> None:
+    wanted = inference.processes
     if wanted and 0 < (gpus := devices.gpu_count()) < wanted:
         raise UserError(f"inference.processes is {wanted}, and each needs one of the {gpus} visible GPUs.")
 
 
 def run(work: Work) -> None:
-    processes = work.config.inference.processes or max(1, devices.gpu_count())
+    processes = work.inference.processes or max(1, devices.gpu_count())
     run_ranks(f"{__name__}:worker", work.to_dict(), min(processes, work.ledger.counts().owed))
 
 
-def load(work: Work, device: str) -> Any:
+def load(work: Work, device: str, engine: str) -> Any:
     import torch
     import transformers
 
-    from mixtune.inference.engines.native.core import load_model
-
     transformers.logging.disable_progress_bar()
-    found = work.found
+    info = work.info
     try:
-        return load_model(
-            found.weights,
-            work.config.inference.precision,
+        return engines.find(engine).load_model(
+            info.weights,
+            work.inference.precision,
             device,
-            found.adapter,
-            revision=found.commit,
-            trust_remote_code=work.config.model.trust_remote_code,
+            info.adapter,
+            revision=info.commit,
+            trust_remote_code=work.model.trust_remote_code,
         )
     except torch.OutOfMemoryError:
         raise JobFailed(
-            f"{found.name} does not fit on one GPU. Set inference.precision=bf16, or serve it over several "
+            f"{info.name} does not fit on one GPU. Set inference.precision=bf16, or serve it over several "
             "GPUs and use inference=server."
         ) from None
     except (OSError, ValueError) as error:
-        raise UserError(f"cannot load the model {found.name}: {error}") from None
+        raise UserError(f"cannot load the model {info.name}: {error}") from None
 
 
 def worker(payload: dict[str, Any]) -> None:
@@ -65,15 +66,15 @@ def worker(payload: dict[str, Any]) -> None:
         torch.cuda.set_device(device)
     work = Work.from_dict(payload)
     work.settings()  # A tokenizer that cannot load should say so before the weights take their time.
-    answer(work, load(work, device), rank, ranks)
+    answer(work, load(work, device, _ENGINE), rank, ranks)
 
 
 def answer(work: Work, model: Any, rank: int = 0, ranks: int = 1) -> None:
     """Save a result for each owed record that falls to this rank."""
-    from mixtune.inference.engines.native.core import Engine
-
     settings = work.settings()
-    engine = Engine(model, work.outputs.answer, work.config.inference.batch_tokens, console.notice)
+    engine = engines.find(_ENGINE).create(
+        model, work.outputs.answer, work.inference.batch_tokens, console.notice
+    )
     unsaved: dict[int, Result] = {}
 
     def save() -> float:
@@ -86,7 +87,7 @@ def answer(work: Work, model: Any, rank: int = 0, ranks: int = 1) -> None:
         saved_at = 0.0
         try:
             for chats in work.ledger.owed(_WINDOW, rank, ranks):
-                for finished in engine.run(work.encode(chats), settings):
+                for finished in engine.run(work.inputs.encode(chats), settings):
                     unsaved.update({prompt.id: work.result(reply) for prompt, reply in finished})
                     if time.monotonic() - saved_at > _SAVE_SECONDS:
                         saved_at = save()

@@ -32,10 +32,10 @@ class Rejected(Exception):
 
 def generation(work: Work, position: int, vllm: bool) -> dict[str, Any]:
     """The generation settings of one record."""
-    inference = work.config.inference
+    inference = work.inference
     body: dict[str, Any] = {"max_tokens": inference.max_new_tokens, "temperature": inference.temperature}
     if inference.temperature:
-        body |= {"top_p": inference.top_p, "seed": work.seed(position)}
+        body |= {"top_p": inference.top_p, "seed": work.seed_for(position)}
     if work.outputs.early_stops:
         # Some servers take only four. The output is cut at all of them afterwards.
         body["stop"] = work.outputs.early_stops[:4]
@@ -48,7 +48,7 @@ def vllm_settings(work: Work) -> dict[str, Any]:
     body: dict[str, Any] = {"repetition_penalty": 1.0, "top_k": -1, "min_p": 0.0}
     if work.outputs.needs_special_tokens:
         body |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
-    return body | ({"stop_token_ids": work.stop_ids} if work.model else {})
+    return body | ({"stop_token_ids": work.stop_ids} if work.local_model else {})
 
 
 def with_extra(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
@@ -68,15 +68,16 @@ def _without_nulls(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any
 
 def prompts(work: Work, chats: Mapping[int, Chat], vllm: bool) -> Iterator[tuple[int, dict[str, Any]]]:
     """The part of each record's body that holds its prompt."""
-    sent_as, variables = work.config.inference.sent_as, work.config.model.chat_template_args
+    sent_as, variables = work.inference.sent_as, work.model.chat_template_args
     if sent_as == "messages":
         template = {"chat_template_kwargs": variables} if variables else {}
         yield from ((position, _messages(chat, vllm) | template) for position, chat in chats.items())
     elif sent_as == "tokens":
-        yield from ((prompt.id, {"prompt": prompt.tokens}) for prompt in work.encode(chats))
+        yield from ((prompt.id, {"prompt": prompt.tokens}) for prompt in work.inputs.encode(chats))
     else:
         yield from (
-            (position, {"prompt": text}) for position, text in work.as_text(work.encode(chats)).items()
+            (position, {"prompt": text})
+            for position, text in work.inputs.as_text(work.inputs.encode(chats)).items()
         )
 
 

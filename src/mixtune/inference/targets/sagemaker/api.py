@@ -9,7 +9,8 @@ import boto3
 import botocore.config
 import botocore.session
 
-from mixtune.config.schema import Config
+from mixtune.config.inference import Inference
+from mixtune.config.training import Model
 from mixtune.errors import UserError, suggest
 
 _ACCOUNT = "763104351884"
@@ -58,8 +59,8 @@ def client(service: str, region: str, endpoint_url: str | None) -> Any:
     return boto3.Session(region_name=region).client(service, endpoint_url=endpoint_url, config=retries)
 
 
-def region(config: Config) -> str:
-    found = config.inference.region or boto3.Session().region_name
+def region(inference: Inference) -> str:
+    found = inference.region or boto3.Session().region_name
     if not found:
         raise UserError("inference=sagemaker needs a region. Set inference.region, or AWS_DEFAULT_REGION.")
     return found
@@ -72,20 +73,19 @@ def _gpus(instance_type: str) -> int:
     return _GPUS.get(family, _GPUS["g"]).get(size, 1)
 
 
-def concurrency(config: Config) -> int:
+def concurrency(inference: Inference) -> int:
     """SageMaker's own default is 1, which leaves a batching server idle."""
-    inference = config.inference
     usual = max(1, _gpus(inference.instance_type)) if inference.container == "handler" else _STOCK_CONCURRENCY
     return inference.concurrency or usual
 
 
-def largest_payload(config: Config) -> int:
+def largest_payload(inference: Inference) -> int:
     """In megabytes."""
-    return _MEGABYTES_IN_FLIGHT // concurrency(config)
+    return _MEGABYTES_IN_FLIGHT // concurrency(inference)
 
 
-def _image(config: Config) -> str:
-    inference, where = config.inference, region(config)
+def _image(inference: Inference) -> str:
+    where = region(inference)
     if inference.image:
         return inference.image
     tag = _IMAGES.get((inference.container, _gpus(inference.instance_type) > 0))
@@ -97,10 +97,8 @@ def _image(config: Config) -> str:
     return f"{_ACCOUNT}.dkr.ecr.{where}.amazonaws.com/{tag}"
 
 
-def _environment(config: Config) -> dict[str, str]:
-    inference = config.inference
+def _environment(inference: Inference, trust_remote_code: bool) -> dict[str, str]:
     precision = None if inference.precision == "auto" else inference.precision
-    remote = config.model.trust_remote_code
     settings: dict[str, Any]
     if inference.container == "handler":
         settings = {
@@ -108,9 +106,9 @@ def _environment(config: Config) -> dict[str, str]:
             "SAGEMAKER_SUBMIT_DIRECTORY": f"{_MODEL_DIR}/code",
             "SAGEMAKER_MODEL_SERVER_TIMEOUT": inference.timeout,  # Else it gives up after 60 s.
             "MIXTUNE_PRECISION": inference.precision,
-            "MIXTUNE_TRUST_REMOTE_CODE": remote and 1,
+            "MIXTUNE_TRUST_REMOTE_CODE": trust_remote_code and 1,
             # With no GPU the server would load one model per core.
-            "SAGEMAKER_MODEL_SERVER_WORKERS": not _gpus(inference.instance_type) and concurrency(config),
+            "SAGEMAKER_MODEL_SERVER_WORKERS": not _gpus(inference.instance_type) and concurrency(inference),
         }
     elif inference.container == "vllm":
         settings = {
@@ -118,7 +116,7 @@ def _environment(config: Config) -> dict[str, str]:
             "SM_VLLM_GENERATION_CONFIG": "vllm",  # Not the model's own sampling defaults.
             "SM_VLLM_DTYPE": precision and _DTYPES[precision],
             "SM_VLLM_MAX_MODEL_LEN": inference.max_length,
-            "SM_VLLM_TRUST_REMOTE_CODE": remote and "true",
+            "SM_VLLM_TRUST_REMOTE_CODE": trust_remote_code and "true",
         }
     elif inference.container == "lmi":
         settings = {
@@ -126,7 +124,7 @@ def _environment(config: Config) -> dict[str, str]:
             "OPTION_DTYPE": precision,
             "OPTION_PREDICT_TIMEOUT": inference.timeout,  # Else it gives up after 120 s.
             "OPTION_MAX_MODEL_LEN": inference.max_length,
-            "OPTION_TRUST_REMOTE_CODE": remote and "true",
+            "OPTION_TRUST_REMOTE_CODE": trust_remote_code and "true",
         }
     else:
         if precision == "fp32":
@@ -134,19 +132,22 @@ def _environment(config: Config) -> dict[str, str]:
         settings = {
             "HF_MODEL_ID": _MODEL_DIR,
             "DTYPE": precision and _DTYPES[precision],
-            "HF_MODEL_TRUST_REMOTE_CODE": remote and "true",
+            "HF_MODEL_TRUST_REMOTE_CODE": trust_remote_code and "true",
         }
     return {name: str(value) for name, value in settings.items() if value} | inference.environment
 
 
-def create_model(config: Config, name: str, archive_uri: str) -> dict[str, Any]:
-    container = {"Image": _image(config), "ModelDataUrl": archive_uri, "Environment": _environment(config)}
-    return {"ModelName": name, "ExecutionRoleArn": config.inference.role, "PrimaryContainer": container}
+def create_model(inference: Inference, model: Model, name: str, archive_uri: str) -> dict[str, Any]:
+    container = {
+        "Image": _image(inference),
+        "ModelDataUrl": archive_uri,
+        "Environment": _environment(inference, model.trust_remote_code),
+    }
+    return {"ModelName": name, "ExecutionRoleArn": inference.role, "PrimaryContainer": container}
 
 
-def create_transform_job(config: Config, name: str, uri: str, payload_mb: int) -> dict[str, Any]:
+def create_transform_job(inference: Inference, name: str, uri: str, payload_mb: int) -> dict[str, Any]:
     """Each line of each file under `uri`/input/ becomes one HTTP request."""
-    inference = config.inference
     resources = {"InstanceType": inference.instance_type, "InstanceCount": inference.instance_count}
     if inference.ami_version or _gpus(inference.instance_type):
         driver = _KEPLER_DRIVER if inference.instance_type.startswith("ml.p2.") else _NEWEST_DRIVER
@@ -156,7 +157,7 @@ def create_transform_job(config: Config, name: str, uri: str, payload_mb: int) -
         "ModelName": name,
         # MultiRecord would join lines into one request, of which a server reads only the first.
         "BatchStrategy": "SingleRecord",
-        "MaxConcurrentTransforms": concurrency(config),
+        "MaxConcurrentTransforms": concurrency(inference),
         "MaxPayloadInMB": payload_mb,
         "ModelClientConfig": {"InvocationsTimeoutInSeconds": inference.timeout, "InvocationsMaxRetries": 2},
         "TransformInput": {

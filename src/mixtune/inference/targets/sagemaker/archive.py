@@ -30,7 +30,7 @@ _SHIPPED = (
 
 def _code(work: Work) -> dict[str, bytes]:
     """Our handler. It has no requirements.txt, since installing at every start often fails jobs."""
-    if work.config.inference.container != "handler":
+    if work.inference.container != "handler":
         return {}
     package = Path(mixtune.__file__).parent
     names = [path.relative_to(package) for pattern in _SHIPPED for path in sorted(package.glob(pattern))]
@@ -44,10 +44,8 @@ def _code(work: Work) -> dict[str, bytes]:
 
 def file_name(work: Work) -> str:
     """Named by content, so that an unchanged model is uploaded once."""
-    merged_in = work.found.adapter and work.config.inference.precision
-    digest = hashlib.sha256(
-        json.dumps([work.found.identity, merged_in, work.config.model.tokenizer.name]).encode()
-    )
+    merged_in = work.info.adapter and work.inference.precision
+    digest = hashlib.sha256(json.dumps([work.info.identity, merged_in, work.model.tokenizer.name]).encode())
     for name, content in _code(work).items():
         digest.update(name.encode() + content)
     return f"{digest.hexdigest()[:32]}.tar.gz"
@@ -55,18 +53,18 @@ def file_name(work: Work) -> str:
 
 def merge(payload: dict[str, Any]) -> None:
     """In a child process. Stock servers take no adapter, and the job may not reach the hub for its base."""
-    local.load(Work.from_dict(payload["work"]), "cpu").save_pretrained(payload["folder"])
+    local.load(Work.from_dict(payload["work"]), "cpu", "native").save_pretrained(payload["folder"])
 
 
 def build(work: Work, path: Path) -> None:
-    found = work.found
+    info = work.info
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         members = []
-        if found.adapter:
+        if info.adapter:
             run_ranks(f"{__name__}:merge", {"work": work.to_dict(), "folder": scratch}, use_gpus=False)
         else:
-            members = locate.model_files(locate.download(found.weights, found.commit))
-        if found.adapter or work.config.model.tokenizer.name:
+            members = locate.model_files(locate.download(info.weights, info.commit))
+        if info.adapter or work.model.tokenizer.name:
             work.tokenizer.save(Path(scratch))
         members += locate.model_files(Path(scratch))
         # Weights hardly compress, and trying would take minutes. The hub's cache holds links.
@@ -74,9 +72,9 @@ def build(work: Work, path: Path) -> None:
             for name, member in {member.name: member for member in members}.items():
                 archive.add(member, name, filter=_readable)
             for name, content in _code(work).items():
-                info = tarfile.TarInfo(name)
-                info.size = len(content)
-                archive.addfile(info, io.BytesIO(content))
+                entry = tarfile.TarInfo(name)
+                entry.size = len(content)
+                archive.addfile(entry, io.BytesIO(content))
 
 
 def _readable(info: tarfile.TarInfo) -> tarfile.TarInfo:

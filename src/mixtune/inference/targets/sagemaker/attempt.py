@@ -11,16 +11,15 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from mixtune import console
 from mixtune.errors import JobFailed
-from mixtune.inference.job import PENDING
-from mixtune.inference.ledger import Result
+from mixtune.inference.ledger import PENDING, Result
 from mixtune.inference.targets.openai_api import LARGEST_REPLY
 from mixtune.inference.targets.sagemaker import api, containers
 from mixtune.inference.work import Work
 
 AWS_ERRORS = (BotoCoreError, ClientError)
 _ENDED = ("Completed", "Failed", "Stopped")
-# Each look has botocore's own retries too.
-_FAILED_LOOKS = 10
+# Each poll has botocore's own retries too.
+_FAILED_POLLS = 10
 _SENT = "sent/"
 
 
@@ -33,18 +32,18 @@ def is_unknown(error: Exception) -> bool:
 
 def location(work: Work) -> tuple[str, str]:
     """The bucket, and the start of every key."""
-    bucket, _, prefix = (work.config.inference.s3_uri or "").removeprefix("s3://").partition("/")
+    bucket, _, prefix = (work.inference.s3_uri or "").removeprefix("s3://").partition("/")
     return bucket, f"{prefix.strip('/')}/".lstrip("/")
 
 
 def new_state(work: Work) -> dict[str, Any]:
     """All that it takes to find the job again, whatever the next command says."""
-    inference = work.config.inference
+    inference = work.inference
     # A job's name is taken for ever, and has at most 63 letters, digits and hyphens.
     label = re.sub(r"[^A-Za-z0-9]", "-", inference.name)[:24]
     name = f"mixtune-{label}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(4)}"
     bucket, prefix = location(work)
-    where = {"region": api.region(work.config), "endpoint_url": inference.endpoint_url}
+    where = {"region": api.region(work.inference), "endpoint_url": inference.endpoint_url}
     return {"name": name, "bucket": bucket, "prefix": f"{prefix}jobs/{name}", **where}
 
 
@@ -118,8 +117,8 @@ class Attempt:
 
     def wait(self) -> str:
         """Collect results until the job ends, and return its status. That says nothing of what it did."""
-        ledger, inference = self._work.ledger, self._work.config.inference
-        failed_looks = 0
+        ledger, inference = self._work.ledger, self._work.inference
+        failed_polls = 0
         with self._work.progress() as refresh:
             while True:
                 try:
@@ -127,18 +126,18 @@ class Attempt:
                     job = self._sagemaker.describe_transform_job(TransformJobName=self.name)
                     self.collect()
                 except AWS_ERRORS as error:
-                    failed_looks += 1
-                    if failed_looks == _FAILED_LOOKS:
+                    failed_polls += 1
+                    if failed_polls == _FAILED_POLLS:
                         raise JobFailed(
                             f"lost sight of the job {self.name}, which may still be running: {error}\n"
                             "Running the command again attaches to it."
                         ) from None
                 else:
-                    failed_looks = 0
+                    failed_polls = 0
                     refresh(job["TransformJobStatus"])
                     if job["TransformJobStatus"] in _ENDED:
                         break
-                time.sleep(inference.poll_seconds * (1 + failed_looks))
+                time.sleep(inference.poll_seconds * (1 + failed_polls))
         ending = ": ".join(filter(None, [job["TransformJobStatus"], job.get("FailureReason")]))
         for name in ledger.names(_SENT):
             if name.removeprefix(_SENT) not in self._read:
@@ -171,7 +170,7 @@ class Attempt:
             if not is_unknown(error):
                 console.notice(f"the SageMaker model {self.name} was left behind: {error}")
         uri = f"s3://{self._bucket}/{self._prefix}/"
-        if self._work.config.inference.keep_files:
+        if self._work.inference.keep_files:
             console.notice(f"the job's files stay in {uri}")
         else:
             try:

@@ -28,7 +28,7 @@ def _line(body: Any) -> bytes:
 
 
 def requests(work: Work, prompts: list[Prompt], per_request: int) -> Iterator[Request]:
-    container, extra = work.config.inference.container, work.config.inference.extra_body
+    container, extra = work.inference.container, work.inference.extra_body
     if container == "handler":
         settings = dataclasses.asdict(work.settings(remote=True))
         ordered = sorted(prompts, key=lambda prompt: len(prompt.tokens))
@@ -39,7 +39,7 @@ def requests(work: Work, prompts: list[Prompt], per_request: int) -> Iterator[Re
             body = {"prompt": prompt.tokens, **generation(work, prompt.id, vllm=True)}
             yield Request(_line(with_extra(body, extra)), [(prompt.id, len(prompt.tokens))])
     else:
-        for position, text in work.as_text(prompts).items():
+        for position, text in work.inputs.as_text(prompts).items():
             body = {"inputs": text, "parameters": _parameters(work, position)}
             yield Request(_line(with_extra(body, extra)), [(position, text)])
 
@@ -57,7 +57,7 @@ def _for_handler(prompts: list[Prompt], settings: dict[str, Any]) -> Iterator[Re
 
 def _parameters(work: Work, position: int) -> dict[str, Any]:
     """TGI's, which refuses a temperature of 0 and a top_p of 1. LMI takes them, and vLLM's too."""
-    inference = work.config.inference
+    inference = work.inference
     parameters: dict[str, Any] = {
         "max_new_tokens": inference.max_new_tokens,
         "do_sample": inference.temperature > 0,
@@ -65,7 +65,7 @@ def _parameters(work: Work, position: int) -> dict[str, Any]:
         "return_full_text": True,  # The echo shows which prompt an answer belongs to.
     }
     if inference.temperature:
-        parameters |= {"temperature": inference.temperature, "seed": work.seed(position)}
+        parameters |= {"temperature": inference.temperature, "seed": work.seed_for(position)}
         parameters |= (
             {"top_p": inference.top_p} if inference.top_p < 1 or inference.container == "lmi" else {}
         )
@@ -76,7 +76,7 @@ def _parameters(work: Work, position: int) -> dict[str, Any]:
 
 def read(work: Work, lines: Iterable[bytes], sent: Sent) -> tuple[dict[int, Result], dict[int, str]]:
     """The results in one output file, and for each other record of its input why there is none."""
-    if work.config.inference.container == "handler":
+    if work.inference.container == "handler":
         return _read_handler(work, lines, {position for position, _ in sent})
     try:
         return _read_stock(work, b"\n".join(lines).decode(), sent), {}
@@ -117,7 +117,7 @@ def _read_stock(work: Work, text: str, sent: Sent) -> dict[int, Result]:
     if len(answers) != len(sent):
         raise ValueError(f"it has {len(answers)} answer(s) for {len(sent)} request(s)")
     echoes = [echo for _, echo in sent]
-    is_vllm = work.config.inference.container == "vllm"
+    is_vllm = work.inference.container == "vllm"
     outputs = _read_vllm(answers, echoes) if is_vllm else _read_tgi(work, answers, echoes)
     return {
         position: work.outputs.from_text(*output) for (position, _), output in zip(sent, outputs, strict=True)
@@ -143,7 +143,7 @@ def _read_tgi(work: Work, answers: list[Any], prompts: list[str]) -> list[tuple[
         if not all(map(str.startswith, texts, prompts)):
             raise ValueError("its answers echo other prompts than were sent, so they are out of order")
         texts = list(map(str.removeprefix, texts, prompts))
-    if work.config.inference.container == "tgi" and work.outputs.needs_special_tokens:
+    if work.inference.container == "tgi" and work.outputs.needs_special_tokens:
         # TGI's text never has them.
         written = ([token["id"] for token in answer["details"]["tokens"]] for answer in answers)
         texts = [work.tokenizer.decode([id for id in ids if id not in work.stop_ids]) for ids in written]
@@ -152,7 +152,7 @@ def _read_tgi(work: Work, answers: list[Any], prompts: list[str]) -> list[tuple[
 
 def _finish(work: Work, details: dict[str, Any]) -> str | None:
     """LMI gives vLLM's stop_reason: a stop string or id, or null for both the end token and the limit."""
-    inference, reason = work.config.inference, details.get("finish_reason")
+    inference, reason = work.inference, details.get("finish_reason")
     if inference.container == "lmi" and reason in inference.stop:
         return "stop"
     if reason is not None:

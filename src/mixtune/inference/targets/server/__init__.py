@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from mixtune import console
-from mixtune.config.schema import Config
+from mixtune.config.inference import Inference
+from mixtune.config.training import Model
 from mixtune.errors import UserError
 from mixtune.inference.ledger import Chat, Result
 from mixtune.inference.targets import openai_api
@@ -23,8 +24,8 @@ _LIMITS = {"max_tokens", "max_completion_tokens"}
 Requests = Iterator[tuple[int, dict[str, Any]]]
 
 
-def check(config: Config) -> None:
-    if config.task != "infer":
+def check(inference: Inference, model: Model, trains: bool) -> None:
+    if trains:
         raise UserError(
             "inference=server scores whatever its URL serves, not the model that this run trains. Train with "
             "task=train, serve its model/, then run task=infer inference=server on the same hydra.run.dir."
@@ -36,7 +37,7 @@ def run(work: Work) -> None:
 
 
 async def _run(work: Work) -> None:
-    inference, ledger = work.config.inference, work.ledger
+    inference, ledger = work.inference, work.ledger
     concurrency = inference.concurrency or _CONCURRENCY
     async with open_session(inference.timeout, concurrency) as session:
         client = Client(inference, session)
@@ -66,7 +67,7 @@ class _Sender:
         concurrency: int,
         refresh: Callable[[str], None],
     ) -> None:
-        self._work, self._ledger, self._inference = work, work.ledger, work.config.inference
+        self._work, self._ledger, self._inference = work, work.ledger, work.inference
         self._client, self._model, self._vllm = client, model, vllm
         self._concurrency, self._refresh = concurrency, refresh
         self._results: dict[int, Result] = {}

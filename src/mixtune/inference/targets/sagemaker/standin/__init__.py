@@ -1,6 +1,6 @@
 """A stand-in for AWS on loopback: moto's S3, and a transform service that really runs its jobs.
 
-Start it with `python -m mixtune.inference.targets.sagemaker.standin`.
+Start it with `python -m mixtune.inference.sagemaker.standin`.
 """
 
 import contextlib

@@ -1,0 +1,74 @@
+"""What a ledger remembers of its inference, so that only the same inference continues in it."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from mixtune.config import keys
+from mixtune.config.changes import changes
+from mixtune.config.inference import Inference
+from mixtune.config.training import Model
+from mixtune.errors import UserError
+from mixtune.inference.ledger import PENDING, Ledger
+from mixtune.models.locate import ModelInfo
+
+
+def describe(
+    inference: Inference, model: Model, seed: int, data: str, info: ModelInfo | None
+) -> dict[str, Any]:
+    """All that shapes the outputs. `data` is the digest of the records."""
+    template = model.chat_template
+    if template and os.path.isfile(template):
+        template = Path(template).read_text(encoding="utf-8")
+    tokenizing = {"chat_template": template, "tokenizer": dataclasses.asdict(model.tokenizer)}
+    return {
+        "inference": dataclasses.asdict(inference),
+        "seed": seed if inference.temperature else None,
+        "data": data,
+        "chat_template_args": model.chat_template_args,
+        "model": info and {"name": info.name, "identity": info.identity, "tokenizing": tokenizing},
+    }
+
+
+def has_work_to_protect(path: Path) -> bool:
+    """False until there is an output, so that a job that never got going can be corrected in place."""
+    if not path.exists():
+        return False
+    with Ledger(path) as ledger:
+        ledger.verify()
+        return bool(ledger.counts().outputs or ledger.get(PENDING))
+
+
+def refuse_changes(path: Path, now: dict[str, Any], will_train: bool = False) -> None:
+    with Ledger(path) as ledger:
+        old = ledger.job()
+    before, after = (keys.build(Inference, each["inference"], "inference") for each in (old, now))
+    found = changes(before, after, "inference")
+    # As text too, since a field that is null differs from one that is absent.
+    if not found and before.extra_body != after.extra_body:
+        found = changes(json.dumps(before.extra_body), json.dumps(after.extra_body), "inference.extra_body")
+    found += changes(old.get("chat_template_args", {}), now["chat_template_args"], "model.chat_template_args")
+    if not found:
+        found = changes(old["seed"], now["seed"], "seed")
+    if old["data"] != now["data"] and not any(line.startswith("inference.data.") for line in found):
+        found.append("inference.data: its records changed")
+    if old["model"] and will_train:
+        found.append(f"the model: was {old['model']['name']}, now the one that this run trains")
+    elif old["model"] and now["model"]:
+        was, name = old["model"]["name"], now["model"]["name"]
+        if old["model"]["identity"] != now["model"]["identity"]:
+            found.append(
+                f"the model: the files of {name} changed"
+                if was == name
+                else f"the model: was {was}, now {name}"
+            )
+        else:
+            found += changes(old["model"]["tokenizing"], now["model"]["tokenizing"], "model")
+    if found:
+        raise UserError(
+            f"{path.parents[1]} holds an inference named '{path.stem}' that this command would alter:\n  "
+            + "\n  ".join(found)
+            + "\nUndo the change to continue it, or set a new inference.name to keep both."
+        )

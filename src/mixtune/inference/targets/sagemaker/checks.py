@@ -1,0 +1,41 @@
+"""What can be refused before a job is paid for."""
+
+import boto3
+
+from mixtune.config.inference import Inference
+from mixtune.config.training import Model
+from mixtune.errors import UserError
+from mixtune.inference.targets.sagemaker import api
+from mixtune.inference.targets.sagemaker.attempt import AWS_ERRORS
+
+
+def check_requests(inference: Inference, model: Model) -> None:
+    uri = (inference.s3_uri or "").rstrip("/")
+    problems = [
+        *api.violations("CreateModel", api.create_model(inference, model, "name", f"{uri}/model.tar.gz")),
+        *api.violations("CreateTransformJob", api.create_transform_job(inference, "name", uri, 1)),
+    ]
+    if model.tokenizer._target_ and inference.container != "handler":
+        problems.append(
+            "a stock server cannot run model.tokenizer._target_. Set inference.container=handler."
+        )
+    if inference.container == "handler" and "HF_MODEL_ID" in inference.environment:
+        problems.append("inference.environment: HF_MODEL_ID would bypass the handler. Use inference.model.")
+    if problems:
+        raise UserError("\n".join(problems))
+
+
+def check_account(inference: Inference) -> None:
+    region = api.region(inference)
+    bucket = (inference.s3_uri or "").split("/")[2]
+    try:
+        if boto3.Session().get_credentials() is None:
+            raise UserError("there are no AWS credentials. Set AWS_PROFILE, or the AWS_* key variables.")
+        answer = api.client("s3", region, inference.endpoint_url).head_bucket(Bucket=bucket)
+    except AWS_ERRORS as error:
+        raise UserError(f"inference.s3_uri: cannot use the bucket {bucket} ({error}).") from None
+    if answer.get("BucketRegion", region) != region:
+        raise UserError(
+            f"inference.s3_uri: the bucket {bucket} is in {answer['BucketRegion']}, and SageMaker in "
+            f"{region} reads only its own region. Change the bucket or inference.region."
+        )

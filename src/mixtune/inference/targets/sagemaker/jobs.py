@@ -1,0 +1,170 @@
+"""Run transform jobs until no record is owed, or the retries are spent."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from boto3.exceptions import S3UploadFailedError
+
+from mixtune import console
+from mixtune.errors import JobFailed
+from mixtune.inference.ledger import PENDING
+from mixtune.inference.targets.sagemaker import api, archive, containers
+from mixtune.inference.targets.sagemaker.attempt import AWS_ERRORS, Attempt, location, new_state
+from mixtune.inference.targets.sagemaker.checks import check_account
+from mixtune.inference.work import Work
+
+_RETRIES = 2
+_MEGABYTE = 1_000_000  # The smaller reading of AWS's "MB".
+# Whole files go to instances, and one failed request loses its file. So: several files each, none large.
+_FILES_PER_INSTANCE = 4
+_LARGEST_FILE = {"handler": 4096, "stock": 512}
+_MOST_FILES = 5000
+
+
+def run(work: Work) -> None:
+    inference, ledger = work.inference, work.ledger
+    if inference.dry_run:
+        _dry_run(work)
+        return
+    check_account(inference)
+    retries = _RETRIES if inference.retries is None else inference.retries
+    try:
+        jobs = _attach(work)
+        while (owed := ledger.counts().owed) and jobs <= retries:
+            if jobs:
+                console.notice(f"{owed} record(s) are still owed, and go into another job.")
+            attempt = Attempt(work, new_state(work))
+            with _stopped_on_interrupt(attempt):
+                if _submit(work, attempt, jobs):
+                    _finish(attempt)
+            jobs += 1
+    except (*AWS_ERRORS, S3UploadFailedError) as error:
+        raise JobFailed(f"a call to AWS failed: {error}") from None
+
+
+@contextlib.contextmanager
+def _stopped_on_interrupt(attempt: Attempt) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        attempt.stop()
+        raise
+
+
+def _attach(work: Work) -> int:
+    """Finish the job of a command that died, instead of paying for another. Returns how many that was."""
+    state = work.ledger.get(PENDING)
+    if state is None:
+        return 0
+    attempt = Attempt(work, state)
+    with _stopped_on_interrupt(attempt):
+        job = attempt.describe()
+        if job is None:
+            attempt.end()
+            return 0
+        console.notice(
+            f"attaching to the SageMaker job {attempt.name}, which is {job['TransformJobStatus']}."
+        )
+        if job["TransformJobStatus"] == "InProgress":
+            _finish(attempt)
+            return 1
+        # It ended before this command, which therefore asks for the rest.
+        attempt.wait()
+        attempt.end()
+        return 0
+
+
+def _finish(attempt: Attempt) -> None:
+    status = attempt.wait()
+    attempt.end()
+    if status == "Stopped" and attempt.owed():
+        # Somebody meant it to stop, so another job is for them to ask for.
+        raise JobFailed(
+            f"the SageMaker job {attempt.name} was stopped from outside, with {attempt.owed()} "
+            "record(s) owed. The others are saved."
+        )
+
+
+def _input_files(work: Work, earlier_jobs: int) -> Iterator[tuple[str, list[containers.Request]]]:
+    """The owed records as named files of requests. A record that cannot be sent gets its error instead."""
+    inference, owed = work.inference, work.ledger.counts().owed
+    handler = inference.container == "handler"
+    # Enough to keep all of an instance's workers busy.
+    at_once = api.concurrency(work.inference) * (inference.records_per_request if handler else 1)
+    size = max(at_once, math.ceil(owed / inference.instance_count / _FILES_PER_INSTANCE))
+    size = min(
+        size, math.ceil(owed / inference.instance_count), _LARGEST_FILE["handler" if handler else "stock"]
+    )
+    # Smaller each time: a request that timed out gets shorter, and one that fails takes fewer with it.
+    shrink = (4 if handler else 24) ** earlier_jobs
+    size = max(size // shrink, math.ceil(owed / _MOST_FILES))
+    limit = api.largest_payload(work.inference) * _MEGABYTE
+    for index, chats in enumerate(work.ledger.owed(size)):
+        requests = []
+        for request in containers.requests(
+            work, work.inputs.encode(chats), max(1, inference.records_per_request // shrink)
+        ):
+            if len(request.line) < limit:
+                requests.append(request)
+            else:
+                error = f"its request passes SageMaker's limit of {limit} bytes. Lower inference.concurrency."
+                work.ledger.save({position: {"error": error} for position, _ in request.sent})
+        if requests:
+            yield f"part-{index:05d}.jsonl", requests
+
+
+def _archive_key(work: Work) -> str:
+    return f"{location(work)[1]}models/{archive.file_name(work)}"
+
+
+def _calls(work: Work, state: dict[str, Any], longest_line: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    bucket = f"s3://{state['bucket']}"
+    payload_mb = longest_line // _MEGABYTE + 1
+    return (
+        api.create_model(work.inference, work.model, state["name"], f"{bucket}/{_archive_key(work)}"),
+        api.create_transform_job(work.inference, state["name"], f"{bucket}/{state['prefix']}", payload_mb),
+    )
+
+
+def _submit(work: Work, attempt: Attempt, earlier_jobs: int) -> bool:
+    """False if there turned out to be nothing to send."""
+    attempt.begin()
+    longest = 0
+    try:
+        for file, requests in _input_files(work, earlier_jobs):
+            attempt.put_input(file, requests)
+            longest = max(longest, *(len(request.line) for request in requests))
+        if not longest:
+            attempt.end()
+            return False
+        archive.upload(work, attempt.s3, attempt.state["bucket"], _archive_key(work))
+        attempt.create(*_calls(work, attempt.state, longest))
+    except Exception:
+        # A call whose answer was lost may still have made the job. Then the ledger must keep it.
+        if attempt.describe() is None:
+            attempt.end()
+        raise
+    console.say(f"Started the SageMaker job {attempt.name}.")
+    return True
+
+
+def _dry_run(work: Work) -> None:
+    state = new_state(work)
+    files = requests = longest = 0
+    first = b""
+    for _, lines in _input_files(work, 0):
+        files, requests, first = files + 1, requests + len(lines), first or lines[0].line
+        longest = max(longest, *(len(request.line) for request in lines))
+    counts = work.ledger.counts()
+    console.say(
+        f"Dry run. {counts.owed} record(s) would go as {requests} request(s) in {files} file(s); "
+        f"{counts.errors} cannot be sent."
+    )
+    for operation, request in zip(
+        ("CreateModel", "CreateTransformJob"), _calls(work, state, longest), strict=True
+    ):
+        console.say(f"\n{operation}\n{json.dumps(request, indent=2)}")
+    console.say(f"\nThe first request to the container\n{first.decode()}")
