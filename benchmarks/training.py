@@ -30,7 +30,6 @@ from mixtune.mixing.plan import make_schedule
 from mixtune.models.precision import fastest_first
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.metrics import MetricsLog
-from mixtune.training import sizing
 from mixtune.training.device import matmul_rate
 from mixtune.training.micro_batches import Splitter
 from mixtune.training.world import World
@@ -244,17 +243,16 @@ MEMORY_CASES = [
 
 
 def memory(work: Path, arguments: argparse.Namespace) -> None:
-    """The plan's estimate against rank 0's peak over two steps."""
+    """The run's estimate against rank 0's peak over two steps."""
     shared = ["task=train", "tracking=none", "mixture=file", "train.seq_len=256", "train.batch_size=2"]
     shared += [f"mixture.sources.data.path={arguments.data / 'tiny_shakespeare.txt'}", "train.steps=2"]
     shared += ["mixture.sources.data.holdout=0", f"cache_dir={work / 'cache'}"]
     for case in MEMORY_CASES:
-        config = compose([*shared, *case.split()])
-        estimate = float(sizing.describe(config, config.backend.processes or 1).split()[4])
         with tempfile.TemporaryDirectory(dir=work) as run:
             command = [sys.executable, "-m", "mixtune", *shared, *case.split(), f"hydra.run.dir={run}"]
             subprocess.run(command, cwd=work, check=True, capture_output=True)
             peak = RunFolder(run).metrics()[-1]["peak_memory_gb"]
+            estimate = RunFolder(run).setup()["estimated_memory_gb"]
         console.say(
             f"{case}: estimated {estimate:.2f} GB, measured {peak:.2f} GB, {estimate / peak - 1:+.0%}"
         )

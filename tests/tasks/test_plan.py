@@ -9,7 +9,7 @@ from support import write_jsonl
 from mixtune.config.compose import compose
 from mixtune.data.prepare import prepare
 from mixtune.mixing.plan import make_schedule
-from mixtune.tasks.plan import notes as notes_of
+from mixtune.planning.notes import notes as notes_of
 
 MIXTURE = """
 sources:
@@ -72,7 +72,7 @@ def test_a_small_file_gets_the_overrides_that_make_a_real_run_of_it(tiny_model, 
         config = compose([*given, f"cache_dir={tmp_path}", *more])
         sources = prepare(config)
         schedule = make_schedule(config.sampler, config.mixture, config.train, config.seed, sources)
-        return schedule, notes_of(config, sources, schedule)
+        return schedule, notes_of(config.train, sources, schedule)
 
     schedule, notes = planned()
     promised, overrides = re.fullmatch(r".* only 1 update.* about (\d+), add: (.*)", notes[-1]).groups()

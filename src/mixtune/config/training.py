@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from mixtune.config import gpus
 from mixtune.config.keys import Section, key
 from mixtune.errors import UserError
 
@@ -101,6 +102,9 @@ _PARALLEL = ("auto", "ddp", "fsdp", "deepspeed")
 class Backend(Section):
     kind: str = key("auto", "Set by the `backend` group.", choices=("single", *_PARALLEL))
     processes: int | None = key(None, "Ranks over all nodes; else one per GPU.", minimum=1, used_by=_PARALLEL)
+    device: str | None = key(
+        None, "The GPU that `task=plan` plans for: h100, a100-40, t4, ... or a size in GB.", free=True
+    )
     stage: int = key(2, "The ZeRO stage.", choices=(1, 2, 3), used_by=("deepspeed",))
     offload: bool = key(False, "Keep optimizer state in host memory.", used_by=("fsdp", "deepspeed"))
     shard_size: int | None = key(
@@ -108,7 +112,14 @@ class Backend(Section):
     )
     deepspeed: dict[str, Any] = key({}, "Further DeepSpeed settings.", used_by=("deepspeed",))
 
+    @property
+    def ranks(self) -> int | None:
+        """None leaves it to the launcher, which takes one per GPU."""
+        return 1 if self.kind == "single" else self.processes
+
     def check(self, where: str) -> None:
+        if self.device is not None:
+            gpus.find(self.device, f"{where}.device")
         if self.processes and self.shard_size and self.processes % self.shard_size:
             raise UserError(f"{where}.shard_size={self.shard_size} does not divide {where}.processes.")
         for setting, instead in _DEEPSPEED_CONFLICTS.items():

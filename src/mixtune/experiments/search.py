@@ -18,11 +18,11 @@ from mixtune.data.prepared import PreparedSource
 from mixtune.errors import JobFailed, UserError, suggest
 from mixtune.experiments import children, regression, search_result
 from mixtune.mixing.plan import make_schedule
+from mixtune.planning import display
 from mixtune.report.comparison import Group, Run
 from mixtune.runs import settings
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.stored import Damaged
-from mixtune.tasks import plan
 
 # Enough points on a confirming run's curve to say when it reached a loss.
 _EVALUATIONS = 10
@@ -49,7 +49,7 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
     with children.parent_run(config, folder, "search", command):
         folder.write_config(config)
         folder.update_summary(fingerprints=fingerprints)
-        plan.show_brief(config, sources, schedule)
+        display.show_brief(config.train, sources, schedule)
         console.say(
             f"{config.search.trials} proxy runs of {search.proxy_steps} steps, then "
             f"{4 * config.search.seeds} runs of {steps} steps to confirm."

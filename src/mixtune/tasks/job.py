@@ -8,6 +8,7 @@ from mixtune import console
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
 from mixtune.inference.entries import read_through
+from mixtune.planning import display
 from mixtune.runs import continuing, status
 from mixtune.runs.folder import TRAIN, RunFolder
 from mixtune.tasks import infer, plan, preload, results, train
@@ -56,7 +57,7 @@ def run(
 def _train(config: Config, folder: RunFolder, command: list[str]) -> None:
     folder.update_summary(training_command=command)
     sources, schedule = prepare_and_plan(config, folder)
-    plan.show_brief(config, sources, schedule)
+    display.show_brief(config.train, sources, schedule)
     if scores(config) and config.inference.baseline:
         _infer(_baseline(config), folder, model=config.model.name)
     with status.stage(folder, TRAIN):
@@ -97,7 +98,7 @@ def _check(config: Config, folder: RunFolder) -> None:
             raise UserError("mixture.sources is empty. Choose a mixture, such as mixture=file.")
         continuing.check(config, folder)
     if config.task in ("run", "train", "plan") and not folder.model.exists():
-        train.check_model(continuing.pinned(config, folder))
+        train.check_model(continuing.pinned(config, folder).model)
     if config.task in ("run", "train"):
         train.check(config)
     if scores(config):
@@ -116,8 +117,7 @@ def _plan(config: Config, folder: RunFolder, command: list[str]) -> None:
         folder.write_config(config)
         folder.update_summary(status="finished", command=command)
     if config.task == "plan":
-        plan.show(config, sources, schedule)
-        train.show_memory(config)
+        plan.run(config, folder, sources, schedule)
     else:
-        plan.show_brief(config, sources, schedule)
+        display.show_brief(config.train, sources, schedule)
     console.say(f"\nThe plan is in {folder.plan_file}")

@@ -27,6 +27,8 @@ from mixtune.training.checkpoints.space import DiskSpace
 from mixtune.training.loop import Loop
 from mixtune.training.micro_batches import Splitter
 from mixtune.training.objectives.causal import Objective
+from mixtune.training.sizing import startup
+from mixtune.training.sizing.activations import Blueprint
 from mixtune.training.world import World, join
 
 _TRIAL_TOKENS = 48  # Of the data, on which a precision is tried.
@@ -45,7 +47,7 @@ def main(job: dict[str, Any]) -> None:
     try:
         checkpoints = _checkpoints(job, config, folder, world)
         model, embeddings = _model(config, world, tokenizer)
-        loop = _assemble(job, config, folder, world, sources, model, checkpoints)
+        loop = _assemble(job, config, folder, world, sources, model, embeddings, checkpoints)
         done = loop.checkpoints.restore(loop.backend)
         if done or (world.is_main and folder.metrics_file.exists()):
             world.notice(
@@ -106,6 +108,7 @@ def _assemble(
     world: World,
     sources: list[PreparedSource],
     model: Any,
+    embeddings: load.Embeddings,
     checkpoints: Checkpoints,
 ) -> Loop:
     precision = _precision(config, world, model, sources)
@@ -113,14 +116,14 @@ def _assemble(
     paths = _fast_paths(model, world, dtype)
     load.cast_frozen(model, dtype, empty_init=not world.is_main)
     shape = sizing.Shape.of(model)
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    budget = sizing.budget(shape, config, world.size, world.device, local_ranks).having(
-        "train", precision=precision
+    blueprint = Blueprint(load.Spec.of(config), shape, paths, embeddings)
+    choice = startup.choose(blueprint, config.train, config.backend, precision, world)
+    config = dataclasses.replace(
+        config,
+        train=dataclasses.replace(config.train, precision=precision),
+        backend=dataclasses.replace(config.backend, kind=choice.backend),
     )
-    budget, reason = dataclasses.replace(budget, memory=min(world.gather(budget.memory))).with_backend()
-    config, tokens = budget.config, budget.micro_batch_tokens()
-    if not budget.fits(tokens):
-        world.notice(f"a device may need {budget.needed(tokens) / sizing.GB:.1f} GB. {budget.advice()}")
+    tokens, reason = choice.micro_batch_tokens, choice.reason
     if config.train.compile:
         load.compile_layers(model)
     objective = Objective(model, paths, dtype)
@@ -135,7 +138,7 @@ def _assemble(
             parameters_per_rank=backend.held,
             precision=precision,
             micro_batch_tokens=tokens,
-            estimated_memory_gb=budget.needed(tokens) / sizing.GB,
+            estimated_memory_gb=choice.memory.total / sizing.GB,
         )
         console.say(_describe(config, world, objective, tokens, reason))
     switch = rope_switch(model.config.get_text_config())

@@ -1,0 +1,115 @@
+"""Print a plan."""
+
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from mixtune import console
+from mixtune.config.training import Train
+from mixtune.data.prepared import PreparedSource
+from mixtune.data.tokenizer import Tokenizer
+from mixtune.mixing.schedule import Schedule
+from mixtune.planning.notes import notes
+
+_SHOWN = 300  # Characters of each part of the example.
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
+def show_brief(train: Train, sources: dict[str, PreparedSource], schedule: Schedule) -> None:
+    shares, epochs = schedule.shares, schedule.epochs
+    header = ["source", "examples", "tokens", "supervised", "rows", "packing", "share", "epochs"]
+    rows = [
+        [
+            name,
+            *(
+                f"{count:,}"
+                for count in (source.examples, source.tokens, source.supervised_tokens, source.rows)
+            ),
+            f"{source.tokens / (source.rows * train.seq_len):.1%}",
+            _percent(shares[name]),
+            f"{epochs[name]:,.2f}",
+            *(
+                f"{count:,}"
+                for count in (source.holdout_examples, sum(source.dropped.values()), source.truncated)
+            ),
+        ]
+        for name, source in sources.items()
+    ]
+    console.table([*header, "held out", "dropped", "truncated"], rows)
+    console.say(
+        f"{schedule.steps:,} step(s) of {schedule.batch_size:,} row(s) of up to {train.seq_len:,} tokens."
+    )
+    for note in notes(train, sources, schedule):
+        console.say(f"- {note}")
+
+
+def show_stages(schedule: Schedule) -> None:
+    if len(schedule.stages) > 1:
+        console.say()
+        stages = schedule.stages
+        console.table(
+            ["share up to step", *(f"{stage['last_step']:,}" for stage in stages)],
+            [[name, *(_percent(stage["shares"][name]) for stage in stages)] for name in schedule.names],
+        )
+
+
+def show_examples(sources: dict[str, PreparedSource], tokenizer: Tokenizer) -> None:
+    for name, source in sources.items():
+        console.say(f"\nAn example of '{name}'; the supervised part is in [[ ]]:")
+        console.say("\n".join(f"  | {line}" for line in marked_example(source, tokenizer).split("\n")))
+
+
+def marked_example(source: PreparedSource, tokenizer: Tokenizer) -> str:
+    row = source.train.gather(np.array([source.first_row]))
+    ids, supervised = row.ids[: row.lengths[0]].tolist(), row.supervised[: row.lengths[0]].tolist()
+    shown, end, before = [], 0, ""
+    for is_supervised, run in groupby(supervised):
+        start, end = end, end + len(list(run))
+        # Decoding from the start keeps the spaces and characters that span tokens.
+        through = tokenizer.decode(ids[:end]).rstrip("\ufffd")
+        text = through[len(before) :] if through.startswith(before) else tokenizer.decode(ids[start:end])
+        before = through
+        if len(text) > _SHOWN:
+            text = f"{text[: _SHOWN // 2]} [...] {text[-_SHOWN // 2 :]}"
+        shown.append(f"[[{text}]]" if is_supervised else text)
+    return "".join(shown).rstrip("\n")
+
+
+def show_resources(needs: dict[str, Any]) -> None:
+    """`needs` is from `resources.estimate`."""
+    setup, memory, host, disk = (needs[name] for name in ("setup", "memory", "host_memory", "disk"))
+    reason = f" ({setup['backend_reason']})" if setup["backend_reason"] else ""
+    console.say(
+        f"\nMemory per device: about {memory['total_gb']:.2f} GB of {memory['device_gb']:.1f} GB "
+        f"({setup['device']}), with backend={setup['backend']}{reason} on {setup['world_size']} process(es), "
+        f"{setup['precision']}, and {setup['micro_batch_tokens']:,} tokens a micro-batch."
+    )
+    parts = {
+        name: memory[f"{name}_gb"] for name in ("weights", "gradients", "optimizer", "activations", "buffers")
+    }
+    parts |= {"process": memory["process_gb"]} if memory["process_gb"] else {}
+    console.table(["part", "GB"], [[name, f"{size:,.2f}"] for name, size in parts.items()])
+    if sum(parts.values()) - memory["total_gb"] >= 0.01:
+        console.say(
+            "- The peak is below the sum: a step is one micro-batch, so gradients replace activations."
+        )
+    for note in memory["notes"]:
+        console.say(f"- {note}")
+    others = f", and {_size(host['other_rank_gb'])} for each other rank" * (setup["world_size"] > 1)
+    console.say(f"Host memory: at least {_size(host['rank_0_gb'])} for rank 0{others}.")
+    console.say(
+        f"Disk: up to {_size(disk['total_gb'])}. The token cache takes {_size(disk['token_cache_gb'])}, "
+        f"{disk['checkpoints_kept']} checkpoint(s) {_size(disk['checkpoints_gb'])}, and the export "
+        f"{_size(disk['export_gb'])}."
+    )
+    if not memory["fits"]:
+        console.say(f"That will not fit in the {memory['usable_gb']:.1f} GB that a training may use.")
+        console.say(memory["remedy"])
+
+
+def _size(gigabytes: float) -> str:
+    return f"{gigabytes:,.1f} GB" if gigabytes >= 1 else f"{gigabytes * 1024:,.1f} MB"

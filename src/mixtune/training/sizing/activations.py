@@ -1,0 +1,150 @@
+"""What a micro-batch of a model allocates: traced where that matters and works, else by a formula."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from mixtune.data.tokenizer import Tokenizer
+from mixtune.models import load, lora
+from mixtune.models.head import plain_layer
+from mixtune.models.precision import DTYPES
+from mixtune.models.trials import FastPaths
+from mixtune.training.objectives.causal import Objective
+from mixtune.training.sizing import tracing
+from mixtune.training.sizing.shape import Shape, text_layers
+from mixtune.training.sizing.tracing import Peaks
+
+# Tracing takes a second, which a toy job would notice. Below this, the formula's error is of no account.
+_WORTH_TRACING = 2**27
+
+
+class Conditions(NamedTuple):
+    """All that a micro-batch's memory depends on, beside the model."""
+
+    on_gpu: bool
+    has_flash_attention: bool
+    precision: str
+    checkpointing: bool
+    cast_weights: bool  # Whether the layers see their trained weights in `precision`, as under FSDP.
+    most_rows: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Peaks at two numbers of rows. They are convex, so the line between them errs on the safe side."""
+
+    rows: tuple[int, int]
+    peaks: tuple[Peaks, Peaks]
+    paths: FastPaths
+    caveat: str | None = None  # For the user, if it could not be traced.
+
+    def at(self, rows: int) -> Peaks:
+        share = (rows - self.rows[0]) / (self.rows[1] - self.rows[0])
+        return Peaks(*(max(0, low + share * (high - low)) for low, high in zip(*self.peaks, strict=True)))
+
+
+@dataclass
+class Blueprint:
+    """A model as sizing knows it. It builds copies on the meta device, and never reads a weight."""
+
+    spec: load.Spec
+    shape: Shape
+    paths: FastPaths
+    embeddings: load.Embeddings
+    tried: bool = True  # Whether start-up trials on the weights found `paths`. If not, they are foreseen.
+    _usages: dict[Conditions, Usage] = field(default_factory=dict)
+
+    @staticmethod
+    def of(spec: load.Spec, tokenizer: Tokenizer | None = None) -> "Blueprint":
+        """From the model's config. A `tokenizer` may add rows to the embedding."""
+        with torch.device("meta"):
+            base = load.build(spec, tokenizer.vocab_size if tokenizer else 0, empty_init=True)
+        shape = Shape.of(base)
+        embeddings = load.Embeddings(shape.vocabulary, shape.tied, [])
+        if tokenizer:
+            embeddings = load.embeddings_of(base, spec, tokenizer)
+        model = _on_meta(spec, embeddings) if spec.adapter.kind == "lora" else base
+        return Blueprint(spec, Shape.of(model), _foreseen(model), embeddings, tried=False)
+
+    def having(self, **changes: Any) -> "Blueprint":
+        """With another adapter or `seq_len`."""
+        spec = dataclasses.replace(self.spec, **changes)
+        shape = self.shape if spec.adapter == self.spec.adapter else Shape.of(_on_meta(spec, self.embeddings))
+        return dataclasses.replace(self, spec=spec, shape=shape, _usages={})
+
+    def usage(self, conditions: Conditions) -> Usage:
+        if conditions not in self._usages:
+            rows = (1, max(2, conditions.most_rows))
+            usage = Usage(
+                rows, (self._formula(conditions, 1), self._formula(conditions, rows[1])), self.paths
+            )
+            self._usages[conditions] = (
+                usage if max(usage.peaks[1]) < _WORTH_TRACING else self._traced(conditions, usage)
+            )
+        return self._usages[conditions]
+
+    def _traced(self, conditions: Conditions, rough: Usage) -> Usage:
+        candidates = [self.paths]
+        if not self.tried and self.paths.packed:
+            # Packed attention raises at what it cannot do, and the trials then take the other path too.
+            candidates = [dataclasses.replace(self.paths, varlen=conditions.has_flash_attention)]
+            candidates.append(dataclasses.replace(self.paths, packed=False))
+        for paths in candidates:
+            objective = self._objective(conditions, paths)
+            try:
+                low, high = tracing.trace(objective, self.spec.seq_len, rough.rows, conditions.on_gpu)
+            except Exception as error:  # A model's code may need its tensors' values in any way.
+                problem = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            else:
+                return Usage(rough.rows, (low, high), paths)
+        caveat = f"the memory estimate is rough, as this model does not run on fake tensors ({problem})."
+        return dataclasses.replace(rough, caveat=caveat)
+
+    def _objective(self, conditions: Conditions, paths: FastPaths) -> Objective:
+        model, dtype = _on_meta(self.spec, self.embeddings), DTYPES[conditions.precision]
+        for value in model.parameters():
+            if conditions.cast_weights or not value.requires_grad:
+                value.data = value.data.to(dtype)
+        if conditions.checkpointing:
+            load.enable_activation_checkpointing(model)
+        return Objective(model, paths, dtype)
+
+    def _formula(self, conditions: Conditions, rows: int) -> Peaks:
+        shape, seq_len, width = self.shape, self.spec.seq_len, DTYPES[conditions.precision].itemsize
+        tokens = rows * seq_len
+        inner = max(shape.active / shape.layers / shape.hidden - 3 * shape.hidden, 0) / 3  # The MLP's width.
+        layer = tokens * (16 * shape.hidden + width * (10 * shape.hidden + 4 * inner))
+        if not self.paths.packed:  # Attention may not be fused, and then keeps scores and probabilities.
+            layer += tokens * seq_len * shape.heads * (4 + 2 * width)
+        if conditions.checkpointing:
+            body = 4 * tokens * shape.hidden * shape.layers + 2 * layer
+        else:
+            copies = width * shape.trainable * (width < 4 and not conditions.cast_weights)
+            body = layer * (shape.layers + 1) + copies
+        head = 6 * shape.head.trainable if self.paths.chunked_head else 12 * tokens * shape.vocabulary
+        return Peaks(body + head, body + head, 2 * layer + 4 * shape.embedding.trainable * (1 + shape.tied))
+
+
+def _on_meta(spec: load.Spec, embeddings: load.Embeddings) -> Any:
+    with torch.device("meta"):
+        model = load.build(spec, embeddings.rows, empty_init=True, tied=embeddings.tied)
+        if spec.adapter.kind == "lora":
+            lora.add(model, spec, embeddings.new_ids, empty_init=True)
+    return model
+
+
+def _foreseen(model: Any) -> FastPaths:
+    """What the start-up trials will find, as far as a model's structure tells."""
+    modules = [module for layer in text_layers(model) for module in layer.modules()]
+    packed = (
+        model.is_backend_compatible()
+        and not getattr(model.config.get_text_config(), "attention_chunk_size", None)
+        # As in Mamba's layers, it would carry one example into the next.
+        and not any(isinstance(module, torch.nn.Conv1d) for module in modules)
+    )
+    head = plain_layer(model.get_output_embeddings())
+    return FastPaths(
+        packed=packed, chunked_head=type(head) is torch.nn.Linear and model.base_model is not model
+    )

@@ -1,0 +1,161 @@
+"""Overrides that make a training fit. None is given unless the estimate, with it, fits."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from mixtune.config import gpus
+from mixtune.config.training import Adapter
+from mixtune.errors import UserError
+from mixtune.training.sizing.budget import Budget
+from mixtune.training.sizing.devices import Device
+from mixtune.training.sizing.shape import GB
+
+_SHORTEST_ROW = 128
+_MOST_PROCESSES = 512
+
+Overrides = dict[str, Any]  # By key, as they are typed.
+
+
+@dataclass(frozen=True)
+class Advice:
+    overrides: list[str]
+    memory: float  # Bytes per device, with them.
+    cost: str
+
+    def __str__(self) -> str:
+        return f"{' '.join(self.overrides)} ({self.memory / GB:.1f} GB; {self.cost})"
+
+
+def advise(budget: Budget, other_devices: bool = False) -> list[Advice]:
+    """For a `budget` that does not fit. If no setting alone does it, each way that changes more is given."""
+    search = _Search(budget)
+    if found := search.first([{}], "the same result"):
+        return [found]
+    ways = [
+        search.first(_offloading(budget), "the same result, with the optimizer on the host"),
+        search.first(_more_processes(budget), "the same result, on more devices"),
+        search.first(_larger_gpus(budget) if other_devices else [], "the same result, on larger GPUs"),
+        search.first(_fewer_processes(budget), "the same result, with fewer ranks to share the memory"),
+        search.first(_narrower(budget), "rounds the matrix products"),
+        search.first(_lora(budget), "trains only an adapter"),
+        search.first(_shorter(budget), "cuts longer examples"),
+    ]
+    if not any(ways):
+        both = ({**lora, **shorter} for lora in _lora(budget) for shorter in _shorter(budget))
+        ways.append(search.first(both, "trains only an adapter, and cuts longer examples"))
+    return [way for way in ways if way]
+
+
+def describe(advice: list[Advice]) -> str:
+    if not advice:
+        return "No setting was found that fits. Use a smaller model, or devices with more memory."
+    return "\n  ".join([f"It should fit with{' any of these' * (len(advice) > 1)}:", *map(str, advice)])
+
+
+class _Search:
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self._models = {(budget.model.spec.adapter.kind, budget.train.seq_len): budget.model}
+
+    def first(self, changes: Iterable[Overrides], cost: str) -> Advice | None:
+        """The first of `changes` that can be made to fit, with as few further settings as that takes."""
+        for change in changes:
+            try:
+                settings = self._harmless(self._apply(change))
+                for count in range(len(settings) + 1):
+                    for chosen in itertools.combinations(settings, count):
+                        overrides = {**change, **dict(chosen)}
+                        tried = self._apply(overrides)
+                        if tried.has_room_for_state() and (choice := tried.choose()).fits:
+                            typed = [f"{key}={_typed(value)}" for key, value in overrides.items()]
+                            return Advice(typed, choice.memory.total, cost)
+            except UserError:  # A run with this change would be refused, as LoRA is by some models.
+                continue
+        return None
+
+    @staticmethod
+    def _harmless(budget: Budget) -> list[tuple[str, Any]]:
+        """Settings that save memory and leave the result alone, the cheapest first."""
+        train, backend, many = budget.train, budget.backend, budget.processes > 1
+        settings = [
+            ("train.micro_batch_size", 1, (train.micro_batch_size or 1) > 1),
+            ("backend", "fsdp", many and backend.kind == "ddp"),
+            ("backend.stage", 3, many and backend.kind == "deepspeed" and backend.stage < 3),
+            ("backend.shard_size", None, (backend.shard_size or budget.processes) < budget.processes),
+            (
+                "train.activation_checkpointing",
+                True,
+                budget.model.shape.can_checkpoint and not train.activation_checkpointing,
+            ),
+        ]
+        return [(key, value) for key, value, helps in settings if helps]
+
+    def _apply(self, overrides: Overrides) -> Budget:
+        def section(name: str) -> Overrides:
+            pairs = ((key.partition("."), value) for key, value in overrides.items())
+            return {key or "kind": value for (group, _, key), value in pairs if group == name}
+
+        budget = self.budget
+        train = dataclasses.replace(budget.train, **section("train"))
+        backend = dataclasses.replace(budget.backend, **section("backend"))
+        adapter = Adapter(**section("adapter")) if "adapter" in overrides else budget.model.spec.adapter
+        if (adapter.kind, train.seq_len) not in self._models:
+            changed = budget.model.having(adapter=adapter, seq_len=train.seq_len)
+            self._models[adapter.kind, train.seq_len] = changed
+        device, processes = budget.device, overrides.get("backend.processes", budget.processes)
+        if "backend.device" in overrides:
+            device = Device.named(gpus.find(overrides["backend.device"]))
+        elif not device.is_gpu:  # Its ranks share the host's memory.
+            device = dataclasses.replace(device, memory=device.memory * budget.processes // processes)
+        return Budget(self._models[adapter.kind, train.seq_len], train, backend, processes, device)
+
+
+def _typed(value: Any) -> str:
+    return "null" if value is None else str(value).lower()
+
+
+def _offloading(budget: Budget) -> Iterator[Overrides]:
+    kind = budget.backend.kind
+    if budget.device.is_gpu and not budget.backend.offload:
+        yield {**({} if kind in ("fsdp", "deepspeed") else {"backend": "fsdp"}), "backend.offload": True}
+
+
+def _scaled(start: int, factor: float, within: Callable[[int], bool]) -> Iterator[int]:
+    while within(start := int(start * factor)):
+        yield start
+
+
+def _more_processes(budget: Budget) -> Iterator[Overrides]:
+    backend = {"backend": "auto"} if budget.backend.kind == "single" else {}
+    most = min(_MOST_PROCESSES, budget.train.batch_size) * budget.device.is_gpu  # Each needs a row.
+    for count in _scaled(budget.processes, 2, lambda count: count <= most):
+        yield {**backend, "backend.processes": count}
+
+
+def _fewer_processes(budget: Budget) -> Iterator[Overrides]:
+    if not budget.device.is_gpu and budget.processes > 1 and not budget.backend.shard_size:
+        yield {"backend.processes": 1}
+
+
+def _larger_gpus(budget: Budget) -> Iterator[Overrides]:
+    for gpu in gpus.KNOWN.values():
+        if gpu.has_bf16 and gpu.gigabytes * GB > budget.device.memory + 1:
+            yield {"backend.device": gpu.name}
+
+
+def _narrower(budget: Budget) -> Iterator[Overrides]:
+    if budget.precision == "fp32" != budget.device.fastest:
+        yield {"train.precision": budget.device.fastest}
+
+
+def _lora(budget: Budget) -> Iterator[Overrides]:
+    if budget.model.spec.adapter.kind != "lora":
+        yield {"adapter": "lora"}
+
+
+def _shorter(budget: Budget) -> Iterator[Overrides]:
+    for length in _scaled(budget.train.seq_len, 0.5, lambda length: length >= _SHORTEST_ROW):
+        yield {"train.seq_len": length}

@@ -1,0 +1,105 @@
+"""Hold the estimate against a device's memory, to choose the backend and the size of a micro-batch."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from mixtune.config.training import Backend, Train
+from mixtune.models.precision import DTYPES
+from mixtune.training.sizing.activations import Blueprint, Conditions, Usage
+from mixtune.training.sizing.devices import Device
+from mixtune.training.sizing.memory import Layout, Memory
+from mixtune.training.sizing.shape import GB
+
+# Larger micro-batches take more memory and run no faster.
+_ENOUGH_TOKENS_ON_CPU, _ENOUGH_TOKENS_ON_GPU = 1024, 16384
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What a training does about its memory."""
+
+    backend: str
+    reason: str  # Why `backend=auto` became that; else empty.
+    precision: str
+    micro_batch_tokens: int
+    memory: Memory
+    fits: bool
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A training on `processes` devices of one kind. Its backend and precision may still be `auto`."""
+
+    model: Blueprint
+    train: Train
+    backend: Backend
+    processes: int
+    device: Device
+
+    def choose(self) -> Choice:
+        kind, reason = self._kind()
+        rows = self._least_rows
+        while rows < self._most_rows and self._fits(kind, rows + 1):
+            rows += 1
+        tokens = (self.train.micro_batch_size or rows) * self.train.seq_len
+        return Choice(kind, reason, self.precision, tokens, self._memory(kind, rows), self._fits(kind, rows))
+
+    def has_room_for_state(self) -> bool:
+        """A quick test, which needs no trace. What fails it cannot fit."""
+        sharded = "fsdp" if self.processes > 1 else "single"
+        kind = sharded if self.backend.kind == "auto" else self.backend.kind
+        return self.layout(kind).kept() <= self.device.usable
+
+    @property
+    def precision(self) -> str:
+        return self.device.fastest if self.train.precision == "auto" else self.train.precision
+
+    def layout(self, kind: str) -> Layout:
+        backend, width = dataclasses.replace(self.backend, kind=kind), DTYPES[self.precision].itemsize
+        return Layout(self.model.shape, backend, self.processes, width, self.device.is_gpu)
+
+    def usage(self, kind: str) -> Usage:
+        cast = kind in ("fsdp", "deepspeed") and self.precision != "fp32"
+        # Up to the device's limit whatever the processes, so that trying other numbers needs no new trace.
+        rows = min(self.train.batch_size, max(self._enough_rows, self.train.micro_batch_size or 1))
+        on_gpu, checkpointing = self.device.is_gpu, self.train.activation_checkpointing
+        flash = self.device.has_bf16 and self.precision != "fp32"  # Both came with Ampere.
+        return self.model.usage(Conditions(on_gpu, flash, self.precision, checkpointing, cast, rows))
+
+    @property
+    def _rows_of_a_step(self) -> int:
+        return math.ceil(self.train.batch_size / self.processes)
+
+    @property
+    def _enough_rows(self) -> int:
+        tokens = _ENOUGH_TOKENS_ON_GPU if self.device.is_gpu else _ENOUGH_TOKENS_ON_CPU
+        return math.ceil(tokens / self.train.seq_len)
+
+    @property
+    def _least_rows(self) -> int:
+        return min(self.train.micro_batch_size or 1, self._rows_of_a_step)
+
+    @property
+    def _most_rows(self) -> int:
+        return min(self.train.micro_batch_size or self._enough_rows, self._rows_of_a_step)
+
+    def _memory(self, kind: str, rows: int) -> Memory:
+        usage = self.usage(kind)
+        # Unpacked examples are padded to a common length, so a step's rows may not go into one micro-batch.
+        accumulates = rows < self._rows_of_a_step or not usage.paths.packed
+        return self.layout(kind).memory(usage, rows, self.train.seq_len, accumulates)
+
+    def _fits(self, kind: str, rows: int) -> bool:
+        return self._memory(kind, rows).total <= self.device.usable
+
+    def _kind(self) -> tuple[str, str]:
+        if self.backend.kind != "auto":
+            return self.backend.kind, ""
+        if self.processes == 1:
+            return "single", "there is one device"
+        needed = self._memory("ddp", self._least_rows).total
+        sizes = f"{needed / GB:.1f} GB, and each device has room for {self.device.usable / GB:.1f}"
+        if needed <= self.device.usable:
+            return "ddp", f"a whole model takes {sizes}"
+        return "fsdp", f"a whole model would take {sizes}"

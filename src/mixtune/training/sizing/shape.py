@@ -1,0 +1,111 @@
+"""The sizes of a model that its memory and FLOPs follow from."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from mixtune.models import load
+from mixtune.training.micro_batches import MicroBatch
+
+GB = 2**30
+# What architectures call these two numbers, in their modules or their config.
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_CHOSEN = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_top_k", "moe_topk")
+
+
+@dataclass(frozen=True)
+class Count:
+    """Parameters of a part of the model."""
+
+    total: int
+    trainable: int
+
+    @staticmethod
+    def of(parameters: Iterable[torch.Tensor]) -> "Count":
+        sizes = [(value.numel(), value.requires_grad) for value in parameters]
+        return Count(sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained))
+
+
+@dataclass(frozen=True)
+class Shape:
+    parameters: int
+    trainable: int
+    active: int  # The layers' parameters that one token meets: of the experts, only those chosen for it.
+    layers: int  # That text passes through.
+    layer: Count  # The largest one.
+    outside_layers: Count
+    embedding: Count
+    head: Count
+    tied: bool  # Whether the two above are one tensor.
+    hidden: int
+    vocabulary: int
+    heads: int
+    head_size: int
+    can_checkpoint: bool
+
+    @staticmethod
+    def of(model: Any) -> "Shape":
+        text, layers = model.config.get_text_config(), text_layers(model)
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        vocabulary, hidden = embedding.weight.shape
+        heads = _number([text], ["num_attention_heads"]) or 0
+        whole = Count.of(model.parameters())
+        inside = {value for layer in load.layers(model) for value in layer.parameters()}
+        return Shape(
+            parameters=whole.total,
+            trainable=whole.trainable,
+            active=sum(_active(layer, text) for layer in layers),
+            layers=len(layers),
+            layer=max((Count.of(layer.parameters()) for layer in layers), key=lambda count: count.total),
+            outside_layers=Count.of(value for value in model.parameters() if value not in inside),
+            embedding=Count.of(embedding.parameters()),
+            head=Count.of(head.parameters()),
+            tied=bool({*embedding.parameters()} & {*head.parameters()}),
+            hidden=hidden,
+            vocabulary=vocabulary,
+            heads=heads,
+            head_size=_number([text], ["head_dim"]) or hidden // max(1, heads),
+            can_checkpoint=model.supports_gradient_checkpointing,
+        )
+
+    def flops(self, batch: MicroBatch) -> float:
+        """Forward and backward, without padding or what activation checkpointing computes twice."""
+        times = 2 + self.trainable / self.parameters  # Frozen weights need no gradient of their own.
+        products = self.active * batch.position_ids.numel()
+        products += self.vocabulary * self.hidden * len(batch.targets)
+        pieces = zip(batch.lengths, batch.prefix_lengths, strict=True)
+        pairs = sum(length**2 - prefix**2 for length, prefix in pieces) / 2
+        return 2 * times * products + 12 * self.layers * self.heads * self.head_size * pairs
+
+
+def text_layers(model: Any) -> list[torch.nn.Module]:
+    """The layers without those of a vision or audio tower."""
+    layers, decoder = load.layers(model), set(model.get_decoder().modules())
+    return [layer for layer in layers if layer in decoder] or layers
+
+
+def _active(layer: torch.nn.Module, text: Any) -> int:
+    holders = [*layer.modules(), text]
+    experts, chosen = _number(holders, _EXPERTS), _number(holders, _CHOSEN)
+    total = routed = 0
+    for name, value in layer.named_parameters():
+        total += value.numel()
+        # Experts are a list of modules or a stack of matrices. A shared expert is neither.
+        if "experts" in name.split(".") or (value.ndim == 3 and len(value) == experts):
+            routed += value.numel()
+    return total - routed + routed * chosen // experts if experts and chosen else total
+
+
+def _number(holders: list[Any], names: Iterable[str]) -> int | None:
+    values = (_attribute(holder, name) for holder in holders for name in names)
+    return next((value for value in values if isinstance(value, int)), None)
+
+
+def _attribute(holder: Any, name: str) -> Any:
+    try:
+        return getattr(holder, name, None)
+    except RuntimeError:  # A config whose layers differ in this raises, as Gemma 4's does for head_dim.
+        layers = getattr(holder, "per_layer_config", ())
+        return max((getattr(layer, name) for layer in layers), default=None)

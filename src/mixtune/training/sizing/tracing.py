@@ -1,0 +1,168 @@
+"""Measure what a micro-batch allocates, by running the real objective on fake tensors.
+
+Fake tensors have shapes and no data. Only one layer of each kind is run, so depth costs no time.
+"""
+
+import functools
+import logging
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mixtune.training import micro_batches
+from mixtune.training.objectives.causal import Objective
+from mixtune.training.sizing.shape import text_layers
+
+
+class Peaks(NamedTuple):
+    """The most bytes alive in each phase of a micro-batch, without parameters and their kept gradients."""
+
+    forward: float  # The loss included.
+    backward: float  # At its start, when all layers still hold their activations.
+    end: float  # In the first layer and the embedding, when the other layers have let go of theirs.
+
+
+def trace(objective: Objective, seq_len: int, row_counts: Sequence[int], for_gpu: bool) -> list[Peaks]:
+    """For each number of full rows. `objective` is on the meta device, and is of no other use afterwards.
+
+    A chunked loss gets one target, as its chunks would take long and their size depends on the device."""
+    batches = [_batch(objective, seq_len, rows) for rows in row_counts]
+    with _quiet(), FakeTensorMode(allow_non_fake_inputs=True), _Kernels(for_gpu):
+        layers = _Layers(objective.model)
+        tensors = _make_fake(objective)
+        return [layers.run(objective, batch, _Allocations(tensors)) for batch in batches]
+
+
+def _batch(objective: Objective, seq_len: int, rows: int) -> micro_batches.MicroBatch:
+    """Each row is one example, which is the most that attention can cost."""
+    ids, starts = np.arange(rows * seq_len), np.arange(rows) * seq_len
+    supervised = ids == 1 if objective.paths.chunked_head else ids >= 0
+    return micro_batches.from_pieces(
+        ids, supervised, starts, np.full(rows, seq_len), starts * 0, objective.paths.packed
+    )
+
+
+def _make_fake(objective: Objective) -> list[torch.Tensor]:
+    """Autocast does not act on the meta device, so the tensors become fake ones of the CPU."""
+    fakes: dict[torch.Tensor, torch.Tensor] = {}
+    for module in objective.modules():
+        for name, value in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if value not in fakes:
+                fakes[value] = torch.empty(value.shape, dtype=value.dtype)
+                if isinstance(value, torch.nn.Parameter):
+                    fakes[value] = torch.nn.Parameter(fakes[value], value.requires_grad)
+                if value.requires_grad:
+                    fakes[value].register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
+            setattr(module, name, fakes[value])
+    return list(fakes.values())
+
+
+class _Allocations(TorchDispatchMode):
+    """Counts the bytes of every storage that an operation returns, until it is freed."""
+
+    def __init__(self, ignored: list[torch.Tensor]) -> None:
+        super().__init__()
+        self.alive = self.peak = 0
+        self._seen = weakref.WeakSet(tensor.untyped_storage() for tensor in ignored)
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operation is torch.ops.aten._local_scalar_dense.default and args[0].dtype is torch.bool:
+            return False  # A branch on data, such as whether to rescale the rotary frequencies.
+        if operation is torch.ops.aten._grouped_mm.default:  # Its fake kernel takes only bf16.
+            left, right, *others = args
+            result = operation(left.bfloat16(), right.bfloat16(), *others, **kwargs or {}).to(left.dtype)
+        else:
+            result = operation(*args, **kwargs or {})
+        for value in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(value, torch.Tensor) and (storage := value.untyped_storage()) not in self._seen:
+                self._seen.add(storage)
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self.alive += size
+        self.peak = max(self.peak, self.alive)
+
+    def end_phase(self) -> int:
+        peak, self.peak = self.peak, self.alive
+        return peak
+
+
+class _Kernels(TorchFunctionMode):
+    """A GPU's fused attention takes dropout. A CPU's does not, and would keep every probability."""
+
+    def __init__(self, for_gpu: bool) -> None:
+        super().__init__()
+        self.for_gpu = for_gpu
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.for_gpu and function is F.scaled_dot_product_attention:
+            args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
+            kwargs = {name: value for name, value in kwargs.items() if name != "dropout_p"}
+        return function(*args, **kwargs)
+
+
+class _Layers:
+    """Runs the first layer of each kind. The others hand on the last result and are charged the same."""
+
+    def __init__(self, model: Any) -> None:
+        layers, types = text_layers(model), getattr(model.config.get_text_config(), "layer_types", None) or ()
+        self._stand_for: list[int] = []  # For each layer, the one that is run in its place.
+        kinds: dict[Any, int] = {}
+        for index, layer in enumerate(layers):
+            sizes = tuple(
+                (name, value.shape, value.requires_grad) for name, value in layer.named_parameters()
+            )
+            # The first layer is its own kind: it makes what all share, and its input may need no gradient.
+            kind = (index == 0, types[index] if index < len(types) else None, sizes)
+            self._stand_for.append(kinds.setdefault(kind, index))
+            layer.forward = functools.partial(self._forward, index, layer.forward)
+
+    def run(self, objective: Objective, batch: micro_batches.MicroBatch, counter: _Allocations) -> Peaks:
+        self._counter = counter
+        self._before: list[int] = []  # The bytes alive before each layer.
+        self._peaks: list[int] = []
+        with counter:
+            loss, _ = objective(batch)
+            self._last = None
+            self._peaks.append(counter.end_phase())
+            loss.backward()
+        skipped = sum(
+            self._before[other + 1] - self._before[other]
+            for index, other in enumerate(self._stand_for)
+            if other != index
+        )
+        forward, backward, *_ = *self._peaks, counter.peak
+        return Peaks(forward + skipped, backward + skipped, counter.peak)
+
+    def _forward(self, index: int, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._peaks:  # Activation checkpointing runs it again.
+            return forward(*args, **kwargs)
+        self._before.append(self._counter.alive)
+        if self._stand_for[index] == index:
+            self._last = forward(*args, **kwargs)
+            hidden = self._last if isinstance(self._last, torch.Tensor) else self._last[0]
+            if index == 0 and hidden.requires_grad:
+                hidden.register_hook(lambda _: self._peaks.append(self._counter.end_phase()))
+        return self._last
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """torch logs a traceback for each operation that fake tensors lack. The caller reports it in a line."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
