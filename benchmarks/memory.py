@@ -30,7 +30,7 @@ from mixtune.config.compose import compose
 from mixtune.models import load, lora, trials
 from mixtune.models.precision import DTYPES
 from mixtune.planning import resources
-from mixtune.training import backends, micro_batches
+from mixtune.training import backends, micro_batches, optim
 from mixtune.training.objectives.causal import Objective
 from mixtune.training.sizing import GB
 from mixtune.training.sizing.activations import Blueprint
@@ -175,7 +175,9 @@ def simulate(sizes: dict, config, tokens: int) -> float:
         stack.enter_context(mode)
         stack.enter_context(Values())
         stack.enter_context(mock.patch.object(torch.nn.Module, "_apply", converted))
-        backend = backends.create(objective, config, World(0, processes))
+        backend = backends.create(
+            objective, optim.load("adamw"), config.train, config.backend, World(0, processes)
+        )
         tracker = Tracker()
         tracker.track_external(*held(backend, set()))
         # mixtune asks this where a GPU gets other chunks or kernels.

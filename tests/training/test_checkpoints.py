@@ -11,7 +11,6 @@ import torch
 from mixtune.config.training import Train
 from mixtune.errors import JobFailed, UserError
 from mixtune.training import checkpoints
-from mixtune.training.backends import PARTS
 from mixtune.training.checkpoints import Checkpoints
 from mixtune.training.world import World
 
@@ -19,22 +18,21 @@ from mixtune.training.world import World
 class Tensors:
     """The least that a checkpoint needs of a backend."""
 
+    parts = ("weight", "exp_avg", "exp_avg_sq")
+
     def __init__(self, fill):
         self.shapes = {"a": torch.Size([4, 3]), "b": torch.Size([5])}
         self.values = {
-            (name, part): torch.full(shape, float(fill + index))
+            f"{part}/{name}": torch.full(shape, float(fill + index))
+            for index, part in enumerate(self.parts)
             for name, shape in self.shapes.items()
-            for index, part in enumerate(PARTS)
         }
 
-    def read(self, name, part):
-        return self.values[name, part]
+    def state_dict(self):
+        return iter(self.values.items())
 
-    def write(self, name, part, value):
-        self.values[name, part] = value
-
-    def weights_written(self, step):
-        self.step = step
+    def load_state_dict(self, state, step):
+        self.values, self.step = dict(state), step
 
 
 @pytest.fixture(autouse=True)

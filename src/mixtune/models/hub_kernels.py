@@ -17,5 +17,11 @@ def allow(trusted: bool) -> None:
     hub_kernels.get_kernel_hub = _fetch if trusted else _refuse
 
 
+def keep_soft_cap(model: Any) -> None:
+    """transformers 5.17 chooses SDPA for Gemma 2, and then leaves out the cap on its attention scores."""
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")
+
+
 def _refuse(name: str, *_: Any, **__: Any) -> NoReturn:
     raise ValueError(f"it would run the kernel {name} from the hub, which needs trust_remote_code.")

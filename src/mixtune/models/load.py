@@ -90,6 +90,7 @@ def _from_config(spec: Spec, rows: int, tied: bool | None = None) -> Any:
         model = AutoModelForCausalLM.from_config(
             architecture, dtype=torch.float32, trust_remote_code=spec.model.trust_remote_code
         )
+    hub_kernels.keep_soft_cap(model)
     return model.requires_grad_(True)
 
 
@@ -131,6 +132,7 @@ def load(spec: Spec, vocab_size: int) -> tuple[Any, bool]:
             vocab_size = max(vocab_size, adapters.rows_needed(model, adapter))
         if len(model.get_input_embeddings().weight) < vocab_size:
             model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    hub_kernels.keep_soft_cap(model)
     return model.requires_grad_(True), not report["missing_keys"]
 
 
@@ -173,4 +175,6 @@ def compile_layers(model: Any, **options: Any) -> None:
 def enable_activation_checkpointing(model: Any) -> None:
     if not model.supports_gradient_checkpointing:
         raise UserError(f"train.activation_checkpointing: {type(model).__name__} does not support it.")
-    model.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
+    # transformers 5.17 has only the second name, which later versions deprecate.
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})

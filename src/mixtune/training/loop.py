@@ -1,4 +1,4 @@
-"""The training loop: a run, one step, and an evaluation."""
+"""The training loop: a run, and one step."""
 
 import math
 import time
@@ -12,20 +12,21 @@ import numpy as np
 import torch
 
 from mixtune import files
-from mixtune.config.schema import Config
 from mixtune.config.training import Train
 from mixtune.data.prepared import PreparedSource
-from mixtune.errors import Interrupted, JobFailed
+from mixtune.errors import Interrupted
 from mixtune.launch import stop
-from mixtune.mixing.batches import Batch, gather, iter_batches
+from mixtune.mixing.batches import iter_batches
 from mixtune.mixing.schedule import Schedule
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.metrics import MetricsLog
 from mixtune.training import device as devices
+from mixtune.training.accumulation import Accumulator, AllRanksFailed, SplitBatch
 from mixtune.training.backends import Backend
 from mixtune.training.checkpoints import Checkpoints
 from mixtune.training.checkpoints.space import DiskSpace
-from mixtune.training.micro_batches import MicroBatch, Splitter
+from mixtune.training.evaluate import evaluate
+from mixtune.training.optim.schedules import learning_rate
 from mixtune.training.sizing import GB, Shape
 from mixtune.training.world import World
 
@@ -33,31 +34,31 @@ from mixtune.training.world import World
 _FP16_ATTEMPTS = 16
 
 
-def learning_rate(train: Train, step: int, steps: int) -> float:
-    """A linear warm-up, then a decay that would reach 0 just after the last step."""
-    warmup = math.ceil(round(train.warmup * steps, 9) if train.warmup < 1 else train.warmup)
-    if step <= warmup:
-        return train.lr * step / warmup
-    progress = (step - 1 - warmup) / (steps - warmup)
-    decay = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}
-    return train.lr * decay[train.schedule]
-
-
 @dataclass
 class Loop:
-    config: Config  # With its backend and precision resolved.
+    train: Train  # With its precision resolved.
+    seed: int
     world: World
     folder: RunFolder
     sources: list[PreparedSource]
     schedule: Schedule
     backend: Backend
-    splitter: Splitter
+    accumulator: Accumulator
     checkpoints: Checkpoints
     shape: Shape
     space: DiskSpace
 
     def run(self, done: int) -> None:
-        train, steps, is_main = self.config.train, self.schedule.steps, self.world.is_main
+        """Train from the step after `done` to the last."""
+        try:
+            self._run(done)
+        except AllRanksFailed:
+            self.checkpoints.wait()
+            self.world.gather(None)  # No rank ends the job while rank 0 is still writing.
+            raise
+
+    def _run(self, done: int) -> None:
+        train, steps, is_main = self.train, self.schedule.steps, self.world.is_main
         if is_main:
             self.space.check(train, done, steps)
         log = MetricsLog(self.folder.metrics_file, done) if is_main else None
@@ -69,10 +70,10 @@ class Loop:
         limit = devices.matmul_rate(self.world.device, train.precision)
         with stop.deferred():
             started = time.perf_counter()
-            for step, batch, micro_batches in self._batches(done):
+            for step, split in self._batches(done):
                 with self._profiled(train.profile and step == min(done + 3, steps)):
-                    record, stopping = self.step(step, batch, micro_batches)
-                record |= self._speed(batch, micro_batches, time.perf_counter() - started, limit)
+                    record, stopping = self.step(step, split)
+                record |= self._speed(split, time.perf_counter() - started, limit)
                 saving = stopping or _is_due(step, train.checkpoint_every, steps)
                 evaluating = _is_due(step, train.eval_every, steps) or (
                     saving and train.keep_best and not stopping
@@ -104,13 +105,12 @@ class Loop:
         else:
             self.checkpoints.save_last(self.backend, step, eval_loss)
 
-    def _batches(self, done: int) -> Iterator[tuple[int, Batch, list[MicroBatch]]]:
+    def _batches(self, done: int) -> Iterator[tuple[int, SplitBatch]]:
         """Each step's data, loaded while the step before it runs."""
         batches = iter_batches(self.schedule, [source.train for source in self.sources], done + 1)
 
-        def load(step: int) -> tuple[int, Batch, list[MicroBatch]]:
-            batch = next(batches)
-            return step, batch, self.splitter.split(batch)
+        def load(step: int) -> tuple[int, SplitBatch]:
+            return step, self.accumulator.split(next(batches))
 
         # A new thread would pin memory through GPU 0.
         select = torch.cuda.set_device if self.world.on_gpu else None
@@ -121,87 +121,38 @@ class Loop:
                 ahead = loader.submit(load, step + 1) if step < self.schedule.steps else None
                 yield loaded
 
-    def step(self, step: int, batch: Batch, micro_batches: list[MicroBatch]) -> tuple[dict[str, Any], bool]:
+    def step(self, step: int, split: SplitBatch) -> tuple[dict[str, Any], bool]:
         """One update. Returns its metrics, and whether any rank was asked to stop."""
-        lr = learning_rate(self.config.train, step, self.schedule.steps)
-        counts = self._supervised(batch)
+        lr, names = learning_rate(self.train, step, self.schedule.steps), self.schedule.names
+        counts = self.backend.objective.count(split.batch, len(names))
         weight = 1 / max(1, int(counts.sum()))
-        self.backend.module.train()
-        for _ in range(_FP16_ATTEMPTS if self.config.train.precision == "fp16" else 1):
-            self._seed_dropout(step)
-            sums = self._zeros()
-            for index, each in enumerate(micro_batches, 1):
-                each = each.to(self.world.device)
-                _add(sums, each, self.backend.accumulate(each, weight, last=index == len(micro_batches)))
-            norm = self.backend.update(lr)
-            sums[-1] = float(stop.requested.is_set())
-            *losses, stopping = self.world.sum(sums).tolist()
-            if math.isfinite(norm) or not math.isfinite(sum(losses)):
+        # From the step, so that a continued run needs no generator state. A CPU generator keeps 32 bits.
+        seed = (self.seed * 2654435761 + step * self.world.size + self.world.rank) % 2**32
+        for _ in range(_FP16_ATTEMPTS if self.train.precision == "fp16" else 1):
+            losses, stopping = self.accumulator.train(split, weight, seed, f"step {step}")
+            _check_finite(sum(losses), "loss", step)
+            if math.isfinite(norm := self.backend.update(lr)):
                 break
-        self._check_finite(sum(losses), "loss", step)
-        self._check_finite(norm, "gradient", step)
-        names = self.schedule.names
-        rows = np.bincount(batch.sources, minlength=len(names)).tolist()
+        _check_finite(norm, "gradient", step)
+        rows = np.bincount(split.batch.sources, minlength=len(names)).tolist()
         record = {"step": step, "loss": sum(losses) * weight, "lr": lr, "grad_norm": norm}
         record |= {
             f"loss/{name}": loss / int(n) for name, loss, n in zip(names, losses, counts, strict=True) if n
         }
-        return record | {"rows": {name: n for name, n in zip(names, rows, strict=True) if n}}, stopping > 0
+        return record | {"rows": {name: n for name, n in zip(names, rows, strict=True) if n}}, stopping
 
-    @torch.no_grad()
     def evaluate(self, step: int) -> dict[str, float]:
-        """Each source's mean loss over its held-out tokens, and the plain mean of those."""
-        train, rows = self.config.train, [source.holdout for source in self.sources]
-        part = {"all": slice(None), "even": slice(0, None, 2), "odd": slice(1, None, 2)}[train.eval_part]
-        chosen = [np.arange(len(held))[part] for held in rows]
-        sources = np.repeat(np.arange(len(rows)), [len(indices) for indices in chosen])
-        indices = np.concatenate(chosen)
-        sums, counts = self._zeros(), np.zeros(len(rows), np.int64)
-        self.backend.module.eval()
-        size = max(train.batch_size, 64 * self.world.size)
-        for start in range(0, len(indices), size):
-            batch = gather(rows, sources[start : start + size], indices[start : start + size])
-            counts += self._supervised(batch)
-            for each in self.splitter.split(batch):
-                each = each.to(self.world.device)
-                _add(sums, each, self.backend.module(each)[1])
-        totals = zip(self.schedule.names, self.world.sum(sums).tolist(), counts.tolist(), strict=False)
-        losses = {name: total / count for name, total, count in totals if count}
-        self._check_finite(sum(losses.values()), "held-out loss", step)
-        record = {f"eval/loss/{name}": loss for name, loss in losses.items()}
-        averaged = [loss for name, loss in losses.items() if name in (train.eval_sources or losses)]
-        return {"eval/loss": sum(averaged) / len(averaged), **record} if averaged else record
+        sources = dict(zip(self.schedule.names, self.sources, strict=True))
+        record = evaluate(self.accumulator, sources, self.train, step)
+        _check_finite(sum(record.values()), "held-out loss", step)
+        return record
 
-    def _zeros(self) -> torch.Tensor:
-        """A sum per source, and one more slot, so that the stop flag needs no collective of its own."""
-        return torch.zeros(len(self.sources) + 1, dtype=torch.float64, device=self.world.device)
-
-    def _supervised(self, batch: Batch) -> np.ndarray:
-        source_of_token = np.repeat(np.repeat(batch.sources, batch.pieces_per_row), batch.lengths)
-        return np.bincount(source_of_token[batch.supervised], minlength=len(self.sources))
-
-    def _seed_dropout(self, step: int) -> None:
-        # From the step, so that a continued run needs no generator state. A CPU generator keeps 32 bits.
-        seed = (self.config.seed * 2654435761 + step * self.world.size + self.world.rank) % 2**32
-        (torch.cuda if self.world.on_gpu else torch.default_generator).manual_seed(seed)
-
-    def _check_finite(self, value: float, what: str, step: int) -> None:
-        if not math.isfinite(value):
-            self.checkpoints.wait()
-            self.world.gather(None)  # No rank ends the job while rank 0 is still writing.
-            raise JobFailed(
-                f"the {what} is not finite at step {step}, so the run stops; any checkpoint from before is "
-                "kept. Start a new run with a lower train.lr or a wider train.precision."
-            )
-
-    def _speed(
-        self, batch: Batch, micro_batches: list[MicroBatch], seconds: float, limit: float
-    ) -> dict[str, Any]:
+    def _speed(self, split: SplitBatch, seconds: float, limit: float) -> dict[str, Any]:
         """Tokens are the whole batch's; utilisation and memory are this rank's."""
-        flops = sum(self.shape.flops(each) for each in micro_batches if not each.idle)
+        flops = sum(self.shape.flops(each) for each in split.micro_batches if not each.idle)
         return {
-            "tokens": len(batch.ids),
-            "tokens_per_second": len(batch.ids) / seconds,
+            "tokens": len(split.batch.ids),
+            "tokens_per_second": len(split.batch.ids) / seconds,
             "mfu": flops / seconds / limit,
             "peak_memory_gb": devices.peak_memory(self.world.device) / GB,
         }
@@ -221,6 +172,9 @@ def _is_due(step: int, every: int, steps: int) -> bool:
     return step == steps or (every > 0 and step % every == 0)
 
 
-def _add(sums: torch.Tensor, batch: MicroBatch, losses: torch.Tensor) -> None:
-    if not batch.idle:
-        sums.index_add_(0, batch.sources, losses.double())
+def _check_finite(value: float, what: str, step: int) -> None:
+    if not math.isfinite(value):
+        raise AllRanksFailed(
+            f"the {what} is not finite at step {step}, so the run stops; any checkpoint from before is "
+            "kept. Start a new run with a lower train.lr or a wider train.precision."
+        )

@@ -141,6 +141,15 @@ class Splitter:
         micro_batches += [idle() for _ in range(max(1, *map(len, by_rank)) - len(micro_batches))]
         return [each.pinned() for each in micro_batches] if self.world.on_gpu else micro_batches
 
+    def size(self, batch: MicroBatch) -> int:
+        """In tokens, as the limit counts them: with each piece's last one, and with any padding."""
+        pieces = len(batch.lengths)
+        return (sum(batch.lengths) if self.packed else pieces * max(batch.lengths)) + pieces
+
+    def limited_to(self, tokens: int) -> "Splitter":
+        """Rows are then cut between their pieces. A piece is never cut, even if it is longer."""
+        return dataclasses.replace(self, tokens=tokens, rows=None)
+
     def _group(self, pieces: np.ndarray, row_of_piece: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
         if not len(pieces):
             return []

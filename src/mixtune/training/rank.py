@@ -1,7 +1,6 @@
 """What every rank runs, from the job that the parent sent to the exported model."""
 
 import dataclasses
-import gc
 import os
 import sys
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 
 from mixtune import console, files
 from mixtune.config.schema import Config
+from mixtune.config.training import Train
 from mixtune.data.prepared import PreparedSource
 from mixtune.data.tokenizer import Tokenizer, load_tokenizer
 from mixtune.errors import JobFailed, UserError
@@ -18,18 +18,17 @@ from mixtune.export.hf import Trained, export
 from mixtune.mixing.schedule import Schedule
 from mixtune.models import load, lora, trials
 from mixtune.models import precision as precisions
-from mixtune.models.rope import rope_switch
 from mixtune.runs.folder import RunFolder
-from mixtune.training import backends, sizing
+from mixtune.training import backends, optim, sizing
 from mixtune.training import device as devices
+from mixtune.training.accumulation import Accumulator
 from mixtune.training.checkpoints import Checkpoints
 from mixtune.training.checkpoints.space import DiskSpace
 from mixtune.training.loop import Loop
-from mixtune.training.micro_batches import Splitter
 from mixtune.training.objectives.causal import Objective
 from mixtune.training.sizing import startup
 from mixtune.training.sizing.activations import Blueprint
-from mixtune.training.world import World, join
+from mixtune.training.world import World, join, leave
 
 _TRIAL_TOKENS = 48  # Of the data, on which a precision is tried.
 _SMALL_FILES = 2**16  # The least that an export takes beside its weights.
@@ -45,30 +44,40 @@ def main(job: dict[str, Any]) -> None:
     sources = _open_shared(job, config, folder, world)
     tokenizer = load_tokenizer(config.model) if world.is_main else None
     try:
-        checkpoints = _checkpoints(job, config, folder, world)
-        model, embeddings = _model(config, world, tokenizer)
-        loop = _assemble(job, config, folder, world, sources, model, embeddings, checkpoints)
-        done = loop.checkpoints.restore(loop.backend)
-        if done or (world.is_main and folder.metrics_file.exists()):
-            world.notice(
-                f"continuing after step {done}." if done else "there is no checkpoint; starting again."
-            )
-        loop.run(done)
+        trained = _train(job, config, folder, world, sources, tokenizer)
     except torch.OutOfMemoryError:
-        remedies = ["a lower train.micro_batch_size"] * (config.train.micro_batch_size != 1)
-        remedies += ["train.activation_checkpointing=true"] * (not config.train.activation_checkpointing)
         raise JobFailed(
-            f"rank {world.rank} ran out of device memory. Try {' or '.join(remedies or ['more devices'])}; "
-            "task=plan gives an estimate and further advice."
+            f"rank {world.rank} ran out of device memory, where smaller micro-batches would not help. Try "
+            "more devices with backend=fsdp, or adapter=lora; task=plan gives an estimate and further advice."
         ) from None
-    trained = _trained_tensors(loop.backend, world)
+    leave(world)
+    if tokenizer is not None:
+        export(load.Spec.of(config), folder, tokenizer, trained, config.cache_dir)
+
+
+def _train(
+    job: dict[str, Any],
+    config: Config,
+    folder: RunFolder,
+    world: World,
+    sources: list[PreparedSource],
+    tokenizer: Tokenizer | None,
+) -> Trained:
+    """All that is on the device is dropped when this returns."""
+    checkpoints = _checkpoints(job, config.train, folder, world)
+    model, embeddings = _model(load.Spec.of(config), config.train, world, tokenizer)
+    loop = _assemble(job, config, folder, world, sources, model, embeddings, checkpoints)
+    done = checkpoints.restore(loop.backend)
+    if done or (world.is_main and folder.metrics_file.exists()):
+        world.notice(f"continuing after step {done}." if done else "there is no checkpoint; starting again.")
+    loop.run(done)
+    # To rank 0's CPU. No device holds more than one whole tensor.
+    state = loop.backend.state_dict(weights_only=True)
+    weights = {key.partition("/")[2]: value.cpu() for key, value in state if world.is_main}
     world.gather(None)  # NCCL only queued those reads, and no rank may leave before they are done.
     buffers = {name: buffer.cpu() for name, buffer in model.named_buffers()}
-    del loop, model
-    gc.collect()
-    if tokenizer is not None:
-        result = Trained(embeddings, trained, buffers)
-        export(load.Spec.of(config), folder, tokenizer, result, config.cache_dir)
+    loop.backend.close()
+    return Trained(embeddings, weights, buffers)
 
 
 def _open_shared(
@@ -92,11 +101,11 @@ def _open_shared(
     return sources
 
 
-def _checkpoints(job: dict[str, Any], config: Config, folder: RunFolder, world: World) -> Checkpoints:
-    uri = config.train.checkpoint_uri
+def _checkpoints(job: dict[str, Any], train: Train, folder: RunFolder, world: World) -> Checkpoints:
+    uri = train.checkpoint_uri
     # Under the training's id, so that runs can share one prefix.
     location = f"{uri.rstrip('/')}/{job['id']}" if uri else str(folder.checkpoints)
-    checkpoints = Checkpoints(location, config.train, world)
+    checkpoints = Checkpoints(location, train, world)
     checkpoints.check_writable()
     return checkpoints
 
@@ -111,7 +120,7 @@ def _assemble(
     embeddings: load.Embeddings,
     checkpoints: Checkpoints,
 ) -> Loop:
-    precision = _precision(config, world, model, sources)
+    precision = _precision(config.train, world, model, sources)
     dtype = precisions.DTYPES[precision]
     paths = _fast_paths(model, world, dtype)
     load.cast_frozen(model, dtype, empty_init=not world.is_main)
@@ -127,7 +136,7 @@ def _assemble(
     if config.train.compile:
         load.compile_layers(model)
     objective = Objective(model, paths, dtype)
-    backend = backends.create(objective, config, world)
+    backend = backends.create(objective, optim.load("adamw"), config.train, config.backend, world)
     devices.tune(world.device, precision)
     if world.is_main:
         folder.write_setup(
@@ -135,23 +144,37 @@ def _assemble(
             world_size=world.size,
             parameters=shape.parameters,
             trainable_parameters=shape.trainable,
-            parameters_per_rank=backend.held,
+            parameters_per_rank=backend.local_parameters,
             precision=precision,
             micro_batch_tokens=tokens,
             estimated_memory_gb=choice.memory.total / sizing.GB,
         )
         console.say(_describe(config, world, objective, tokens, reason))
-    switch = rope_switch(model.config.get_text_config())
-    splitter = Splitter(world, paths.packed, tokens, config.train.micro_batch_size, switch)
+    splitter = objective.splitter(world, tokens, config.train.micro_batch_size)
+    accumulator = Accumulator(backend, splitter, len(sources))
     schedule = Schedule.from_dict(job["schedule"])
     local = Path(checkpoints.root) if checkpoints.is_local else None
-    space = DiskSpace(folder.path, local, 4 * shape.parameters + _SMALL_FILES, 12 * shape.trainable)
-    return Loop(config, world, folder, sources, schedule, backend, splitter, checkpoints, shape, space)
+    checkpoint_bytes = 4 * len(backend.parts) * shape.trainable
+    space = DiskSpace(folder.path, local, 4 * shape.parameters + _SMALL_FILES, checkpoint_bytes)
+    return Loop(
+        config.train,
+        config.seed,
+        world,
+        folder,
+        sources,
+        schedule,
+        backend,
+        accumulator,
+        checkpoints,
+        shape,
+        space,
+    )
 
 
-def _model(config: Config, world: World, tokenizer: Tokenizer | None) -> tuple[Any, load.Embeddings]:
+def _model(
+    spec: load.Spec, train: Train, world: World, tokenizer: Tokenizer | None
+) -> tuple[Any, load.Embeddings]:
     """Rank 0, which alone has the tokenizer, loads the weights. The others follow its shapes."""
-    spec = load.Spec.of(config)
     embeddings: Any = None
     if tokenizer is not None:
         model = load.build(spec, tokenizer.vocab_size)
@@ -159,24 +182,24 @@ def _model(config: Config, world: World, tokenizer: Tokenizer | None) -> tuple[A
     embeddings = world.from_main(embeddings)
     if tokenizer is None:
         model = load.build(spec, embeddings.rows, empty_init=True, tied=embeddings.tied)
-    if embeddings.new_ids and config.model.init == "pretrained":
+    if embeddings.new_ids and spec.model.init == "pretrained":
         world.notice(
             f"{len(embeddings.new_ids)} token(s) are new to the model; their embeddings are trained."
         )
-    if config.adapter.kind == "lora":
+    if spec.adapter.kind == "lora":
         wrapper = lora.add(model, spec, embeddings.new_ids, empty_init=not world.is_main)
-        if load.locate(config.model).adapter:
-            world.notice(f"going on from the adapter {config.model.name}: {lora.describe(wrapper)}.")
-    if config.train.activation_checkpointing:
+        if load.locate(spec.model).adapter:
+            world.notice(f"going on from the adapter {spec.model.name}: {lora.describe(wrapper)}.")
+    if train.activation_checkpointing:
         load.enable_activation_checkpointing(model)
     for buffer in model.buffers():
         buffer.data = world.broadcast(buffer.data).cpu()
     return model, embeddings
 
 
-def _precision(config: Config, world: World, model: Any, sources: list[PreparedSource]) -> str:
-    ids = torch.tensor(sources[0].train.tokens[: min(_TRIAL_TOKENS, config.train.seq_len)].tolist())
-    asked = config.train.precision
+def _precision(train: Train, world: World, model: Any, sources: list[PreparedSource]) -> str:
+    ids = torch.tensor(sources[0].train.tokens[: min(_TRIAL_TOKENS, train.seq_len)].tolist())
+    asked = train.precision
     chosen = precisions.choose(asked, world.device, model, ids) if world.is_main else (asked, [])
     precision, notes = world.from_main(chosen)
     for note in notes:
@@ -210,13 +233,3 @@ def _describe(config: Config, world: World, objective: Objective, tokens: int, r
     why = f", because {reason}" if reason else ""
     where = f"{world.size} {world.device.type} process(es)"
     return f"Training with backend={backend} on {where}{why}.\n  {', '.join(taken)}"
-
-
-def _trained_tensors(backend: backends.Backend, world: World) -> dict[str, torch.Tensor]:
-    """On rank 0's CPU. No device holds more than one whole tensor."""
-    trained = {}
-    for name in backend.shapes:
-        value = backend.read(name, "weight")
-        if world.is_main:
-            trained[name] = value.cpu()
-    return trained

@@ -1,5 +1,6 @@
 """This rank's place among the others, and the few collectives that training needs."""
 
+import gc
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -21,6 +22,7 @@ class World:
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")
+    owns_group: bool = False  # Under Ray the process group is Ray's.
 
     @property
     def is_main(self) -> bool:
@@ -69,13 +71,23 @@ def join(needs_group: bool) -> World:
         device = torch.device("cuda", index)
         torch.cuda.set_device(device)
         os.environ["LOCAL_RANK"] = str(index)  # accelerate and DeepSpeed take it for the device.
-    if (needs_group or size > 1) and not dist.is_initialized():
+    owns_group = (needs_group or size > 1) and not dist.is_initialized()
+    if owns_group:
         file = os.environ.get(local.RENDEZVOUS)
         store = dist.FileStore(file, size) if file else dist.PrefixStore("group", outside.store())
         store.set_timeout(_TIMEOUT)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
-    return World(rank, size, device)
+    return World(rank, size, device, owns_group)
+
+
+def leave(world: World) -> None:
+    """Give the device's memory back. Under torchrun and Slurm, rank 0 lives on while inference uses it."""
+    if world.owns_group and outside.rank() is not None:
+        dist.destroy_process_group()  # NCCL's buffers are not in torch's cache.
+    gc.collect()
+    if world.on_gpu:
+        torch.cuda.empty_cache()
 
 
 def check_size(world: World, seen: int, by: str) -> None:

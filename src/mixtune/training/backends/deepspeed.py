@@ -1,28 +1,32 @@
 """DeepSpeed ZeRO. It is started directly: through accelerate, CPU ranks would each train alone."""
 
+import itertools
 import logging
 import math
 import os
+import traceback
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from mixtune.config import keys
-from mixtune.config.schema import Config
+from mixtune.config.training import Backend, Train
 from mixtune.errors import JobFailed, UserError
 from mixtune.models import load
-from mixtune.training import backends, micro_batches
+from mixtune.training import backends, optim
+from mixtune.training.backends.backward import BackwardProgress
 from mixtune.training.micro_batches import MicroBatch
-from mixtune.training.objectives.causal import Objective
+from mixtune.training.objectives import Objective
 from mixtune.training.world import World, check_size
 
 
-def _settings(objective: Objective, config: Config, world: World) -> dict[str, Any]:
+def _config(objective: Objective, train: Train, settings: Backend, world: World) -> dict[str, Any]:
     layer = max(sum(value.numel() for value in each.parameters()) for each in load.layers(objective.model))
     zero: dict[str, Any] = {
-        "stage": config.backend.stage,
-        "overlap_comm": world.on_gpu and config.backend.stage > 1,
+        "stage": settings.stage,
+        "overlap_comm": world.on_gpu and settings.stage > 1,
         # DeepSpeed's defaults are gigabytes, whatever the model.
         "reduce_bucket_size": layer,
         "allgather_bucket_size": 4 * layer,
@@ -32,7 +36,7 @@ def _settings(objective: Objective, config: Config, world: World) -> dict[str, A
         "stage3_param_persistence_threshold": min(10**5, layer // 100),
         "sub_group_size": 4 * layer,
     }
-    if config.backend.offload:
+    if settings.offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": world.on_gpu}
     ours = {
         "zero_optimization": zero,
@@ -41,7 +45,7 @@ def _settings(objective: Objective, config: Config, world: World) -> dict[str, A
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "managed_gradient_accumulation": False,
-        "gradient_clipping": config.train.max_grad_norm,
+        "gradient_clipping": train.max_grad_norm,
         "bf16": {"enabled": objective.compute_dtype is torch.bfloat16},
         "fp16": {
             "enabled": objective.compute_dtype is torch.float16,
@@ -50,67 +54,72 @@ def _settings(objective: Objective, config: Config, world: World) -> dict[str, A
             "hysteresis": 1,
         },
     }
-    return keys.merge(ours, config.backend.deepspeed)
+    return keys.merge(ours, settings.deepspeed)
 
 
-class DeepSpeed:
-    def __init__(self, objective: Objective, config: Config, world: World) -> None:
-        os.environ.setdefault("DS_ACCELERATOR", world.device.type)
-        import deepspeed
+def _import(world: World) -> Any:
+    os.environ.setdefault("DS_ACCELERATOR", world.device.type)
+    import deepspeed
 
-        deepspeed.utils.logger.setLevel(logging.ERROR)
-        warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
-        # On CPUs it would spend a minute compiling a helper that only its inference engine calls.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        # It would spend seconds loading torch's compiler for its Muon optimizer, which is not used.
-        deepspeed.runtime.compiler.compile = lambda: lambda function: function
-        if objective.compute_dtype is torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
+    # On CPUs it would spend a minute compiling a helper that only its inference engine calls.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # It would spend seconds loading torch's compiler for its Muon optimizer, which is not used.
+    deepspeed.runtime.compiler.compile = lambda: lambda function: function
+    return deepspeed
+
+
+class DeepSpeed(backends.Backend):
+    def start(self, optimizer: optim.Optimizer) -> None:
+        objective, world, stage = self.objective, self.world, self.settings.stage
+        deepspeed, dtype = _import(world), objective.compute_dtype
+        if dtype is torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
             raise UserError("DeepSpeed cannot run train.precision=fp16 on this device. Use bf16 or fp32.")
-        self.world, self.tools = world, deepspeed.utils
+        self.tools = deepspeed.utils
         self.parameters = backends.trainable(objective)
-        self.shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
-        settings = _settings(objective, config, world)
-        groups = [
-            {"params": [self.parameters[name] for name in names], "weight_decay": decay}
-            for names, decay in backends.decay_groups(self.shapes, config.train.weight_decay)
-        ]
-        self.adamw = torch.optim.AdamW(groups, betas=backends.BETAS, eps=backends.EPSILON, fused=True)
+        config = _config(objective, self.train, self.settings, world)
+        self.optimizer = optimizer.build(self.parameters.items(), self.train)
         deepspeed.init_distributed("nccl" if world.on_gpu else "gloo")
-        dtype = objective.compute_dtype
         # DeepSpeed makes its fp32 weights from the rounded ones, so the real ones are put back below.
         exact = {name: value.data for name, value in self.parameters.items() if value.dtype != dtype}
         for value in objective.parameters():
             load.cast(value, dtype, empty_init=not world.is_main)
         try:
-            if config.backend.stage == 3:
+            if stage == 3:
                 # Shard tensor by tensor; `initialize` would first move the whole model to the device.
-                deepspeed.zero.Init(module=objective, config_dict_or_path=settings)
+                deepspeed.zero.Init(module=objective, config_dict_or_path=config)
                 for buffer in objective.buffers():
                     buffer.data = buffer.data.to(world.device)
-            self.module: Any = deepspeed.initialize(model=objective, optimizer=self.adamw, config=settings)[0]
+            self.module = deepspeed.initialize(model=objective, optimizer=self.optimizer, config=config)[0]
         except (ValueError, AssertionError) as error:
-            if not config.backend.deepspeed:
+            if not self.settings.deepspeed:
                 raise
             raise UserError(f"backend.deepspeed: DeepSpeed refuses these settings: {error}") from None
         check_size(world, self.module.world_size, "DeepSpeed")
-        if self.module.zero_optimization_stage() != config.backend.stage:
-            raise JobFailed(f"DeepSpeed did not start ZeRO stage {config.backend.stage}.")
-        self.linked = config.backend.stage == 3
-        self.held = sum(getattr(value, "ds_tensor", value).numel() for value in objective.parameters())
+        if self.module.zero_optimization_stage() != stage:
+            raise JobFailed(f"DeepSpeed did not start ZeRO stage {stage}.")
+        self.progress = BackwardProgress(objective)
+        self.linked = stage == 3
+        self.local_parameters = sum(
+            getattr(each, "ds_tensor", each).numel() for each in objective.parameters()
+        )
         if exact:
-            for name in list(exact):
-                self.write(name, "weight", world.broadcast(exact.pop(name)))
-            self.weights_written(0)
+            weights = (
+                (f"{backends.WEIGHT}/{name}", world.broadcast(exact.pop(name))) for name in list(exact)
+            )
+            self.load_state_dict(weights, 0)
 
     def accumulate(self, batch: MicroBatch, weight: float, last: bool) -> torch.Tensor:
+        self.progress.done.clear()
         # Ranks' gradients are averaged, and we want their sum.
-        loss, losses = self.module(batch, weight * self.world.size, float(self.module.optimizer.loss_scale))
+        weight, scale = weight * self.world.size, float(self.module.optimizer.loss_scale)
+        loss, losses = self.module(batch.to(self.world.device), weight, scale)
         self.module.backward(loss)
         return losses
 
     def update(self, lr: float) -> float:
-        for group in self.adamw.param_groups:
-            group["lr"] = lr
+        optim.set_lr(self.optimizer, lr)
         self.module.step()
         if not self.linked and not self.module.optimizer.overflow:
             # Stages 1 and 2 look up the moments after stepping the first group, and so miss the second's.
@@ -118,34 +127,67 @@ class DeepSpeed:
             self.linked = True
         return math.inf if self.module.optimizer.overflow else float(self.module.get_global_grad_norm())
 
-    def read(self, name: str, part: str) -> torch.Tensor:
-        if part == "weight":
+    def why_no_retry(self, error: torch.OutOfMemoryError) -> str | None:
+        if self.settings.stage == 3:
+            # Which weights it gathers next follows from a trace and from counters in every module.
+            return "ZeRO-3 cannot leave a micro-batch halfway, as backend=fsdp can"
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+        if any(name.startswith("deepspeed.runtime.zero.") for name in callers):
+            return "DeepSpeed was halfway through reducing gradients"
+        return None
+
+    def catch_up(self, failed: int, count: int, training: bool) -> None:
+        if training and self.progress.done:
+            # Only the engine's `backward` reduces the last bucket, and it takes no list of parameters.
+            anchor = torch.zeros((), device=self.world.device, requires_grad=True)
+            anchor.register_hook(lambda _: self.progress.finish(self.world.device))
+            self.module.backward(anchor.clone())
+            failed += 1
+        else:
+            self.module.optimizer.exit_backward()
+        super().catch_up(failed, count, training)
+
+    def zero_grad(self) -> None:
+        # DeepSpeed's own misses the reduced shards. Only a step that has overflowed drops them all.
+        zero = self.module.optimizer
+        checks, scale = zero.check_grad_overflow, zero.loss_scaler.cur_scale
+        zero.check_grad_overflow, zero.has_overflow = True, lambda *_, **__: True
+        self.module.step()
+        del zero.has_overflow
+        zero.check_grad_overflow, zero.loss_scaler.cur_scale = checks, scale
+
+    def full_tensor(self, name: str, part: str) -> torch.Tensor:
+        if part == backends.WEIGHT:
             return self.tools.safe_get_full_fp32_param(self.parameters[name])
         return self.tools.safe_get_full_optimizer_state(self.parameters[name], part)
 
-    def write(self, name: str, part: str, value: torch.Tensor) -> None:
-        parameter, tools = self.parameters[name], self.tools
-        set_weight, set_moment = tools.safe_set_full_fp32_param, tools.safe_set_full_optimizer_state
-        if self.module.zero_optimization_stage() == 3:
+    def load_state_dict(self, state: Iterable[tuple[str, torch.Tensor]], step: int) -> None:
+        for part, tensors in itertools.groupby(state, lambda entry: entry[0].partition("/")[0]):
+            for key, value in tensors:
+                self._set(self.parameters[key.partition("/")[2]], part, value)
+            if part == backends.WEIGHT:
+                # A step that changes nothing: only then does the optimizer's state exist, and the working
+                # copy of the weights follow the fp32 one.
+                self.accumulate(self.objective.idle_batch(), 1.0 / self.module.optimizer.loss_scale, True)
+                if not math.isfinite(self.update(0.0)):
+                    raise JobFailed("DeepSpeed could not take the weights: a step on them overflowed.")
+        optim.set_step(self.optimizer, step)
+
+    def _set(self, parameter: torch.Tensor, part: str, value: torch.Tensor) -> None:
+        tools = self.tools
+        set_weight, set_state = tools.safe_set_full_fp32_param, tools.safe_set_full_optimizer_state
+        if self.settings.stage == 3:
             # The setters for whole tensors fail on one that does not divide evenly among the ranks.
-            set_weight, set_moment = tools.safe_set_local_fp32_param, tools.safe_set_local_optimizer_state
+            set_weight, set_state = tools.safe_set_local_fp32_param, tools.safe_set_local_optimizer_state
             padded = torch.nn.functional.pad(value.flatten(), (0, -value.numel() % self.world.size))
             value = padded.view(self.world.size, -1)[self.world.rank]
-        if part == "weight":
+        if part == backends.WEIGHT:
             set_weight(parameter, value)
         else:
-            set_moment(parameter, value, part)
+            set_state(parameter, value, part)
 
-    def weights_written(self, step: int) -> None:
-        # A step that changes nothing: only then do the moments exist, and the working copy of the
-        # weights follow the fp32 one.
-        self.accumulate(
-            micro_batches.idle().to(self.world.device), 1.0 / self.module.optimizer.loss_scale, True
-        )
-        if not math.isfinite(self.update(0.0)):
-            raise JobFailed("DeepSpeed could not take the weights: a step on them overflowed.")
-        for state in self.adamw.state.values():
-            state["step"].fill_(step)
+    def close(self) -> None:
+        self.module.destroy()  # DeepSpeed keeps the model in hooks and in tables of its own.
 
 
 create = DeepSpeed

@@ -6,23 +6,39 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, ParallelismConfig
+from accelerate.utils import fsdp2_prepare_model
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from mixtune.errors import JobFailed, UserError
 from mixtune.models import load
+from mixtune.training.backends import fsdp_replay
 from mixtune.training.backends.single import Single
-from mixtune.training.objectives.causal import Objective
+from mixtune.training.micro_batches import MicroBatch
 from mixtune.training.world import check_size
 
 _SHARDS = "dp_shard_cp"  # The name that accelerate looks up in the mesh.
+_MARGIN = 0.15  # Of a GPU's memory, for steps that need more than the first.
+
+
+def spare_memory(device: torch.device) -> float:
+    """Bytes beyond the peak so far. A CPU has none to risk, as a process that runs out of it is killed."""
+    if device.type != "cuda":
+        return 0
+    free, total = torch.cuda.mem_get_info(device)
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)
+    return free + unused - _MARGIN * total
 
 
 class FSDP(Single):
-    def wrap(self, objective: Objective) -> Any:
-        world, settings = self.world, self.config.backend
-        shards = settings.shard_size or world.size
+    # Whether whole weights, and whole gradients too, stay on each rank from a step's first micro-batch to
+    # its last. That is settled after the first step, from the memory that it left.
+    keeps_weights = keeps_gradients = settled = False
+
+    def wrap(self) -> Any:
+        world, objective = self.world, self.objective
+        shards = self.settings.shard_size or world.size
         if world.size % shards:
             raise UserError(f"backend.shard_size={shards} does not divide the {world.size} processes.")
         sizes = {"dp_replicate": world.size // shards} if shards < world.size else {}
@@ -39,42 +55,108 @@ class FSDP(Single):
             mixed_precision_policy=MixedPrecisionPolicy(
                 objective.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
             ),
-            cpu_offload=CPUOffloadPolicy(pin_memory=world.on_gpu) if settings.offload else False,
+            cpu_offload=CPUOffloadPolicy(pin_memory=world.on_gpu) if self.settings.offload else False,
             cpu_ram_efficient_loading=True,
         )
         accelerator = self.accelerator()
         check_size(world, accelerator.num_processes, "accelerate")
         _switch_to_fsdp(accelerator, plugin, mesh)
-        module = accelerator.prepare(objective)
+        _expose_untied_ends(objective)
+        # This is what `prepare` calls, which before accelerate 1.16 wants an optimizer as well.
+        module = fsdp2_prepare_model(accelerator, objective)
         if not all(isinstance(parameter, DTensor) for parameter in module.parameters()):
             raise JobFailed("accelerate left parameters unsharded, so this would not be FSDP.")
+        self.units = [each for each in module.modules() if isinstance(each, FSDPModule)]
+        self.collectives = fsdp_replay.Collectives(self.units, hybrid=shards < world.size)
+        self.settled = shards == 1
         return module
 
     def local(self, tensor: torch.Tensor) -> torch.Tensor:
         assert isinstance(tensor, DTensor)
-        return tensor._local_tensor.detach()
+        return tensor._local_tensor.detach()  # `to_local` would go through autograd, for every gradient.
 
     def syncing(self, last: bool) -> AbstractContextManager[Any]:
-        # Shards are reduced after every pass, to stay shards. Replicas need to agree only at the end.
-        self.module.set_requires_all_reduce(last)
+        for index, unit in enumerate(self.units):
+            unit.set_reshard_after_backward(last or not self.keeps_weights, recurse=False)
+            unit.set_requires_gradient_sync(last or not self.keeps_gradients, recurse=False)
+            # Replicas need to agree only at the end.
+            unit.set_requires_all_reduce(last and index not in self.collectives.all_reduced, recurse=False)
         return nullcontext()
+
+    def evaluate(self, batch: MicroBatch, last: bool) -> torch.Tensor:
+        losses = super().evaluate(batch, last)
+        if last:  # FSDP tidies up only after a backward pass.
+            self._reset()
+        return losses
+
+    def _reset(self) -> None:
+        fsdp_replay.reset(self.module, self.world.device)
+        self.collectives.clear()
 
     def norm(self, gradients: list[torch.Tensor]) -> float:
         squared = torch.nn.utils.get_total_norm(gradients, foreach=True).square().to(self.world.device)
         dist.all_reduce(squared, group=self.shard_group)
         return squared.sqrt().item()
 
-    def read(self, name: str, part: str) -> torch.Tensor:
+    def update(self, lr: float) -> float:
+        self.collectives.clear()
+        norm = super().update(lr)
+        if not self.settled:
+            spare = min(self.world.gather(spare_memory(self.world.device)))
+            width = self.objective.compute_dtype.itemsize
+            weights = width * sum(value.numel() for value in self.objective.parameters())
+            gradients = 4 * sum(shape.numel() for shape in self.shapes.values())
+            self._keep(weights <= spare, weights + gradients <= spare)
+            if self.keeps_weights:
+                kept = "weights and gradients" if self.keeps_gradients else "weights"
+                self.world.notice(f"there is memory to spare, so FSDP keeps whole {kept} during each step.")
+        return norm
+
+    def _keep(self, weights: bool, gradients: bool) -> None:
+        self.keeps_weights, self.keeps_gradients, self.settled = weights, gradients, True
+        # These two are needed again as soon as the backward pass starts.
+        always = (self.module, self.objective.model.get_output_embeddings())
+        for unit in self.units:
+            unit.set_reshard_after_forward(not weights and unit not in always, recurse=False)
+
+    def save_memory(self) -> bool:
+        kept = self.keeps_weights
+        self._keep(False, False)
+        return kept
+
+    def catch_up(self, failed: int, count: int, training: bool) -> None:
+        fsdp_replay.reset(self.module, self.world.device)
+        self.collectives.rewind()
+        # This also reduces the whole gradients that the broken pass left behind, which a reset keeps.
+        for index in range(count):
+            idle, last = self.objective.idle_batch(), index == count - 1
+            self.accumulate(idle, 0.0, last) if training else self.evaluate(idle, last)
+
+    def zero_grad(self) -> None:
+        self._reset()
+        super().zero_grad()
+
+    def full_tensor(self, name: str, part: str) -> torch.Tensor:
         like: Any = self.parameters[name]
-        shard = self.state(name, part).to(self.world.device)
+        shard = self.local(self.state(name, part)).to(self.world.device)  # It may be offloaded.
         return DTensor.from_local(
             shard, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
         ).full_tensor()
 
-    def write(self, name: str, part: str, value: torch.Tensor) -> None:
-        like: Any = self.parameters[name]
-        shard = distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
-        self.state(name, part).copy_(shard.to_local())
+    def shard_like(self, whole: torch.Tensor, like: Any) -> torch.Tensor:
+        return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).to_local()
+
+
+def _expose_untied_ends(objective: Any) -> None:
+    """accelerate makes a unit of each end that it is shown, so the head is reduced beside the backward pass.
+
+    A tied matrix has its gradient only when that pass ends, and stays in the root unit.
+    """
+    model = objective.model
+    first, last = model.get_input_embeddings(), model.get_output_embeddings()
+    if last is not None and not {*first.parameters()} & {*last.parameters()}:
+        objective.get_input_embeddings = model.get_input_embeddings
+        objective.get_output_embeddings = model.get_output_embeddings
 
 
 def _switch_to_fsdp(accelerator: Any, plugin: Any, mesh: Any) -> None:

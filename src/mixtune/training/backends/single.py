@@ -2,38 +2,40 @@
 
 import math
 import os
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from torch.optim.adamw import adamw
 
-from mixtune.config.schema import Config
-from mixtune.training import backends
+from mixtune.training import backends, optim
 from mixtune.training.micro_batches import MicroBatch
-from mixtune.training.objectives.causal import Objective
-from mixtune.training.world import World
 
 
-class Single:
-    def __init__(self, objective: Objective, config: Config, world: World) -> None:
-        self.config, self.world = config, world
-        self.module = self.wrap(objective)
-        self.parameters = backends.trainable(objective)
-        self.shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
-        self.held = sum(self.local(parameter).numel() for parameter in objective.parameters())
-        self.moments = {
-            part: {name: torch.zeros_like(self.local(value)) for name, value in self.parameters.items()}
-            for part in backends.PARTS[1:]
-        }
+class Single(backends.Backend):
+    def start(self, optimizer: optim.Optimizer) -> None:
+        self.module = self.wrap()
+        self.parameters = backends.trainable(self.objective)
+        self.local_parameters = sum(self.local(value).numel() for value in self.objective.parameters())
+        self.optimizer: Any = optimizer.build(self.parameters.items(), self.train)
+        self._allocate_state()
         self.steps = 0
-        self.scales_loss = objective.compute_dtype is torch.float16
+        self.scales_loss = self.objective.compute_dtype is torch.float16
         self.loss_scale = backends.FIRST_LOSS_SCALE if self.scales_loss else 1.0
 
-    def wrap(self, objective: Objective) -> Any:
+    def _allocate_state(self) -> None:
+        """By a step that changes nothing. A checkpoint can then be loaded, and no update needs new memory."""
+        for parameter in self.parameters.values():
+            parameter.grad = torch.zeros_like(parameter)
+        optim.set_lr(self.optimizer, 0.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        optim.set_step(self.optimizer, 0)
+
+    def wrap(self) -> Any:
         os.environ.pop("LOCAL_RANK", None)  # With it, accelerate would start a process group.
-        return self.accelerator().prepare(objective)
+        return self.accelerator().prepare(self.objective)
 
     def accelerator(self, **options: Any) -> Any:
         # Without cpu=True, CPU ranks would each train alone. Precision is the objective's own business,
@@ -53,60 +55,58 @@ class Single:
     def accumulate(self, batch: MicroBatch, weight: float, last: bool) -> torch.Tensor:
         with self.syncing(last):
             # Ranks' gradients are averaged, and we want their sum.
-            loss, losses = self.module(batch, weight * self.world.size * self.loss_scale)
+            weight *= self.world.size * self.loss_scale
+            loss, losses = self.module(batch.to(self.world.device), weight)
             loss.backward()
         return losses
 
     def update(self, lr: float) -> float:
-        gradients = {}
-        for name, parameter in self.parameters.items():
-            if parameter.grad is not None:
-                gradients[name], parameter.grad = self.local(parameter.grad), None
-        norm = self.norm(list(gradients.values())) / self.loss_scale
-        if not math.isfinite(norm):
-            self.loss_scale /= 2 if self.scales_loss else 1
-            return norm
-        limit = self.config.train.max_grad_norm
-        self._adamw(gradients, lr, self.loss_scale * (max(1.0, (norm + 1e-6) / limit) if limit else 1.0))
-        self.steps += 1
-        if self.scales_loss and self.steps % backends.LOSS_SCALE_WINDOW == 0:
-            self.loss_scale *= 2
+        gradients = [self.local(each.grad) for each in self.parameters.values() if each.grad is not None]
+        norm = self.norm(gradients) / self.loss_scale
+        if math.isfinite(norm):
+            limit = self.train.max_grad_norm
+            self._step(gradients, lr, self.loss_scale * (max(1.0, (norm + 1e-6) / limit) if limit else 1.0))
+            if self.scales_loss and self.steps % backends.LOSS_SCALE_WINDOW == 0:
+                self.loss_scale *= 2
+        elif self.scales_loss:
+            self.loss_scale /= 2
+        self.optimizer.zero_grad()
         return norm
 
-    def _adamw(self, gradients: dict[str, torch.Tensor], lr: float, divisor: float) -> None:
-        # The functional form works on local shards, and its kernel clips and unscales as it reads.
-        shapes = {name: self.shapes[name] for name, gradient in gradients.items() if gradient.numel()}
-        for names, decay in backends.decay_groups(shapes, self.config.train.weight_decay):
-            device = gradients[names[0]].device
-            adamw(
-                [self.local(self.parameters[name]) for name in names],
-                [gradients[name] for name in names],
-                [self.moments["exp_avg"][name] for name in names],
-                [self.moments["exp_avg_sq"][name] for name in names],
-                [],
-                list(torch.full([len(names)], float(self.steps), device=device)),
-                fused=True,
-                grad_scale=torch.full([], divisor, device=device) if divisor != 1 else None,
-                amsgrad=False,
-                beta1=backends.BETAS[0],
-                beta2=backends.BETAS[1],
-                lr=lr,
-                weight_decay=decay,
-                eps=backends.EPSILON,
-                maximize=False,
-            )
+    def _step(self, gradients: list[torch.Tensor], lr: float, divisor: float) -> None:
+        if getattr(self.optimizer, "_step_supports_amp_scaling", False):
+            # GradScaler's contract with fused optimizers: the kernel divides each gradient as it reads it.
+            scale = torch.full([], divisor, device=gradients[0].device)
+            self.optimizer.grad_scale = scale if divisor != 1 else None
+        elif divisor != 1:
+            torch._foreach_div_(gradients, divisor)
+        optim.set_lr(self.optimizer, lr)
+        self.optimizer.step()
+        self.steps += 1
+        if len(gradients) < len(self.parameters):  # A checkpoint has one count for all parameters.
+            optim.set_step(self.optimizer, self.steps)
 
-    def read(self, name: str, part: str) -> torch.Tensor:
-        return self.state(name, part)
-
-    def write(self, name: str, part: str, value: torch.Tensor) -> None:
-        self.state(name, part).copy_(value)
+    def zero_grad(self) -> None:
+        self.optimizer.zero_grad()
 
     def state(self, name: str, part: str) -> torch.Tensor:
-        return self.local(self.parameters[name]) if part == "weight" else self.moments[part][name]
+        parameter = self.parameters[name]
+        return parameter.detach() if part == backends.WEIGHT else self.optimizer.state[parameter][part]
 
-    def weights_written(self, step: int) -> None:
+    def full_tensor(self, name: str, part: str) -> torch.Tensor:
+        return self.state(name, part)
+
+    def shard_like(self, whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        """The part of `whole` that this rank would hold, were it laid out as `like`."""
+        return whole
+
+    def load_state_dict(self, state: Iterable[tuple[str, torch.Tensor]], step: int) -> None:
+        for key, value in state:
+            part, _, name = key.partition("/")
+            own = self.state(name, part)
+            self.local(own).copy_(self.shard_like(value, own))
         self.steps = step
+        optim.set_step(self.optimizer, step)
 
 
 create = Single

@@ -23,7 +23,7 @@ import torch
 from mixtune import console, files
 from mixtune.config.training import Train
 from mixtune.errors import JobFailed
-from mixtune.training.backends import PARTS, Backend
+from mixtune.training.backends import Backend
 from mixtune.training.checkpoints import manifests
 from mixtune.training.device import total_memory
 from mixtune.training.world import World
@@ -95,16 +95,18 @@ class Checkpoints:
             return 0
         losses = self._eval_losses(manifest["step"]) if self.world.is_main else {}
         self._losses = [loss for loss in self.world.from_main(losses).values() if loss is not None]
+        backend.load_state_dict(self._state_dict(manifest, backend), manifest["step"])
+        return manifest["step"]
+
+    def _state_dict(self, manifest: dict[str, Any], backend: Backend) -> Iterator[tuple[str, torch.Tensor]]:
+        """Rank 0 reads each tensor, and sends it to the others."""
         tensors, shapes = self._tensors(manifest), self._stored_shapes(manifest, backend)
-        for part in PARTS:
+        for part in backend.parts:
             for name, shape in shapes.items():
                 value = tensors(f"{part}/{name}") if self.world.is_main else torch.empty(shape)
                 if value.shape != shape:
                     raise JobFailed(f"the checkpoint does not fit {name}; did the model's files change?")
-                backend.write(name, part, self.world.broadcast(value))
-            if part == "weight":
-                backend.weights_written(manifest["step"])
-        return manifest["step"]
+                yield f"{part}/{name}", self.world.broadcast(value)
 
     def _stored_shapes(self, manifest: dict[str, Any], backend: Backend) -> dict[str, torch.Size]:
         """The backend's tensors, less those that the first release left out of an adapter."""
@@ -200,17 +202,13 @@ class Checkpoints:
         """Rank 0 gets one file's tensors at a time; the other ranks only take part."""
         tensors: dict[str, torch.Tensor] = {}
         size = 0
-        for part in PARTS:
-            for name in backend.shapes:
-                value = backend.read(name, part)
-                if self.world.is_main:
-                    tensors[f"{part}/{name}"] = value.to(
-                        "cpu", copy=True, memory_format=torch.contiguous_format
-                    )
-                    size += value.nbytes
-                if size >= _FILE_BYTES:
-                    yield tensors
-                    tensors, size = {}, 0
+        for key, value in backend.state_dict():
+            if self.world.is_main:
+                tensors[key] = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+                size += value.nbytes
+            if size >= _FILE_BYTES:
+                yield tensors
+                tensors, size = {}, 0
         if tensors:
             yield tensors
 

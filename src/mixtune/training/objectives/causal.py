@@ -3,14 +3,19 @@
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
+from mixtune.mixing.batches import Batch
 from mixtune.models import attention, norms
 from mixtune.models.head import LogitRule, head_loss
 from mixtune.models.packing import PackedLayout
+from mixtune.models.rope import rope_switch
 from mixtune.models.trials import FastPaths
-from mixtune.training.micro_batches import MicroBatch
+from mixtune.training import objectives
+from mixtune.training.micro_batches import MicroBatch, Splitter
+from mixtune.training.world import World
 
 
 def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -18,7 +23,7 @@ def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(logits.float(), targets, reduction="none")
 
 
-class Objective(torch.nn.Module):
+class Objective(objectives.Objective):
     def __init__(self, model: Any, paths: FastPaths, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self.paths, self.compute_dtype = model, paths, dtype
@@ -38,6 +43,14 @@ class Objective(torch.nn.Module):
         for (first, name), *others in self._places:
             for module, other_name in others:
                 setattr(module, other_name, getattr(first, name))
+
+    def splitter(self, world: World, tokens: int, rows: int | None) -> Splitter:
+        switch = rope_switch(self.model.config.get_text_config())
+        return Splitter(world, self.paths.packed, tokens, rows, switch)
+
+    def count(self, batch: Batch, sources: int) -> np.ndarray:
+        source_of_token = np.repeat(np.repeat(batch.sources, batch.pieces_per_row), batch.lengths)
+        return np.bincount(source_of_token[batch.supervised], minlength=sources)
 
     def forward(
         self, batch: MicroBatch, weight: float = 1.0, loss_scale: float = 1.0

@@ -31,6 +31,7 @@ def load_model(name: str, precision: str, device: str, adapter: str | None = Non
     hub_kernels.allow(options.get("trust_remote_code", False))
     options |= {"use_kernels": False, **hub_kernels.OWN_IMPLEMENTATIONS}
     model = AutoModelForCausalLM.from_pretrained(name, dtype=DTYPES[precision], device_map=device, **options)
+    hub_kernels.keep_soft_cap(model)
     if adapter:
         model = adapters.merge(adapters.load(model, adapter))
     return model.eval()

@@ -1,0 +1,121 @@
+"""Run a batch as micro-batches, and again as smaller ones if any rank runs out of memory.
+
+A rank that runs out cannot just stop, as the others would wait for it in their next collective. It catches
+up with them on idle micro-batches, and tells them in the all-reduce of the losses. All ranks then drop
+their gradients. No weight has changed by then, so the batch can start over.
+"""
+
+import gc
+from dataclasses import dataclass
+
+import torch
+
+from mixtune.errors import JobFailed
+from mixtune.launch import stop
+from mixtune.mixing.batches import Batch
+from mixtune.training.backends import Backend
+from mixtune.training.micro_batches import MicroBatch, Splitter
+
+
+class AllRanksFailed(JobFailed):
+    """Every rank raises this at the same point, so they can still wait for each other."""
+
+
+@dataclass
+class SplitBatch:
+    batch: Batch  # Of all ranks.
+    micro_batches: list[MicroBatch]  # Of this rank,
+    splitter: Splitter  # as this cut them.
+
+
+class Accumulator:
+    def __init__(self, backend: Backend, splitter: Splitter, sources: int) -> None:
+        self.backend, self.splitter, self.sources, self.world = backend, splitter, sources, backend.world
+
+    def split(self, batch: Batch) -> SplitBatch:
+        splitter = self.splitter  # Read once, as the loader's thread calls this.
+        return SplitBatch(batch, splitter.split(batch), splitter)
+
+    def train(self, split: SplitBatch, weight: float, seed: int, what: str) -> tuple[list[float], bool]:
+        """Accumulate the gradient of `weight` times the batch's summed loss, with dropout from `seed`.
+
+        Returns each source's summed loss, and whether any rank was asked to stop.
+        """
+        self.backend.module.train()
+        while True:
+            (torch.cuda if self.world.on_gpu else torch.default_generator).manual_seed(seed)
+            if result := self._attempt(split, weight, what):
+                return result
+
+    def evaluate(self, batch: Batch, what: str) -> list[float]:
+        """Each source's summed loss."""
+        self.backend.module.eval()
+        split = self.split(batch)
+        while True:
+            if result := self._attempt(split, None, what):
+                return result[0]
+
+    def _attempt(self, split: SplitBatch, weight: float | None, what: str) -> tuple[list[float], bool] | None:
+        if split.splitter is not self.splitter:
+            split.micro_batches, split.splitter = self.splitter.split(split.batch), self.splitter
+        losses = self._run(split.micro_batches, weight, what)
+        failed = split.micro_batches[len(losses)] if len(losses) < len(split.micro_batches) else None
+        if failed:
+            gc.collect()  # Activations may hang on in cycles.
+            self.backend.catch_up(len(losses), len(split.micro_batches), training=weight is not None)
+        # Two more slots, so that the flags need no collective of their own.
+        sums = torch.zeros(self.sources + 2, dtype=torch.float64, device=self.world.device)
+        for each, terms in zip(split.micro_batches, losses, strict=False):
+            if not each.idle:
+                sums.index_add_(0, each.sources.to(sums.device, non_blocking=True), terms.double())
+        sums[-2], sums[-1] = float(stop.requested.is_set()), float(failed is not None)
+        *totals, stopping, failures = self.world.sum(sums).tolist()
+        if failures:
+            self._shrink(failed, weight is not None, what)
+            return None
+        return totals, stopping > 0
+
+    def _run(self, micro_batches: list[MicroBatch], weight: float | None, what: str) -> list[torch.Tensor]:
+        """The terms of each micro-batch's loss, up to the one that ran out of memory."""
+        losses = []
+        try:
+            for index, each in enumerate(micro_batches, 1):
+                last = index == len(micro_batches)
+                if weight is None:
+                    losses.append(self.backend.evaluate(each, last))
+                else:
+                    losses.append(self.backend.accumulate(each, weight, last))
+        except torch.OutOfMemoryError as error:
+            if reason := self.backend.why_no_retry(error):
+                raise JobFailed(
+                    f"rank {self.world.rank} ran out of device memory in {what}, which cannot be retried: "
+                    f"{reason}. {self._remedies(smaller=len(each.lengths) > 1)}"
+                ) from None
+        return losses
+
+    def _shrink(self, failed: MicroBatch | None, training: bool, what: str) -> None:
+        own = failed and (self.splitter.size(failed), len(failed.lengths))
+        reports = {rank: report for rank, report in enumerate(self.world.gather(own)) if report}
+        if training:
+            self.backend.zero_grad()
+        gave_up_memory = self.backend.save_memory()
+        for rank, (tokens, examples) in reports.items():
+            if examples == 1 and not gave_up_memory:
+                raise AllRanksFailed(
+                    f"rank {rank} ran out of device memory in {what}, on a single example of {tokens:,} "
+                    f"tokens. {self._remedies(smaller=False)}"
+                )
+        if sizes := [tokens for tokens, examples in reports.values() if examples > 1]:
+            self.splitter = self.splitter.limited_to(min(sizes) // 2)
+        self.world.notice(
+            f"rank {', '.join(map(str, reports))} ran out of device memory in {what}, which is run again. "
+            f"From here on a micro-batch has up to {self.splitter.tokens:,} tokens, or one longer example"
+            f"{', and whole weights are no longer kept' * gave_up_memory}."
+        )
+
+    def _remedies(self, smaller: bool) -> str:
+        train = self.backend.train
+        remedies = ["a lower train.micro_batch_size"] * (smaller and train.micro_batch_size != 1)
+        remedies += ["train.activation_checkpointing=true"] * (not train.activation_checkpointing)
+        remedies += ["a shorter train.seq_len", "more devices"]
+        return f"Try {' or '.join(remedies)}; task=plan gives an estimate and further advice."

@@ -1,0 +1,24 @@
+"""Finish a backward pass that broke off, for libraries that communicate as each gradient arrives."""
+
+import torch
+
+from mixtune.training.backends import trainable
+from mixtune.training.objectives import Objective
+
+
+class BackwardProgress:
+    """Which parameters have their gradient of the current micro-batch. Clear `done` before each."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+        self.done: set[int] = set()
+        done = self.done
+        for parameter in trainable(objective).values():
+            parameter.register_post_accumulate_grad_hook(lambda parameter: done.add(id(parameter)))
+
+    def finish(self, device: torch.device) -> None:
+        """Give the others a gradient from an idle micro-batch, in the order of any backward pass."""
+        if rest := [each for each in trainable(self.objective).values() if id(each) not in self.done]:
+            with torch.enable_grad():
+                loss, _ = self.objective(self.objective.idle_batch().to(device))
+            loss.backward(inputs=rest)
