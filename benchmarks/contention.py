@@ -18,6 +18,7 @@ import psutil
 from harness import DATA, compare
 
 from mixtune import console
+from mixtune.launch import stop
 from mixtune.launch.environment import library_defaults
 from mixtune.runs.folder import MetricsTail, RunFolder
 
@@ -135,6 +136,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.answer:
         return answer(arguments.data)
+    stop.install()  # So that SIGTERM too leaves no busy or suspended process behind.
     for part in arguments.parts:
         measure(part, arguments)
 

@@ -20,6 +20,7 @@ def overrides(tiny_model, tmp_path):
         f"model.name={tiny_model}",
         f"cache_dir={tmp_path / 'cache'}",
         *["train.seq_len=128", "train.steps=8", "train.batch_size=8", "train.lr=0.01"],
+        "train.precision=fp32",  # At this size bf16 is slower, as it compiles a kernel for each shape.
         *["search.trials=5", "search.seeds=2", "tracking=none"],
     ]
 
@@ -36,6 +37,7 @@ def trainings(monkeypatch):
     for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(local, "run_ranks", run_here)
+    monkeypatch.setattr(local, "preload", lambda modules: None)
     return jobs
 
 
