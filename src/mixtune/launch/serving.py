@@ -102,8 +102,10 @@ def _serve(control: socket.socket, preloads: bool) -> None:
             sys.stdout.flush()
             if not (pid := os.fork()):
                 signal.set_wakeup_fd(-1)
-                for inherited in (control, woken, wake, *children.values()):
+                for inherited in (control, woken, wake):
                     inherited.close()
+                for others_news in children.values():
+                    others_news.close()
                 _run_child(request, descriptors, news, first_environment)
             children[pid] = news
         else:
