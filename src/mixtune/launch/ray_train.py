@@ -19,6 +19,8 @@ from mixtune.launch import devices, local, outcome, stop
 from mixtune.launch.ray_cluster import start_ray
 from mixtune.redaction import redact
 
+_MOST_CPUS = 8  # For one worker on a cluster that others use too.
+
 
 def run_ranks(target: str, payload: Any, processes: int | None, launcher: Launcher, storage: str) -> Any:
     """Like `local.run_ranks`. When a worker dies, `target` is called again on a fresh set of workers."""
@@ -41,6 +43,18 @@ def _drive(job: dict[str, Any]) -> Any:
             return _fit(job)
 
 
+def cpus_per_worker(nodes: list[dict[str, float]], workers: int, use_gpu: bool, shared: bool) -> int:
+    """Ray gives a worker a thread for each CPU that it asks for, and rank 0 loads the model on those."""
+    if not shared:
+        return int(nodes[0]["CPU"]) // workers
+    if not use_gpu:
+        return 1
+    # A worker must fit beside each GPU. Asking for every CPU would wait for any other task to end.
+    shares = [int(node.get("CPU", 0) // node["GPU"]) for node in nodes if node.get("GPU")]
+    share = min(shares, default=1)
+    return min(_MOST_CPUS, share - 1 if share > 2 else share)
+
+
 def _fit(job: dict[str, Any]) -> Any:
     import ray
     from ray.train import FailureConfig, RunConfig, ScalingConfig
@@ -55,6 +69,8 @@ def _fit(job: dict[str, Any]) -> Any:
         if not job["address"]:
             raise UserError(f"{workers} Ray worker(s) need a GPU each, and this machine has {gpus}.")
         console.notice(f"the Ray cluster has too few devices for {workers} workers; waiting for it to grow.")
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    cpus = cpus_per_worker(nodes, workers, use_gpu, shared=bool(job["address"]))
     outcomes, stops = (Queue(actor_options={"num_cpus": 0}) for _ in range(2))
     trainer = TorchTrainer(
         _work,
@@ -62,7 +78,9 @@ def _fit(job: dict[str, Any]) -> Any:
         torch_config=TorchConfig(
             backend="cpu:gloo,cuda:nccl" if use_gpu else "gloo", timeout_s=local.COLLECTIVE_SECONDS
         ),
-        scaling_config=ScalingConfig(num_workers=workers, use_gpu=use_gpu),
+        scaling_config=ScalingConfig(
+            num_workers=workers, use_gpu=use_gpu, resources_per_worker={"CPU": cpus}
+        ),
         run_config=RunConfig(
             name=uuid.uuid4().hex,
             storage_path=job["storage"],
