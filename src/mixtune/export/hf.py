@@ -97,7 +97,7 @@ def _fill(model: Any, trained: Trained) -> None:
         )
     for name, parameter in wanted.items():
         parameter.data = trained.parameters[name]
-    for name, buffer in model.named_buffers():
+    for name, buffer in model.named_buffers(remove_duplicate=False):
         buffer.data = trained.buffers[name]
 
 

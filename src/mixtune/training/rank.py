@@ -75,7 +75,7 @@ def _train(
     state = loop.backend.state_dict(weights_only=True)
     weights = {key.partition("/")[2]: value.cpu() for key, value in state if world.is_main}
     world.gather(None)  # NCCL only queued those reads, and no rank may leave before they are done.
-    buffers = {name: buffer.cpu() for name, buffer in model.named_buffers()}
+    buffers = {name: buffer.cpu() for name, buffer in model.named_buffers(remove_duplicate=False)}
     loop.backend.close()
     return Trained(embeddings, weights, buffers)
 
