@@ -9,7 +9,7 @@ from typing import Any
 from mixtune.config.sources import Records
 from mixtune.data.readers.chunks import CHUNK_RECORDS, BadRecord, Chunk, gather
 from mixtune.data.readers.columnar import arrow_chunks
-from mixtune.errors import UserError, suggest
+from mixtune.errors import UserError, missing_library, suggest
 from mixtune.imports import load_target
 
 
@@ -28,6 +28,8 @@ def blame(culprit: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
+        if advice := missing_library(error):
+            raise UserError(f"{culprit} failed: {advice}") from None
         raise UserError(f"{culprit} failed with {describe(error)}") from None
 
 
