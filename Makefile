@@ -5,13 +5,35 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # The tests load exported models with this older version too.
 TRANSFORMERS_4 := transformers==4.51.3 'tokenizers<0.22' 'huggingface-hub<1'
 
-.PHONY: demo test lint ui bench docs pins
+# These run on the lowest versions too.
+CORE_TESTS := $(addprefix tests/training/test_,objective.py loop.py model_kinds.py norms.py precision.py export.py) \
+	tests/inference/test_engine.py tests/test_left_out.py tests/test_gpucheck.py
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+# The GPU machine's Python, and the platforms of the wheels that it takes.
+GPU_PYTHON ?= 3.12
+GPU_PLATFORMS ?= manylinux_2_28_x86_64 manylinux_2_17_x86_64 manylinux2014_x86_64
+
+.PHONY: demo test test-lowest lint gpu-check gpu-wheels ui bench docs pins
 
 demo: .venv/.base  ## Train and score the sample mixture.
 	$(BIN)/mixtune
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest $(PARALLEL)
+
+test-lowest: .venv-lowest/.installed
+	$(LOWEST)/pytest $(PARALLEL) $(CORE_TESTS)
+
+gpu-check:  ## On this machine's own Python and torch, offline. See docs/gpu.md.
+	$(PYTHON) -m gpucheck $(ARGS)
+
+# Hydra's parser is published as source only, so its wheel is built here.
+gpu-wheels:  ## Gather in .wheels what a GPU machine without a network lacks.
+	rm -rf .wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest .wheels --constraint constraints.txt \
+		--python-version $(GPU_PYTHON) $(addprefix --platform ,$(GPU_PLATFORMS)) --requirement gpucheck/wheels.txt
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir .wheels --constraint constraints.txt antlr4-python3-runtime
+	du -sh .wheels
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

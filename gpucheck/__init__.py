@@ -1,0 +1,1 @@
+"""Check mixtune against stock transformers on this machine's GPUs, and measure it. See docs/gpu.md."""

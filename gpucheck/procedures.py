@@ -1,0 +1,186 @@
+"""What cases are made of: train or decode and compare, or train and time."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+from typing import Any
+
+from gpucheck import processes, shapes
+from gpucheck.bench import Bench, Skipped
+from gpucheck.processes import Failed
+
+_LR = 3e-5
+# The length of a run that is ended from outside.
+_ENDLESS = 1000
+
+
+def _training(bench: Bench, model: Path, examples: list[shapes.Example], length: int, rows: int) -> list[str]:
+    data = bench.write("data.jsonl", examples)
+    source = ["mixture=file", f"mixture.sources.data.path={data}", "mixture.sources.data.holdout=0"]
+    return [
+        "task=train",
+        f"model.name={model}",
+        *source,
+        f"train.seq_len={length}",
+        f"train.batch_size={rows}",
+    ]
+
+
+def _precision(bench: Bench, asked: str | None) -> str:
+    if asked == "bf16" != bench.precision:
+        raise Skipped("this GPU has no bf16")
+    return asked or bench.precision
+
+
+def _until(bench: Bench, command: list[str], step: int) -> list[dict[str, Any]]:
+    """Stop the run once it has passed `step`, as a scheduler would. Returns its metrics."""
+    bench.wait_for_step(process := bench.start(*command), step)
+    process.terminate()
+    bench.finish(process, status=130)
+    return bench.steps()
+
+
+def check_training(
+    bench: Bench,
+    architecture: dict[str, Any],
+    *overrides: str,
+    precision: str | None = None,
+    backend: str = "single",
+    ranks: int = 1,
+    lora: bool = False,
+    stop_after: int | None = None,
+) -> None:
+    """Compare one step's loss and gradients with stock transformers'.
+
+    With `stop_after`, the run is stopped after about that many steps, and continued for as many again.
+    """
+    precision = _precision(bench, precision)
+    length, rows = (128 if bench.toy else 1024), max(2 if stop_after else 4, ranks)
+    steps = _ENDLESS if stop_after else 1
+    model, examples = bench.model(architecture, lora), shapes.pairs(rows, length, architecture)
+    command = _training(bench, model, examples, length, rows)
+    command += [f"train.steps={steps}", f"train.lr={_LR}", "train.schedule=constant", "train.warmup=0"]
+    command += ["train.max_grad_norm=0", "train.micro_batch_size=2", f"train.precision={precision}"]
+    command += [f"backend={backend}", *[f"backend.processes={ranks}"] * (backend != "single")]
+    command += ["adapter=lora"] * lora + list(overrides)
+    stopped_at = None
+    if stop_after:
+        stopped_at = len(before := _until(bench, command, stop_after))
+        steps = len(after := _until(bench, command, stopped_at + stop_after))
+        if after[:stopped_at] != before:
+            raise Failed("the run started again, and did not continue")
+    else:
+        bench.mixtune(*command)
+    setup = bench.setup()
+    wanted = {"backend": backend, "world_size": ranks, "precision": precision}
+    if (found := {name: setup[name] for name in wanted}) != wanted:
+        raise Failed(f"the run had {found}, not {wanted}")
+    if [step["tokens"] for step in bench.steps()] != [rows * length] * steps:
+        raise Failed("the steps did not each train on all the examples")
+    losses = [step["loss"] for step in bench.steps()]
+    arguments = (bench.run, losses, model, examples, bench.device, precision, _LR, stopped_at)
+    fault = "the optimizer's state is lost" if stop_after else "packed examples see each other"
+    bench.compare(processes.call("gpucheck.stock:compare_training", *arguments), fault)
+
+
+def check_decoding(bench: Bench, architecture: dict[str, Any], *overrides: str, precision: str) -> None:
+    """Decode uneven prompts with a shared prefix, and have stock transformers judge every token."""
+    precision = _precision(bench, precision)
+    count, length, new = (6, 24, 8) if bench.toy else (24, 256, 32)
+    model, draw = bench.model(architecture), random.Random(0)
+    prefix = shapes.words(draw, length, architecture)
+    prompts = [prefix + shapes.words(draw, draw.randint(1, length), architecture) for _ in range(count)]
+    data = bench.write("prompts.jsonl", [{"text": " ".join(f"w{id}" for id in ids)} for ids in prompts])
+    bench.mixtune(
+        *["task=infer", f"model.name={model}", f"inference.precision={precision}"],
+        *[f"inference.data.path={data}", "inference.data.prompt={text}", "inference.data.raw=true"],
+        *["inference.data.special_tokens=control", f"inference.max_new_tokens={new}"],
+        # Fewer than all at once, so that prompts join a batch that is under way.
+        *[f"inference.batch_tokens={count * length // 2}", *overrides],
+    )
+    lines = (bench.run / "predictions.jsonl").read_text().splitlines()
+    replies = [_ids(json.loads(line)) for line in lines]
+    arguments = (model, prompts, replies, len(prefix), bench.device, precision)
+    bench.compare(processes.call("gpucheck.stock:compare_decoding", *arguments), "the prefix is not seen")
+
+
+def _ids(prediction: dict[str, Any]) -> list[int]:
+    words = prediction["output"].split() + ["<end>"] * (not prediction.get("unfinished"))
+    return [int(word[1:]) if word.startswith("w") else ["<unk>", "<end>"].index(word) for word in words]
+
+
+def measure(
+    bench: Bench,
+    architecture: dict[str, Any],
+    data: Any,
+    *overrides: str,
+    length: int,
+    rows: int,
+    steps: tuple[int, int],
+    peer_batch: int | None = None,
+    lora: bool = False,
+) -> None:
+    """Time `steps` (to warm up, then measured) of `rows` rows, on `shapes.chats` or `shapes.documents`.
+
+    With `peer_batch`, the examples in one of their micro-batches, the peers are timed too.
+    """
+    if bench.toy:
+        length, rows, steps = 64, min(rows, 4), (1, 2)
+    warm_up, total = steps[0], sum(steps)
+    examples = data(total * rows * length, length, architecture)
+    command = _training(bench, bench.model(architecture), examples, length, rows)
+    command += [f"train.precision={bench.precision}", *["adapter=lora"] * lora, *overrides]
+    # It is ended early, as saving a large model would take longer than all the steps.
+    process = bench.start(*command, f"train.steps={_ENDLESS}")
+    failure = None
+    try:
+        bench.wait_for_step(process, total)
+        processes.kill(process)
+        bench.speed("mixtune", **_figures(bench.steps()[warm_up:total], bench.setup()))
+    except Failed as error:
+        failure = error
+    shutil.rmtree(bench.folder / "base")
+    if peer_batch:
+        accumulation = max(1, round(len(examples) / total / peer_batch))
+        settings = {"per_device_train_batch_size": peer_batch, "gradient_accumulation_steps": accumulation}
+        job = (architecture, examples, bench.device, bench.precision, lora, warm_up)
+        _measure_peers(bench, job, settings | {"max_steps": total})
+    if failure:
+        raise failure
+
+
+def _figures(steps: list[dict[str, Any]], setup: dict[str, Any]) -> dict[str, Any]:
+    seconds = sum(step["tokens"] / step["tokens_per_second"] for step in steps)
+    peak, estimate = max(step["peak_memory_gb"] for step in steps), setup["estimated_memory_gb"]
+    ranks = f"{setup['backend']} on {setup['world_size']}"
+    return {
+        "tokens_per_second": sum(step["tokens"] for step in steps) / seconds / setup["world_size"],
+        "peak_memory_gb": peak,
+        "estimated_memory_gb": estimate,
+        "estimate_error": estimate / peak - 1,
+        "note": f"{ranks}, {setup['micro_batch_tokens']:,} tokens a micro-batch",
+    }
+
+
+def _measure_peers(bench: Bench, job: tuple[Any, ...], settings: dict[str, Any]) -> None:
+    """A peer that fails is reported, and is no failure of mixtune's."""
+    liger = bool(bench.gpus) and "liger-kernel" in bench.versions
+    peers: dict[str, tuple[str, dict[str, Any]]] = {}
+    if "trl" in bench.versions:
+        peers["TRL with Liger" if liger else "TRL"] = ("trl", {"use_liger_kernel": liger})
+    else:
+        bench.speed("TRL", note="not installed")
+    peers["Trainer"] = ("trainer", {})
+    for name, (peer, own) in peers.items():
+        for recompute in (False, True):
+            options = settings | own | {"gradient_checkpointing": recompute}
+            try:
+                figures = processes.call("gpucheck.peers:measure", peer, *job, **options)
+                figures["note"] = "with activation checkpointing, as it ran out of memory" * recompute
+            except Failed as error:
+                figures = {"note": f"failed: {error}"[:300]}
+                if "OutOfMemoryError" in str(error):
+                    continue
+            break
+        bench.speed(name, **figures)
