@@ -49,7 +49,7 @@ def train(usual, tmp_path, monkeypatch):
     for name, value in {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setitem(sys.modules, "deepspeed", sys.modules.get("deepspeed"))
-    monkeypatch.setattr("mixtune.tasks.train._launch", lambda config, folder, job: rank.main(job))
+    monkeypatch.setattr("mixtune.tasks.train._launch", lambda *arguments: rank.main(arguments[-1]))
     monkeypatch.setattr(device, "matmul_rate", lambda *_: 1e9)
     monkeypatch.setattr("gc.collect", lambda *_: 0)  # It would walk all that other tests have left.
     monkeypatch.setattr(device, "tune", lambda *_: None)

@@ -62,6 +62,7 @@ class Accumulator:
         failed = split.micro_batches[len(losses)] if len(losses) < len(split.micro_batches) else None
         if failed:
             gc.collect()  # Activations may hang on in cycles.
+            torch.cuda.empty_cache()  # NCCL cannot use what torch has cached.
             self.backend.catch_up(len(losses), len(split.micro_batches), training=weight is not None)
         # Two more slots, so that the flags need no collective of their own.
         sums = torch.zeros(self.sources + 2, dtype=torch.float64, device=self.world.device)
