@@ -28,6 +28,12 @@ def require_extra(extra: str, needed_by: str) -> None:
             )
 
 
+def hide_deepspeed() -> None:
+    """For a child process that does not use it. Saving a model would import DeepSpeed, for seconds and with
+    warnings, just because it is installed."""
+    sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
+
+
 def load_target(target: str, key: str) -> Any:
     """The callable that the config key `key` names. The current folder is searched last."""
     if os.getcwd() not in sys.path:

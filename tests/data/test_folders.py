@@ -16,7 +16,7 @@ from mixtune.config.schema import Config
 from mixtune.config.sources import InferenceData, Source
 from mixtune.data.readers import formats
 from mixtune.errors import UserError
-from mixtune.experiments import children
+from mixtune.experiments.identity import identity
 from mixtune.inference.entries import read_entries
 
 
@@ -97,7 +97,7 @@ def test_split_leaves_a_named_file_and_the_evaluation_data_alone(prepared, tmp_p
 
 def test_the_split_that_earlier_runs_recorded_equals_none(prepared, tmp_path):
     old, new = (Config.from_dict({"mixture": {"sources": {"a": each}}}) for each in ({"split": "train"}, {}))
-    assert changes(old, new, "") == [] and children.identity(old) == children.identity(new)
+    assert changes(old, new, "") == [] and identity(old) == identity(new)
     assert changes(Source(split="test"), Source(), "a") == ["a.split: was 'test', now unset"]
     (tmp_path / "a.txt").write_text("a")
     prepared({"path": tmp_path / "a.txt", "split": "train"})

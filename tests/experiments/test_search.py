@@ -9,7 +9,8 @@ from mixtune.errors import JobFailed, UserError
 from mixtune.experiments import search, search_result
 from mixtune.imports import load_target
 from mixtune.launch import local
-from mixtune.report.comparison import Group, Run
+from mixtune.report.groups import Group
+from mixtune.report.runs import Run
 from mixtune.runs.folder import RunFolder
 
 
@@ -129,7 +130,7 @@ def test_the_verdict_is_plain(searched, winner, said, tmp_path, capsys):
             folder.metrics_file.write_text("".join(json.dumps(point) + "\n" for point in curve))
             folder.update_summary(status="finished", metrics=curve[-1])
             group.runs.append(Run(folder))
-    search_result.write(make_config(), RunFolder(tmp_path), 10, [], 0.9, groups)
+    search_result.write(make_config().mixture, "eval/loss", RunFolder(tmp_path), 10, [], 0.9, groups)
     result, output = json.loads((tmp_path / "search.json").read_text()), capsys.readouterr().out
     assert (result["winner"], result["beat_baselines"]) == (winner, searched[0] == 2)
     assert all(sentence in output for sentence in said), output
@@ -141,7 +142,7 @@ def test_the_written_mixture_keeps_text_as_it_was(tmp_path):
     config.mixture.sources["no"].values = {"price": {"0": "No", "007": "1.50"}}
     (tmp_path / "mixture").mkdir()
     (tmp_path / "mixture/best.yaml").write_text(
-        search_result.mixture_yaml(config, {"no": 1e-06, "c++": 1}, "x")
+        search_result.mixture_yaml(config.mixture, {"no": 1e-06, "c++": 1}, "x")
     )
     config.mixture.sources["no"].weight, config.mixture.sources["c++"].weight = 1e-06, 1
     assert compose(["mixture=best"], tmp_path).mixture == config.mixture

@@ -11,6 +11,7 @@ from written_runs import finished_run, make_config, mlflow_runs, wait_until
 from mixtune.config.compose import compose
 from mixtune.errors import UserError
 from mixtune.experiments import children, sweep
+from mixtune.experiments.identity import identity
 from mixtune.runs.folder import RunFolder
 
 SHORT = ["task=train", "train.steps=2", "hydra.sweep.dir=sweep"]
@@ -166,10 +167,10 @@ def test_what_cannot_be_swept_is_refused_before_anything_is_written(override, me
 
 
 def test_a_job_is_known_by_what_it_would_find():
-    plain = children.identity(make_config())
-    assert children.identity(make_config(seed=0, cache_dir="/x", train={"micro_batch_size": 1})) == plain
-    assert children.identity(make_config(train={"micro_batch_size": 1}), ["train.micro_batch_size"]) != plain
-    assert children.identity(make_config(launcher={"kind": "ray"}), ["launcher"]) != plain
+    plain = identity(make_config())
+    assert identity(make_config(seed=0, cache_dir="/x", train={"micro_batch_size": 1})) == plain
+    assert identity(make_config(train={"micro_batch_size": 1}), ["train.micro_batch_size"]) != plain
+    assert identity(make_config(launcher={"kind": "ray"}), ["launcher"]) != plain
     moved = make_config()
     moved.mixture.sources["web"].path = "/other.txt"
     others = [
@@ -178,7 +179,7 @@ def test_a_job_is_known_by_what_it_would_find():
         make_config(["maths", "web"]),
         moved,
     ]
-    assert len({plain, *map(children.identity, others)}) == 5
+    assert len({plain, *map(identity, others)}) == 5
 
 
 @pytest.mark.parametrize(
@@ -194,7 +195,7 @@ def test_a_job_is_known_by_what_it_would_find():
     ids=str,
 )
 def test_a_key_that_a_continued_run_may_change_can_still_make_a_job_new(sections):
-    assert children.identity(make_config(["web"], **sections)) != children.identity(make_config(["web"]))
+    assert identity(make_config(["web"], **sections)) != identity(make_config(["web"]))
 
 
 def test_a_job_of_the_first_release_is_found_by_its_config(tmp_path, monkeypatch):

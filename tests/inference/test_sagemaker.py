@@ -125,8 +125,9 @@ def test_an_unchanged_model_is_uploaded_once(scoring, aws, settings, capsys):
     assert len(aws.keys("fresh/")) == 1
 
 
-def test_an_adapter_is_merged_into_the_archive(scoring, aws, settings, adapter):
+def test_an_adapter_is_merged_into_the_archive(scoring, aws, settings, adapter, capfd):
     scoring(**settings, model=str(adapter[0]))
+    assert "Setting accelerator" not in "".join(capfd.readouterr())  # DeepSpeed's, when it is imported.
     assert_all_done(scoring, aws, jobs=1, model=adapter[1])
 
 

@@ -9,8 +9,9 @@ from mixtune import files
 from mixtune.config.experiments import Report
 from mixtune.errors import JobFailed
 from mixtune.experiments import children
+from mixtune.report import output
 from mixtune.runs.folder import RunFolder
-from mixtune.tasks import job, report, train
+from mixtune.tasks import job, train
 
 pytestmark = pytest.mark.usefixtures("workers")
 UNTRACKED = {"tracking": {"kind": "none"}}
@@ -36,7 +37,7 @@ def test_a_failed_inference_leaves_the_training_finished_and_ranked(scoring, sha
     (run,) = mlflow_runs(**tracking)
     assert (run.info.status, run.data.tags["mixtune.stage.inference/predictions"]) == ("FINISHED", "failed")
     capsys.readouterr()
-    report.write(Report(), [folder.path], RunFolder(tmp_path / "out"))
+    output.write(Report(), [folder.path], RunFolder(tmp_path / "out"))
     printed = capsys.readouterr().out
     assert "2.0000" in printed and "run is ranked without inference/predictions: failed (12 of 12" in printed
 

@@ -10,8 +10,9 @@ from written_runs import add_predictions, finished_run, make_config, start_run
 from mixtune.config.experiments import Report
 from mixtune.errors import UserError
 from mixtune.report import comparison
+from mixtune.report.output import write
+from mixtune.report.runs import find_runs
 from mixtune.runs.folder import RunFolder
-from mixtune.tasks import report
 
 
 class Page(html.parser.HTMLParser):
@@ -42,13 +43,13 @@ def grid(root, losses):
 
 
 def compared(root, **keys):
-    return comparison.compare(comparison.find_runs([root]), Report(**keys))
+    return comparison.compare(find_runs([root]), Report(**keys))
 
 
 def test_runs_are_ranked_with_their_spread_and_noise_is_named(tmp_path, capsys):
     grid(tmp_path / "sweep", {0.1: [3.0, 3.1, 3.2], 0.2: [2.0, 2.1, 2.2], 0.3: [2.05, 2.15, 2.25]})
     start_run(tmp_path / "sweep/broken", make_config()).update_summary(status="failed", error="it diverged")
-    report.write(Report(), [tmp_path], RunFolder(tmp_path / "out"))
+    write(Report(), [tmp_path], RunFolder(tmp_path / "out"))
 
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert lines[0] == "# train.lr seeds eval/loss against best web maths"
@@ -72,7 +73,7 @@ def test_runs_are_ranked_with_their_spread_and_noise_is_named(tmp_path, capsys):
 def test_one_seed_is_not_called_a_result_even_when_it_was_run_twice(tmp_path, capsys):
     grid(tmp_path / "a", {0.1: [3.0], 0.2: [2.0]})
     grid(tmp_path / "b", {0.1: [3.0], 0.2: [2.0]})
-    report.write(Report(), [tmp_path / "*"], RunFolder(tmp_path / "out"))
+    write(Report(), [tmp_path / "*"], RunFolder(tmp_path / "out"))
     output = capsys.readouterr().out
     assert "One seed cannot tell" in output
     assert "beyond the noise" not in output
@@ -119,11 +120,11 @@ def test_the_metric_sets_the_direction_and_a_wrong_one_is_refused(tmp_path):
 def test_runs_on_different_holdouts_are_not_passed_off_as_comparable(tmp_path, capsys):
     finished_run(tmp_path / "a", make_config(["web", "maths"], train={"eval_sources": ["web"]}))
     finished_run(tmp_path / "b", make_config(["web", "code"], train={"eval_sources": ["web"]}))
-    report.write(Report(), [tmp_path], RunFolder(tmp_path / "out"))
-    assert "no fair yardstick" not in capsys.readouterr().out
+    write(Report(), [tmp_path], RunFolder(tmp_path / "out"))
+    assert "not comparable" not in capsys.readouterr().out
     finished_run(tmp_path / "c", make_config(["web", "code"]))
-    report.write(Report(), [tmp_path], RunFolder(tmp_path / "out"))
-    assert "no fair yardstick" in capsys.readouterr().out
+    write(Report(), [tmp_path], RunFolder(tmp_path / "out"))
+    assert "not comparable" in capsys.readouterr().out
 
 
 def test_users_text_stays_text_and_secrets_stay_out(tmp_path, monkeypatch):
@@ -137,7 +138,7 @@ def test_users_text_stays_text_and_secrets_stay_out(tmp_path, monkeypatch):
         folder = finished_run(tmp_path / f"={index}", config, command=["mixtune", markup])
         outputs = [markup, *formulas, f"my key is {secret}"]
         add_predictions(folder, [{"id": text, "output": text, "label": text} for text in outputs])
-    report.write(Report(), [tmp_path], RunFolder(tmp_path / "out"))
+    write(Report(), [tmp_path], RunFolder(tmp_path / "out"))
 
     page = Page(tmp_path / "out/report.html")
     assert not {"script", "img"} & set(page.tags)
@@ -166,7 +167,7 @@ def test_the_command_reads_outputs_by_default(mixtune, tmp_path):
 )
 def test_an_exact_tie_is_no_lead(tmp_path, capsys, last, verdict, ranks):
     grid(tmp_path / "sweep", {0.1: [0.7] * 2, 0.2: [0.7] * 3, 0.3: [last] * 2})
-    report.write(Report(), [tmp_path], RunFolder(tmp_path / "out"))
+    write(Report(), [tmp_path], RunFolder(tmp_path / "out"))
     printed = capsys.readouterr().out
     assert "".join(line[0] for line in printed.splitlines()[2:5]) == ranks
     assert verdict in printed
@@ -198,7 +199,7 @@ def test_a_damaged_file_is_named_and_the_other_runs_are_ranked(tmp_path, capsys,
         folder = RunFolder(tmp_path / kind / "0.1-0")
         add_predictions(folder, [{"id": index, "output": "x"} for index in range(3)])
         (folder.path / name).write_bytes(damage((folder.path / name).read_bytes()))
-        report.write(Report(), [tmp_path / kind], RunFolder(tmp_path / "out"))
+        write(Report(), [tmp_path / kind], RunFolder(tmp_path / "out"))
         assert str(folder.path / name) in capsys.readouterr().err, kind
         assert len(read_csv(tmp_path / "out/report.csv")) == (2 if name.endswith(".jsonl") else 1)
 

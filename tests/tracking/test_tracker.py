@@ -21,9 +21,8 @@ from written_runs import (
 
 from mixtune.config.compose import compose
 from mixtune.errors import JobFailed, UserError
-from mixtune.runs import names
 from mixtune.runs.folder import RunFolder
-from mixtune.tracking import store
+from mixtune.tracking import names, store
 from mixtune.tracking.tracker import Tracker, tracking_uri
 
 
@@ -253,7 +252,7 @@ def test_a_damaged_link_to_mlflow_is_named(tracking, tmp_path, capsys):
     ("uri", "advice"),
     [
         ("databricks://work", "tracking.experiment=/Users/<your user name>/mixtune"),
-        ("arn:aws:sagemaker:us-east-1:123456789012:mlflow-tracking-server/a", "pip install sagemaker-mlflow"),
+        ("arn:aws:sagemaker:us-east-1:123456789012:mlflow-tracking-server/a", ".[sagemaker-mlflow]"),
     ],
 )
 def test_what_a_managed_mlflow_needs_is_said_at_the_start(tmp_path, capsys, monkeypatch, uri, advice):

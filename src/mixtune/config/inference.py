@@ -189,6 +189,11 @@ class Inference(Section):
             raise UserError(_no_choices(where, f"container={self.container}", f"{where}.container=handler"))
 
     @property
+    def baseline_name(self) -> str:
+        """The name under which `baseline` scores the untrained model."""
+        return f"{self.name}_before"
+
+    @property
     def sent_as(self) -> str:
         return self.send or ("text" if self.data.raw else "messages")
 

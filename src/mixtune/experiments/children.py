@@ -5,7 +5,7 @@ import json
 import re
 import shlex
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -14,27 +14,28 @@ import filelock
 from mixtune import console
 from mixtune.config.overrides import quote
 from mixtune.config.schema import Config
+from mixtune.config.tracking import Tracking
 from mixtune.errors import JobFailed, UserError, explain
+from mixtune.experiments.identity import folder_digest
 from mixtune.redaction import redact
-from mixtune.runs import names
+from mixtune.runs import text
 from mixtune.runs.folder import RunFolder
-from mixtune.runs.settings import settings
 from mixtune.runs.stored import Damaged
 from mixtune.tracking.tracker import Tracker
 
 # The jobs of the command that runs now, a line each. It is a file because jobs may run in other processes.
-_LEDGER = ".jobs.jsonl"
+_JOBS_FILE = ".jobs.jsonl"
 
 
 @contextmanager
-def parent_run(config: Config, folder: RunFolder, kind: str, command: list[str]) -> Iterator[None]:
+def parent_run(tracking: Tracking, folder: RunFolder, kind: str, command: list[str]) -> Iterator[None]:
     """Claim `folder` for a sweep or a search, and keep its status and its MLflow run true."""
     with folder.claim():
         if folder.summary_file.exists() and (found := folder.summary().get("kind", "run")) != kind:
             raise UserError(f"{folder.path} holds a {found}, not a {kind}. Give the {kind} another folder.")
-        (folder.path / _LEDGER).write_bytes(b"")
+        (folder.path / _JOBS_FILE).write_bytes(b"")
         folder.update_summary(kind=kind, status="running", command=command)
-        with Tracker(config.tracking, folder):
+        with Tracker(tracking, folder):
             status = "failed"
             try:
                 yield
@@ -45,51 +46,17 @@ def parent_run(config: Config, folder: RunFolder, kind: str, command: list[str])
                 raise
             finally:
                 folder.update_summary(status=status)
-                patience = 0 if status == "interrupted" else config.tracking.patience
+                patience = 0 if status == "interrupted" else tracking.patience
                 # Once one cannot be sent, each of the others would only wait as long again.
-                all(
-                    Tracker(config.tracking, job, folder, name).catch_up(patience)
-                    for name, job in jobs(folder)
-                )
+                all(Tracker(tracking, job, folder, name).catch_up(patience) for name, job in jobs(folder))
 
 
 def jobs(parent: RunFolder) -> list[tuple[str, RunFolder]]:
     """The name and the folder of each job that this command has reached."""
     named: dict[str, str] = {}
-    for line in (parent.path / _LEDGER).read_bytes().splitlines():
+    for line in (parent.path / _JOBS_FILE).read_bytes().splitlines():
         named.setdefault(*json.loads(line))
     return [(name, RunFolder(parent.path / folder)) for folder, name in named.items()]
-
-
-def identity(config: Config, also: Collection[str] = (), version: int = 2) -> str:
-    """A digest of what the job would find, and of the free keys at or under those in `also`.
-
-    Version 1 left out some keys that alter a result, such as `inference.model`."""
-    # Defaults are left out, so that a release with a new key still knows the jobs of the one before.
-    chosen = [
-        (key, setting.value)
-        for key, setting in settings(config).items()
-        if not setting.is_default
-        and (
-            not (setting.may_change if version == 1 else setting.is_free)
-            or any(f"{key}.".startswith(f"{other}.") for other in also)
-        )
-    ]
-    return names.digest(json.dumps(chosen if version == 1 else [version, chosen]), 12)
-
-
-def _digest(parent: RunFolder, config: Config, also: Collection[str]) -> str:
-    """What the job's folder ends in. One that version 1 named is the job's if its config says so."""
-    digest, old = identity(config, also), identity(config, also, version=1)
-    if any(parent.path.glob(f"*-{digest}")) or not (path := next(parent.path.glob(f"*-{old}"), None)):
-        return digest
-    folder = RunFolder(path)
-    # A later task=infer rewrites config.yaml, and never training.json.
-    for read in (folder.read_config, folder.training_config):
-        with suppress(UserError):
-            if (recorded := read()) and identity(recorded, also, version=1) == old:
-                return old if identity(recorded, also) == digest else digest
-    return old
 
 
 @contextmanager
@@ -100,8 +67,8 @@ def _job_folder(parent: RunFolder, name: str, digest: str) -> Iterator[RunFolder
         # The digest alone finds the folder, since a job's name changes when the grid grows.
         folder = RunFolder(next(parent.path.glob(f"*-{digest}"), parent.path / f"{readable}-{digest}"))
         folder.path.mkdir(exist_ok=True)
-        with (parent.path / _LEDGER).open("a") as ledger:
-            ledger.write(json.dumps([folder.path.name, name]) + "\n")
+        with (parent.path / _JOBS_FILE).open("a") as file:
+            file.write(json.dumps([folder.path.name, name]) + "\n")
         _set_damaged_aside(folder)
         yield folder
 
@@ -129,7 +96,7 @@ def run_child(
     """Run or continue one job, unless it is finished. A failure is recorded in its folder, not raised."""
     from mixtune.tasks import job
 
-    with _job_folder(parent, name, _digest(parent, config, swept)) as folder:
+    with _job_folder(parent, name, folder_digest(parent, config, swept)) as folder:
         if _is_finished(config, folder):
             console.say(f"== {name}: finished already")
             _check_data(config, folder)
@@ -174,7 +141,7 @@ def _check_data(config: Config, folder: RunFolder) -> None:
 
 def refuse_child(parent: RunFolder, name: str, command: list[str], error: UserError) -> None:
     """Record a job whose config is wrong as failed."""
-    with _job_folder(parent, name, names.digest(json.dumps(command), 12)) as folder:
+    with _job_folder(parent, name, text.digest(json.dumps(command), 12)) as folder:
         _record_failure(folder, name, command, error)
 
 

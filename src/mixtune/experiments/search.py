@@ -19,7 +19,8 @@ from mixtune.errors import JobFailed, UserError, suggest
 from mixtune.experiments import children, regression, search_result
 from mixtune.mixing.plan import make_schedule
 from mixtune.planning import display
-from mixtune.report.comparison import Group, Run
+from mixtune.report.groups import Group
+from mixtune.report.runs import Run
 from mixtune.runs import settings
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.stored import Damaged
@@ -46,7 +47,7 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
     search = _Search(config, folder, command, trained, steps)
     sizes = np.array([sources[name].tokens for name in trained], dtype=float)
     concentration, seed = config.search.concentration, config.seed
-    with children.parent_run(config, folder, "search", command):
+    with children.parent_run(config.tracking, folder, "search", command):
         folder.write_config(config)
         folder.update_summary(fingerprints=fingerprints)
         display.show_brief(config.train, sources, schedule)
@@ -70,7 +71,7 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
             {"weights": dict(zip(trained, drawn, strict=True)), "loss": loss}
             for drawn, loss in zip(weights.tolist(), losses.tolist(), strict=True)
         ]
-        search_result.write(config, folder, steps, trials, correlation, groups)
+        search_result.write(config.mixture, config.report.metric, folder, steps, trials, correlation, groups)
 
 
 def _check(config: Config, trained: list[str]) -> None:

@@ -8,11 +8,12 @@ import yaml
 
 from mixtune import console, files
 from mixtune.config import keys
-from mixtune.config.schema import Config
+from mixtune.config.sources import Mixture
 from mixtune.experiments import regression
-from mixtune.report.comparison import Comparison, Group, differ
+from mixtune.report import output
+from mixtune.report.comparison import Comparison, differ
+from mixtune.report.groups import Group
 from mixtune.runs.folder import RunFolder
-from mixtune.tasks import report
 
 FORMAT_VERSION = 1
 SEARCHED = "searched"
@@ -20,14 +21,14 @@ _WEAK_FIT = 0.5
 
 
 def write(
-    config: Config,
+    mixture: Mixture,
+    metric: str,
     folder: RunFolder,
     steps: int,
     trials: list[dict[str, Any]],
     correlation: float,
     groups: dict[str, Group],
 ) -> None:
-    metric = config.report.metric
     # In a tie the baseline wins.
     ranked = sorted(groups, key=lambda name: (groups[name].mean(metric), name == SEARCHED))
     baseline = next(name for name in ranked if name != SEARCHED)
@@ -57,18 +58,18 @@ def write(
     }
     files.write_json(folder.path / "search.json", result)
     best_file = folder.path / "mixture" / "best.yaml"
-    files.write_text(best_file, mixture_yaml(config, mixtures[ranked[0]]["weights"], ranked[0]))
-    means = {f"search/{name}": mixture["mean"] for name, mixture in mixtures.items()}
+    files.write_text(best_file, mixture_yaml(mixture, mixtures[ranked[0]]["weights"], ranked[0]))
+    means = {f"search/{name}": each["mean"] for name, each in mixtures.items()}
     folder.update_summary(metrics={"search/rank_correlation": correlation, **means})
 
     console.say()
     shares = [
         [source, *(f"{mixtures[name]['weights'][source]:.1%}" for name in ranked)]
-        for source in config.mixture.sources
+        for source in mixture.sources
     ]
     console.table(["share of rows", *ranked], shares)
     console.say()
-    report.show(Comparison(metric, True, [groups[name] for name in ranked], []), folder, verdict(result))
+    output.show(Comparison(metric, True, [groups[name] for name in ranked], []), folder, verdict(result))
     use = shlex.join(["--config-dir", str(folder.path), "mixture=best"])
     console.say(f"The winner, {ranked[0]}, is in {best_file}. Train on it with: {use}")
 
@@ -104,13 +105,13 @@ def _stated(section: keys.Section) -> dict[str, Any]:
     return {name: value for name, value in vars(section).items() if value != defaults[name]}
 
 
-def mixture_yaml(config: Config, shares: dict[str, float], winner: str) -> str:
-    mixture: dict[str, Any] = {"sources": {}}
-    for name, source in config.mixture.sources.items():
-        mixture["sources"][name] = _stated(source) | {"weight": float(f"{shares[name]:.4g}")}
-    if config.mixture.score:
-        mixture["score"] = _stated(config.mixture.score)
+def mixture_yaml(mixture: Mixture, shares: dict[str, float], winner: str) -> str:
+    written: dict[str, Any] = {"sources": {}}
+    for name, source in mixture.sources.items():
+        written["sources"][name] = _stated(source) | {"weight": float(f"{shares[name]:.4g}")}
+    if mixture.score:
+        written["score"] = _stated(mixture.score)
     header = (
         f"# The winner of a mixture search ({winner}). The weights are shares of rows, for sampler=weights.\n"
     )
-    return header + yaml.safe_dump(mixture, sort_keys=False, allow_unicode=True)
+    return header + yaml.safe_dump(written, sort_keys=False, allow_unicode=True)

@@ -40,7 +40,7 @@ def run(overrides: Sequence[str], config_dir: str | Path | None = None) -> None:
         pinned.append(children.override("hydra.sweep.dir", folder.path))
         optimises = not master.hydra.sweeper._target_.endswith(".BasicSweeper")
         job = _Job(folder.path, shared, swept, program, optimises)
-        with children.parent_run(shared, folder, "sweep", [*program, "--multirun", *pinned]):
+        with children.parent_run(shared.tracking, folder, "sweep", [*program, "--multirun", *pinned]):
             try:
                 engine.multirun(compose.PRIMARY, job, pinned + _hydra_overrides(master, shared, overrides))
             except ValueError:
@@ -144,11 +144,11 @@ def _failed(folder: RunFolder) -> list[str]:
 
 
 def _finish(shared: Config, folder: RunFolder) -> None:
-    from mixtune.tasks import report
+    from mixtune.report import output
 
     failed, total = _failed(folder), len(children.jobs(folder))
     if len(failed) < total and shared.task not in ("plan", "prepare"):
         console.say()
-        report.write(shared.report, [folder.path], folder)
+        output.write(shared.report, [folder.path], folder)
     if failed:
         raise JobFailed(f"{len(failed)} of {total} jobs failed: {'; '.join(failed)}.")

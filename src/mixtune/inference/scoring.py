@@ -15,7 +15,7 @@ from mixtune.config.inference import Inference
 from mixtune.errors import UserError
 from mixtune.imports import load_target
 from mixtune.inference.ledger import Ledger
-from mixtune.runs.names import as_text
+from mixtune.runs.text import as_text
 
 # With more different labels than this, they are free text rather than classes.
 MAX_CLASSES = 100

@@ -12,8 +12,9 @@ import jinja2
 
 from mixtune.redaction import redact
 from mixtune.report import tables
-from mixtune.report.comparison import Comparison, Group
-from mixtune.runs.names import as_text
+from mixtune.report.comparison import Comparison
+from mixtune.report.groups import Group
+from mixtune.runs.text import as_text
 
 # Curves of more groups than there are colours could not be told apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7a5195", "#8c8c8c")

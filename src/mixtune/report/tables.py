@@ -1,21 +1,15 @@
-"""A comparison as the ranked table, its verdict in words, and CSV files."""
+"""A comparison as the ranked table, and its verdict in words."""
 
-import csv
 import math
-import re
-import shlex
 import statistics
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-from mixtune import files
-from mixtune.redaction import redact
-from mixtune.report.comparison import Comparison, Group, Run
+from mixtune.report.comparison import Comparison
+from mixtune.report.groups import Group
+from mixtune.report.runs import Run
 from mixtune.runs import settings
-from mixtune.runs.names import as_text
 
-CSV_PREDICTIONS = 1000
 _MOST_SOURCE_COLUMNS = 6
 _LONGEST_CELL = 48
 
@@ -32,17 +26,12 @@ def mean_and_spread(values: Sequence[float]) -> str:
     return number(mean) + (f" ± {number(statistics.stdev(values))}" if has_spread else "")
 
 
-def _best(comparison: Comparison) -> list[Group]:
-    first, *others = comparison.groups
-    return [first, *(group for group in others if comparison.ties(group, first))]
-
-
 def _gap(comparison: Comparison, group: Group) -> str:
     gap = group.mean(comparison.metric) - comparison.groups[0].mean(comparison.metric)
     if math.isnan(gap):
         return "-"
     if comparison.rank(group) == 1:
-        return "best" if len(_best(comparison)) == 1 else "tied for best"
+        return "best" if len(comparison.best) == 1 else "tied for best"
     noise = " within noise" if comparison.differs_from_best(group) is False else ""
     return f"{'-' if gap < 0 else '+'}{number(abs(gap))}{noise}"
 
@@ -82,7 +71,7 @@ def ranking(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
 
 def verdict(comparison: Comparison) -> list[str]:
     """What the table does and does not show, a sentence each."""
-    metric, best = comparison.metric, _best(comparison)
+    metric, best = comparison.metric, comparison.best
     others = [group for group in comparison.groups[len(best) :] if group.values(metric)]
     if len(best) + len(others) == 1:
         return []
@@ -102,10 +91,10 @@ def verdict(comparison: Comparison) -> list[str]:
         lines.append("One seed cannot tell a difference from noise: add seed=0,1,2 to the sweep.")
     if answers and all(answers):
         lines.append(f"{whose} lead over every other is beyond the noise of seeds.")
-    if metric.startswith("eval/loss") and len({run.yardstick() for run in comparison.runs}) > 1:
+    if metric.startswith("eval/loss") and len({run.evaluated_on() for run in comparison.runs}) > 1:
         lines.append(
             "These runs were not all evaluated on the same held-out tokens (their sources, holdouts, row "
-            f"length or tokenizer differ), so {metric} is no fair yardstick between them."
+            f"length or tokenizer differ), so {metric} is not comparable between them."
         )
     return lines
 
@@ -132,61 +121,3 @@ def _status(name: str, stage: dict[str, Any]) -> str:
     # A traceback gives its cause last.
     first, *rest = stage["error"].strip().splitlines()
     return f"{status} ({' '.join([first, *rest[-1:]])})"
-
-
-def write_runs(comparison: Comparison, path: Path) -> None:
-    """One line a run, unfinished ones last."""
-    varied, metrics, sources = list(comparison.groups[0].varied), comparison.metrics, comparison.sources
-    shares = [f"share/{source}/{kind}" for source in sources for kind in ("planned", "realised")]
-    lines: list[list[Any]] = [
-        ["rank", "status", "folder", "command", "mlflow_run_id", "seed", *varied, *metrics, *shares]
-    ]
-
-    def start(rank: int | None, run: Run) -> list[Any]:
-        where = [run.summary["status"], str(run.folder.path), shlex.join(run.command)]
-        return [rank, *where, run.summary.get("mlflow_run_id"), run.seed]
-
-    for group in comparison.groups:
-        for run in group.runs:
-            line = [
-                *start(comparison.rank(group), run),
-                *group.varied.values(),
-                *map(run.metrics.get, metrics),
-            ]
-            for source in sources:
-                line += (
-                    [run.sources[source]["weight"], run.realised(source)]
-                    if source in run.sources
-                    else [None] * 2
-                )
-            lines.append(line)
-    lines += [(start(None, run) + [None] * len(lines[0]))[: len(lines[0])] for run in comparison.unfinished]
-    _write_csv(path, lines)
-
-
-def write_predictions(comparison: Comparison, path: Path) -> None:
-    fields = ["id", "label", "output", "error"]
-    lines = [
-        [run.folder.path.name, name, *map(record.get, fields)]
-        for run in comparison.runs
-        for name, record in run.predictions(CSV_PREDICTIONS)
-    ]
-    if lines:
-        _write_csv(path, [["run", "inference", *fields], *lines])
-
-
-def _spreadsheet_cell(value: Any) -> Any:
-    if value is None or (isinstance(value, int | float) and not isinstance(value, bool)):
-        return value
-    text = redact(as_text(value))
-    # A spreadsheet would run such text as a formula, quoted or not. The apostrophe marks it as text.
-    return f"'{text}" if re.match(r"\s*[=+\-@＝＋－＠]|[\t\r\n]", text) else text
-
-
-def _write_csv(path: Path, lines: Iterable[Sequence[Any]]) -> None:
-    with (
-        files.atomic(path) as scratch,
-        scratch.open("w", encoding="utf-8", errors="replace", newline="") as file,
-    ):
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerows(map(_spreadsheet_cell, line) for line in lines)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from mixtune.config import keys
 from mixtune.config.overrides import unescaped
 from mixtune.config.schema import Config
-from mixtune.runs.names import as_text
+from mixtune.runs.text import as_text
 
 _BOOKKEEPING = ("cache_dir", "tracking", "report", "search", "hydra")
 _PLUMBING = ("tokenization", "launcher")

@@ -9,11 +9,12 @@ from mixtune.config.schema import Config
 from mixtune.errors import UserError
 from mixtune.inference.entries import read_through
 from mixtune.planning import display
+from mixtune.report import results
 from mixtune.runs import continuing, status
 from mixtune.runs.folder import TRAIN, RunFolder
-from mixtune.tasks import infer, plan, preload, results, train
+from mixtune.tasks import infer, plan, preload, train
 from mixtune.tasks.prepare import prepare_and_plan
-from mixtune.tracking.tracker import Tracker
+from mixtune.tracking.tracker import Tracker, tracking_uri
 
 
 def run(
@@ -50,7 +51,7 @@ def run(
                 _infer(config, folder)
             elif config.task == "run" and config.inference.kind != "none":
                 console.notice("there is nothing to score, as inference.data.path is not set.")
-    results.show(recorded, folder)
+    results.show(folder, recorded.inference, tracking_uri(recorded.tracking))
     return folder.summary()
 
 
@@ -81,12 +82,12 @@ def scores(config: Config) -> bool:
 def inferences(config: Config) -> list[str]:
     """The names under which the job scores a model."""
     name, has_base = config.inference.name, config.task == "run" and config.model.init != "random"
-    before = [results.before(name)] if config.inference.baseline and has_base else []
+    before = [config.inference.baseline_name] if config.inference.baseline and has_base else []
     return [*before, name] if scores(config) else []
 
 
 def _baseline(config: Config) -> Config:
-    before = dataclasses.replace(config.inference, name=results.before(config.inference.name), model=None)
+    before = dataclasses.replace(config.inference, name=config.inference.baseline_name, model=None)
     return dataclasses.replace(config, inference=before)
 
 

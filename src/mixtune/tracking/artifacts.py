@@ -10,7 +10,7 @@ from mixtune.config.tracking import Tracking
 from mixtune.redaction import redact
 from mixtune.runs import stored
 from mixtune.runs.folder import RunFolder
-from mixtune.runs.names import as_text, digest, redact_values
+from mixtune.runs.text import as_text, digest, redact_values
 from mixtune.tracking import limits
 
 # MLflow's UI loads a table whole. The predictions file beside it has every line.

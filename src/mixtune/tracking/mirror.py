@@ -4,43 +4,29 @@ What was already sent is read back from MLflow, so a new `Mirror` carries on fro
 """
 
 import collections
-import contextlib
 import functools
-import itertools
-import json
 import shlex
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
+from mlflow.entities import Metric, Param, RunTag
 
-from mixtune.config.sources import Source
 from mixtune.config.tracking import Tracking
-from mixtune.redaction import redact
-from mixtune.runs import names
+from mixtune.runs import text
 from mixtune.runs.folder import MetricsTail, RunFolder
-from mixtune.tracking import artifacts, store
+from mixtune.tracking import artifacts, names, sources, store
+from mixtune.tracking.system import SystemMonitor
 
 _LONGEST_VALUE = 6000
 _SYSTEM_SECONDS = 10
-# Each point and parameter is a row of MLflow's database, and with more sources than this they would take
-# more CPU than a small model's training.
-_FEW_SOURCES = 16
-_SOURCE_FACTS = {
-    "weight": "share",
-    "examples": "examples",
-    "tokens": "tokens",
-    "rows": "rows",
-    "epochs": "epochs",
-}
 _SUMMARY_TAGS = ("kind", "backend", "world_size", "parameters", "parameters_per_rank", "error")
 
 _metric_name = functools.cache(names.mlflow_name)
 
 
 def _value(value: Any) -> str:
-    return names.shorten(names.as_text(names.redact_values(value)), _LONGEST_VALUE)
+    return names.shorten(text.as_text(text.redact_values(value)), _LONGEST_VALUE)
 
 
 def _is_number(value: Any) -> bool:
@@ -70,7 +56,7 @@ class Mirror:
         self._sources: dict[str, dict[str, Any]] = {}
         self._stages: list[dict[str, Any]] = []
         self._read: dict[str, str] = {}
-        self._monitors: list[Any] = []
+        self._monitor: SystemMonitor | None = None
         self._next_sample = 0.0
         self._set_tags(
             {"mlflow.parentRunId": parent_run and parent_run.info.run_id, "mixtune.folder": str(folder.path)}
@@ -124,14 +110,10 @@ class Mirror:
         if folder.plan_file.exists():
             plan = folder.plan()
             self._sources, self._stages = plan["sources"], plan["stages"]
-            # MLflow's plot starts with the first parameters that differ; `source` sorts after their causes.
-            setup["source"] = {
-                name: {shown: source[fact] for fact, shown in _SOURCE_FACTS.items()}
-                for name, source in self._sources.items()
-            }
-            if len(self._sources) > _FEW_SOURCES:
-                _keep_what_is_set(setup)
-            self._client.log_inputs(self.run_id, [_dataset(*source) for source in self._sources.items()])
+            sources.add_parameters(setup, self._sources)
+            self._client.log_inputs(
+                self.run_id, [sources.dataset(*source) for source in self._sources.items()]
+            )
         params = {
             names.shorten(key): _value(value) for key, value in names.flatten(setup, names.key_part).items()
         }
@@ -149,7 +131,7 @@ class Mirror:
 
     def _step_metrics(self, records: list[dict[str, Any]], ended: bool) -> Iterator[tuple[str, float, int]]:
         """With many sources, the curves of each get one point in as many steps as there are sources."""
-        every = len(self._sources) if len(self._sources) > _FEW_SOURCES else 1
+        every = len(self._sources) if len(self._sources) > sources.FEW else 1
         sent: dict[str, int] = {}
 
         def points(values: dict[str, Any]) -> Iterator[tuple[str, float, int]]:
@@ -172,7 +154,7 @@ class Mirror:
         shares, total = {}, self._rows.total()
         for name in self._sources if total else ():
             shares[f"share/{name}/realised"] = self._rows[name] / total
-            shares[f"share/{name}/planned"] = _planned_share(self._stages, name, self._step)
+            shares[f"share/{name}/planned"] = sources.planned_share(self._stages, name, self._step)
         return shares
 
     def _scores(self, metrics: dict[str, Any]) -> Iterator[tuple[str, float, int]]:
@@ -187,16 +169,11 @@ class Mirror:
         if time.monotonic() < self._next_sample:
             return
         self._next_sample = time.monotonic() + _SYSTEM_SECONDS
-        self._monitors = self._monitors or _monitors()
+        self._monitor = self._monitor or SystemMonitor()
         step = 1 + max(
             (step for name, (step, _) in self._latest.items() if name.startswith("system/")), default=-1
         )
-        for monitor in self._monitors:
-            monitor.collect_metrics()
-            yield from (
-                (f"system/{name}", value, step) for name, value in monitor.aggregate_metrics().items()
-            )
-            monitor.clear_metrics()
+        yield from ((f"system/{name}", value, step) for name, value in self._monitor.sample().items())
 
     def _send_metrics(self, points: Iterator[tuple[str, float, int]]) -> None:
         now = int(time.time() * 1000)
@@ -224,43 +201,3 @@ class Mirror:
         if tracking.register_model and not registered.startswith(f"models:/{tracking.register_model}/"):
             uri = artifacts.register_model(tracking, self._tags["mixtune.model"])
             self._set_tags({"mixtune.registered_model": uri})
-
-
-def _keep_what_is_set(setup: dict[str, Any]) -> None:
-    """Of each source, only the keys that it sets and its share. plan.json has its size."""
-    defaults = vars(Source())
-    for source in setup.get("mixture", {}).get("sources", {}).values():
-        for key in [key for key, value in source.items() if value == defaults.get(key)]:
-            del source[key]
-    setup["source"] = {name: {"share": facts["share"]} for name, facts in setup["source"].items()}
-
-
-def _planned_share(stages: list[dict[str, Any]], source: str, step: int) -> float:
-    """The share of all rows through `step` that the plan gives to `source`."""
-    ends = [0, *(min(stage["last_step"], step) for stage in stages)]
-    lengths = (end - start for start, end in itertools.pairwise(ends))
-    return sum(length * stage["shares"][source] for length, stage in zip(lengths, stages, strict=True)) / step
-
-
-def _dataset(name: str, source: dict[str, Any]) -> DatasetInput:
-    location = redact(str(source.get("location", "")))
-    dataset = Dataset(
-        name=names.shorten(name),
-        digest=names.digest(str(source.get("fingerprint", location))),
-        source_type="local" if location.startswith("/") else "external",
-        source=json.dumps({"uri": location}),
-        profile=json.dumps({"num_rows": source["examples"], "tokens": source["tokens"]}),
-    )
-    return DatasetInput(
-        dataset, [InputTag("mlflow.data.context", "training" if source["weight"] else "eval")]
-    )
-
-
-def _monitors() -> list[Any]:
-    """MLflow's own collectors. Its monitor thread is not used, as it ends at the first failed request."""
-    from mlflow.system_metrics.metrics import cpu_monitor, disk_monitor, gpu_monitor, network_monitor
-
-    monitors = [cpu_monitor.CPUMonitor(), disk_monitor.DiskMonitor(), network_monitor.NetworkMonitor()]
-    with contextlib.suppress(ImportError, RuntimeError):  # No nvidia-ml-py, or no GPU.
-        monitors.append(gpu_monitor.GPUMonitor())
-    return monitors

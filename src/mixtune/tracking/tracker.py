@@ -1,11 +1,8 @@
 """Mirror a run folder to MLflow from the background. A failure here is a notice, never the job's."""
 
-import atexit
 import dataclasses
 import importlib.util
-import json
 import os
-import select
 import threading
 import time
 from types import TracebackType
@@ -13,11 +10,10 @@ from typing import Any, Self
 
 from mixtune import console
 from mixtune.config.tracking import Tracking
-from mixtune.errors import JobFailed
-from mixtune.launch import forkserver
 from mixtune.runs import stored
 from mixtune.runs.folder import RunFolder
 from mixtune.tracking import limits
+from mixtune.tracking.connection import to_worker
 from mixtune.tracking.worker import recorded_status
 
 _POLL_SECONDS = 2
@@ -36,62 +32,16 @@ def _unusable(tracking: Tracking) -> str | None:
     """What a managed MLflow is certain to refuse, and the way forward."""
     uri = tracking.uri or ""
     if uri.startswith("arn:") and not importlib.util.find_spec("sagemaker_mlflow"):
-        return "SageMaker's MLflow needs a plugin. Run: pip install sagemaker-mlflow."
+        return (
+            "SageMaker's MLflow needs the 'sagemaker-mlflow' extra. "
+            "In mixtune's checkout, run: pip install '.[sagemaker-mlflow]'."
+        )
     if uri.startswith("databricks") and not tracking.experiment.startswith("/"):
         return (
             "on Databricks an experiment is an absolute path in the workspace. "
             f"Set tracking.experiment=/Users/<your user name>/{tracking.experiment}."
         )
     return None
-
-
-class _Process:
-    """The process of `worker.py`. It is spared Ctrl-C, which it must record, and ends with its input."""
-
-    def __init__(self) -> None:
-        (their_input, requests), (replies, their_output) = os.pipe(), os.pipe()
-        self.stdin, self.stdout = os.fdopen(requests, "wb"), os.fdopen(replies, "rb")
-        with open(their_input, "rb"), open(their_output, "wb"), open(os.devnull, "wb") as nothing:
-            server = forkserver.server(forkserver.TRACKING, os.environ)
-            streams = [their_input, their_output, nothing.fileno()]
-            self.child = server.start("mixtune.tracking.worker:main", [], os.environ, streams)
-
-
-class _Worker:
-    """All jobs of a command share one process, so MLflow is imported once."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._process: _Process | None = None
-
-    def ask(self, request: dict[str, Any], timeout: float | None) -> dict[str, Any]:
-        with self._lock:
-            # It is kept only after a whole exchange, so that no reply is taken for the next request's.
-            process, self._process = self._process, None
-            try:
-                if process is None or process.child.poll() is not None:
-                    process = _Process()
-                process.stdin.write(json.dumps(request).encode() + b"\n")
-                process.stdin.flush()
-                answered, _, _ = select.select([process.stdout], [], [], timeout)
-                line = process.stdout.readline() if answered else b""
-            except (OSError, JobFailed) as error:
-                return {"error": f"the tracking process failed: {error}"}
-            if not line:
-                process.child.kill()
-                return {"error": "the tracking process died" if answered else f"no answer in {timeout} s"}
-            self._process = process
-            return json.loads(line)
-
-    def close(self) -> None:
-        if self._process:
-            self._process.stdin.close()
-            self._process.child.wait(2)
-            self._process.stdout.close()
-
-
-_worker = _Worker()
-atexit.register(_worker.close)
 
 
 class Tracker:
@@ -151,7 +101,7 @@ class Tracker:
             if status == "RUNNING"
             else sum(file.stat().st_size for file in self._folder.path.glob("*.jsonl"))
         )
-        return _worker.ask(request, None if with_model else _REQUEST_SECONDS + limits.upload_seconds(size))
+        return to_worker.ask(request, None if with_model else _REQUEST_SECONDS + limits.upload_seconds(size))
 
     def _follow(self) -> None:
         failing = False

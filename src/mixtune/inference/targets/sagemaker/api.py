@@ -59,6 +59,12 @@ def client(service: str, region: str, endpoint_url: str | None) -> Any:
     return boto3.Session(region_name=region).client(service, endpoint_url=endpoint_url, config=retries)
 
 
+def split_uri(uri: str) -> tuple[str, str]:
+    """The bucket and the key."""
+    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    return bucket, key
+
+
 def region(inference: Inference) -> str:
     found = inference.region or boto3.Session().region_name
     if not found:

@@ -12,6 +12,7 @@ from botocore.exceptions import ClientError
 
 import mixtune
 from mixtune import console
+from mixtune.imports import hide_deepspeed
 from mixtune.inference.targets import local
 from mixtune.inference.work import Work
 from mixtune.launch.local import run_ranks
@@ -53,6 +54,7 @@ def file_name(work: Work) -> str:
 
 def merge(payload: dict[str, Any]) -> None:
     """In a child process. Stock servers take no adapter, and the job may not reach the hub for its base."""
+    hide_deepspeed()
     local.load(Work.from_dict(payload["work"]), "cpu", "native").save_pretrained(payload["folder"])
 
 

@@ -32,7 +32,7 @@ def is_unknown(error: Exception) -> bool:
 
 def location(work: Work) -> tuple[str, str]:
     """The bucket, and the start of every key."""
-    bucket, _, prefix = (work.inference.s3_uri or "").removeprefix("s3://").partition("/")
+    bucket, prefix = api.split_uri(work.inference.s3_uri or "")
     return bucket, f"{prefix.strip('/')}/".lstrip("/")
 
 

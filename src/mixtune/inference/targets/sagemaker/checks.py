@@ -27,7 +27,7 @@ def check_requests(inference: Inference, model: Model) -> None:
 
 def check_account(inference: Inference) -> None:
     region = api.region(inference)
-    bucket = (inference.s3_uri or "").split("/")[2]
+    bucket, _ = api.split_uri(inference.s3_uri or "")
     try:
         if boto3.Session().get_credentials() is None:
             raise UserError("there are no AWS credentials. Set AWS_PROFILE, or the AWS_* key variables.")

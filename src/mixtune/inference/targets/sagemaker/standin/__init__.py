@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
+from mixtune.inference.targets.sagemaker.api import split_uri, violations
 from mixtune.inference.targets.sagemaker.standin.process import Container, RequestFailed, server_of
 
 BUCKET = "mixtune"
@@ -77,8 +78,6 @@ class StandIn:
         return [json.dumps(answer).encode()]
 
     def call(self, operation: str, request: dict[str, Any]) -> dict[str, Any]:
-        from mixtune.inference.targets.sagemaker.api import violations
-
         if problems := violations(operation, request):
             raise Refused("ValidationException", " ".join(problems))
         model, name = request.get("ModelName"), request.get("TransformJobName", "")
@@ -118,10 +117,10 @@ class StandIn:
     def _run(self, job: dict[str, Any], definition: dict[str, Any]) -> None:
         failures = []
         try:
-            bucket, prefix = _split(job["TransformInput"]["DataSource"]["S3DataSource"]["S3Uri"])
+            bucket, prefix = split_uri(job["TransformInput"]["DataSource"]["S3DataSource"]["S3Uri"])
             pages = self.s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
             keys = [item["Key"] for page in pages for item in page.get("Contents", [])]
-            out_bucket, out_prefix = _split(job["TransformOutput"]["S3OutputPath"])
+            out_bucket, out_prefix = split_uri(job["TransformOutput"]["S3OutputPath"])
             # One container does the work of all instances, a file at a time.
             with self.container(definition) as container:
                 for key in keys:
@@ -154,7 +153,7 @@ class StandIn:
     @contextlib.contextmanager
     def container(self, definition: dict[str, Any]) -> Iterator[Container]:
         with tempfile.TemporaryDirectory(dir=self._scratch.name) as folder:
-            bucket, key = _split(definition["ModelDataUrl"])
+            bucket, key = split_uri(definition["ModelDataUrl"])
             body = self.s3.get_object(Bucket=bucket, Key=key)["Body"]
             with tarfile.open(fileobj=body, mode="r|gz", bufsize=1 << 16) as archive:
                 archive.extractall(Path(folder, "model"), filter="data")
@@ -204,8 +203,3 @@ class StandIn:
         end = b"\n" if job["TransformOutput"].get("AssembleWith") == "Line" else b""
         with ThreadPoolExecutor(job.get("MaxConcurrentTransforms") or 1) as pool:
             return b"".join(answer + end for answer in pool.map(invoke, bodies))
-
-
-def _split(uri: str) -> tuple[str, str]:
-    bucket, _, key = uri.removeprefix("s3://").partition("/")
-    return bucket, key

@@ -3,18 +3,12 @@
 from typing import Any
 
 from mixtune import console
-from mixtune.config.schema import Config
+from mixtune.config.inference import Inference
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.stored import Damaged
-from mixtune.tracking.tracker import tracking_uri
 
 
-def before(name: str) -> str:
-    """The name under which `inference.baseline` scores the untrained model."""
-    return f"{name}_before"
-
-
-def show(config: Config, folder: RunFolder) -> None:
+def show(folder: RunFolder, inference: Inference, tracking_uri: str) -> None:
     summary = folder.summary()
     if folder.model.exists() and (sources := _planned(folder)):
         first = next((record for record in folder.metrics() if record["step"] == 0), {})
@@ -27,8 +21,8 @@ def show(config: Config, folder: RunFolder) -> None:
                 for name, source in sources.items()
             ],
         )
-    name = config.inference.name
-    old, new = (summary["metrics"].get(f"{each}/accuracy") for each in (before(name), name))
+    name = inference.name
+    old, new = (summary["metrics"].get(f"{each}/accuracy") for each in (inference.baseline_name, name))
     if new is not None:
         console.say()
         console.table(
@@ -44,7 +38,7 @@ def show(config: Config, folder: RunFolder) -> None:
                 f"         It does not need checkpoints/ beside it, which takes {size / 2**30:.2f} GB."
             )
     if summary.get("mlflow_run_id"):
-        console.say(f"MLflow:  run {summary['mlflow_run_id']} in {tracking_uri(config.tracking)}")
+        console.say(f"MLflow:  run {summary['mlflow_run_id']} in {tracking_uri}")
 
 
 def _planned(folder: RunFolder) -> dict[str, Any]:

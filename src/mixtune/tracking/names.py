@@ -1,19 +1,13 @@
 """Flat names for a config's keys, and names that MLflow accepts."""
 
-import hashlib
-import json
 import re
 from collections.abc import Callable
 from typing import Any
 
-from mixtune.redaction import redact
+from mixtune.runs.text import digest
 
 _LONGEST_PART = 100
 _LONGEST_NAME = 250
-
-
-def digest(text: str, length: int = 8) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:length]
 
 
 def flatten(values: dict[Any, Any], rename: Callable[[str], str] = str) -> dict[str, Any]:
@@ -25,19 +19,6 @@ def flatten(values: dict[Any, Any], rename: Callable[[str], str] = str) -> dict[
         else:
             flat[rename(str(name))] = value
     return flat
-
-
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def redact_values(value: Any) -> Any:
-    """`redact` for JSON. Masking the serialised text instead could break its quotes."""
-    if isinstance(value, dict):
-        return {redact_values(name): redact_values(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [redact_values(item) for item in value]
-    return redact(value) if isinstance(value, str) else value
 
 
 def _replaced(text: str, refused: str) -> str:

@@ -1,0 +1,42 @@
+"""Which job of a sweep or a search a config is, so that a rerun finds the job's folder."""
+
+import json
+from collections.abc import Collection
+from contextlib import suppress
+
+from mixtune.config.schema import Config
+from mixtune.errors import UserError
+from mixtune.runs import text
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.settings import settings
+
+
+def identity(config: Config, also: Collection[str] = (), version: int = 2) -> str:
+    """A digest of what the job would find, and of the free keys at or under those in `also`.
+
+    Version 1 left out some keys that alter a result, such as `inference.model`."""
+    # Defaults are left out, so that a release with a new key still knows the jobs of the one before.
+    chosen = [
+        (key, setting.value)
+        for key, setting in settings(config).items()
+        if not setting.is_default
+        and (
+            not (setting.may_change if version == 1 else setting.is_free)
+            or any(f"{key}.".startswith(f"{other}.") for other in also)
+        )
+    ]
+    return text.digest(json.dumps(chosen if version == 1 else [version, chosen]), 12)
+
+
+def folder_digest(parent: RunFolder, config: Config, also: Collection[str]) -> str:
+    """What the job's folder ends in. One that version 1 named is the job's if its config says so."""
+    digest, old = identity(config, also), identity(config, also, version=1)
+    if any(parent.path.glob(f"*-{digest}")) or not (path := next(parent.path.glob(f"*-{old}"), None)):
+        return digest
+    folder = RunFolder(path)
+    # A later task=infer rewrites config.yaml, and never training.json.
+    for read in (folder.read_config, folder.training_config):
+        with suppress(UserError):
+            if (recorded := read()) and identity(recorded, also, version=1) == old:
+                return old if identity(recorded, also) == digest else digest
+    return old

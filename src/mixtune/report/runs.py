@@ -1,0 +1,119 @@
+"""Find run folders, and read of each what a comparison needs."""
+
+import collections
+import functools
+import glob
+import json
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from mixtune import console
+from mixtune.config.schema import Config
+from mixtune.errors import UserError
+from mixtune.runs import settings, stored
+from mixtune.runs.folder import TRAIN, RunFolder
+
+# outputs/, a sweep or a search, a job; and one to spare for a folder of the user's.
+_DEEPEST = 3
+
+
+class Run:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.summary = folder.summary()
+        # A job whose config was refused has none.
+        has_config = folder.config_file.exists() or self.summary["status"] == "finished"
+        self.config: Config | None = folder.read_config() if has_config else None
+        self.settings = settings.settings(self.config) if self.config else {}
+        # A later `task=infer` in the same folder has a command of its own.
+        command = self.summary.get("training_command") or self.summary.get("command", [])
+        self.command = [word for word in command if "hydra.run.dir=" not in word]
+        self.seed = self.config.seed if self.config else None
+        self.sources = folder.plan()["sources"] if folder.plan_file.exists() else {}
+        self.metrics = {
+            name: value for name, value in self.summary["metrics"].items() if isinstance(value, int | float)
+        }
+
+    @property
+    def has_results(self) -> bool:
+        """Whether it can be ranked. A training that finished is, whatever became of an inference after it."""
+        statuses = {name: stage["status"] for name, stage in (self.summary.get("stages") or {}).items()}
+        if TRAIN in statuses:
+            return statuses[TRAIN] == "finished"
+        if self.config and self.config.task == "infer" and "finished" in statuses.values():
+            return True
+        # Before stages had a status, only a finished training put its last step among the metrics.
+        return self.summary["status"] == "finished" or "step" in self.metrics
+
+    @functools.cached_property
+    def _history(self) -> tuple[dict[str, dict[int, float]], collections.Counter[str]]:
+        curves: dict[str, dict[int, float]] = collections.defaultdict(dict)
+        rows: collections.Counter[str] = collections.Counter()
+        for record in self.folder.metrics():
+            rows.update(record.get("rows", {}))
+            for name, value in record.items():
+                if (
+                    (name == "loss" or name.startswith("eval/loss"))
+                    and isinstance(value, int | float)
+                    and math.isfinite(value)
+                ):
+                    curves[name][record["step"]] = value
+        return dict(curves), rows
+
+    def curve(self, name: str) -> dict[int, float]:
+        return self._history[0].get(name, {})
+
+    def realised(self, source: str) -> float:
+        rows = self._history[1]
+        return rows[source] / max(rows.total(), 1)
+
+    def predictions(self, limit: int) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The first records of each inference, with its name."""
+        for name, file in self.folder.predictions_files().items():
+            yield from ((name, record) for record in stored.predictions(file, limit))
+
+    def evaluated_on(self) -> str:
+        """What its `eval/loss` was measured on."""
+        assert self.config
+        held_out = [name for name in self.sources if f"eval/loss/{name}" in self.metrics]
+        names = sorted(self.config.train.eval_sources or held_out)
+        part = self.settings.get("train.eval_part")
+        return json.dumps(
+            [part and part.value, [self.sources.get(name, {}).get("fingerprint") for name in names]]
+        )
+
+
+def find_runs(places: Iterable[str | Path]) -> list[Run]:
+    folders: dict[Path, None] = {}
+    for place in map(str, places):
+        matches = [place] if Path(place).exists() else sorted(glob.glob(place))
+        found = [folder for match in matches for folder in _run_folders(Path(match), _DEEPEST)]
+        if not found:
+            raise UserError(f"there is no run in {place}. Set report.runs to run or sweep folders.")
+        folders |= dict.fromkeys(folder.resolve() for folder in found)
+    runs = []
+    for folder in folders:
+        try:
+            runs.append(Run(RunFolder(folder)))
+        except UserError as error:
+            console.notice(f"{folder} is left out: {error}")
+    return [run for run in runs if run.config is None or run.config.task not in ("plan", "prepare")]
+
+
+def _run_folders(path: Path, depth: int) -> Iterator[Path]:
+    if (path / "summary.json").is_file():
+        try:
+            is_run = "kind" not in RunFolder(path).summary()
+        except UserError:
+            # A run is told of when it is read. The file may also be a sweep's, or another program's.
+            is_run = (path / ".lock").exists() or RunFolder(path).plan_file.exists()
+            is_run = is_run and not any(path.glob("*/summary.json"))
+        if is_run:
+            yield path
+            return
+    # MLflow's artifacts are copies of run folders.
+    if depth and path.is_dir() and path.name != "mlartifacts":
+        for inner in sorted(path.iterdir()):
+            yield from _run_folders(inner, depth - 1)
