@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from mixtune.data.prepared import PreparedSource
 from mixtune.data.tokenizer import Tokenizer, load_tokenizer
 from mixtune.errors import JobFailed, UserError
 from mixtune.export.hf import Trained, export
+from mixtune.imports import hide_deepspeed
 from mixtune.mixing.schedule import Schedule
 from mixtune.models import load, lora, trials
 from mixtune.models import precision as precisions
@@ -38,8 +38,7 @@ def main(job: dict[str, Any]) -> None:
     config, folder = Config.from_dict(job["config"]), RunFolder(job["folder"])
     devices.allow_for_varying_shapes(config.train.seq_len)
     if config.backend.kind != "deepspeed":
-        # Saving a model would import DeepSpeed, for seconds and with warnings, just because it is installed.
-        sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
+        hide_deepspeed()
     world = join(needs_group=config.backend.kind not in ("auto", "single"))
     sources = _open_shared(job, config, folder, world)
     tokenizer = load_tokenizer(config.model) if world.is_main else None
