@@ -61,7 +61,9 @@ def assert_matches_stock(model, stock, paths):
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gpt_neox", "mistral", "granite", "cohere", "gemma2"])
 def test_fast_paths_give_the_stock_loss_and_gradients(tiny_models, name):
-    model, stock = (AutoModelForCausalLM.from_pretrained(tiny_models(name)) for _ in range(2))
+    model, stock = (
+        AutoModelForCausalLM.from_pretrained(tiny_models(name), use_kernels=False) for _ in range(2)
+    )
     paths, notes = probe(model)
     assert (paths, notes) == (FastPaths(packed=True, chunked_head=True), [])
     assert_matches_stock(model, stock, paths)
@@ -69,7 +71,9 @@ def test_fast_paths_give_the_stock_loss_and_gradients(tiny_models, name):
 
 @pytest.mark.parametrize("name", ["bloom", "mamba", "lfm2"])
 def test_an_architecture_that_leaks_is_found_and_trained_unpacked(tiny_models, name):
-    model, stock = (AutoModelForCausalLM.from_pretrained(tiny_models(name)) for _ in range(2))
+    model, stock = (
+        AutoModelForCausalLM.from_pretrained(tiny_models(name), use_kernels=False) for _ in range(2)
+    )
     paths, notes = probe(model)
     assert not paths.packed and "trained unpacked" in notes[0]
     assert_matches_stock(model, stock, paths)

@@ -80,6 +80,12 @@ class Train(Section):
         "auto", "Of the matrix products; weights stay fp32.", choices=("auto", "fp32", "bf16", "fp16")
     )
     activation_checkpointing: bool = key(False, "Recompute activations to save memory.", free=True)
+    kernels: str = key(
+        "auto",
+        "Fused norms, RoPE, MLPs and loss; `auto` compiles them on a GPU, and `stock` fuses no layer.",
+        choices=("auto", "compiled", "eager", "stock"),
+        free=True,
+    )
     compile: bool = key(False, "Compile the layers with `torch.compile`; for long runs.", free=True)
     eval_every: int = key(100, "Steps between evaluations; 0 keeps the first and last.", minimum=0, free=True)
     eval_sources: list[str] | None = key(None, "The sources averaged in `eval/loss`; else all held out.")

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from mixtune.models.compiler import Compiler, run
+
 
 @dataclass(frozen=True)
 class LogitRule:
@@ -41,6 +43,7 @@ class _HeadLoss(torch.autograd.Function):
         rule: LogitRule,
         dtype: torch.dtype,
         upstream: float | None,
+        compiler: Compiler | None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         wanted = [upstream is not None and needed for needed in ctx.needs_input_grad[:3]]
         inputs, matrix = hidden.to(dtype), weight.to(dtype)
@@ -49,11 +52,14 @@ class _HeadLoss(torch.autograd.Function):
             torch.zeros_like(tensor, dtype=torch.float32) if wants and tensor is not None else None
             for tensor, wants in zip((hidden, weight, bias), wanted, strict=True)
         ]
+        # A tensor, since it changes with every step and a number would be compiled in.
+        factor = None if upstream is None else losses.new_full((), upstream * rule.scale)
         chunk = max(1, (2**27 if hidden.is_cuda else 2**24) // len(weight))
         for start in range(0, len(targets), chunk):
             rows = slice(start, start + chunk)
             logits = inputs[rows] @ matrix.T
-            slopes = _cross_entropy(logits, bias, targets[rows], rule, upstream, losses[rows])
+            slopes = _slopes(logits, bias, targets[rows], rule, factor, losses[rows], compiler)
+            del logits
             if gradients[0] is not None:
                 gradients[0][rows] = slopes @ matrix
             if gradients[1] is not None:
@@ -68,19 +74,17 @@ class _HeadLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         correction = upstream / ctx.upstream
-        return (
-            *(None if each is None else each.mul_(correction) for each in gradients),
-            None,
-            None,
-            None,
-            None,
-        )
+        scaled = [None if each is None else each.mul_(correction) for each in gradients]
+        return *scaled, None, None, None, None, None
 
 
 def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
     """`total += left @ right`, without a second tensor as large as the head."""
     if left.dtype is total.dtype:
         total.addmm_(left, right)
+        return
+    if total.device.type == "cuda" and torch.cuda.get_device_capability(total.device) >= (8, 0):
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)  # cuBLAS adds in fp32.
         return
     rows = 2**26 // total.shape[1] if total.is_cuda else 2048
     for part, lefts in zip(total.split(rows), left.split(rows), strict=True):
@@ -92,23 +96,45 @@ def _cross_entropy(
     bias: torch.Tensor | None,
     targets: torch.Tensor,
     rule: LogitRule,
-    upstream: float | None,
+    factor: torch.Tensor | None,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Each row's loss and, times `factor`, its gradient at the scaled logits. `targets` is [rows, 1]."""
+    scores = logits.to(torch.float32, copy=bias is not None or rule.scale != 1 or bool(rule.cap))
+    scores = rule.apply(scores if bias is None else scores.add_(bias))
+    log_probabilities = scores.log_softmax(-1)
+    losses = -log_probabilities.gather(1, targets)[:, 0]
+    if factor is None:
+        return losses, None
+    slopes = log_probabilities.exp_()
+    if torch.compiler.is_compiling():  # A comparison fuses with its neighbours, and a scatter does not.
+        slopes = slopes - (torch.arange(scores.shape[1], device=scores.device) == targets).float()
+    else:
+        slopes.scatter_add_(1, targets, scores.new_full(targets.shape, -1))
+    if rule.cap:
+        slopes.mul_(1 - (scores / rule.cap).square())
+    return losses, slopes.mul_(factor).to(logits.dtype)
+
+
+def _slopes(
+    logits: torch.Tensor,
+    bias: torch.Tensor | None,
+    targets: torch.Tensor,
+    rule: LogitRule,
+    factor: torch.Tensor | None,
     losses: torch.Tensor,
+    compiler: Compiler | None,
 ) -> torch.Tensor:
-    """Fill `losses`, and overwrite `logits` with the gradient of `upstream * losses.sum()`."""
-    # On a CPU, few enough rows to stay in cache through the passes below.
-    chunk = len(logits) if logits.is_cuda else max(1, 2**19 // logits.shape[1])
+    """Fill `losses`, and return the gradient at the logits, which may take their place."""
+    if compiler or logits.is_cuda:
+        losses[:], slopes = run(compiler, _cross_entropy, logits, bias, targets[:, None], rule, factor)
+        return slopes
+    # On a CPU, few enough rows to stay in cache through the formula's passes.
+    chunk = max(1, 2**19 // logits.shape[1])
     for start in range(0, len(logits), chunk):
         rows = slice(start, start + chunk)
-        scores = logits[rows].float()
-        scores = rule.apply(scores if bias is None else scores.add_(bias))
-        log_probabilities, at = scores.log_softmax(-1), targets[rows, None]
-        losses[rows] = -log_probabilities.gather(1, at)[:, 0]
-        if upstream is not None:
-            slopes = log_probabilities.exp_().scatter_add_(1, at, scores.new_full(at.shape, -1))
-            if rule.cap:
-                slopes.mul_(1 - (scores / rule.cap).square())
-            torch.mul(slopes, upstream * rule.scale, out=logits[rows])
+        losses[rows], slopes = _cross_entropy(logits[rows], bias, targets[rows, None], rule, factor)
+        if slopes is not None:
+            logits[rows] = slopes
     return logits
 
 
@@ -124,6 +150,7 @@ def head_loss(
     hidden: torch.Tensor,
     targets: torch.Tensor,
     upstream: float,
+    compiler: Compiler | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The summed loss, and each position's.
 
@@ -131,4 +158,5 @@ def head_loss(
     """
     with torch.autocast(hidden.device.type, enabled=False):
         expected = upstream if torch.is_grad_enabled() else None
-        return _HeadLoss.apply(hidden, head.weight, plain_layer(head).bias, targets, rule, dtype, expected)
+        bias = plain_layer(head).bias
+        return _HeadLoss.apply(hidden, head.weight, bias, targets, rule, dtype, expected, compiler)

@@ -1,5 +1,7 @@
 """Choose the precision of the matrix products, for this device and this model."""
 
+import types
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # In nats a token. In bf16, SmolLM2 measures 0.0005, GPT-2 0.009 and pythia-70m 1.9.
-_HARMLESS = 0.05
+HARMLESS = 0.05
 
 
 def fastest_first(asked: str, device: torch.device) -> list[str]:
@@ -30,8 +32,8 @@ def is_emulated(device: torch.device, precision: str) -> bool:
 
 
 @torch.no_grad()
-def rounding_error(model: Any, ids: torch.Tensor, precision: str) -> float:
-    """How far (KL) an fp32 model's predictions move when its products and norms are rounded."""
+def rounding_error(model: Any, ids: torch.Tensor, precision: str, also: Sequence[Any] = ()) -> float:
+    """How far (KL) an fp32 model's predictions move when its products and norms are rounded, and `also`."""
     if precision == "fp32":
         return 0.0
 
@@ -45,7 +47,8 @@ def rounding_error(model: Any, ids: torch.Tensor, precision: str) -> float:
     with ExitStack() as hooks:
         # Rounding in fp32 is as quick on a host that lacks the precision as on one that has it.
         for module in model.modules():
-            if isinstance(module, torch.nn.Linear | Conv1D) or type(module).__name__.endswith("RMSNorm"):
+            product = isinstance(module, torch.nn.Linear | Conv1D) or _is_experts(module)
+            if product or type(module).__name__.endswith("RMSNorm") or module in also:
                 hooks.enter_context(module.register_forward_hook(rounded))
         error = (exact.exp() * (exact - predict())).sum(-1).mean()
     return error.nan_to_num(torch.inf).item()
@@ -55,7 +58,7 @@ def choose(asked: str, device: torch.device, model: Any, ids: torch.Tensor) -> t
     """The fastest precision that `model` bears on the tokens `ids`, and what to tell the user of it."""
     notes = []
     for precision in fastest_first(asked, device):
-        if (error := rounding_error(model, ids, precision)) <= _HARMLESS:
+        if (error := rounding_error(model, ids, precision)) <= HARMLESS:
             break
         outcome = "so it is not used" if asked == "auto" else "so train.precision=auto would not use it"
         harm = f"adds about {error:.2f} to this model's loss" if error < 100 else "overflows in this model"
@@ -63,3 +66,37 @@ def choose(asked: str, device: torch.device, model: Any, ids: torch.Tensor) -> t
     if is_emulated(device, precision):
         notes.append(f"this CPU emulates {precision}, tens of times slower than train.precision=fp32.")
     return precision, notes
+
+
+def _is_experts(module: Any) -> bool:
+    """Whether this is a stack of experts that transformers runs through its experts interface."""
+    return hasattr(module, "is_transposed") and hasattr(module, "has_gate")
+
+
+class _CastExperts:
+    """A stack of experts as its forward pass sees it: with its matrices cast, each once."""
+
+    def __init__(self, experts: Any, dtype: torch.dtype) -> None:
+        self._experts, self._dtype = experts, dtype
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._experts, name)
+        if torch.is_tensor(value) and value.ndim == 3 and value.is_floating_point():
+            value = vars(self)[name] = value.to(self._dtype)
+        return value
+
+
+def _cast_forward(experts: Any, *arguments: Any, **options: Any) -> Any:
+    return type(experts).forward(_CastExperts(experts, experts.compute_dtype), *arguments, **options)
+
+
+def cast_experts(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Have the experts' products run in `dtype`. `grouped_mm` ignores autocast, and follows their weights."""
+    experts: Any
+    for experts in filter(_is_experts, model.modules() if dtype is not torch.float32 else ()):
+        experts.forward, experts.compute_dtype = types.MethodType(_cast_forward, experts), dtype
+
+
+def cast_residual(model: Any, dtype: torch.dtype) -> None:
+    """Start the residual stream in `dtype`. Under autocast it would stay in the embeddings' fp32."""
+    model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.to(dtype))

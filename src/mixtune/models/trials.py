@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from mixtune.config.training import Train
 from mixtune.errors import UserError
-from mixtune.models import attention
+from mixtune.models import attention, compiler, load, precision
+from mixtune.models.compiler import differ
+from mixtune.models.fused import norms
 from mixtune.models.head import LogitRule, plain_layer
 from mixtune.models.packing import PackedLayout, flash_takes
 
@@ -18,11 +21,14 @@ Heads = tuple[int, int, int, int]  # Of a layer: its query heads, key heads, que
 
 @dataclass(frozen=True)
 class FastPaths:
-    """Which fast paths this model is right on. `probe` and `on_device` find out."""
+    """Which fast paths this model is right on. `on_host` and `on_device` find out."""
 
     packed: bool  # Pieces share a sequence; else each is a padded sequence of its own.
     chunked_head: bool  # Else the loss is taken from the model's own logits.
     varlen: bool = False  # Variable-length FlashAttention; else SDPA per piece.
+    kernels: str = "eager"  # One of `train.kernels`, but not auto.
+    native_norm: bool = False  # torch's own RMSNorm, for a GPU for which nothing is compiled.
+    narrow_residual: bool = True  # The residual stream is in the compute precision, if the norms are fused.
     # As the layers were seen to call attention. A config need not say: Gemma 4's differ by layer.
     heads: frozenset[Heads] = dataclasses.field(default=frozenset(), compare=False)
 
@@ -41,6 +47,17 @@ class _Observed(PackedLayout):
         self.heads.add((query.shape[1], key.shape[1], query.shape[2], value.shape[2]))
         self.windowed |= window is not None
         return super().attend(query, key, value, scale, dropout, window)
+
+
+def on_host(model: Any, ids: Tensor, train: Train, device: torch.device) -> tuple[str, FastPaths, list[str]]:
+    """The precision and paths for `model` on `device`, and notices. `ids` are some tokens of the data."""
+    name, precision_notes = precision.choose(train.precision, device, model, ids)
+    paths, notes = probe(model)
+    # On a CPU, compiling takes longer than a short run gains.
+    usual = "compiled" if device.type == "cuda" else "eager"
+    paths = dataclasses.replace(paths, kernels=usual if train.kernels == "auto" else train.kernels)
+    paths, residual_notes = try_residual(paths, model, ids, name)
+    return name, paths, precision_notes + notes + residual_notes
 
 
 @torch.no_grad()
@@ -63,11 +80,26 @@ def probe(model: Any) -> tuple[FastPaths, list[str]]:
     return FastPaths(packed=not packing, chunked_head=not head, heads=frozenset(layout.heads)), notes
 
 
+def try_residual(paths: FastPaths, model: Any, ids: Tensor, name: str) -> tuple[FastPaths, list[str]]:
+    """`paths` with an fp32 residual stream, if rounding it to the precision `name` harms `model` on `ids`."""
+    if paths.kernels == "stock" or not any(map(norms.is_candidate, model.modules())):
+        return paths, []
+    stream = [model.get_input_embeddings(), *load.layers(model)]
+    if precision.rounding_error(model, ids, name, stream) <= precision.HARMLESS:
+        return paths, []
+    note = f"the residual stream stays in fp32 where the backend allows, as {name} would harm this model."
+    return dataclasses.replace(paths, narrow_residual=False), [note]
+
+
 def on_device(paths: FastPaths, device: torch.device, dtype: torch.dtype) -> tuple[FastPaths, list[str]]:
     """`paths` with the kernels that work on this rank's device, and why any does not."""
-    if not paths.packed or device.type != "cuda" or dtype is torch.float32:
-        return paths, []
-    return try_flash_attention(paths, device, dtype)
+    notes, on_gpu = [], device.type == "cuda"
+    if paths.packed and on_gpu and dtype is not torch.float32:
+        paths, notes = try_flash_attention(paths, device, dtype)
+    if paths.kernels == "compiled" and (problem := compiler.problem(device)):
+        notes.append(f"the fused kernels run uncompiled, and slower, as torch.compile fails here: {problem}")
+        paths = dataclasses.replace(paths, kernels="eager")
+    return dataclasses.replace(paths, native_norm=on_gpu and paths.kernels == "eager"), notes
 
 
 def try_flash_attention(
@@ -98,10 +130,6 @@ def _check_causal(model: Any, ids: Tensor, logits: Tensor) -> None:
         )
 
 
-def _differ(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
-    return not (ours - theirs).norm() <= tolerance * theirs.norm()
-
-
 def _packing_problem(model: Any, stock: Tensor, rows: list[Tensor], layout: _Observed) -> str | None:
     """Each of `rows` is two examples, of which the second has the logits `stock` when it is alone."""
     text = model.config.get_text_config()
@@ -120,9 +148,9 @@ def _packing_problem(model: Any, stock: Tensor, rows: list[Tensor], layout: _Obs
     )
     if slides and not layout.windowed:  # The window is longer than the tokens tried here.
         return "its sliding window exists only in its mask"
-    if _differ(after[0], after[1], 2e-6):
+    if differ(after[0], after[1], 2e-6):
         return "one example changes the next one's logits"
-    return "packing changes its logits" if _differ(after[0], stock, 1e-4) else None
+    return "packing changes its logits" if differ(after[0], stock, 1e-4) else None
 
 
 def _head_problem(model: Any, stock: Tensor, alone: Tensor) -> str | None:
@@ -131,7 +159,7 @@ def _head_problem(model: Any, stock: Tensor, alone: Tensor) -> str | None:
     if type(layer) is not torch.nn.Linear or model.base_model is model:
         return "the output head is not a plain linear layer"
     hidden = model.base_model(input_ids=alone, use_cache=False)[0][0]
-    if hidden.shape[-1] != layer.in_features or _differ(
+    if hidden.shape[-1] != layer.in_features or differ(
         LogitRule.of(model.config).apply(head(hidden)), stock, 1e-5
     ):
         return "the model alters its logits in a way of its own"
@@ -155,6 +183,6 @@ def varlen_problem(device: torch.device, dtype: torch.dtype, heads: Heads) -> st
             output = layout.attend(query, key, value, size**-0.5, 0.0, None)
             results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
     except (RuntimeError, ValueError, TypeError, ImportError) as error:
-        return str(error).strip().splitlines()[0]
-    differ = any(_differ(ours.float(), theirs.float(), 0.05) for ours, theirs in zip(*results, strict=True))
+        return compiler.first_line(error)
+    differ = any(differ(ours.float(), theirs.float(), 0.05) for ours, theirs in zip(*results, strict=True))
     return "it disagrees with SDPA" if differ else None

@@ -119,9 +119,8 @@ def _assemble(
     embeddings: load.Embeddings,
     checkpoints: Checkpoints,
 ) -> Loop:
-    precision = _precision(config.train, world, model, sources)
+    precision, paths = _trials(config.train, world, model, sources)
     dtype = precisions.DTYPES[precision]
-    paths = _fast_paths(model, world, dtype)
     load.cast_frozen(model, dtype, empty_init=not world.is_main)
     shape = sizing.Shape.of(model)
     blueprint = Blueprint(load.Spec.of(config), shape, paths, embeddings)
@@ -134,7 +133,9 @@ def _assemble(
     tokens, reason = choice.micro_batch_tokens, choice.reason
     if config.train.compile:
         load.compile_layers(model)
-    objective = Objective(model, paths, dtype)
+    objective = Objective(model, paths, dtype, compiled_layers=config.train.compile)
+    for note in objective.notes:
+        world.notice(note)
     backend = backends.create(objective, optim.load("adamw"), config.train, config.backend, world)
     devices.tune(world.device, precision)
     if world.is_main:
@@ -196,22 +197,16 @@ def _model(
     return model, embeddings
 
 
-def _precision(train: Train, world: World, model: Any, sources: list[PreparedSource]) -> str:
+def _trials(
+    train: Train, world: World, model: Any, sources: list[PreparedSource]
+) -> tuple[str, trials.FastPaths]:
     ids = torch.tensor(sources[0].train.tokens[: min(_TRIAL_TOKENS, train.seq_len)].tolist())
-    asked = train.precision
-    chosen = precisions.choose(asked, world.device, model, ids) if world.is_main else (asked, [])
-    precision, notes = world.from_main(chosen)
-    for note in notes:
-        world.notice(note)
-    return precision
-
-
-def _fast_paths(model: Any, world: World, dtype: torch.dtype) -> trials.FastPaths:
-    paths, notes = world.from_main(trials.probe(model) if world.is_main else None)
-    paths, device_notes = trials.on_device(paths, world.device, dtype)
+    found: Any = trials.on_host(model, ids, train, world.device) if world.is_main else None
+    precision, paths, notes = world.from_main(found)
+    paths, device_notes = trials.on_device(paths, world.device, precisions.DTYPES[precision])
     for note in notes + device_notes:
         world.notice(note)
-    return paths
+    return precision, paths
 
 
 def _describe(config: Config, world: World, objective: Objective, tokens: int, reason: str) -> str:
@@ -225,9 +220,11 @@ def _describe(config: Config, world: World, objective: Objective, tokens: int, r
         f"up to {tokens:,} tokens a micro-batch",
         f"{kernel}, shared prefixes computed once" if paths.packed else "unpacked",
         "chunked loss" if paths.chunked_head else "loss from full logits",
-        *["fused RMSNorm"] * bool(objective.fused_norms),
+        *[f"fused {name}" for name in objective.fused],
+        *[f"residual stream in {config.train.precision}"] * objective.narrow_residual,
+        *["compiled kernels"] * bool(objective.compiler),
         "fused AdamW",
-        *["compiled"] * config.train.compile,
+        *["compiled layers"] * config.train.compile,
     ]
     why = f", because {reason}" if reason else ""
     where = f"{world.size} {world.device.type} process(es)"

@@ -7,8 +7,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from mixtune import console
 from mixtune.mixing.batches import Batch
-from mixtune.models import attention, norms
+from mixtune.models import attention, fused, precision
+from mixtune.models.compiler import Compiler
 from mixtune.models.head import LogitRule, head_loss
 from mixtune.models.packing import PackedLayout
 from mixtune.models.rope import rope_switch
@@ -24,17 +26,34 @@ def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 
 
 class Objective(objectives.Objective):
-    def __init__(self, model: Any, paths: FastPaths, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: Any, paths: FastPaths, dtype: torch.dtype, compiled_layers: bool = False
+    ) -> None:
+        """With `compiled_layers`, torch.compile sees whole parts of each layer, and fuses them itself."""
         super().__init__()
         self.model, self.paths, self.compute_dtype = model, paths, dtype
         self._places = _places(model)
-        self.fused_norms = norms.fuse(model, dtype)
+        self.compiler = Compiler(console.notice) if paths.kernels == "compiled" else None
+        self.fused: list[str] = []
+        self.notes: list[str] = []  # On what could not be fused.
+        if paths.kernels != "stock":
+            in_layers = None if compiled_layers else self.compiler
+            self.fused, self.notes = fused.apply(model, dtype, in_layers, paths.native_norm, compiled_layers)
+        # Autocast would widen the stream again for a LayerNorm.
+        self.narrow_residual = (
+            paths.narrow_residual and "RMSNorm" in self.fused and dtype is not torch.float32
+        )
+        if self.narrow_residual:
+            precision.cast_residual(model, dtype)
+        precision.cast_experts(model, dtype)
         if paths.packed:
             model.set_attn_implementation(attention.NAME)
         if paths.chunked_head:
             # Through the head's own call, because that is when ZeRO-3 gathers its weight.
             head = model.get_output_embeddings()
-            head.forward = functools.partial(head_loss, head, LogitRule.of(model.config), dtype)
+            head.forward = functools.partial(
+                head_loss, head, LogitRule.of(model.config), dtype, compiler=self.compiler
+            )
         # A loaded model is in eval mode and an empty one is not, and ranks must run the same operations.
         self.train()
 

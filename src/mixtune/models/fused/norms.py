@@ -1,0 +1,118 @@
+"""RMSNorm as one operation.
+
+transformers writes it as six, which keep two fp32 copies of the input for the backward pass, and each linear
+layer after it then keeps a narrow copy of its own. This keeps the input alone, and hands on one narrow copy.
+"""
+
+import functools
+import inspect
+import types
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from mixtune.models.compiler import Compiler, run
+from mixtune.models.fused import trial
+
+Tensor = torch.Tensor
+
+
+def _rms_norm(inputs: Tensor, gain: Tensor, epsilon: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    wide = inputs.to(torch.float32, copy=True)
+    squares = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_()
+    # An overflow would scale everything to 0, and a diverged run would go on. NaN stops it.
+    squares.nan_to_num_(torch.nan, posinf=torch.nan)
+    scale = squares.div_(len(gain)).add_(epsilon).rsqrt_()
+    return wide.mul_(scale).mul_(gain).to(dtype), scale
+
+
+def _rms_norm_backward(
+    upstream: Tensor, inputs: Tensor, scale: Tensor, gain: Tensor, trained: bool
+) -> tuple[Tensor, Tensor | None]:
+    wide = inputs.float()
+    scaled = upstream.to(torch.float32, copy=True).mul_(scale)
+    products = scaled * wide
+    of_weight = products.sum(0) if trained else None
+    # Through the scale, each input also moves all the others of its position. This is no matrix
+    # product, because torch.compile would run that under the forward pass's autocast.
+    shared = products.mul_(gain).sum(-1, keepdim=True).mul_(scale.square()).div_(-len(gain))
+    return scaled.mul_(gain).addcmul_(wide, shared).to(inputs.dtype), of_weight
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: Tensor,
+        weight: Tensor,
+        offset: int,
+        epsilon: float,
+        dtype: torch.dtype,
+        compiler: Compiler | None,
+    ) -> Tensor:
+        gain = weight.float() + offset if offset else weight.float()
+        output, scale = run(compiler, _rms_norm, inputs, gain, epsilon, dtype)
+        ctx.save_for_backward(inputs, weight, scale)
+        ctx.offset, ctx.compiler = offset, compiler
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight, scale = ctx.saved_tensors
+        gain = weight.float() + ctx.offset if ctx.offset else weight.float()
+        trained = ctx.needs_input_grad[1]
+        of_inputs, of_weight = run(ctx.compiler, _rms_norm_backward, upstream, inputs, scale, gain, trained)
+        return of_inputs, of_weight, None, None, None, None
+
+
+def _normalise(rule: tuple[Any, ...], inputs: Tensor, weight: Tensor) -> Tensor:
+    return _RMSNorm.apply(inputs.reshape(-1, len(weight)), weight, *rule).view(inputs.shape)
+
+
+def _forward(module: Any, inputs: Tensor) -> Tensor:
+    return _normalise(module.fused_rule, inputs, module.weight)
+
+
+def _native_forward(module: Any, inputs: Tensor) -> Tensor:
+    """torch's own is one kernel on CUDA, given one type. It would round 1 + weight, so is not for that."""
+    offset, epsilon, dtype, _ = module.fused_rule
+    if offset or inputs.dtype is not dtype:
+        return _forward(module, inputs)
+    with torch.autocast(inputs.device.type, enabled=False):
+        return F.rms_norm(inputs, module.weight.shape, module.weight.to(dtype), epsilon)
+
+
+def is_candidate(module: Any) -> bool:
+    if not type(module).__name__.endswith("RMSNorm"):
+        return False
+    names = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
+    return names == ["weight"] and module.weight.ndim == 1
+
+
+def _recognise(module: Any) -> tuple[int, float] | None:
+    """What the module adds to its weight, and its epsilon; None if it computes anything else."""
+    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if not isinstance(epsilon, float) or len(inspect.signature(module.forward).parameters) != 1:
+        return None
+    weight, large, small = trial.random(*[module.weight.shape] * 3)
+    # The second row is small enough to show where epsilon enters.
+    inputs = torch.stack([large + 1, small * epsilon**0.5])[None]
+
+    def stock(inputs: Tensor, weight: Tensor) -> Tensor:
+        return torch.func.functional_call(module, {"weight": weight}, inputs)
+
+    for offset in (0, 1):
+        fused = functools.partial(_normalise, (offset, epsilon, torch.float32, None))
+        if trial.agree(fused, stock, [inputs, weight]):
+            return offset, epsilon
+    return None
+
+
+def fuse(module: Any, dtype: torch.dtype, compiler: Compiler | None = None, native: bool = False) -> bool:
+    """Give a candidate a forward pass that returns `dtype`, if that computes the same."""
+    if rule := _recognise(module):
+        # A method, since torch.compile would compile a partial anew for each layer.
+        module.forward = types.MethodType(_native_forward if native else _forward, module)
+        module.fused_rule = (*rule, dtype, compiler)
+    return rule is not None
