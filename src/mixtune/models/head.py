@@ -83,7 +83,7 @@ def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -
     if left.dtype is total.dtype:
         total.addmm_(left, right)
         return
-    if total.device.type == "cuda" and torch.cuda.get_device_capability(total.device) >= (8, 0):
+    if total.is_cuda and torch.cuda.get_device_capability(total.device) >= (8, 0):
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)  # cuBLAS adds in fp32.
         return
     rows = 2**26 // total.shape[1] if total.is_cuda else 2048
