@@ -67,6 +67,12 @@ class RunFolder:
         finally:
             lock.release()
 
+    def holds_run(self) -> bool:
+        """Whether a task other than `plan` or `prepare` has left its record here."""
+        if not self.config_file.exists():
+            return self.training_file.exists()
+        return self.summary_file.exists() and self.read_config().task not in ("plan", "prepare")
+
     def write_config(self, config: Config) -> None:
         files.write_text(
             self.config_file, yaml.safe_dump(config.to_dict(), sort_keys=False, allow_unicode=True)

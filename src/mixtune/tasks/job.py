@@ -109,10 +109,7 @@ def _check(config: Config, folder: RunFolder) -> None:
 
 
 def _plan(config: Config, folder: RunFolder, command: list[str]) -> None:
-    if folder.config_file.exists():
-        is_new = not folder.summary_file.exists() or folder.read_config().task in ("plan", "prepare")
-    else:
-        is_new = not folder.training_file.exists()
+    is_new = not folder.holds_run()
     sources, schedule = prepare_and_plan(config, folder)
     if is_new:
         folder.write_config(config)
