@@ -1,6 +1,7 @@
 """python -m gpucheck [CASE ...]: check and measure mixtune on this machine, offline."""
 
 import argparse
+import os
 import signal
 import sys
 import tempfile
@@ -42,8 +43,10 @@ def main() -> int:
         toy = arguments.size == "toy" if arguments.size else not facts["gpus"]
         if not facts["gpus"] and not arguments.size and machine.has_driver():
             parser.error("this machine has a GPU driver, but torch sees no GPU. For the CPU, add --size toy.")
-        if not facts["gpus"]:
-            machine.preload(toy)
+        if toy:
+            os.environ["OMP_NUM_THREADS"] = "1"
+        if facts["preloaded"]:
+            machine.preload()
         facts["size"] = "toy" if toy else "real"
         print(report.headline(facts), flush=True)
         results = runner.Runner(

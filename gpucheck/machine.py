@@ -5,7 +5,9 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
+import shutil
 import sys
+import traceback
 import zipfile
 from contextlib import suppress
 from pathlib import Path
@@ -15,12 +17,13 @@ ROOT = Path(__file__).resolve().parents[1]
 _NEEDED = "torch transformers accelerate peft hydra omegaconf orjson zstandard psutil pyarrow rich xxhash"
 _SHOWN = "torch triton transformers accelerate huggingface-hub peft trl liger-kernel"
 _GB_FOR_A_CHECK = 18
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def set_up(scratch: Path, wheels: Path) -> list[str]:
     """Set the path and the variables that all cases share. Returns the wheels that are used."""
     used = _unpack(wheels, scratch / "site")
-    sys.path[:0] = path = [str(ROOT / "src"), str(scratch / "site")]
+    sys.path[:0] = path = [str(ROOT / "src"), str(scratch / "site"), str(ROOT)]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*path, os.environ.get("PYTHONPATH")]))
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
     # Each case has a TMPDIR of its own, but what one has compiled is of use to the next.
@@ -50,13 +53,14 @@ def missing() -> list[str]:
 
 
 def has_driver() -> bool:
-    return os.path.exists("/dev/nvidiactl")
+    return bool(shutil.which("nvidia-smi")) or os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd")
 
 
 def describe() -> dict[str, Any]:
     """It starts CUDA, so call it in a process of its own."""
-    gpus = []
-    if has_driver() or os.path.exists("/dev/kfd"):
+    gpus, can_preload = [], True
+    if has_driver():
+        can_preload = preload()
         import torch
 
         for index in range(torch.cuda.device_count()):
@@ -66,7 +70,8 @@ def describe() -> dict[str, Any]:
     for name in _SHOWN.split():
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
-    return {"gpus": gpus, "cpus": len(os.sched_getaffinity(0)), "versions": versions}
+    cpus = len(os.sched_getaffinity(0))
+    return {"gpus": gpus, "cpus": cpus, "versions": versions, "preloaded": can_preload}
 
 
 def jobs(facts: dict[str, Any]) -> int:
@@ -76,11 +81,18 @@ def jobs(facts: dict[str, Any]) -> int:
     return max(1, min(facts["cpus"] // 4, int(facts["gpus"][0]["memory_gb"] // _GB_FOR_A_CHECK)))
 
 
-def preload(toy: bool) -> None:
-    """Import once for all processes. Not with a GPU: a library might start CUDA, which a fork cannot use."""
-    if toy:
-        os.environ["OMP_NUM_THREADS"] = "1"
+def preload() -> bool:
+    """Import once for all processes. False if that failed or started CUDA, which a fork then cannot use."""
     modules = ["mixtune.cli", "mixtune.tasks.job", "mixtune.training.rank", "mixtune.training.backends.fsdp"]
-    for module in [*modules, "gpucheck.stock", "gpucheck.peers", "peft"]:
-        importlib.import_module(module)
-    importlib.import_module("mixtune.tasks.preload").load_transformers()
+    modules += ["mixtune.launch.serving", "gpucheck.stock", "gpucheck.peers", "transformers.trainer", "peft"]
+    os.environ[_NVML_CHECK] = "1"  # Else `torch.cuda.is_available()` starts it.
+    try:
+        for module in modules:
+            importlib.import_module(module)
+        sys.modules["mixtune.tasks.preload"].load_transformers()
+    except Exception:  # The cases that need it will fail too, each with its own log.
+        traceback.print_exc()
+        return False
+    finally:
+        del os.environ[_NVML_CHECK]
+    return not sys.modules["mixtune.launch.serving"].has_started_gpu_driver()

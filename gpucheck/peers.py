@@ -1,6 +1,5 @@
 """The stock Trainer and TRL on one device, timed on the model and examples that mixtune was given."""
 
-import os
 import time
 from pathlib import Path
 from typing import Any
@@ -45,9 +44,6 @@ def measure(
     **settings: Any,
 ) -> dict[str, Any]:
     """`settings` are TrainingArguments. As in mixtune, trained weights are fp32 and frozen ones 16-bit."""
-    # The Trainer would spread over all GPUs. The allocator's setting is one that mixtune gives itself.
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     model = stock.random_model(architecture, device, stock.DTYPES[precision if lora else "fp32"])
     model.config.use_cache = False
     model, words = stock.with_lora(model) if lora else model, stock.tokenizer(architecture["vocab_size"])

@@ -1,6 +1,7 @@
 """What cases are made of: train or decode and compare, or train and time."""
 
 import json
+import os
 import random
 import shutil
 from pathlib import Path
@@ -10,7 +11,7 @@ from gpucheck import processes, shapes
 from gpucheck.bench import Bench, Skipped
 from gpucheck.processes import Failed
 
-_LR = 3e-5
+_LR = 1e-4
 # The length of a run that is ended from outside.
 _ENDLESS = 1000
 
@@ -165,6 +166,9 @@ def _figures(steps: list[dict[str, Any]], setup: dict[str, Any]) -> dict[str, An
 
 def _measure_peers(bench: Bench, job: tuple[Any, ...], settings: dict[str, Any]) -> None:
     """A peer that fails is reported, and is no failure of mixtune's."""
+    # The Trainer would spread over all GPUs. The allocator's setting is one that mixtune gives itself.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     liger = bool(bench.gpus) and "liger-kernel" in bench.versions
     peers: dict[str, tuple[str, dict[str, Any]]] = {}
     if "trl" in bench.versions:
