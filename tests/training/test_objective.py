@@ -119,8 +119,8 @@ def test_chunked_head_with_a_bias_and_several_chunks():
 @pytest.mark.parametrize("window", [None, 12])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_attention_is_each_pieces_own_on_every_kernel(monkeypatch, dtype, window):
-    """In bf16 the longest piece takes SDPA, and the others matrix products."""
-    monkeypatch.setattr(packing, "_MOST_KEYS_BY_PRODUCTS", 110)
+    """In bf16 the longest piece computes its probabilities again, and the others keep theirs."""
+    monkeypatch.setattr(packing, "_MOST_KEYS_KEPT", 110)
     rows = [[10], [100, 2, 17], [30, 30, 30, 9, 1], [120]]
     (batch,) = Splitter(World(), True, 1000, None).split(make_batch(rows))
     assert any(batch.prefix_lengths) and max(batch.lengths) > 110

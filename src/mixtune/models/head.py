@@ -74,8 +74,10 @@ class _HeadLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         correction = upstream / ctx.upstream
-        scaled = [None if each is None else each.mul_(correction) for each in gradients]
-        return *scaled, None, None, None, None, None
+        # It is usually 1, which a GPU could tell only by waiting.
+        if type(correction) is not torch.Tensor or not correction.is_cpu or correction != 1:
+            gradients = [None if each is None else each.mul_(correction) for each in gradients]
+        return *gradients, None, None, None, None, None
 
 
 def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:

@@ -13,11 +13,13 @@ import torch
 import torch.nn.functional as F
 
 from mixtune.models.attention import repeat_kv
+from mixtune.models.tiles import Tile, TiledAttention
 
 Tensor = torch.Tensor
 
-# Up to this many keys, a block's probabilities take less memory than its layer's other activations.
-_MOST_KEYS_BY_PRODUCTS = 1024
+# Up to this many keys, a piece's probabilities take less memory than its layer's other activations.
+_MOST_KEYS_KEPT = 1024
+_TILE = 128  # The most queries in one.
 _WIDEST_FLASH_HEAD = 256
 
 
@@ -47,6 +49,7 @@ class PackedLayout:
         self.queries = [length - left_out for length, left_out in zip(lengths, shared, strict=True)]
         self.key_index = key_index if any(shared) else None
         self._masks: dict[Any, list[Tensor | None]] = {}
+        self._tiles: dict[int | None, list[Tile]] = {}
 
     @torch.compiler.disable
     def attend(
@@ -57,10 +60,12 @@ class PackedLayout:
             key, value = key.index_select(0, self.key_index), value.index_select(0, self.key_index)
         if self.varlen and not dropout and flash_takes(query.shape[-1], value.shape[-1]):
             return self._flash(query, key, value, scale, window)
+        if self.device.type == "cpu" and value.dtype is torch.bfloat16 and not dropout:
+            return TiledAttention.apply(query, key, value, scale, self.tiles(window))
         if query.is_cuda:
             key, value = repeat_kv(key, query.shape[1]), repeat_kv(value, query.shape[1])
         queries, keys = ([sum(sizes[block]) for block in self.blocks] for sizes in (self.queries, self.keys))
-        masks = self.masks(window, value.dtype, query.shape[1] // key.shape[1])
+        masks = self.masks(window, value.dtype)
         parts = zip(query.split(queries), key.split(keys), value.split(keys), masks, strict=True)
         return torch.cat([_block(*part, scale, dropout) for part in parts])
 
@@ -96,21 +101,40 @@ class PackedLayout:
             size += length
         return [slice(start, end) for start, end in itertools.pairwise([*starts, len(self.keys)])]
 
-    def masks(self, window: int | None, dtype: torch.dtype, groups: int) -> list[Tensor | None]:
+    def masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor | None]:
         """Per block, 0 where a query sees a key and -inf elsewhere; None if SDPA can do without."""
-        if (window, dtype, groups) not in self._masks:
+        if (window, dtype) not in self._masks:
             positions = self.positions.split([sum(self.queries[block]) for block in self.blocks])
             masks: list[Tensor | None] = []
             for block, position in zip(self.blocks, positions, strict=True):
                 queries, keys = self.queries[block], self.keys[block]
-                if _by_products(self.device, dtype, sum(keys)):
-                    masks.append(self._mask(queries, keys, position, window, dtype).repeat(groups, 1))
-                elif queries == keys and len(keys) == 1 and (window is None or keys[0] <= window):
-                    masks.append(None)
-                else:
-                    masks.append(self._mask(queries, keys, position, window, dtype))
-            self._masks[window, dtype, groups] = masks
-        return self._masks[window, dtype, groups]
+                causal = queries == keys and len(keys) == 1 and (window is None or keys[0] <= window)
+                masks.append(None if causal else self._mask(queries, keys, position, window, dtype))
+            self._masks[window, dtype] = masks
+        return self._masks[window, dtype]
+
+    def tiles(self, window: int | None) -> list[Tile]:
+        """The blocks, with long ones cut into equal parts."""
+        if window not in self._tiles:
+            # For each query, its own key and the first that it sees.
+            ends = np.cumsum(self.keys)
+            last = np.concatenate(
+                [np.arange(end - n, end) for end, n in zip(ends, self.queries, strict=True)]
+            )
+            first = np.maximum(np.repeat(ends - self.keys, self.queries), last + 1 - (window or ends[-1]))
+            tiles, done = [], 0
+            for block in self.blocks:
+                count, kept = sum(self.queries[block]), sum(self.keys[block]) <= _MOST_KEYS_KEPT
+                for at in np.array_split(np.arange(done, done + count), -(-count // _TILE)):
+                    lows, highs = first[at, None, None], last[at, None, None]
+                    start, end = int(lows.min()), int(highs.max()) + 1
+                    columns = np.arange(highs.min() if lows.max() == start else start, end)
+                    seen = torch.from_numpy((lows <= columns) & (columns <= highs))
+                    mask = torch.where(seen, 0.0, -torch.inf).bfloat16()
+                    tiles.append(Tile(len(at), slice(start, end), mask, kept))
+                done += count
+            self._tiles[window] = tiles
+        return self._tiles[window]
 
     def _mask(
         self,
@@ -134,21 +158,12 @@ def _has_gqa_flag(kernel: Any) -> bool:
     return "enable_gqa" in inspect.signature(kernel).parameters
 
 
-def _by_products(device: torch.device, dtype: torch.dtype, keys: int) -> bool:
-    """On a CPU, SDPA's bf16 kernel is several times slower than plain matrix products."""
-    return device.type == "cpu" and dtype is torch.bfloat16 and keys <= _MOST_KEYS_BY_PRODUCTS
-
-
 def _block(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, dropout: float
 ) -> Tensor:
-    query, key, value = (each.transpose(0, 1) for each in (query, key, value))
-    if mask is None or not _by_products(value.device, value.dtype, key.shape[1]):
-        grouped = len(query) != len(key)
-        output = F.scaled_dot_product_attention(
-            query[None], key[None], value[None], mask, dropout, mask is None, scale=scale, enable_gqa=grouped
-        )
-        return output.squeeze(0).transpose(0, 1)
-    # The heads that share a key head act as that head's queries, so no key is copied.
-    scores = torch.baddbmm(mask, query.reshape(len(key), -1, query.shape[2]), key.mT, alpha=scale)
-    return torch.bmm(F.dropout(scores.softmax(-1), dropout), value).view(*query.shape[:2], -1).transpose(0, 1)
+    grouped = query.shape[1] != key.shape[1]
+    query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
+    output = F.scaled_dot_product_attention(
+        query, key, value, mask, dropout, mask is None, scale=scale, enable_gqa=grouped
+    )
+    return output.squeeze(0).transpose(0, 1)
