@@ -1,6 +1,7 @@
 """The fused forward passes against the modules that they replace."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import peft
@@ -204,6 +205,19 @@ def test_a_residual_stream_that_would_overflow_stays_in_fp32():
     assert precision.rounding_error(model, ids, "fp16") < 1e-3
     paths, (note,) = trials.try_residual(paths, model, ids, "fp16")
     assert "stays in fp32" in note and not Objective(model, paths, torch.float16).narrow_residual
+
+
+def test_a_run_has_the_same_losses_with_stock_layers_and_without_a_compiler(train, monkeypatch, capsys):
+    monkeypatch.setattr(torch, "compile", mock.Mock(side_effect=RuntimeError("no C compiler")))
+    curves, said = [], []
+    for kernels in ("stock", "compiled"):
+        curves.append(
+            [line["loss"] for line in train(f"train.kernels={kernels}", name=kernels).metrics()[1:]]
+        )
+        said.append("".join(capsys.readouterr()))
+    assert curves[0] == pytest.approx(curves[1], abs=1e-4)
+    assert "fused RoPE" not in said[0] and "fused RoPE" in said[1]
+    assert "torch.compile fails here: no C compiler" in said[1] and "compiled kernels" not in said[1]
 
 
 @pytest.fixture

@@ -184,5 +184,5 @@ def varlen_problem(device: torch.device, dtype: torch.dtype, heads: Heads) -> st
             results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
     except (RuntimeError, ValueError, TypeError, ImportError) as error:
         return compiler.first_line(error)
-    differ = any(differ(ours.float(), theirs.float(), 0.05) for ours, theirs in zip(*results, strict=True))
-    return "it disagrees with SDPA" if differ else None
+    wrong = any(differ(ours.float(), theirs.float(), 0.05) for ours, theirs in zip(*results, strict=True))
+    return "it disagrees with SDPA" if wrong else None

@@ -1,5 +1,7 @@
 """`task=plan`: show what a run would train on and what it would need."""
 
+import dataclasses
+
 from mixtune.config.schema import Config
 from mixtune.data.builder.identity import identify_tokenizer
 from mixtune.data.prepared import PreparedSource
@@ -20,6 +22,8 @@ def run(config: Config, folder: RunFolder, sources: dict[str, PreparedSource], s
     from mixtune.training.sizing.activations import Blueprint
 
     model = Blueprint.of(Spec.of(config), tokenizer)
+    if config.train.kernels == "stock":  # The others all keep the same tensors.
+        model.paths = dataclasses.replace(model.paths, kernels="stock")
     budget = resources.budget_for(model, config.train, config.backend, devices.gpu_count())
     needs = resources.estimate(budget, sources, schedule.steps)
     record.add(folder, needs)
