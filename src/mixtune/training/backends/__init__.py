@@ -62,7 +62,7 @@ class Backend(ABC):
         """On a rank that ran out of memory in micro-batch `failed` of `count`, and only there.
 
         The other ranks have gone on, so take part in each of their collectives up to the end of the last
-        micro-batch, exactly once. What is sent does not matter, as `zero_grad` follows.
+        micro-batch, exactly once. What is sent may even be NaN, as `zero_grad` follows.
         """
         for index in range(failed, count if training else 0):
             self.accumulate(self.objective.idle_batch(), 0.0, last=index == count - 1)
