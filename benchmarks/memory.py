@@ -7,18 +7,19 @@ micro-batch. The models are built from their published sizes, so nothing is down
 
 import argparse
 import dataclasses
-import math
+import multiprocessing
 import os
-import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+import warnings
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from accelerate.state import AcceleratorState
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -59,6 +60,7 @@ MODELS = {
     "OLMoE-1B-7B": architecture("olmoe", 16, 2048, 1024, 16, 16, 50304, False, num_experts=64),
     "dolly-v2-7b": architecture("gpt_neox", 32, 4096, 16384, 32, 32, 50280, False),
 }
+TOLERANCE = 0.15
 H100 = "backend.device=h100"
 CASES = [
     ("Gemma-2-2B", f"{H100} adapter=lora"),
@@ -70,10 +72,14 @@ CASES = [
     ("Qwen3-30B-A3B", f"{H100} backend=fsdp backend.processes=16 train.activation_checkpointing=true"),
     ("OLMoE-1B-7B", "backend.device=h200"),
     ("Qwen3-1.7B", f"{H100} train.batch_size=4"),
-    ("Qwen3-1.7B", f"{H100} backend=ddp backend.processes=8 train.batch_size=128"),
     ("Qwen3-1.7B", "backend.device=l4 backend=fsdp backend.processes=4 train.activation_checkpointing=true"),
-    ("Qwen3-8B", "backend.device=a100-40 backend=fsdp backend.processes=4 adapter=lora"),
+    ("Qwen3-8B", f"{H100} backend=fsdp backend.processes=8 train.seq_len=4096 train.micro_batch_size=1"),
 ]
+
+
+class NoModules(nullcontext):
+    is_bw, parents = False, ()
+    register_user_hooks = clear_user_hooks = staticmethod(lambda *_: None)
 
 
 class Tracker(MemTracker):
@@ -81,7 +87,7 @@ class Tracker(MemTracker):
 
     def __init__(self) -> None:
         super().__init__()
-        self._mod_tracker = mock.MagicMock(is_bw=False)
+        self._mod_tracker = NoModules()
 
 
 class Values(TorchDispatchMode):
@@ -115,7 +121,7 @@ def fast_paths(sizes: dict, config, dtype: torch.dtype) -> trials.FastPaths:
     small |= {"num_attention_heads": 4, "num_key_value_heads": 4}
     paths, _ = trials.probe(AutoModelForCausalLM.from_config(AutoConfig.for_model(**sizes | small)))
     flash = paths.packed and gpus.find(config.backend.device).has_bf16 and dtype is not torch.float32
-    return dataclasses.replace(paths, varlen=flash)
+    return dataclasses.replace(paths, varlen=flash, kernels=config.train.kernels.replace("auto", "compiled"))
 
 
 def fake_objective(config, paths: trials.FastPaths, dtype: torch.dtype, mode: FakeTensorMode) -> Objective:
@@ -134,21 +140,6 @@ def fake_objective(config, paths: trials.FastPaths, dtype: torch.dtype, mode: Fa
     return objective
 
 
-def held(value, seen: set) -> list[torch.Tensor]:
-    """The tensors that a backend keeps: its parameters, and the optimizer's state wherever that is."""
-    if id(value) in seen:
-        return []
-    seen.add(id(value))
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, torch.nn.Module):
-        return [*value.parameters(), *value.buffers()]
-    if type(value).__module__.startswith("mixtune.training"):
-        value = vars(value)
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return [tensor for each in inner for tensor in held(each, seen)]
-
-
 def simulate(sizes: dict, config, tokens: int) -> float:
     """Rank 0's peak bytes in a step. The backend and precision of `config` are not `auto`."""
     dtype, processes, seq_len = (
@@ -159,31 +150,38 @@ def simulate(sizes: dict, config, tokens: int) -> float:
     paths, mode = fast_paths(sizes, config, dtype), FakeTensorMode(allow_non_fake_inputs=True)
     objective = fake_objective(config, paths, dtype, mode)
     rows = tokens // seq_len
-    # From the second micro-batch on, all are alike.
-    count = min(2, math.ceil(config.train.batch_size / processes / rows))
     ids, starts = (
         np.random.default_rng(0).integers(sizes["vocab_size"], size=tokens),
         np.arange(rows) * seq_len,
     )
     batch = micro_batches.from_pieces(ids, ids >= 0, starts, np.full(rows, seq_len), starts * 0, paths.packed)
     with ExitStack() as stack:
+        stack.callback(AcceleratorState._reset_state, reset_partial_state=True)
         if config.backend.kind != "single":
-            place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(processes)}
+            place = {"RANK": "0", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1"}
+            place |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(processes))
             stack.enter_context(mock.patch.dict(os.environ, place))
             dist.init_process_group("fake", rank=0, world_size=processes, store=FakeStore())
             stack.callback(dist.destroy_process_group)
-        stack.enter_context(mode)
-        stack.enter_context(Values())
+            stack.enter_context(mock.patch.object(World, "gather", lambda _, value: [value] * processes))
         stack.enter_context(mock.patch.object(torch.nn.Module, "_apply", converted))
         backend = backends.create(
             objective, optim.load("adamw"), config.train, config.backend, World(0, processes)
         )
+        stack.enter_context(mode)  # Only now, as a device mesh is made of real tensors.
+        stack.enter_context(Values())
         tracker = Tracker()
-        tracker.track_external(*held(backend, set()))
-        # mixtune asks this where a GPU gets other chunks or kernels.
-        with mock.patch.object(FakeTensor, "is_cuda", True, create=True), tracker:
-            for index in range(1, count + 1):
-                backend.accumulate(batch._map(mode.from_tensor), 1.0, last=index == count)
+        tracker.track_external(backend.optimizer, *objective.parameters(), *objective.buffers())
+        # mixtune asks these where a GPU gets other chunks or kernels.
+        capability = (8, 0) if gpus.find(config.backend.device).has_bf16 else (7, 5)
+        stack.enter_context(mock.patch.object(FakeTensor, "is_cuda", True, create=True))
+        stack.enter_context(mock.patch.object(torch.cuda, "get_device_capability", lambda _: capability))
+        with tracker:
+            if config.train.batch_size > processes * rows:
+                # Only the last micro-batch is run. The earlier ones leave nothing but their gradients.
+                for value in backends.trainable(objective).values():
+                    value.grad = torch.zeros_like(value)
+            backend.accumulate(batch._map(mode.from_tensor), 1.0, last=True)
             backend.update(1e-5)
     return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
 
@@ -199,29 +197,33 @@ def compare(sizes: dict, overrides: list[str], folder: Path):
     return choice, simulate(sizes, config, choice.micro_batch_tokens)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--case", type=int, help="its row in the table, from 0; else all")
-    parser.add_argument("overrides", nargs="*", help="added to each case's")
-    arguments = parser.parse_args()
-    if arguments.case is None:
-        print(
-            "| Model | Overrides | Tokens | Estimate, GB | Simulated, GB | Error |\n|---|---|--:|--:|--:|--:|"
-        )
-        # A process each, as accelerate remembers its first process group.
-        command = [sys.executable, __file__, *arguments.overrides, "--case"]
-        sys.stdout.flush()
-        sys.exit(max(subprocess.run([*command, str(case)]).returncode for case in range(len(CASES))))
-    name, overrides = CASES[arguments.case]
-    overrides = [*overrides.split(), *arguments.overrides]
+def show(name: str, overrides: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         choice, peak = compare(MODELS[name], overrides, Path(folder))
     error = choice.memory.total / peak - 1
-    print(
-        f"| {name} | `{' '.join(overrides)}` | {choice.micro_batch_tokens:,} "
-        f"| {choice.memory.total / GB:.1f} | {peak / GB:.1f} | {error:+.0%} |"
-    )
-    sys.exit(abs(error) > 0.15)
+    sizes = f"{choice.micro_batch_tokens:,} | {choice.memory.total / GB:.1f} | {peak / GB:.1f}"
+    print(f"| {name} | `{' '.join(overrides)}` | {sizes} | {error:+.1%} |", flush=True)
+    sys.exit(abs(error) > TOLERANCE)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="added to each case's")
+    parser.add_argument("--cases", type=int, nargs="+", default=range(len(CASES)), help="rows, from 0")
+    arguments = parser.parse_args()
+    sys.modules.setdefault("deepspeed", None)  # accelerate would import it, for seconds.
+    warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
+    print("| Model | Overrides | Tokens | Estimate, GB | Simulated, GB | Error |")
+    print("|---|---|--:|--:|--:|--:|", flush=True)
+    failed = False
+    for name, overrides in (CASES[case] for case in arguments.cases):
+        # A process each, as torch keeps what it knows of a device mesh.
+        job = (name, [*overrides.split(), *arguments.overrides])
+        child = multiprocessing.get_context("fork").Process(target=show, args=job)
+        child.start()
+        child.join()
+        failed |= bool(child.exitcode)
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

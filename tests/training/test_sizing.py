@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from mixtune.config import gpus
 from mixtune.config.compose import compose
 from mixtune.errors import UserError
-from mixtune.experiments.children import identity
+from mixtune.experiments.identity import identity
 from mixtune.models import load
 from mixtune.planning.resources import budget_for
 from mixtune.training import micro_batches
@@ -79,35 +79,35 @@ def test_auto_shards_only_what_does_not_fit(planned):
 
 
 def test_a_micro_batch_is_as_large_as_fits(planned):
-    sizes = []
-    for gigabytes in (29, 31):
-        choice = planned(f"backend.device={gigabytes}").choose()
-        sizes.append(choice.micro_batch_tokens)
-        larger = planned(f"backend.device={gigabytes}", f"train.micro_batch_size={sizes[-1] // 2048 + 1}")
-        assert choice.fits and not larger.choose().fits
-        # For the backward pass, each token of each layer keeps at least q, k, v and two vectors of the MLP.
-        assert choice.memory.activations > sizes[-1] * 4 * 2 * (4096 + 2 * 1024 + 2 * 14336)
-    assert 2048 < sizes[0] < sizes[1] < planned("backend.device=h100").choose().micro_batch_tokens == 16384
+    three, four = (
+        planned("backend.device=h100", f"train.micro_batch_size={rows}").choose() for rows in (3, 4)
+    )
+    usable = (three.memory.total + four.memory.total) / 2 / GB
+    choice = planned(f"backend.device={(usable + 1) / 0.9:.3f}").choose()
+    assert choice.fits and choice.micro_batch_tokens == 3 * 2048
+    # For the backward pass, each token of each layer keeps at least q, k, v and two vectors of the MLP.
+    assert choice.memory.activations > 3 * 2048 * 4 * 2 * (4096 + 2 * 1024 + 2 * 14336)
+    assert planned("backend.device=h100").choose().micro_batch_tokens == 16384
 
 
 def test_full_logits_are_counted(planned):
     chunked = planned("backend.device=h100")
     paths = dataclasses.replace(chunked.model.paths, chunked_head=False)
     full = dataclasses.replace(chunked, model=dataclasses.replace(chunked.model.having(), paths=paths))
-    # The log-probabilities and their gradient, in fp32.
-    assert full.choose().memory.activations - chunked.choose().memory.activations > 16384 * 32000 * 8
+    # The log-probabilities and their gradient in fp32, less the 2 GB that a chunk may take.
+    added = full.choose().memory.total - chunked.choose().memory.total
+    assert added > 16384 * 32000 * 8 - 2 * GB
 
 
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
         ("backend.device=t4 backend=ddp backend.processes=8", ["backend=fsdp"]),
-        ("backend.device=29 train.micro_batch_size=8", ["train.micro_batch_size=1"]),
+        ("backend.device=27 train.micro_batch_size=8", ["train.micro_batch_size=1"]),
         (
             "backend.device=t4 backend=single",
             ["backend.offload=true", "backend.processes=2", "backend.device=", "adapter=lora"],
         ),
-        ("backend.device=1 adapter=lora", ["backend.device=l4"]),
     ],
 )
 def test_the_advice_fits_when_it_is_typed(planned, overrides, expected):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mixtune.data.tokenizer import Tokenizer
-from mixtune.models import load, lora
+from mixtune.models import attention, load, lora
 from mixtune.models.head import plain_layer
 from mixtune.models.precision import DTYPES
 from mixtune.models.trials import FastPaths
@@ -27,6 +27,7 @@ class Conditions(NamedTuple):
     has_flash_attention: bool
     precision: str
     checkpointing: bool
+    fused: bool  # Whether the layers get mixtune's kernels.
     cast_weights: bool  # Whether the layers see their trained weights in `precision`, as under FSDP.
     most_rows: int
 
@@ -81,35 +82,37 @@ class Blueprint:
                 rows, (self._formula(conditions, 1), self._formula(conditions, rows[1])), self.paths
             )
             self._usages[conditions] = (
-                usage if max(usage.peaks[1]) < _WORTH_TRACING else self._traced(conditions, usage)
+                usage if max(usage.peaks[1]) < _WORTH_TRACING else self._traced(conditions, self.paths, usage)
             )
         return self._usages[conditions]
 
-    def _traced(self, conditions: Conditions, rough: Usage) -> Usage:
-        candidates = [self.paths]
-        if not self.tried and self.paths.packed:
-            # Packed attention raises at what it cannot do, and the trials then take the other path too.
-            candidates = [dataclasses.replace(self.paths, varlen=conditions.has_flash_attention)]
-            candidates.append(dataclasses.replace(self.paths, packed=False))
-        for paths in candidates:
-            objective = self._objective(conditions, paths)
-            try:
-                low, high = tracing.trace(objective, self.spec.seq_len, rough.rows, conditions.on_gpu)
-            except Exception as error:  # A model's code may need its tensors' values in any way.
-                problem = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            else:
-                return Usage(rough.rows, (low, high), paths)
-        caveat = f"the memory estimate is rough, as this model does not run on fake tensors ({problem})."
-        return dataclasses.replace(rough, caveat=caveat)
+    def _traced(self, conditions: Conditions, paths: FastPaths, rough: Usage) -> Usage:
+        if not self.tried:
+            paths = dataclasses.replace(paths, varlen=paths.packed and conditions.has_flash_attention)
+        objective = self._objective(conditions, paths)
+        try:
+            low, high = tracing.trace(objective, self.spec.seq_len, rough.rows, conditions.on_gpu)
+        except Exception as error:  # A model's code may need its tensors' values in any way.
+            if paths.packed and not self.tried and isinstance(error, attention.Unsupported | TypeError):
+                # The trials would meet this too.
+                return self._traced(conditions, dataclasses.replace(paths, packed=False), rough)
+            problem = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            caveat = f"the memory estimate is rough, as this model does not run on fake tensors ({problem})."
+            return dataclasses.replace(rough, caveat=caveat)
+        return Usage(rough.rows, (low, high), paths)
 
     def _objective(self, conditions: Conditions, paths: FastPaths) -> Objective:
         model, dtype = _on_meta(self.spec, self.embeddings), DTYPES[conditions.precision]
+        if conditions.on_gpu and dtype is torch.bfloat16:
+            dtype = torch.float16  # As wide, and it avoids what attention does for a CPU's bf16.
         for value in model.parameters():
             if conditions.cast_weights or not value.requires_grad:
                 value.data = value.data.to(dtype)
         if conditions.checkpointing:
             load.enable_activation_checkpointing(model)
-        return Objective(model, paths, dtype)
+        # These keep the same for the backward pass as compiled kernels and as CUDA's RMSNorm.
+        kernels = "eager" if conditions.fused else "stock"
+        return Objective(model, dataclasses.replace(paths, kernels=kernels, native_norm=False), dtype)
 
     def _formula(self, conditions: Conditions, rows: int) -> Peaks:
         shape, seq_len, width = self.shape, self.spec.seq_len, DTYPES[conditions.precision].itemsize
@@ -124,7 +127,9 @@ class Blueprint:
             copies = width * shape.trainable * (width < 4 and not conditions.cast_weights)
             body = layer * (shape.layers + 1) + copies
         head = 6 * shape.head.trainable if self.paths.chunked_head else 12 * tokens * shape.vocabulary
-        return Peaks(body + head, body + head, 2 * layer + 4 * shape.embedding.trainable * (1 + shape.tied))
+        return Peaks(
+            body + head, body + head, body, 2 * layer + 4 * shape.embedding.trainable * (1 + shape.tied)
+        )
 
 
 def _on_meta(spec: load.Spec, embeddings: load.Embeddings) -> Any:

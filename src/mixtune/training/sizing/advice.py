@@ -82,6 +82,7 @@ class _Search:
         train, backend, many = budget.train, budget.backend, budget.processes > 1
         settings = [
             ("train.micro_batch_size", 1, (train.micro_batch_size or 1) > 1),
+            ("train.kernels", "auto", train.kernels == "stock"),
             ("backend", "fsdp", many and backend.kind == "ddp"),
             ("backend.stage", 3, many and backend.kind == "deepspeed" and backend.stage < 3),
             ("backend.shard_size", None, (backend.shard_size or budget.processes) < budget.processes),

@@ -65,7 +65,8 @@ class Budget:
         rows = min(self.train.batch_size, max(self._enough_rows, self.train.micro_batch_size or 1))
         on_gpu, checkpointing = self.device.is_gpu, self.train.activation_checkpointing
         flash = self.device.has_bf16 and self.precision != "fp32"  # Both came with Ampere.
-        return self.model.usage(Conditions(on_gpu, flash, self.precision, checkpointing, cast, rows))
+        fused = self.train.kernels != "stock"
+        return self.model.usage(Conditions(on_gpu, flash, self.precision, checkpointing, fused, cast, rows))
 
     @property
     def _rows_of_a_step(self) -> int:

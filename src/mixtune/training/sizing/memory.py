@@ -49,16 +49,14 @@ class Layout:
         loss = self._chunked_loss(rows * seq_len) if usage.paths.chunked_head else 0
         traced = traced._replace(forward=traced.forward + loss)
         working = Peaks(*(own + added for own, added in zip(traced, state.buffers, strict=True)))
-        gradients = Peaks(*[state.gradients] * 3)
+        gradients = Peaks(*[state.gradients] * 4)
         if state.frees_gradients and not accumulates:
             share = state.gradients / max(1, self.shape.trainable)
+            head = self.shape.head.trainable * share * (not self.shape.tied)
             # The embedding's gradient is the last, and was traced as it is made.
-            last = self.shape.embedding.trainable * share
-            gradients = Peaks(
-                0, self.shape.head.trainable * share * (not self.shape.tied), state.gradients - last
-            )
+            gradients = Peaks(0, 0, head, state.gradients - self.shape.embedding.trainable * share)
         peak = max(state.gradients, *(a + b for a, b in zip(working, gradients, strict=True)))
-        activations = min(max(working), max(0, max(traced) - max(usage.at(0)[:2])))
+        activations = min(max(working), max(0, max(traced) - usage.at(0)[traced.index(max(traced))]))
         process = (
             0.0 if self.on_gpu else LIBRARIES + 4 * self.shape.parameters * (self.backend.kind == "fsdp")
         )
@@ -88,7 +86,9 @@ class Layout:
     def _chunked_loss(self, tokens: int) -> float:
         """One chunk of logits with its fp32 copies, and the hidden states with their gradient."""
         logits = min(tokens * self.shape.vocabulary, 2**27 if self.on_gpu else 2**24)
-        return logits * (self.width + 8 * self.on_gpu) + tokens * self.shape.hidden * (4 + self.width)
+        return logits * (3 * self.width + 8 if self.on_gpu else self.width) + tokens * self.shape.hidden * (
+            4 + self.width
+        )
 
     def _state(self, accumulates: bool) -> _State:
         if self.backend.kind == "fsdp":
@@ -98,7 +98,7 @@ class Layout:
         trained, is_ddp = self.shape.trainable, self.backend.kind == "ddp" and self.processes > 1
         # DDP's buckets stay, and gradients move into them only in a step's last micro-batch.
         buckets = 4 * trained * (is_ddp and accumulates)
-        return _State(4 * trained + self._frozen, 4 * trained, 8 * trained, Peaks(*[buckets] * 3), not is_ddp)
+        return _State(4 * trained + self._frozen, 4 * trained, 8 * trained, Peaks(*[buckets] * 4), not is_ddp)
 
     def _gathered(self, count: Count) -> float:
         return self.width * count.total
@@ -106,12 +106,19 @@ class Layout:
     def _fsdp(self) -> _State:
         shape, trained = self.shape, self.shape.trainable
         share = (not (self.backend.offload and self.on_gpu)) / self._shards
-        root, layer = self._gathered(shape.outside_layers), self._gathered(shape.layer)
-        head = self.width * shape.head.trainable * (not shape.tied)
+        layer, head = self._gathered(shape.layer), self._gathered(shape.head) * (not shape.tied)
+        # An untied embedding and head are gathered only for their turn. The rest stays whole throughout.
+        root = self._gathered(shape.outside_layers) - (head + self._gathered(shape.embedding)) * (
+            not shape.tied
+        )
+        # A layer runs while the next is gathered, and while the gradients before its own are reduced in fp32.
+        running = root + 2 * layer + self.width * shape.layer.trainable
+        reducing = 4 * max(shape.layer.trainable, shape.head.trainable * (not shape.tied))
         buffers = Peaks(
-            forward=root,
-            backward=root + head + 2 * layer + (self.width + 4) * shape.layer.trainable,
-            end=(self.width + 4) * shape.outside_layers.trainable,
+            forward=root + max(2 * head, layer),  # The last all-gather's output is still held.
+            head=root + head + layer,
+            layers=running + reducing,
+            end=max(running + 4 * shape.layer.trainable, 4 * shape.embedding.trainable * (1 + share)),
         )
         return _State((4 * trained + self._frozen) * share, 4 * trained * share, 8 * trained * share, buffers)
 
@@ -123,4 +130,4 @@ class Layout:
         optimizer = 16 * trained / self.processes - self.offloaded()
         gathered = (self._gathered(shape.outside_layers) + 3 * self._gathered(shape.layer)) * (stage == 3)
         buckets = 2 * self.width * shape.layer.total + self.width * shape.head.trainable
-        return _State(weights, gradients, optimizer, Peaks(*[gathered + buckets] * 3), frees_gradients=False)
+        return _State(weights, gradients, optimizer, Peaks(*[gathered + buckets] * 4), frees_gradients=False)

@@ -26,7 +26,8 @@ class Peaks(NamedTuple):
     """The most bytes alive in each phase of a micro-batch, without parameters and their kept gradients."""
 
     forward: float  # The loss included.
-    backward: float  # At its start, when all layers still hold their activations.
+    head: float  # The backward pass, up to the last layer.
+    layers: float  # From there on, while nearly all layers still hold their activations.
     end: float  # In the first layer and the embedding, when the other layers have let go of theirs.
 
 
@@ -130,6 +131,7 @@ class _Layers:
 
     def run(self, objective: Objective, batch: micro_batches.MicroBatch, counter: _Allocations) -> Peaks:
         self._counter = counter
+        self._last: Any = None  # What the last layer that was run returned.
         self._before: list[int] = []  # The bytes alive before each layer.
         self._peaks: list[int] = []
         with counter:
@@ -142,8 +144,9 @@ class _Layers:
             for index, other in enumerate(self._stand_for)
             if other != index
         )
-        forward, backward, *_ = *self._peaks, counter.peak
-        return Peaks(forward + skipped, backward + skipped, counter.peak)
+        # A phase is missing if no gradient reaches it.
+        forward, head, layers, *_ = *self._peaks, counter.peak, counter.peak
+        return Peaks(forward + skipped, head + skipped, layers + skipped, counter.peak)
 
     def _forward(self, index: int, forward: Any, *args: Any, **kwargs: Any) -> Any:
         if self._peaks:  # Activation checkpointing runs it again.
@@ -151,9 +154,9 @@ class _Layers:
         self._before.append(self._counter.alive)
         if self._stand_for[index] == index:
             self._last = forward(*args, **kwargs)
-            hidden = self._last if isinstance(self._last, torch.Tensor) else self._last[0]
-            if index == 0 and hidden.requires_grad:
-                hidden.register_hook(lambda _: self._peaks.append(self._counter.end_phase()))
+        hidden = self._last if isinstance(self._last, torch.Tensor) else self._last[0]
+        if index in (0, len(self._stand_for) - 1) and hidden.requires_grad:
+            hidden.register_hook(lambda _: self._peaks.append(self._counter.end_phase()))
         return self._last
 
 
