@@ -12,7 +12,6 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -134,7 +133,9 @@ class ThreadPool:
             self._idle.put(worker)
 
     def map(self, job: Job, chunks: Iterator[Chunk]) -> Results:
-        return _in_order(partial(self._threads.submit, self._encode, job), chunks, 2 * self._count)
+        return _in_order(
+            lambda chunk: self._threads.submit(self._encode, job, chunk), chunks, 2 * self._count
+        )
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
