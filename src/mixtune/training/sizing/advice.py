@@ -35,7 +35,7 @@ def advise(budget: Budget, other_devices: bool = False) -> list[Advice]:
     if found := search.first([{}], "the same result"):
         return [found]
     ways = [
-        search.first(_offloading(budget), "the same result, with the optimizer on the host"),
+        search.first(_offloading(budget), "the same result, but slower"),
         search.first(_more_processes(budget), "the same result, on more devices"),
         search.first(_larger_gpus(budget) if other_devices else [], "the same result, on larger GPUs"),
         search.first(_fewer_processes(budget), "the same result, with fewer ranks to share the memory"),
@@ -43,7 +43,7 @@ def advise(budget: Budget, other_devices: bool = False) -> list[Advice]:
         search.first(_lora(budget), "trains only an adapter"),
         search.first(_shorter(budget), "cuts longer examples"),
     ]
-    if not any(ways):
+    if not any(ways[-2:]):
         both = ({**lora, **shorter} for lora in _lora(budget) for shorter in _shorter(budget))
         ways.append(search.first(both, "trains only an adapter, and cuts longer examples"))
     return [way for way in ways if way]
@@ -71,7 +71,9 @@ class _Search:
                         tried = self._apply(overrides)
                         if tried.has_room_for_state() and (choice := tried.choose()).fits:
                             typed = [f"{key}={_typed(value)}" for key, value in overrides.items()]
-                            return Advice(typed, choice.memory.total, cost)
+                            host = tried.layout(choice.backend).offloaded()
+                            more = f", with {host / GB:.1f} GB of host memory for each rank" * bool(host)
+                            return Advice(typed, choice.memory.total, cost + more)
             except UserError:  # A run with this change would be refused, as LoRA is by some models.
                 continue
         return None

@@ -57,11 +57,15 @@ class Layout:
             gradients = Peaks(0, 0, head, state.gradients - self.shape.embedding.trainable * share)
         peak = max(state.gradients, *(a + b for a, b in zip(working, gradients, strict=True)))
         activations = min(max(working), max(0, max(traced) - usage.at(0)[traced.index(max(traced))]))
-        process = (
-            0.0 if self.on_gpu else LIBRARIES + 4 * self.shape.parameters * (self.backend.kind == "fsdp")
-        )
-        total = state.weights + state.optimizer + peak + process
-        return Memory(*state[:3], activations, max(working) - activations, process, total)
+        total = state.weights + state.optimizer + peak
+        process = 0.0 if self.on_gpu else self._process(total)
+        return Memory(*state[:3], activations, max(working) - activations, process, total + process)
+
+    def _process(self, training: float) -> float:
+        """On a CPU, rank 0 loads the model into the memory that it trains in."""
+        whole = 4 * self.shape.parameters
+        loading = 1.5 * whole  # Beside the 16-bit file that it is read from.
+        return LIBRARIES + max(whole * (self.backend.kind == "fsdp"), loading - training)
 
     def kept(self) -> float:
         """The weights, gradients and optimizer state alone."""
