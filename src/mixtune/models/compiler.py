@@ -64,6 +64,10 @@ class Compiler:
 
 def run(compiler: Compiler | None, formula: Formula, *arguments: Any) -> tuple[Any, ...]:
     """`formula(*arguments)`. Tensors of two or more dimensions have a row per token, as the first must."""
+    if torch.compiler.is_compiling():
+        # Tracing a whole layer, torch 2.11 gives a zero gradient to an autograd function's result that is
+        # also one of its intermediates, as after an in-place operation. Inductor drops the copy again.
+        return tuple(None if each is None else each.clone() for each in formula(*arguments))
     return formula(*arguments) if compiler is None else compiler.run(formula, *arguments)
 
 
