@@ -6,7 +6,8 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 TRANSFORMERS_4 := transformers==4.51.3 'tokenizers<0.22' 'huggingface-hub<1'
 
 # These run on the lowest versions too.
-CORE_TESTS := $(addprefix tests/training/test_,objective.py loop.py model_kinds.py norms.py precision.py export.py) \
+CORE_TESTS := $(addprefix tests/training/test_,objective.py loop.py model_kinds.py fused.py precision.py) \
+	$(addprefix tests/training/test_,export.py out_of_memory.py soft_cap.py) \
 	tests/inference/test_engine.py tests/test_left_out.py tests/test_gpucheck.py
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 # The GPU machine's Python, and the platforms of the wheels that it takes.

@@ -69,6 +69,7 @@ def call(target: str, *arguments: Any, **options: Any) -> Any:
     with tempfile.NamedTemporaryFile("r") as file:
 
         def child() -> None:
+            sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]  # Saving would import it, slowly.
             try:
                 result = {"value": pkgutil.resolve_name(target)(*arguments, **options)}
             except Exception as error:
