@@ -93,7 +93,8 @@ def try_residual(paths: FastPaths, model: Any, ids: Tensor, name: str) -> tuple[
 
 def on_device(paths: FastPaths, device: torch.device, dtype: torch.dtype) -> tuple[FastPaths, list[str]]:
     """`paths` with the kernels that work on this rank's device, and why any does not."""
-    notes, on_gpu = [], device.type == "cuda"
+    notes: list[str] = []
+    on_gpu = device.type == "cuda"
     if paths.packed and on_gpu and dtype is not torch.float32:
         paths, notes = try_flash_attention(paths, device, dtype)
     if paths.kernels == "compiled" and (problem := compiler.problem(device)):
