@@ -8,6 +8,7 @@ import sys
 import forked
 import pytest
 import torch
+from support import TINY_ARCHITECTURES, make_tiny_model, read_jsonl
 from training_runs import assert_same_curve, logits
 
 STEPS = ("train.steps=9", "train.batch_size=12")
@@ -96,6 +97,33 @@ def test_fsdp_communicates_once_a_step_until_memory_runs_out(disturbed, referenc
     assert len(report["units"]) == 5 and len(report["sizes"]["3"]) > 2
     assert sorted(report["collectives"]["3"]) == ["gather"] * 5 + ["reduce"] * 5
     assert report["collectives"]["6"].count("reduce") == 5 * len(report["sizes"]["6"])
+
+
+_TEXT = TINY_ARCHITECTURES["llama"] | {"head_dim": 8}
+_TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "shape"),
+    [
+        ("gemma3", {"text_config": _TEXT | {"vocab_size": 400}, "vision_config": _TOWER}),
+        ("glm4_moe", _TEXT | _EXPERTS),
+    ],
+    ids=["an unused tower", "a stored buffer"],
+)
+def test_fsdp_with_memory_to_spare_takes_models_with_unusual_parts(
+    disturbed, reference, tmp_path, architecture, shape
+):
+    make_tiny_model(tmp_path / "base", architecture, **shape)
+    short = (f"model.name={tmp_path / 'base'}", "train.precision=bf16", "train.steps=3", "train.lr=1e-4")
+    disturbed([], *short, "backend=fsdp", "backend.processes=2", "train.micro_batch_size=2", spare=2**30)
+    ours, theirs = (
+        read_jsonl(each / "metrics.jsonl") for each in (tmp_path / "run", reference(*STEPS, *short))
+    )
+    assert [each["loss"] for each in ours[1:]] == pytest.approx(
+        [each["loss"] for each in theirs[1:]], abs=0.03
+    )
 
 
 def test_one_example_that_does_not_fit_ends_the_run(disturbed):

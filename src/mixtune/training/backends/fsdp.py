@@ -62,6 +62,9 @@ class FSDP(Single):
         check_size(world, accelerator.num_processes, "accelerate")
         _switch_to_fsdp(accelerator, plugin, mesh)
         _expose_untied_ends(objective)
+        # accelerate 1.15 takes all of a state dict for sharded. The ranks already agree on the buffers.
+        for each in objective.modules():
+            each._non_persistent_buffers_set.update(each._buffers)
         # This is what `prepare` calls, which before accelerate 1.16 wants an optimizer as well.
         module = fsdp2_prepare_model(accelerator, objective)
         if not all(isinstance(parameter, DTensor) for parameter in module.parameters()):
@@ -106,7 +109,10 @@ class FSDP(Single):
             width = self.objective.compute_dtype.itemsize
             weights = width * sum(value.numel() for value in self.objective.parameters())
             gradients = 4 * sum(shape.numel() for shape in self.shapes.values())
-            self._keep(weights <= spare, weights + gradients <= spare)
+            # FSDP cannot hold back the gradients of a unit that never runs, as a vision tower's layers.
+            architecture = self.objective.model.config
+            all_run = architecture.get_text_config() is architecture
+            self._keep(weights <= spare, all_run and weights + gradients <= spare)
             if self.keeps_weights:
                 kept = "weights and gradients" if self.keeps_gradients else "weights"
                 self.world.notice(f"there is memory to spare, so FSDP keeps whole {kept} during each step.")
