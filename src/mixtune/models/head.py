@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from mixtune.models.compiler import Compiler, run
+from mixtune.models.products import has_wide_output
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -
     if left.dtype is total.dtype:
         total.addmm_(left, right)
         return
-    if total.is_cuda and torch.cuda.get_device_capability(total.device) >= (8, 0):
+    if has_wide_output(total.device, left.dtype):
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)  # cuBLAS adds in fp32.
         return
     rows = 2**26 // total.shape[1] if total.is_cuda else 2048

@@ -167,6 +167,7 @@ def _head_problem(model: Any, stock: Tensor, alone: Tensor) -> str | None:
     return None
 
 
+@attention.without_cudnn()
 def varlen_problem(device: torch.device, dtype: torch.dtype, heads: Heads) -> str | None:
     """Why variable-length FlashAttention cannot be used here, or None if it matches SDPA both ways."""
     # Three pieces, of which the last shares its first 10 tokens with the first.

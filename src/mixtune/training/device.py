@@ -22,10 +22,10 @@ def allow_for_varying_shapes(seq_len: int) -> None:
         os.environ.setdefault(name, str(max(128, seq_len // 16)))
 
 
-def tune(device: torch.device, precision: str) -> None:
+def tune(device: torch.device) -> None:
     if device.type == "cuda":
-        # Asking for fp32 means real fp32.
-        torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")
+        # transformers 5.17 gets RoPE's angles from a product, in which TF32 rounds positions past 2,048.
+        torch.set_float32_matmul_precision("highest")
         torch.backends.cuda.enable_cudnn_sdp(False)  # For the reason in `attention.without_cudnn`.
     elif sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         # glibc maps each large tensor afresh and unmaps it when freed, so every step would fault in

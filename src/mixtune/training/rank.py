@@ -137,7 +137,7 @@ def _assemble(
     for note in objective.notes:
         world.notice(note)
     backend = backends.create(objective, optim.load("adamw"), config.train, config.backend, world)
-    devices.tune(world.device, precision)
+    devices.tune(world.device)
     if world.is_main:
         folder.write_setup(
             backend=config.backend.kind,
@@ -210,19 +210,13 @@ def _trials(
 
 
 def _describe(config: Config, world: World, objective: Objective, tokens: int, reason: str) -> str:
-    paths = objective.paths
     backend = config.backend.kind + (
         f" (ZeRO-{config.backend.stage})" if config.backend.kind == "deepspeed" else ""
     )
-    kernel = "variable-length FlashAttention" if paths.varlen else "attention per example"
     taken = [
         config.train.precision,
         f"up to {tokens:,} tokens a micro-batch",
-        f"{kernel}, shared prefixes computed once" if paths.packed else "unpacked",
-        "chunked loss" if paths.chunked_head else "loss from full logits",
-        *[f"fused {name}" for name in objective.fused],
-        *[f"residual stream in {config.train.precision}"] * objective.narrow_residual,
-        *["compiled kernels"] * bool(objective.compiler),
+        *objective.describe(config.train.precision),
         "fused AdamW",
         *["compiled layers"] * config.train.compile,
     ]

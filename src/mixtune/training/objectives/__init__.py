@@ -1,6 +1,7 @@
 """What is minimised. An objective is one module here, with a subclass of `Objective`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ class Objective(torch.nn.Module, ABC):
 
     model: Any  # Of transformers.
     compute_dtype: torch.dtype
+    notes: Sequence[str] = ()  # Notices for the start of the run.
 
     @abstractmethod
     def splitter(self, world: World, tokens: int, rows: int | None) -> Splitter:
@@ -38,6 +40,10 @@ class Objective(torch.nn.Module, ABC):
         `loss_scale` is what the backend will multiply that sum by. Every micro-batch must call the same
         modules in the same order, as sharded backends communicate around each call.
         """
+
+    def describe(self, precision: str) -> list[str]:
+        """A few words on each fast path that it takes, for the line that starts a run."""
+        return []
 
     def idle_batch(self) -> MicroBatch:
         """The smallest micro-batch. It has no gradient, and keeps a rank in step with the others."""

@@ -63,6 +63,16 @@ class Objective(objectives.Objective):
             for module, other_name in others:
                 setattr(module, other_name, getattr(first, name))
 
+    def describe(self, precision: str) -> list[str]:
+        kernel = "variable-length FlashAttention" if self.paths.varlen else "attention per example"
+        return [
+            f"{kernel}, shared prefixes computed once" if self.paths.packed else "unpacked",
+            "chunked loss" if self.paths.chunked_head else "loss from full logits",
+            *[f"fused {name}" for name in self.fused],
+            *[f"residual stream in {precision}"] * self.narrow_residual,
+            *["compiled kernels"] * bool(self.compiler),
+        ]
+
     def splitter(self, world: World, tokens: int, rows: int | None) -> Splitter:
         switch = rope_switch(self.model.config.get_text_config())
         return Splitter(world, self.paths.packed, tokens, rows, switch)

@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mixtune.models.attention import repeat_kv
 from mixtune.training import micro_batches
 from mixtune.training.objectives.causal import Objective
 from mixtune.training.sizing.shape import text_layers
@@ -99,7 +100,7 @@ class _Allocations(TorchDispatchMode):
 
 
 class _Kernels(TorchFunctionMode):
-    """A GPU's fused attention takes dropout. A CPU's does not, and would keep every probability."""
+    """A GPU's fused attention takes dropout, but no grouped heads beside a mask. A CPU's is the reverse."""
 
     def __init__(self, for_gpu: bool) -> None:
         super().__init__()
@@ -110,6 +111,8 @@ class _Kernels(TorchFunctionMode):
         if self.for_gpu and function is F.scaled_dot_product_attention:
             args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
             kwargs = {name: value for name, value in kwargs.items() if name != "dropout_p"}
+            if kwargs.get("enable_gqa"):
+                args = (args[0], *(repeat_kv(each, args[0].shape[1]) for each in args[1:3]), *args[3:])
         return function(*args, **kwargs)
 
 

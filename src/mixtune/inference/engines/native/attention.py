@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from mixtune.models import attention
+from mixtune.models.products import has_wide_output
 
 Tensor = torch.Tensor
 Layers = list[tuple[Tensor, Tensor]]  # Keys and values, for each layer.
@@ -162,8 +163,6 @@ class DecodeStep(Forward):
 
 def _scores(queries: Tensor, keys: Tensor) -> Tensor:
     """Batched q·k in fp32, as within SDPA: it can pass fp16's range, and bf16 would blur large scores."""
-    # From torch 2.8, a recent GPU gives fp32 products without an fp32 copy of the keys.
-    narrow = queries.is_cuda and queries.dtype is not torch.float32
-    if narrow and torch.__version__ >= "2.8" and torch.cuda.get_device_capability(queries.device) >= (8, 0):
+    if has_wide_output(queries.device, queries.dtype):
         return torch.bmm(queries, keys.mT, out_dtype=torch.float32)
     return torch.bmm(queries.float(), keys.float().mT)

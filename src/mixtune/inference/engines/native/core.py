@@ -3,6 +3,7 @@
 import gc
 import inspect
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -24,17 +25,40 @@ _CPU_CACHE_BYTES = 2 << 30
 
 def load_model(name: str, precision: str, device: str, adapter: str | None = None, **options: Any) -> Any:
     """`options` go to `from_pretrained`. An adapter is merged in."""
-    if precision == "auto" and device == "cpu":
-        precision = "fp32"
-    elif precision == "auto":
-        precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     hub_kernels.allow(options.get("trust_remote_code", False))
     options |= {"use_kernels": False, **hub_kernels.OWN_IMPLEMENTATIONS}
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=DTYPES[precision], device_map=device, **options)
+    dtype = _fastest(device) if precision == "auto" else DTYPES[precision]
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device, **options)
     hub_kernels.keep_soft_cap(model)
     if adapter:
         model = adapters.merge(adapters.load(model, adapter))
+    if precision == "auto" and (problem := _unrankable(model.eval())):
+        print(f"notice: {problem} It is loaded in fp32 instead.", file=sys.stderr)
+        del model
+        gc.collect()
+        return load_model(name, "fp32", device, adapter, **options)
     return model.eval()
+
+
+def _fastest(device: str) -> torch.dtype:
+    if device == "cpu":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+@torch.no_grad()
+def _unrankable(model: Any) -> str | None:
+    """Some models, such as the small Pythias, have logits too large for half precision to rank."""
+    if model.dtype == torch.float32:
+        return None
+    tokens = torch.tensor([[1, 2, 3, 4]], device=model.device)
+    largest = model(input_ids=tokens, use_cache=False).logits.amax(-1).abs().max().item()
+    if largest * torch.finfo(model.dtype).eps <= 2:  # Not if it is NaN.
+        return None
+    return (
+        f"this model's logits reach {largest:.0f}, so {model.dtype} cannot tell likely tokens "
+        "from unlikely ones."
+    )
 
 
 class Engine:
@@ -70,22 +94,11 @@ class Engine:
             self.fast_length, self._said_plain = 0, True
             token_bytes = 2 * model.dtype.itemsize * getattr(config, "hidden_size", 4096)
             token_bytes *= getattr(config, "num_hidden_layers", 32)
-        self._check_resolution()
+        if problem := _unrankable(model):
+            notice(f"{problem} Set inference.precision=fp32.")
         on_gpu = model.device.type == "cuda"
         memory = torch.cuda.mem_get_info(model.device)[0] * 0.6 if on_gpu else _CPU_CACHE_BYTES
         self.batch_tokens = batch_tokens or max(1, int(memory // token_bytes))
-
-    @torch.inference_mode()
-    def _check_resolution(self) -> None:
-        """Some models, such as the small Pythias, have logits too large for half precision to rank."""
-        model, tokens = self.model, torch.tensor([[1, 2, 3, 4]], device=self.model.device)
-        if model.dtype != torch.float32:
-            largest = model(input_ids=tokens, use_cache=False).logits.amax(-1).abs().max().item()
-            if not largest * torch.finfo(model.dtype).eps <= 2:  # NaN too.
-                self._notice(
-                    f"this model's logits reach {largest:.0f}, so {model.dtype} cannot tell likely tokens "
-                    "from unlikely ones. Set inference.precision=fp32."
-                )
 
     @torch.inference_mode()
     def _probe(self, config: Any) -> int:

@@ -25,6 +25,7 @@ _SHIPPED = (
     "models/adapters.py",
     "models/attention.py",
     "models/hub_kernels.py",
+    "models/products.py",
     "models/rope.py",
 )
 
