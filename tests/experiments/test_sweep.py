@@ -187,6 +187,7 @@ def test_a_job_is_known_by_what_it_would_find():
     [
         {"inference": {"model": "org/a"}},
         {"inference": {"image": "other"}},
+        {"inference": {"instance_type": "ml.c5.xlarge"}},
         {"inference": {"environment": {"OPTION_QUANTIZE": "fp8"}}},
         {"inference": {"endpoint_url": "http://127.0.0.1:1"}},
         {"model": {"name": "some/model", "trust_remote_code": True}},

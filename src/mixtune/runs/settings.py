@@ -16,6 +16,7 @@ _PLUMBING = ("tokenization", "launcher")
 _MAY_ALTER = (
     *("model.trust_remote_code", "inference.model"),
     *("inference.image", "inference.environment", "inference.endpoint_url"),
+    "inference.instance_type",  # It decides the image and the precision.
 )
 
 
