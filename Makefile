@@ -11,7 +11,7 @@ CORE_TESTS := $(addprefix tests/training/test_,objective.py loop.py model_kinds.
 	tests/inference/test_engine.py tests/test_left_out.py tests/test_gpucheck.py
 # That environment has no DeepSpeed.
 CORE_TESTS += -k 'not zero2 and not zero_3'
-PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 # The GPU machine's Python, and the platforms of the wheels that it takes.
 GPU_PYTHON ?= 3.12
 GPU_PLATFORMS ?= manylinux_2_28_x86_64 manylinux_2_17_x86_64 manylinux2014_x86_64

@@ -23,6 +23,12 @@ os.environ.update(library_defaults() | dict(os.environ))
 forked.remember_environment()
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that no worker is left alone with one at the end."""
+    slowest = ("test_launchers.py", "test_backends.py", "test_sweep.py", "test_gpucheck.py", "test_search.py")
+    items.sort(key=lambda item: item.path.name not in slowest)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """Real public data, where it lies beside the checkout."""

@@ -1,7 +1,7 @@
 """Record what a release stores, for the tests that hold later code to it.
 
-    git worktree add /tmp/release 4b734b5
-    PYTHONPATH=/tmp/release/src python tests/release_record.py tests/released/v1.tar.xz
+    git worktree add ../release 4b734b5
+    PYTHONPATH=../release/src python tests/release_record.py tests/released/v1.tar.xz
 
 An archive is written once, by its release, and never again."""
 

@@ -223,6 +223,8 @@ def test_output_that_never_closes_the_prompt_s_reasoning_is_an_answer_only_if_it
         ),
         ({"prompt": "q", "completion": turns("q", "a")[1:], "context": "c"}, "have 'context'"),
         (asked(content="a") | {"kto_tag": False}, "filter.kto_tag=true"),
+        (asked(content="a") | {"label": False}, "filter.label=true"),
+        (asked(content="a") | {"chosen": "b", "rejected": "c"}, "'chosen' or 'rejected'"),
         (asked(content="a", weight=0.5), "weight other than 0 or 1"),
         (
             asked(content="Let me see.", tool_calls=[CALL]),

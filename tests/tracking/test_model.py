@@ -1,11 +1,13 @@
+import os
 import shutil
+from types import SimpleNamespace
 
 import mlflow.transformers
 import torch
 from transformers import AutoModelForCausalLM
 from written_runs import finished_run, make_config
 
-from mixtune.tracking import store
+from mixtune.tracking import artifacts, store
 from mixtune.tracking.tracker import Tracker
 
 
@@ -28,3 +30,26 @@ def test_the_model_is_registered_once_and_loads_through_mlflow(
     expected = AutoModelForCausalLM.from_pretrained(tiny_model)(ids).logits
     assert torch.equal(pipeline.model(ids).logits, expected)
     assert pipeline.tokenizer.chat_template
+
+
+def test_the_upload_of_a_model_may_take_as_long_as_its_largest_file_needs(
+    shared_store, tmp_path, monkeypatch
+):
+    def log_model(*_, **__):
+        return SimpleNamespace(model_uri=os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"])
+
+    monkeypatch.setattr(mlflow.transformers, "log_model", log_model)
+    for name in ("MLFLOW_HTTP_REQUEST_TIMEOUT", "MLFLOW_HTTP_REQUEST_MAX_RETRIES"):
+        monkeypatch.setenv(name, "0")  # So that they are restored.
+    for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_ID"):
+        monkeypatch.setenv(name, "")
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.truncate(5 * 10**9)
+    tracking, run = (
+        make_config(tracking={"uri": shared_store}).tracking,
+        store.connect(shared_store).create_run("0"),
+    )
+    try:
+        assert artifacts.send_model(tracking, run, tmp_path) == "5120"
+    finally:
+        mlflow.set_tracking_uri(None)

@@ -1,7 +1,9 @@
 """The whole command on one process, against a plain loop over stock transformers."""
 
 import json
+import resource
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -145,3 +147,19 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(mixt
     (kept,) = folder.checkpoints.iterdir()
     assert 0 < int(kept.name.removeprefix("step-")) <= folder.metrics()[-1]["step"] < 20
     assert all(each.isfinite().all() for each in load_file(kept / "tensors-00000.safetensors").values())
+
+
+def test_more_sources_train_than_files_may_be_open(mixtune, tmp_path):
+    sources = {f"s{number}": {"path": str(tmp_path / f"{number}.txt"), "holdout": 1} for number in range(130)}
+    for name, source in sources.items():
+        Path(source["path"]).write_text(f"one {name}\ntwo {name}")
+    (tmp_path / "conf/mixture").mkdir(parents=True)
+    (tmp_path / "conf/mixture/many.yaml").write_text(json.dumps({"sources": sources}))
+    settings = ["task=train", "tracking=none", "train.steps=1", "train.batch_size=130", "train.seq_len=32"]
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+
+    mixtune("--config-dir", "conf", "mixture=many", "hydra.run.dir=run", *settings, preexec_fn=limit)
+    last = read_jsonl(tmp_path / "run/metrics.jsonl")[-1]
+    assert last["rows"] == dict.fromkeys(sources, 1) and all(f"eval/loss/{name}" in last for name in sources)

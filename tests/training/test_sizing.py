@@ -121,6 +121,13 @@ def test_the_advice_fits_when_it_is_typed(planned, overrides, expected):
         assert followed.fits and followed.memory.total == pytest.approx(way.memory)
 
 
+def test_the_advice_does_not_name_lora_when_it_is_on(planned):
+    budget = planned("backend.device=4", "backend=single", "adapter=lora")
+    ways = advice.advise(budget, other_devices=True)
+    assert not budget.choose().fits and ways
+    assert not any("adapter=" in override for way in ways for override in way.overrides)
+
+
 def test_a_model_that_cannot_be_traced_gets_a_rough_estimate_and_says_so(planned, monkeypatch):
     traced = planned("backend.device=h100")
     exact = traced.choose().memory.total
