@@ -11,6 +11,7 @@ from mixtune.errors import UserError
 
 
 def _package(text: str) -> str:
+    """By Hydra's own parser of the header, so that both read it alike."""
     try:
         return ConfigSource._get_header_dict(text)["package"] or ""
     except ValueError:

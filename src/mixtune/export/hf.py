@@ -153,7 +153,7 @@ def _generation_config(settings: Model, model: Any, tokenizer: Tokenizer, embedd
     generation.eos_token_id = stops[0] if len(stops) == 1 else stops
     if settings.tokenizer.name or settings.tokenizer._target_:
         model.config.get_text_config().eos_token_id = tokenizer.eos_id
-    generation._from_model_config = False
+    generation._from_model_config = False  # Or a loader would derive it from config.json again.
     return generation
 
 

@@ -160,6 +160,7 @@ def cast(value: torch.Tensor, dtype: torch.dtype, empty_init: bool) -> None:
 
 def layers(model: Any) -> list[torch.nn.Module]:
     """The repeated blocks, which are what is sharded and compiled."""
+    # accelerate reads the same private list, which has no public form.
     named = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
     lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
     return named or list(max(lists, key=len, default=()))

@@ -19,6 +19,7 @@ def fastest_first(asked: str, device: torch.device) -> list[str]:
         return [asked]
     if device.type == "cuda":
         return ["bf16"] * torch.cuda.is_bf16_supported(including_emulation=False) + ["fp16", "fp32"]
+    # No public call tells native bf16 from an emulation.
     return ["bf16"] * torch.cpu._is_avx512_bf16_supported() + ["fp32"]
 
 
