@@ -68,13 +68,17 @@ def _prepare(config):
 class Bytes:
     """A tokenizer in pure Python."""
 
-    def __init__(self, spare=0, start=False, log=None):
+    def __init__(self, spare=0, start=False, log=None, copies=1):
         self.eos_id, self.vocab_size = 256 + spare, 258 + spare
         self.bos_id = self.eos_id + 1 if start else None
         self.unpicklable = lambda: None
         if log:
             with open(Path(log, "built"), "a") as file:
                 file.write(f"{os.getpid()}\n")
+            # A worker waits for the others, or it could do all the work before they have started.
+            deadline = time.monotonic() + 60
+            while 1 < len(Path(log, "built").read_text().split()) < copies and time.monotonic() < deadline:
+                time.sleep(0.02)
 
     def encode(self, text):
         if "poison" in text:

@@ -64,7 +64,8 @@ def test_more_workers_than_rows(prepared, tmp_path):
 
 
 def test_a_python_tokenizer_is_built_once_per_worker(prepared, mixed, tmp_path):
-    model = {"name": "none", "tokenizer": {"_target_": "data_support.Bytes", "args": {"log": str(tmp_path)}}}
+    args = {"log": str(tmp_path), "copies": 3}
+    model = {"name": "none", "tokenizer": {"_target_": "data_support.Bytes", "args": args}}
     prepared(mixed, model=model, tokenization={"kind": "processes", "workers": 2})
     built = (tmp_path / "built").read_text().split()
     assert len(built) == len(set(built)) == 3  # The parent and two workers.
