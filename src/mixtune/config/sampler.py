@@ -26,7 +26,7 @@ class Sampler(Section):
     size_by: str = key(
         "tokens",
         "The size that `proportional`, `temperature` and `_target_` see.",
-        choices=("tokens", "examples", "rows"),
+        choices=("tokens", "supervised_tokens", "examples", "rows"),
     )
     max_epochs: float = key(4.0, "The most passes over any source.", above=0, used_by=("unimax",))
     stages: list[Stage] = key([], "Weights that change during the run.", used_by=("staged",))

@@ -138,6 +138,7 @@ def _check_filter(test: str, value: Any, where: str) -> None:
 class Source(Records):
     max_tokens: int | None = key(None, "Use whole examples up to this many tokens.", minimum=1)
     weight: float | None = key(None, "Its weight in the mixture; 0 evaluates it and never trains.", minimum=0)
+    max_epochs: float | None = key(None, "The most passes over it, under any sampler.", above=0)
     holdout: float | None = key(
         None, "Held-out examples: below 1 a fraction, else a count; else about 1%, at most 256.", minimum=0
     )

@@ -1,8 +1,9 @@
 """Plan a run's schedule: the sampler gives the weights, and the `train` section the length."""
 
 import bisect
+import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
 
 from mixtune.config.sampler import Sampler
@@ -10,6 +11,7 @@ from mixtune.config.sources import Mixture
 from mixtune.config.training import Train
 from mixtune.errors import UserError
 from mixtune.mixing import samplers
+from mixtune.mixing.caps import CannotFill, Caps, Limit
 from mixtune.mixing.samplers import Sizes, Sources, as_typed, listed
 from mixtune.mixing.schedule import MAX_ROWS, Schedule
 
@@ -20,30 +22,38 @@ def make_schedule(sampler: Sampler, mixture: Mixture, train: Train, seed: int, s
     notes: list[str] = []
     stages = module.stages(sampler, _sources(mixture, sizes), notes)
     trained = {name: rows[at] for at, name in enumerate(names) if any(stage.weights[at] for stage in stages)}
-    caps = module.Caps(sampler, names, trained, batch_size) if hasattr(module, "Caps") else None
+    limits_all, homogeneous = hasattr(module, "LIMITS_EPOCHS"), sampler.batching == "homogeneous"
+    limits = _limits(mixture, trained, sampler.max_epochs if limits_all else None)
 
     wanted = math.ceil(as_typed(train.epochs) * sum(trained.values()))
-    if not (train.steps or train.until or caps) and 2 * wanted <= batch_size:
+    if not (train.steps or train.until or limits_all) and 2 * wanted <= batch_size:
         # Rounding up to a whole step would only repeat the same rows within it.
         notes.append(
             f"The one step takes {wanted} row(s), as the data cannot fill train.batch_size={batch_size}."
         )
         batch_size = wanted
+    caps = Caps(limits, names, trained, batch_size, homogeneous)
 
     def lasting(steps: int) -> Schedule:
         by_end: dict[int, list[float]] = {}
         for weights, until in stages:
             if end := math.floor(as_typed(until) * steps + Fraction(1, 2)):
-                by_end.setdefault(end, caps.weights(weights, steps) if caps else weights)
-        homogeneous = sampler.batching == "homogeneous"
-        return Schedule(names, rows, list(by_end), list(by_end.values()), batch_size, homogeneous, seed)
+                by_end.setdefault(end, weights)
+        free = Schedule(names, rows, list(by_end), list(by_end.values()), batch_size, homogeneous, seed)
+        drawn = free.counts(steps) if limits else {}
+        if limits_all or any(drawn[name] > caps.rows(name) for name in limits):
+            return dataclasses.replace(free, weights=list(caps.weights(by_end).values()))
+        return free
 
     limit = MAX_ROWS // batch_size
-    most = min(limit, caps.most_steps) if caps else limit
-    asked, steps, epochs = _length(train, trained, lasting, most)
+    most = limit if caps.most_steps is None else min(limit, caps.most_steps)
+    # A source that may not show all its rows is used up once it has shown those that it may.
+    own = [name for name in trained if mixture.sources[name].max_epochs]
+    exhausted = trained | {name: min(trained[name], caps.rows(name)) for name in own}
+    asked, steps, epochs = _length(train, trained, exhausted, lasting, most)
     if steps > most == limit:
         raise UserError(f"{asked} makes a run of more than {MAX_ROWS:.1e} rows. Set a smaller train.steps.")
-    schedule = lasting(caps.shorten(asked, epochs, notes) if caps and steps > most else steps)
+    schedule = lasting(caps.shorten(asked, epochs, notes) if steps > most else steps)
     if skipped := len(stages) - len(schedule.ends):
         notes.append(
             f"{skipped} of the {len(stages)} sampler.stages would last less than one of the run's "
@@ -66,8 +76,25 @@ def _sources(mixture: Mixture, sizes: Sizes) -> Sources:
     return sources
 
 
+def _limits(mixture: Mixture, trained: Iterable[str], for_all: float | None) -> dict[str, Limit]:
+    """The lower of the sampler's limit and the source's own."""
+    limits = {}
+    for name in trained:
+        stated = {
+            "sampler.max_epochs": for_all,
+            f"mixture.sources.{name}.max_epochs": mixture.sources[name].max_epochs,
+        }
+        if found := [Limit(key, epochs) for key, epochs in stated.items() if epochs]:
+            limits[name] = min(found, key=lambda limit: limit.epochs)
+    return limits
+
+
 def _length(
-    train: Train, trained: dict[str, int], lasting: Callable[[int], Schedule], most: int
+    train: Train,
+    trained: Mapping[str, int],
+    exhausted: Mapping[str, float],
+    lasting: Callable[[int], Schedule],
+    most: int,
 ) -> tuple[str, int, float]:
     """The setting that decides the run's length, and the steps and the epochs that it asks for.
 
@@ -78,8 +105,11 @@ def _length(
         enough = any if train.until == "first_exhausted" else all
 
         def used_up(steps: int) -> bool:
-            drawn = lasting(steps).counts(steps)
-            return enough(drawn[name] >= rows for name, rows in trained.items())
+            try:
+                drawn = lasting(steps).counts(steps)
+            except CannotFill:
+                return True  # No longer run can be filled either.
+            return enough(drawn[name] >= rows for name, rows in exhausted.items())
 
         return f"train.until={train.until}", 1 + bisect.bisect_left(range(1, most + 1), True, key=used_up), 1
     steps = math.ceil(as_typed(train.epochs) * sum(trained.values()) / train.batch_size)

@@ -1,8 +1,8 @@
 """A sampler says how often each source is drawn. It is the module here that `sampler.kind` names.
 
 Its `stages(sampler, sources, notes)` takes the config section and the `Sources`, and returns a list of
-`Stage`s. It appends to `notes` any sentence that the plan should print. A sampler that limits how often a
-source repeats also has a class `Caps`, as `unimax` does.
+`Stage`s. It appends to `notes` any sentence that the plan should print. A sampler that holds every
+source to `sampler.max_epochs` also sets `LIMITS_EPOCHS`, as `unimax` does.
 """
 
 import dataclasses
@@ -33,6 +33,7 @@ class Size:
     examples: int
     tokens: int
     rows: int
+    supervised_tokens: int = 0
 
 
 Sizes = Mapping[str, Size | PreparedSource]
