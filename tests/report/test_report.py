@@ -7,9 +7,10 @@ import pytest
 from scipy.stats import ttest_ind
 from written_runs import add_predictions, finished_run, make_config, start_run
 
+from mixtune import files
 from mixtune.config.experiments import Report
 from mixtune.errors import UserError
-from mixtune.report import comparison
+from mixtune.report import comparison, mixture
 from mixtune.report.output import write
 from mixtune.report.runs import find_runs
 from mixtune.runs.folder import RunFolder
@@ -207,3 +208,27 @@ def test_a_damaged_file_is_named_and_the_other_runs_are_ranked(tmp_path, capsys,
 def test_a_training_that_the_first_release_marked_failed_over_an_inference_is_ranked(tmp_path):
     finished_run(tmp_path / "run", make_config()).update_summary(status="failed", metrics={"step": 4})
     assert len(compared(tmp_path).runs) == 1
+
+
+def test_shares_and_passes_are_drawn_by_step_beside_what_the_pilot_found(tmp_path):
+    folder = finished_run(tmp_path / "run", make_config(["web", "<b>", "junk"]))
+    plan = folder.plan()
+    plan["stages"] = [
+        {"last_step": 30, "shares": {"web": 1.0, "<b>": 0.0, "junk": 0.0}},
+        {"last_step": 40, "shares": {"web": 0.5, "<b>": 0.5, "junk": 0.0}},
+    ]
+    for name, epochs in {"web": 0.7, "<b>": 3.0, "junk": 0.0}.items():
+        plan["sources"][name]["epochs"] = epochs
+    found = {"curve": [[0, 4], [1, 3], [2, 3.5]], "passes": 1.2, "effects": {"web": 0.25, "junk": -0.5}}
+    files.write_json(folder.plan_file, plan | {"pilot": {"targets": {"<b>": found}}})
+    assert mixture.passes(plan).T.tolist() == [pytest.approx([0, 0.6, 0.7]), [0, 0, 3], [0, 0, 0]]
+    write(Report(), [tmp_path], RunFolder(tmp_path))
+    page = Page(tmp_path / "report.html")
+    assert "b" not in page.tags and page.tags.count("path") == 2 + 2 + 1
+    # The band of '<b>' is empty for three quarters of the run, then fills the upper half.
+    assert 'd="M44.0,8.0 242.0,8.0 242.0,8.0 308.0,8.0 308.0,88.0 242.0,88.0 242.0,8.0 44.0,8.0"' in (
+        (tmp_path / "report.html").read_text()
+    )
+    (said,) = (text for text in page.texts if text.startswith("<b>: repeats stopped paying after 1.2 passes"))
+    assert "Helped in a trial, with the change in loss: web (-0.250). Hurt in" in said
+    assert said.endswith("junk (+0.500).")

@@ -19,7 +19,7 @@ class Sampler(Section):
     kind: str = key(
         "weights",
         "Set by the `sampler` group.",
-        choices=("weights", "proportional", "temperature", "unimax", "staged"),
+        choices=("weights", "proportional", "temperature", "unimax", "staged", "adaptive"),
     )
     batching: str = key("mixed", "Whether a batch mixes sources.", choices=("mixed", "homogeneous"))
     alpha: float = key(0.5, "The exponent on size.", minimum=0, used_by=("temperature",))

@@ -37,6 +37,11 @@ class Config(Section):
 
     def check(self, where: str) -> None:
         check_weights(self.sampler, self.mixture)
+        if self.sampler.kind == "adaptive" and self.train.until and not self.train.steps:
+            raise UserError(
+                "sampler=adaptive needs the run's length before it chooses the shares, so it cannot take "
+                "train.until. Set train.steps or train.epochs."
+            )
         for name in self.train.eval_sources or ():
             if name not in self.mixture.sources:
                 hint = suggest(name, self.mixture.sources)

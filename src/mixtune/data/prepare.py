@@ -146,6 +146,7 @@ def _prepare_source(
             truncated_tokens=sum(part.truncated_tokens for part in counted),
             first_row=trained.first,
             warnings=_warnings(main, stored, made["wanted"], held.examples),
+            evaluates_all=made["evaluates_all"],
         )
 
 

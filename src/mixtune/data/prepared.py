@@ -26,6 +26,7 @@ class PreparedSource:
     truncated_tokens: int
     first_row: int  # The training row that starts with the first example.
     warnings: list[str]
+    evaluates_all: bool = False  # Whether `train` is the holdout too, as with some sources of weight 0.
 
     @property
     def rows(self) -> int:

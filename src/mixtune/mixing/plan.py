@@ -59,7 +59,8 @@ def make_schedule(sampler: Sampler, mixture: Mixture, train: Train, seed: int, s
             f"{skipped} of the {len(stages)} sampler.stages would last less than one of the run's "
             f"{schedule.steps} steps and will be skipped."
         )
-    schedule.notes = notes + _warnings(schedule, trained)
+    schedule.provisional = hasattr(module, "PROVISIONAL")
+    schedule.notes = notes + ([] if schedule.provisional else _warnings(schedule, trained))
     return schedule
 
 

@@ -34,6 +34,7 @@ class Schedule:
     homogeneous: bool = False
     seed: int = 0
     notes: list[str] = dataclasses.field(default_factory=list)  # Sentences for the plan to print.
+    provisional: bool = False  # Whether a pilot is still to choose the weights.
 
     @property
     def steps(self) -> int:

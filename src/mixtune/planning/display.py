@@ -30,8 +30,11 @@ def show_brief(train: Train, sources: dict[str, PreparedSource], schedule: Sched
                 for count in (source.examples, source.tokens, source.supervised_tokens, source.rows)
             ),
             f"{source.tokens / (source.rows * train.seq_len):.1%}",
-            _percent(shares[name]),
-            f"{epochs[name]:,.2f}",
+            *(
+                ["?", "?"]
+                if schedule.provisional and shares[name]
+                else [_percent(shares[name]), f"{epochs[name]:,.2f}"]
+            ),
             *(
                 f"{count:,}"
                 for count in (source.holdout_examples, sum(source.dropped.values()), source.truncated)

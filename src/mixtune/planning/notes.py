@@ -54,7 +54,7 @@ def notes(train: Train, sources: dict[str, PreparedSource], schedule: Schedule) 
             own.append(
                 f"warning: {share:.0%} of its examples are truncated or too long. Raise train.seq_len."
             )
-        if epochs[name] > _MANY_EPOCHS:
+        if epochs[name] > _MANY_EPOCHS and not schedule.provisional:
             own.append(
                 f"warning: it is repeated {epochs[name]:,.1f} times and may be memorised. Lower its "
                 "weight, or shorten the run."

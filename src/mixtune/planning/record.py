@@ -10,7 +10,11 @@ from mixtune.runs.folder import PLAN_VERSION, RunFolder
 
 
 def write(
-    folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule, notes: list[str]
+    folder: RunFolder,
+    sources: dict[str, PreparedSource],
+    schedule: Schedule,
+    notes: list[str],
+    sections: dict[str, Any],
 ) -> None:
     shares, epochs = schedule.shares, schedule.epochs  # Each is computed for all sources at once.
     described = {
@@ -40,6 +44,7 @@ def write(
             "sources": described,
             "stages": schedule.stages,
             "notes": [redact(note) for note in notes],
+            **sections,
         },
     )
 

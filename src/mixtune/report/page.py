@@ -1,7 +1,5 @@
 """A comparison as one HTML page, with no script and nothing to fetch."""
 
-import dataclasses
-import math
 import shlex
 import statistics
 from collections.abc import Sequence
@@ -11,7 +9,7 @@ from typing import Any
 import jinja2
 
 from mixtune.redaction import redact
-from mixtune.report import tables
+from mixtune.report import charts, mixture, tables
 from mixtune.report.comparison import Comparison
 from mixtune.report.groups import Group
 from mixtune.runs.text import as_text
@@ -19,53 +17,7 @@ from mixtune.runs.text import as_text
 # Curves of more groups than there are colours could not be told apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7a5195", "#8c8c8c")
 _SOURCE_COLOURS = ("#4c78a8", "#72b7b2", "#eeca3b", "#f58518", "#b279a2", "#54a24b", "#ff9da6", "#9d755d")
-_POINTS = 120
 _PREDICTIONS = 10
-_LEFT, _RIGHT, _TOP, _BOTTOM = 44, 308, 8, 168
-
-
-@dataclasses.dataclass
-class _Chart:
-    title: str
-    lines: list[str]  # SVG points, one entry a group.
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
-
-
-def _thin(curve: dict[int, float]) -> list[tuple[float, float]]:
-    """At most `_POINTS` points, each the mean of a stretch of steps."""
-    points = list(curve.items())
-    width = max(1, math.ceil(len(points) / _POINTS))
-    stretches = (zip(*points[start : start + width], strict=True) for start in range(0, len(points), width))
-    return [(statistics.fmean(steps), statistics.fmean(values)) for steps, values in stretches]
-
-
-def _ticks(low: float, high: float) -> list[float]:
-    rough = (high - low) / 5
-    unit = 10 ** math.floor(math.log10(rough))
-    gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
-    return [index * gap for index in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
-
-
-def _chart(title: str, metric: str, groups: Sequence[Group]) -> _Chart | None:
-    curves = [_thin(group.curve(metric)) for group in groups]
-    # The loss before training is often so far above the rest that it would flatten every difference.
-    values = [value for curve in curves for _, value in (curve[1:] if len(curve) > 3 else curve)]
-    if not values:
-        return None
-    margin = 0.06 * (max(values) - min(values)) or 0.01
-    low, high = min(values) - margin, max(values) + margin
-    last = max(1, *(step for curve in curves for step, _ in curve))
-
-    def x(step: float) -> float:
-        return round(_LEFT + (_RIGHT - _LEFT) * step / last, 1)
-
-    def y(value: float) -> float:
-        return round(_BOTTOM - (_BOTTOM - _TOP) * (value - low) / (high - low), 1)
-
-    lines = [" ".join(f"{x(step)},{y(value)}" for step, value in curve) for curve in curves]
-    x_ticks = [(x(step), f"{step:,.0f}") for step in _ticks(0, last) if step == round(step)]
-    return _Chart(title, lines, x_ticks, [(y(value), f"{value:.5g}") for value in _ticks(low, high)])
 
 
 def _shares(group: Group, sources: Sequence[str]) -> dict[str, list[float]]:
@@ -94,6 +46,7 @@ def render(comparison: Comparison, title: str, notes: Sequence[str]) -> str:
         | {f"eval/loss/{name}": name for name in sources}
         | {"loss": "training loss"}
     )
+    curves = [charts.losses(name, [group.curve(metric) for group in shown]) for metric, name in wanted.items()]
     header, rows = tables.ranking(comparison)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -113,8 +66,10 @@ def render(comparison: Comparison, title: str, notes: Sequence[str]) -> str:
         shown=shown,
         colours=_COLOURS,
         source_colours=_SOURCE_COLOURS,
-        box={"left": _LEFT, "right": _RIGHT, "top": _TOP, "bottom": _BOTTOM},
-        charts=[chart for metric, name in wanted.items() if (chart := _chart(name, metric, shown))],
+        box=charts.BOX,
+        charts=[chart for chart in curves if chart],
+        plans=[charts.of_plan(group.runs[0].plan, sources) for group in shown],
+        findings=[mixture.findings(group.runs[0].plan) for group in shown],
         sources=sources,
         shares=[_shares(group, sources) for group in comparison.groups],
         predictions=_predictions(shown),

@@ -4,13 +4,14 @@ from typing import Any
 
 from mixtune import console
 from mixtune.config.inference import Inference
+from mixtune.report import mixture
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.stored import Damaged
 
 
 def show(folder: RunFolder, inference: Inference, tracking_uri: str) -> None:
     summary = folder.summary()
-    if folder.model.exists() and (sources := _planned(folder)):
+    if folder.model.exists() and (plan := _plan(folder)):
         first = next((record for record in folder.metrics() if record["step"] == 0), {})
         console.say()
         console.table(
@@ -18,9 +19,11 @@ def show(folder: RunFolder, inference: Inference, tracking_uri: str) -> None:
             [
                 [name, f"{100 * source['weight']:.3g}%"]
                 + [_cell(record.get(f"eval/loss/{name}"), ".3f") for record in (first, summary["metrics"])]
-                for name, source in sources.items()
+                for name, source in plan["sources"].items()
             ],
         )
+        if lines := mixture.findings(plan):
+            console.say("\n".join(["", *lines, f"A sampler that replays the run is {folder.replay_file}"]))
     name = inference.name
     old, new = (summary["metrics"].get(f"{each}/accuracy") for each in (inference.baseline_name, name))
     if new is not None:
@@ -41,10 +44,10 @@ def show(folder: RunFolder, inference: Inference, tracking_uri: str) -> None:
         console.say(f"MLflow:  run {summary['mlflow_run_id']} in {tracking_uri}")
 
 
-def _planned(folder: RunFolder) -> dict[str, Any]:
+def _plan(folder: RunFolder) -> dict[str, Any]:
     """The job is done by now, and must not fail over a table."""
     try:
-        return folder.plan()["sources"] if folder.plan_file.exists() else {}
+        return folder.plan() if folder.plan_file.exists() else {}
     except Damaged as error:
         console.notice(str(error))
         return {}

@@ -31,7 +31,8 @@ class Run:
         command = self.summary.get("training_command") or self.summary.get("command", [])
         self.command = [word for word in command if "hydra.run.dir=" not in word]
         self.seed = self.config.seed if self.config else None
-        self.sources = folder.plan()["sources"] if folder.plan_file.exists() else {}
+        self.plan = folder.plan() if folder.plan_file.exists() else {"sources": {}, "stages": []}
+        self.sources = self.plan["sources"]
         self.metrics = {
             name: value for name, value in self.summary["metrics"].items() if isinstance(value, int | float)
         }

@@ -13,7 +13,7 @@ from mixtune.data.store.cache import TOKENS_VERSION
 from mixtune.errors import UserError
 from mixtune.mixing.plan import make_schedule
 from mixtune.mixing.schedule import Schedule
-from mixtune.runs import base
+from mixtune.runs import base, decision
 from mixtune.runs.folder import FORMAT_VERSION, RunFolder
 
 _SHAPE_TRAINING = ("seed", "model", "adapter", "mixture", "sampler", "train")
@@ -39,6 +39,13 @@ def tokens_version(folder: RunFolder) -> int:
     """The rules under which this run's records become tokens: those of the release that began it."""
     recorded = _recorded(folder)
     return TOKENS_VERSION if recorded is None else recorded.get("tokens_version", 1)
+
+
+def decided(folder: RunFolder) -> decision.Decision | None:
+    """What `sampler=adaptive` chose when this training began."""
+    if found := (_recorded(folder) or {}).get("decision"):
+        files.check_version(found, decision.FORMAT_VERSION, folder.training_file)
+    return found
 
 
 def record(

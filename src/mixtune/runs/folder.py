@@ -33,6 +33,7 @@ _SUMMARY = {
 _PLAN = {
     "sources": {"*": dict.fromkeys(("weight", "examples", "tokens", "rows", "epochs"), _NUMBER)},
     "stages": [{"last_step": int, "shares": {"*": _NUMBER}}],
+    "pilot?": {"targets": {"*": {"curve": [[_NUMBER]], "passes?": _NUMBER, "effects": {"*": _NUMBER}}}},
 }
 _METRICS = {"step": int, "rows?": {"*": int}}
 _WRITTEN_AGAIN = "remove it and run the folder's command again, which writes it anew"
@@ -46,6 +47,7 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.jsonl"
         self.summary_file = self.path / "summary.json"
         self.training_file = self.path / "training.json"
+        self.replay_file = self.path / "sampler" / "replay.yaml"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.adapter = self.path / "adapter"

@@ -16,7 +16,10 @@ from mixtune.tracking import limits
 # MLflow's UI loads a table whole. The predictions file beside it has every line.
 TABLE_ROWS = 1000
 _EARLY = ("config.yaml", "plan.json")
-_FINAL = ("summary.json", "metrics.jsonl", "report.html", "report.csv", "search.json", "mixture/best.yaml")
+_FINAL = (
+    *("summary.json", "metrics.jsonl", "report.html", "report.csv"),
+    *("search.json", "mixture/best.yaml", "sampler/replay.yaml"),
+)
 
 
 def predictions(folder: RunFolder) -> list[str]:

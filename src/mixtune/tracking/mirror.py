@@ -107,8 +107,8 @@ class Mirror:
         folder = self._folder
         setup = folder.config_values() if folder.config_file.exists() else {}
         self._only_infers = setup.get("task") == "infer"
-        if folder.plan_file.exists():
-            plan = folder.plan()
+        # A parameter cannot be changed, so shares that a pilot will replace are not sent.
+        if folder.plan_file.exists() and not (plan := folder.plan()).get("provisional"):
             self._sources, self._stages = plan["sources"], plan["stages"]
             sources.add_parameters(setup, self._sources)
             self._client.log_inputs(

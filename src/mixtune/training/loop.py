@@ -126,14 +126,7 @@ class Loop:
         lr, names = learning_rate(self.train, step, self.schedule.steps), self.schedule.names
         counts = self.backend.objective.count(split.batch, len(names))
         weight = 1 / max(1, int(counts.sum()))
-        # From the step, so that a continued run needs no generator state. A CPU generator keeps 32 bits.
-        seed = (self.seed * 2654435761 + step * self.world.size + self.world.rank) % 2**32
-        for _ in range(_FP16_ATTEMPTS if self.train.precision == "fp16" else 1):
-            losses, stopping = self.accumulator.train(split, weight, seed, f"step {step}")
-            _check_finite(sum(losses), "loss", step)
-            if math.isfinite(norm := self.backend.update(lr)):
-                break
-        _check_finite(norm, "gradient", step)
+        losses, norm, stopping = self.update(split, weight, lr, step, f"step {step}")
         rows = np.bincount(split.batch.sources, minlength=len(names)).tolist()
         record = {"step": step, "loss": sum(losses) * weight, "lr": lr, "grad_norm": norm}
         record |= {
@@ -141,10 +134,24 @@ class Loop:
         }
         return record | {"rows": {name: n for name, n in zip(names, rows, strict=True) if n}}, stopping
 
+    def update(
+        self, split: SplitBatch, weight: float, lr: float, step: int, what: str
+    ) -> tuple[list[float], float, bool]:
+        """Returns each source's summed loss, the gradient's norm, and whether any rank was asked to stop."""
+        # From the step, so that a continued run needs no generator state. A CPU generator keeps 32 bits.
+        seed = (self.seed * 2654435761 + step * self.world.size + self.world.rank) % 2**32
+        for _ in range(_FP16_ATTEMPTS if self.train.precision == "fp16" else 1):
+            losses, stopping = self.accumulator.train(split, weight, seed, what)
+            _check_finite(sum(losses), "loss", what)
+            if math.isfinite(norm := self.backend.update(lr)):
+                break
+        _check_finite(norm, "gradient", what)
+        return losses, norm, stopping
+
     def evaluate(self, step: int) -> dict[str, float]:
         sources = dict(zip(self.schedule.names, self.sources, strict=True))
         record = evaluate(self.accumulator, sources, self.train, step)
-        _check_finite(sum(record.values()), "held-out loss", step)
+        _check_finite(sum(record.values()), "held-out loss", f"step {step}")
         return record
 
     def _speed(self, split: SplitBatch, seconds: float, limit: float) -> dict[str, Any]:
@@ -172,9 +179,9 @@ def _is_due(step: int, every: int, steps: int) -> bool:
     return step == steps or (every > 0 and step % every == 0)
 
 
-def _check_finite(value: float, what: str, step: int) -> None:
+def _check_finite(value: float, what: str, when: str) -> None:
     if not math.isfinite(value):
         raise AllRanksFailed(
-            f"the {what} is not finite at step {step}, so the run stops; any checkpoint from before is "
+            f"the {what} is not finite at {when}, so the run stops; any checkpoint from before is "
             "kept. Start a new run with a lower train.lr or a wider train.precision."
         )

@@ -15,9 +15,12 @@ from mixtune.data.tokenizer import Tokenizer, load_tokenizer
 from mixtune.errors import JobFailed, UserError
 from mixtune.export.hf import Trained, export
 from mixtune.imports import hide_deepspeed
+from mixtune.mixing import steering
+from mixtune.mixing.samplers import adaptive
 from mixtune.mixing.schedule import Schedule
 from mixtune.models import load, lora, trials
 from mixtune.models import precision as precisions
+from mixtune.runs import decision
 from mixtune.runs.folder import RunFolder
 from mixtune.training import backends, optim, sizing
 from mixtune.training import device as devices
@@ -26,6 +29,7 @@ from mixtune.training.checkpoints import Checkpoints
 from mixtune.training.checkpoints.space import DiskSpace
 from mixtune.training.loop import Loop
 from mixtune.training.objectives.causal import Objective
+from mixtune.training.pilot import Pilot
 from mixtune.training.sizing import startup
 from mixtune.training.sizing.activations import Blueprint
 from mixtune.training.world import World, join, leave
@@ -69,6 +73,8 @@ def _train(
     done = checkpoints.restore(loop.backend)
     if done or (world.is_main and folder.metrics_file.exists()):
         world.notice(f"continuing after step {done}." if done else "there is no checkpoint; starting again.")
+    if loop.schedule.provisional:
+        _steer(config, loop)
     loop.run(done)
     # To rank 0's CPU. No device holds more than one whole tensor.
     state = loop.backend.state_dict(weights_only=True)
@@ -77,6 +83,19 @@ def _train(
     buffers = {name: buffer.cpu() for name, buffer in model.named_buffers(remove_duplicate=False)}
     loop.backend.close()
     return Trained(embeddings, weights, buffers)
+
+
+def _steer(config: Config, loop: Loop) -> None:
+    """Give the loop the schedule that a pilot chooses."""
+    sources = dict(zip(loop.schedule.names, loop.sources, strict=True))
+    loop.world.notice("choosing the shares in a pilot, whose steps are undone afterwards.")
+    pilot = Pilot(loop, adaptive.targets(config.train.eval_sources, sources))
+    findings = pilot.findings()
+    stages = steering.stages(findings, pilot.run)
+    decided = loop.world.from_main(decision.make(config, loop.schedule, stages, findings, pilot.cost))
+    loop.schedule = decision.schedule(config, sources, decided)
+    if loop.world.is_main:
+        decision.store(loop.folder, decided, loop.schedule)
 
 
 def _open_shared(

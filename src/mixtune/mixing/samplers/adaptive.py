@@ -1,0 +1,34 @@
+"""The run chooses its own shares: `training/pilot.py` measures, and `mixing/steering.py` decides.
+
+Until then the schedule has equal shares, which give the run its length.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from mixtune.config.sampler import Sampler
+from mixtune.data.prepared import PreparedSource
+from mixtune.errors import UserError
+from mixtune.mixing.samplers import Sources, Stage, note_unused_size
+
+PROVISIONAL = True
+
+
+def stages(sampler: Sampler, sources: Sources, notes: list[str]) -> list[Stage]:
+    note_unused_size(sampler, notes)
+    notes.append("sampler=adaptive chooses the shares in a pilot before the first step.")
+    if any(sources.stated.values()):
+        notes.append("sampler=adaptive ignores the sources' weights, except 0.")
+    return [Stage([float(weight != 0) for weight in sources.stated.values()])]
+
+
+def targets(eval_sources: Sequence[str] | None, sources: Mapping[str, PreparedSource]) -> list[str]:
+    """The sources whose mean loss is `eval/loss`, or all if none has a holdout."""
+    held_out = [name for name, source in sources.items() if len(source.holdout)]
+    names = list(dict.fromkeys(eval_sources or held_out or sources))
+    for name in names:
+        if sources[name].evaluates_all:
+            raise UserError(
+                f"sampler=adaptive steers by examples that it does not report, and all of '{name}' is "
+                f"evaluated. Set mixture.sources.{name}.holdout=0.5, or leave it out of train.eval_sources."
+            )
+    return names

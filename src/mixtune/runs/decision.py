@@ -1,0 +1,77 @@
+"""What `sampler=adaptive` decided. training.json holds it, and plan.json and a staged sampler repeat it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from mixtune import files
+from mixtune.config.sampler import Sampler, Stage
+from mixtune.config.schema import Config
+from mixtune.mixing.plan import make_schedule
+from mixtune.mixing.samplers import Sizes
+from mixtune.mixing.schedule import Schedule
+from mixtune.mixing.steering import Finding
+from mixtune.runs.folder import RunFolder
+
+FORMAT_VERSION = 1
+_SPARE = 1e-9  # The share of a source that is drawn only to make up for another's `max_epochs`.
+Decision = dict[str, Any]
+
+
+def make(
+    config: Config,
+    planned: Schedule,
+    stages: list[tuple[int, dict[str, float]]],
+    findings: Mapping[str, Finding],
+    cost: float,
+) -> Decision:
+    sources = {name: source for name, source in config.mixture.sources.items() if source.weight != 0}
+    spare = _SPARE * any(source.max_epochs for source in sources.values())
+
+    def weights(shares: dict[str, float]) -> dict[str, float]:
+        # A staged sampler multiplies them by the stated weights.
+        found = {name: (shares.get(name) or spare) / (each.weight or 1) for name, each in sources.items()}
+        return {name: float(f"{weight:.4g}") for name, weight in found.items()}
+
+    return {
+        "format_version": FORMAT_VERSION,
+        "steps": planned.steps,
+        "batch_size": planned.batch_size,
+        "stages": [{"until": end / planned.steps, "weights": weights(shares)} for end, shares in stages],
+        "cost": cost,
+        "targets": {name: dataclasses.asdict(finding) for name, finding in findings.items()},
+    }
+
+
+def schedule(config: Config, sizes: Sizes, decision: Decision) -> Schedule:
+    """Made as the replay's is, so that the two have the same batches."""
+    stages = [Stage(**stage) for stage in decision["stages"]]
+    sampler = Sampler(kind="staged", batching=config.sampler.batching, stages=stages)
+    train = dataclasses.replace(config.train, steps=decision["steps"], batch_size=decision["batch_size"])
+    return dataclasses.replace(make_schedule(sampler, config.mixture, train, config.seed, sizes), notes=[])
+
+
+def for_plan(decision: Decision) -> dict[str, Any]:
+    return {"pilot": {name: decision[name] for name in ("cost", "targets")}}
+
+
+def store(folder: RunFolder, decision: Decision, decided: Schedule) -> None:
+    """On rank 0, before the first step."""
+    replay = {
+        "sampler": {
+            "kind": "staged",
+            "batching": "homogeneous" if decided.homogeneous else "mixed",
+            "stages": decision["stages"],
+        },
+        "train": {name: decision[name] for name in ("steps", "batch_size")},
+    }
+    header = "# @package _global_\n# The shares that sampler=adaptive chose.\n"
+    files.write_text(folder.replay_file, header + yaml.safe_dump(replay, sort_keys=False, allow_unicode=True))
+    plan, shares, epochs = folder.plan(), decided.shares, decided.epochs
+    for name, source in plan["sources"].items():
+        source.update(weight=shares[name], epochs=epochs[name])
+    plan.pop("provisional", None)
+    files.write_json(folder.plan_file, plan | {"stages": decided.stages} | for_plan(decision))
+    files.write_json(folder.training_file, files.read_json(folder.training_file) | {"decision": decision})
