@@ -65,22 +65,24 @@ def helpers(findings: Mapping[str, Finding], others: list[str]) -> dict[str, flo
 
 def stages(findings: Mapping[str, Finding], run: Run) -> list[tuple[int, dict[str, float]]]:
     """Each stage's last step and shares. The targets come last, and other sources fill the steps before."""
-    targets = [name for name in findings if name in run.rows]
     filler = _shares(helpers(findings, [name for name in run.rows if name not in findings]))
-    wanted = [(findings[name].passes or math.inf) * run.rows[name] for name in targets]
     lengths, weighted = run.tails()
-    if not targets:
-        return [(run.steps, filler)]
-    if sum(wanted) >= weighted[-1]:
-        given = share_out([min(rows, weighted[-1]) for rows in wanted], weighted[-1], [1] * len(targets))
-        return [(run.steps, _shares(dict(zip(targets, map(float, given), strict=True))))]
-    aimed = _shares(dict(zip(targets, wanted, strict=True)))
-    if not filler:
-        return [(run.steps, aimed)]
+    total = float(weighted[-1])
+    # The part of a target that is only evaluated goes to the other sources.
+    limits = {
+        name: min(total, (found.passes or math.inf) * run.rows.get(name, math.inf))
+        for name, found in findings.items()
+        if filler or name in run.rows
+    }
+    given = dict(zip(limits, share_out(list(limits.values()), total, [1] * len(limits)), strict=True))
+    aimed = _shares({name: float(rows) for name, rows in given.items() if name in run.rows})
+    wanted = float(sum(given[name] for name in aimed))
+    if not (aimed and filler) or wanted == total:
+        return [(run.steps, aimed or filler)]
     # A row that is twice in one batch teaches no more than once.
-    most = min(1.0, *(run.rows[name] / run.batch_size / aimed[name] for name in targets))
-    at = min(int(np.searchsorted(weighted * most, sum(wanted))), len(lengths) - 1)
-    part = sum(wanted) / float(weighted[at])
+    most = min(1.0, *(run.rows[name] / run.batch_size / aimed[name] for name in aimed))
+    at = min(int(np.searchsorted(weighted * most, wanted)), len(lengths) - 1)
+    part = wanted / float(weighted[at])
     last = {name: share * part for name, share in aimed.items()}
     last |= {name: share * (1 - part) for name, share in filler.items()}
     first = run.steps - int(lengths[at])

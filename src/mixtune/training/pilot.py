@@ -60,16 +60,15 @@ class Pilot:
         for name in sorted(trained, key=self.run.rows.__getitem__):
             reach = left / parts / self.run.rows[name]
             if reach > _SAFE_PASSES:
-                budget = (self._budget * (0.6 if len(others) > 1 else 1) - self.spent) / parts
+                budget = (self._budget * (0.6 if others else 1) - self.spent) / parts
                 found[name].curve = curve = self._repeat(name, reach, budget)
                 passes = steering.best_passes(curve) if curve else _UNTRIED_PASSES
                 found[name].passes = passes if passes < reach else None
             left -= (found[name].passes or reach) * self.run.rows[name]
             parts -= 1
-        if others and all(found[name].passes for name in trained):
-            for source, effects in self._try_sources(others):
-                for name, effect in effects.items():
-                    found[name].effects[source] = effect
+        for source, effects in self._try_sources(others):
+            for name, effect in effects.items():
+                found[name].effects[source] = effect
         self._undo()
         return found
 
@@ -98,7 +97,7 @@ class Pilot:
         """By how much a few steps on each source lower each target's loss."""
         each = (self._budget - self.spent) / (len(sources) + _FORWARD)
         size = min(self.run.batch_size, int(each / (1 + _FORWARD)))
-        if not size:
+        if not (size and sources):
             return
         steps = int(np.clip(each / (1 + _FORWARD) // size, 1, _MOST_TRIAL_STEPS))
         judged = self._judged(max(1, int((each - steps * size) / _FORWARD / len(self.targets))))
