@@ -17,7 +17,7 @@ from mixtune.data.prepare import prepare
 from mixtune.mixing.batches import load_batch
 from mixtune.mixing.plan import make_schedule
 from mixtune.runs.folder import RunFolder
-from mixtune.training.optim.schedules import learning_rate
+from mixtune.training.rates import learning_rate
 
 
 def test_twenty_steps_equal_a_plain_loop(reference, tiny_model):

@@ -25,8 +25,17 @@ class Report(Section):
 
 @dataclass
 class Search(Section):
-    trials: int = key(24, "Mixtures to draw and train as proxy runs.", minimum=4, maximum=10_000)
-    proxy_steps: int | None = key(None, "Steps of a proxy run; else a quarter of the full run's.", minimum=1)
+    method: str | None = key(
+        None, "Else `refine`, or the one that the folder's search began with.", choices=("refine", "regmix")
+    )
+    trials: int | None = key(
+        None, "Proxy runs; else what five full runs leave, or 24 for `regmix`.", minimum=4, maximum=10_000
+    )
+    proxy_steps: int | None = key(
+        None, "Steps of a proxy run; else a sixth of the full run's, or a quarter for `regmix`.", minimum=1
+    )
     proxy_model: str | None = key(None, "A smaller model with the same vocabulary, for the proxy runs.")
-    seeds: int = key(3, "Seeds of each full run that confirms the result.", minimum=2, maximum=100)
-    concentration: float = key(1.0, "Of the Dirichlet draws; lower gives more lopsided ones.", minimum=0.05)
+    seeds: int | None = key(
+        None, "Confirm against every rule, with so many seeds; 3 for `regmix`.", minimum=2, maximum=100
+    )
+    concentration: float = key(1.0, "Lower gives bolder variations and more lopsided draws.", minimum=0.05)

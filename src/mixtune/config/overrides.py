@@ -91,7 +91,7 @@ def clean(override: str, folders: Sequence[Path]) -> str:
             f"""shell's own, as in: "{key}='some text'" """
         )
     # Every key exists already, so the `+` that Hydra users type by habit must not be an error.
-    return f"{'.'.join(map(_escaped, key.split('.')))}={value}"
+    return f"{'.'.join(map(escaped, key.split('.')))}={value}"
 
 
 def _top_level(key: str, folders: Sequence[Path]) -> Any:
@@ -100,7 +100,7 @@ def _top_level(key: str, folders: Sequence[Path]) -> Any:
     return keys.annotation_of(Config, key)
 
 
-def _escaped(name: str) -> str:
+def escaped(name: str) -> str:
     """Hydra's keys are ASCII identifiers, and a source may be called `c++` or `français`."""
     is_plain = re.fullmatch(r"[A-Za-z_][\w-]*|0|[1-9]\d*", name, re.ASCII)
     return name if is_plain else f"__{os.fsencode(name).hex()}__"

@@ -5,13 +5,8 @@ from typing import Any
 
 from mixtune.config.keys import Section, key
 from mixtune.config.sources import Mixture
+from mixtune.config.stages import Stage, check_order
 from mixtune.errors import UserError, suggest
-
-
-@dataclass
-class Stage(Section):
-    until: float = key(1.0, "The fraction of the run at which this stage ends.", above=0, maximum=1)
-    weights: dict[str, float] = key({}, "Weight per source during this stage; 0 where omitted.", minimum=0)
 
 
 @dataclass
@@ -43,17 +38,7 @@ class Sampler(Section):
                 f"sampler=staged needs {where}.stages, such as "
                 f"'{where}.stages=[{{until: 0.8, weights: {{a: 9, b: 1}}}}, {{weights: {{a: 1, b: 1}}}}]'."
             )
-        for index, (before, stage) in enumerate(zip(self.stages, self.stages[1:], strict=False), 1):
-            if stage.until <= before.until:
-                raise UserError(
-                    f"{where}.stages.{index}.until is {stage.until:g}, but the stage before it ends at "
-                    f"{before.until:g}. List the stages in order, each with a larger `until`."
-                )
-        if self.stages[-1].until != 1:
-            raise UserError(
-                f"{where}.stages.{len(self.stages) - 1}.until is {self.stages[-1].until:g}, which leaves the "
-                "end of the run without weights. Set it to 1, or add a stage."
-            )
+        check_order(self.stages, where)
 
 
 def check_weights(sampler: Sampler, mixture: Mixture) -> None:
@@ -66,8 +51,12 @@ def check_weights(sampler: Sampler, mixture: Mixture) -> None:
             "every source has weight 0, so there is nothing to train on. "
             f"Set mixture.sources.{next(iter(mixture.sources))}.weight, or another's, above 0."
         )
-    for index, stage in enumerate(sampler.stages):
-        where = f"sampler.stages.{index}.weights"
+    stages = {
+        f"{section}.stages.{index}.weights": stage
+        for section, listed in (("sampler", sampler.stages), ("mixture", mixture.stages))
+        for index, stage in enumerate(listed)
+    }
+    for where, stage in stages.items():
         for name in stage.weights:
             if name not in mixture.sources:
                 raise UserError(f"{where}: there is no source '{name}'. {suggest(name, mixture.sources)}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mixtune.config.keys import Section, key
+from mixtune.config.stages import Stage, check_order
 from mixtune.errors import UserError, suggest
 
 FILTER_TESTS = ("in", "not", "min", "max", "min_length", "max_length", "matches")
@@ -166,8 +167,10 @@ class InferenceData(Records):
 class Mixture(Section):
     sources: dict[str, Source] = key({}, "The sources, by name.")
     score: InferenceData | None = key(None, "What to score when `inference.data` names nothing.", free=True)
+    stages: list[Stage] = key([], "Factors on the weights that change during the run, for `sampler=weights`.")
 
     def check(self, where: str) -> None:
+        check_order(self.stages, where)
         located = [name for name, source in self.sources.items() if source.location]
         for name in self.sources.keys() - located:
             raise UserError(

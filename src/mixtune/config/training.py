@@ -65,6 +65,7 @@ class Train(Section):
         "Last until the first or the last source is used up; wins over `epochs`.",
         choices=("first_exhausted", "all_exhausted"),
     )
+    subset: float = key(1.0, "The fraction of each source's rows that is trained on.", above=0, maximum=1)
     batch_size: int = key(64, "Rows per step, over all ranks.", minimum=1)
     micro_batch_size: int | None = key(
         None, "Rows per forward pass on one rank; else chosen to fit.", minimum=1, free=True

@@ -32,6 +32,16 @@ class PreparedSource:
     def rows(self) -> int:
         return len(self.train)
 
+    def subset(self, fraction: float) -> "PreparedSource":
+        """With that fraction of the training rows, and at least one. The sizes are scaled, not counted."""
+        if (rows := max(1, round(fraction * self.rows))) == self.rows:
+            return self
+        sizes: dict[str, Any] = {
+            name: -(-getattr(self, name) * rows // self.rows)
+            for name in ("examples", "tokens", "supervised_tokens")
+        }
+        return dataclasses.replace(self, train=self.train.subset(rows), first_row=0, **sizes)
+
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"train": self.train.to_dict(), "holdout": self.holdout.to_dict()}
 

@@ -12,7 +12,8 @@ from typing import Any
 import filelock
 
 from mixtune import console
-from mixtune.config.overrides import quote
+from mixtune.config import keys
+from mixtune.config.overrides import escaped, quote
 from mixtune.config.schema import Config
 from mixtune.config.tracking import Tracking
 from mixtune.errors import JobFailed, UserError, explain
@@ -152,7 +153,16 @@ def _record_failure(folder: RunFolder, name: str, command: list[str], error: Exc
 
 def override(key: str, value: Any) -> str:
     """An override that Hydra reads back as `value`."""
+    return f"{key}={_typed(value)}"
+
+
+def _typed(value: Any) -> str:
+    if isinstance(value, keys.Section):
+        return _typed(vars(value))
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{escaped(name)}:{_typed(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_typed, value))}]"
     if not isinstance(value, Path | str):
-        return f"{key}={json.dumps(value)}"
-    plain = re.fullmatch(r"[\w./-]+", str(value), re.ASCII)
-    return f"{key}={value if plain else quote(str(value))}"
+        return json.dumps(value)
+    return str(value) if re.fullmatch(r"[\w./-]+", str(value), re.ASCII) else quote(str(value))

@@ -1,7 +1,10 @@
 """What a search found: said plainly, stored in search.json, and written as a mixture to train on."""
 
+import copy
+import dataclasses
 import math
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
@@ -10,94 +13,124 @@ from mixtune import console, files
 from mixtune.config import keys
 from mixtune.config.sources import Mixture
 from mixtune.experiments import regression
+from mixtune.mixing.schedule import Schedule
 from mixtune.report import output
 from mixtune.report.comparison import Comparison, differ
 from mixtune.report.groups import Group
+from mixtune.runs import decision
 from mixtune.runs.folder import RunFolder
 
 FORMAT_VERSION = 1
 SEARCHED = "searched"
 _WEAK_FIT = 0.5
+_NAMED = 4  # Proxy runs in the verdict.
+_UNUSED = 1e-9  # A weight of 0 would change what is evaluated.
 
 
-def write(
-    mixture: Mixture,
-    metric: str,
-    folder: RunFolder,
-    steps: int,
-    trials: list[dict[str, Any]],
-    correlation: float,
-    groups: dict[str, Group],
-) -> None:
-    # In a tie the baseline wins.
-    ranked = sorted(groups, key=lambda name: (groups[name].mean(metric), name == SEARCHED))
-    baseline = next(name for name in ranked if name != SEARCHED)
-    searched = groups[SEARCHED]
+@dataclasses.dataclass
+class Found:
+    method: str
+    groups: dict[str, Group]  # The full runs, by mixture. Names with the same shares have one group.
+    rules: list[str]
+    trials: list[dict[str, Any]]
+    rank_correlation: float
+    cost: float  # In full runs.
+    # For a rule that had only a proxy run: its schedule, and the loss that this suggests for a full run.
+    estimated: dict[str, tuple[Schedule, float]] = dataclasses.field(default_factory=dict)
+    leads_in_proxies: bool = False
+
+
+def write(mixture: Mixture, metric: str, folder: RunFolder, steps: int, found: Found) -> None:
+    groups, searched = found.groups, found.groups[SEARCHED]
+    # In a tie a rule wins.
+    ranked = sorted(groups, key=lambda name: (groups[name].mean(metric), name not in found.rules, name != SEARCHED))
+    rules = [name for name in ranked if name in found.rules]
     mixtures: dict[str, dict[str, Any]] = {
         name: {
             "weights": {source: plan["weight"] for source, plan in groups[name].runs[0].sources.items()},
+            "stages": groups[name].runs[0].plan["stages"],
             "losses": groups[name].values(metric),
             "mean": groups[name].mean(metric),
         }
         for name in ranked
     }
+    for name, (schedule, mean) in found.estimated.items():
+        planned = {"weights": schedule.shares, "stages": schedule.stages}
+        mixtures[name] = planned | {"losses": [], "mean": mean, "estimated": True}
+    gaps = [differ(searched.values(metric), groups[name].values(metric)) for name in rules]
     # Its last point is known even where a damaged metrics.jsonl has lost the others.
     curve = {steps: searched.mean(metric)} | searched.curve(metric)
     result = {
         "format_version": FORMAT_VERSION,
+        "method": found.method,
         "metric": metric,
-        "rank_correlation": correlation,
+        "rank_correlation": found.rank_correlation,
         "winner": ranked[0],
-        "best_baseline": baseline,
-        "beat_baselines": ranked[0] == SEARCHED
-        and all(differ(searched.values(metric), groups[name].values(metric)) for name in ranked[1:]),
+        "best_baseline": rules[0],
+        "beat_baselines": ranked[0] == SEARCHED and (found.leads_in_proxies if None in gaps else all(gaps)),
         "steps": steps,
-        "steps_to_match": regression.steps_to_reach(curve, mixtures[baseline]["mean"]),
+        "steps_to_match": regression.steps_to_reach(curve, mixtures[rules[0]]["mean"]),
+        "cost": found.cost,
         "mixtures": mixtures,
-        "trials": trials,
+        "trials": found.trials,
     }
     files.write_json(folder.path / "search.json", result)
-    best_file = folder.path / "mixture" / "best.yaml"
-    files.write_text(best_file, mixture_yaml(mixture, mixtures[ranked[0]]["weights"], ranked[0]))
+    best_file, winner = folder.path / "mixture" / "best.yaml", mixtures[ranked[0]]
+    files.write_text(best_file, mixture_yaml(mixture, winner["weights"], ranked[0], winner["stages"]))
     means = {f"search/{name}": each["mean"] for name, each in mixtures.items()}
-    folder.update_summary(metrics={"search/rank_correlation": correlation, **means})
+    folder.update_summary(metrics={"search/rank_correlation": found.rank_correlation, **means})
 
+    distinct = {name: groups[name] for name in ranked if name == next(n for n in ranked if groups[n] is groups[name])}
     console.say()
     shares = [
-        [source, *(f"{mixtures[name]['weights'][source]:.1%}" for name in ranked)]
-        for source in mixture.sources
+        [source, *(f"{mixtures[name]['weights'][source]:.1%}" for name in distinct)] for source in mixture.sources
     ]
-    console.table(["share of rows", *ranked], shares)
+    console.table(["share of rows", *distinct], shares)
     console.say()
-    output.show(Comparison(metric, True, [groups[name] for name in ranked], []), folder, verdict(result))
+    output.show(Comparison(metric, True, list(distinct.values()), []), folder, verdict(result))
     use = shlex.join(["--config-dir", str(folder.path), "mixture=best"])
     console.say(f"The winner, {ranked[0]}, is in {best_file}. Train on it with: {use}")
 
 
 def verdict(result: dict[str, Any]) -> list[str]:
-    baseline, mixtures = result["best_baseline"], result["mixtures"]
-    gap = f"{abs(mixtures[SEARCHED]['mean'] - mixtures[baseline]['mean']):.4f}"
-    fit = f"The fit's cross-validated rank correlation is {result['rank_correlation']:.2f}"
-    lines = [f"{fit}, over {len(result['trials'])} proxy runs."]
-    if result["rank_correlation"] < _WEAK_FIT:
-        lines.append("That is weak: raise search.trials or search.proxy_steps, or hold out more.")
-    if result["beat_baselines"]:
-        lines.append(
-            f"The searched mixture beat all three baselines beyond the noise of seeds, {baseline} by {gap}."
-        )
-    elif mixtures[SEARCHED]["mean"] == mixtures[baseline]["mean"]:
-        lines.append(f"Nothing beat the baseline {baseline}: the searched mixture ties with it.")
-    elif result["winner"] == SEARCHED:
-        lines.append(
-            f"Nothing clearly beat the baselines: the searched mixture leads {baseline} by {gap}, but its "
-            "lead over at least one baseline is within the noise of seeds."
-        )
-    else:
-        lines.append(f"Nothing beat the baseline {baseline}: the searched mixture is behind it by {gap}.")
+    lines = [_proxies(result), _outcome(result)]
+    baseline = result["best_baseline"]
     if (matched := result["steps_to_match"]) is None:
         return [*lines, f"It never reached the final loss of {baseline}."]
     when = f"after {math.ceil(matched)} of {result['steps']} steps ({matched / result['steps']:.0%})"
     return [*lines, f"It reached the final loss of {baseline} {when}."]
+
+
+def _proxies(result: dict[str, Any]) -> str:
+    trials, correlation = result["trials"], result["rank_correlation"]
+    line = f"The search trained as much as {result['cost']:.1f} full runs, with {len(trials)} proxy runs."
+    if result["method"] == "regmix":
+        weak = " That is weak: raise search.trials or search.proxy_steps, or hold out more."
+        fit = f" The fit's cross-validated rank correlation is {correlation:.2f}."
+        return line + fit + weak * (correlation < _WEAK_FIT)
+    ranked = sorted(trials, key=lambda trial: trial["loss"])[:_NAMED]
+    return f"{line} The best were: {', '.join('{name} ({loss:.4f})'.format(**trial) for trial in ranked)}."
+
+
+def _outcome(result: dict[str, Any]) -> str:
+    baseline, mixtures = result["best_baseline"], result["mixtures"]
+    gap = f"{abs(mixtures[SEARCHED]['mean'] - mixtures[baseline]['mean']):.4f}"
+    if mixtures[SEARCHED]["mean"] == mixtures[baseline]["mean"]:
+        return f"Nothing beat the baseline {baseline}: the searched mixture ties with it."
+    if result["winner"] != SEARCHED:
+        return f"Nothing beat the baseline {baseline}: the searched mixture is behind it by {gap}."
+    if len(mixtures[SEARCHED]["losses"]) == 1:
+        proxies = "and led every rule" if result["beat_baselines"] else "but trailed a rule"
+        return (
+            f"The searched mixture leads {baseline} by {gap} in the full runs, {proxies} in the proxy runs. "
+            "That is one seed: search.seeds=3 tests the lead against the noise of seeds."
+        )
+    if result["beat_baselines"]:
+        return f"The searched mixture beat every baseline beyond the noise of seeds, {baseline} by {gap}."
+    return (
+        f"Nothing clearly beat the baselines: the searched mixture leads {baseline} by {gap}, but its "
+        "lead over at least one baseline is within the noise of seeds."
+    )
 
 
 def _stated(section: keys.Section) -> dict[str, Any]:
@@ -105,10 +138,18 @@ def _stated(section: keys.Section) -> dict[str, Any]:
     return {name: value for name, value in vars(section).items() if value != defaults[name]}
 
 
-def mixture_yaml(mixture: Mixture, shares: dict[str, float], winner: str) -> str:
-    written: dict[str, Any] = {"sources": {}}
+def mixture_yaml(
+    mixture: Mixture, shares: dict[str, float], winner: str, stages: Sequence[dict[str, Any]] = ()
+) -> str:
+    """`stages` are as in plan.json."""
+    mixture = copy.deepcopy(mixture)
     for name, source in mixture.sources.items():
-        written["sources"][name] = _stated(source) | {"weight": float(f"{shares[name]:.4g}")}
+        if source.weight != 0:
+            source.weight = float(f"{shares[name] or _UNUSED:.4g}")
+    written: dict[str, Any] = {"sources": {name: _stated(each) for name, each in mixture.sources.items()}}
+    if len(stages) > 1:
+        listed = [(stage["last_step"], stage["shares"]) for stage in stages]
+        written["stages"] = [vars(stage) for stage in decision.as_config(mixture, listed)]
     if mixture.score:
         written["score"] = _stated(mixture.score)
     header = (

@@ -17,9 +17,14 @@ from mixtune.mixing.schedule import MAX_ROWS, Schedule
 
 
 def make_schedule(sampler: Sampler, mixture: Mixture, train: Train, seed: int, sizes: Sizes) -> Schedule:
+    notes: list[str] = []
+    section = "sampler"
+    if mixture.stages and sampler.kind == "weights" and not sampler._target_:
+        sampler, section = dataclasses.replace(sampler, kind="staged", stages=mixture.stages), "mixture"
+    elif mixture.stages:
+        notes.append("mixture.stages is ignored, as only sampler=weights without a _target_ follows it.")
     module, batch_size = samplers.find(sampler.kind), train.batch_size
     names, rows = list(sizes), [size.rows for size in sizes.values()]
-    notes: list[str] = []
     stages = module.stages(sampler, _sources(mixture, sizes), notes)
     trained = {name: rows[at] for at, name in enumerate(names) if any(stage.weights[at] for stage in stages)}
     limits_all, homogeneous = hasattr(module, "LIMITS_EPOCHS"), sampler.batching == "homogeneous"
@@ -56,7 +61,7 @@ def make_schedule(sampler: Sampler, mixture: Mixture, train: Train, seed: int, s
     schedule = lasting(caps.shorten(asked, epochs, notes) if steps > most else steps)
     if skipped := len(stages) - len(schedule.ends):
         notes.append(
-            f"{skipped} of the {len(stages)} sampler.stages would last less than one of the run's "
+            f"{skipped} of the {len(stages)} {section}.stages would last less than one of the run's "
             f"{schedule.steps} steps and will be skipped."
         )
     schedule.provisional = hasattr(module, "PROVISIONAL")

@@ -39,6 +39,8 @@ def _too_short(train: Train, sources: list[PreparedSource], steps: int) -> str |
 def notes(train: Train, sources: dict[str, PreparedSource], schedule: Schedule) -> list[str]:
     """All that the user should know beyond the table."""
     found, epochs = list(schedule.notes), schedule.epochs
+    if train.subset < 1:
+        found.append(f"train.subset={train.subset:.3g} of the rows are used. The sizes are scaled to match.")
     for name, source in sources.items():
         own = list(source.warnings)
         if source.dropped:

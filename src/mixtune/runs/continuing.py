@@ -43,9 +43,7 @@ def tokens_version(folder: RunFolder) -> int:
 
 def decided(folder: RunFolder) -> decision.Decision | None:
     """What `sampler=adaptive` chose when this training began."""
-    if found := (_recorded(folder) or {}).get("decision"):
-        files.check_version(found, decision.FORMAT_VERSION, folder.training_file)
-    return found
+    return decision.read(folder) if _recorded(folder) else None
 
 
 def record(

@@ -7,12 +7,14 @@ from typing import Any
 import yaml
 
 from mixtune import files
-from mixtune.config.sampler import Sampler, Stage
+from mixtune.config.sampler import Sampler
 from mixtune.config.schema import Config
+from mixtune.config.sources import Mixture
+from mixtune.config.stages import Stage
 from mixtune.mixing.plan import make_schedule
 from mixtune.mixing.samplers import Sizes
 from mixtune.mixing.schedule import Schedule
-from mixtune.mixing.steering import Finding
+from mixtune.mixing.steering import Finding, Stages
 from mixtune.runs.folder import RunFolder
 
 FORMAT_VERSION = 1
@@ -21,28 +23,28 @@ Decision = dict[str, Any]
 
 
 def make(
-    config: Config,
-    planned: Schedule,
-    stages: list[tuple[int, dict[str, float]]],
-    findings: Mapping[str, Finding],
-    cost: float,
+    mixture: Mixture, planned: Schedule, stages: Stages, findings: Mapping[str, Finding], cost: float
 ) -> Decision:
-    sources = {name: source for name, source in config.mixture.sources.items() if source.weight != 0}
-    spare = _SPARE * any(source.max_epochs for source in sources.values())
-
-    def weights(shares: dict[str, float]) -> dict[str, float]:
-        # A staged sampler multiplies them by the stated weights.
-        found = {name: (shares.get(name) or spare) / (each.weight or 1) for name, each in sources.items()}
-        return {name: float(f"{weight:.4g}") for name, weight in found.items()}
-
     return {
         "format_version": FORMAT_VERSION,
         "steps": planned.steps,
         "batch_size": planned.batch_size,
-        "stages": [{"until": end / planned.steps, "weights": weights(shares)} for end, shares in stages],
+        "stages": [vars(stage) for stage in as_config(mixture, stages)],
         "cost": cost,
         "targets": {name: dataclasses.asdict(finding) for name, finding in findings.items()},
     }
+
+
+def as_config(mixture: Mixture, stages: Stages) -> list[Stage]:
+    """The stages that give these shares once they are multiplied by the mixture's weights."""
+    sources = {name: source for name, source in mixture.sources.items() if source.weight != 0}
+    spare = _SPARE * any(source.max_epochs for source in sources.values())
+
+    def weights(shares: dict[str, float]) -> dict[str, float]:
+        found = {name: (shares.get(name) or spare) / (each.weight or 1) for name, each in sources.items()}
+        return {name: float(f"{weight:.4g}") for name, weight in found.items()}
+
+    return [Stage(end / stages[-1][0], weights(shares)) for end, shares in stages]
 
 
 def schedule(config: Config, sizes: Sizes, decision: Decision) -> Schedule:
@@ -51,6 +53,12 @@ def schedule(config: Config, sizes: Sizes, decision: Decision) -> Schedule:
     sampler = Sampler(kind="staged", batching=config.sampler.batching, stages=stages)
     train = dataclasses.replace(config.train, steps=decision["steps"], batch_size=decision["batch_size"])
     return dataclasses.replace(make_schedule(sampler, config.mixture, train, config.seed, sizes), notes=[])
+
+
+def read(folder: RunFolder) -> Decision | None:
+    if found := files.read_json(folder.training_file).get("decision"):
+        files.check_version(found, FORMAT_VERSION, folder.training_file)
+    return found
 
 
 def for_plan(decision: Decision) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from mixtune.training.backends import Backend
 from mixtune.training.checkpoints import Checkpoints
 from mixtune.training.checkpoints.space import DiskSpace
 from mixtune.training.evaluate import evaluate
-from mixtune.training.optim.schedules import learning_rate
+from mixtune.training.rates import learning_rate
 from mixtune.training.sizing import GB, Shape
 from mixtune.training.world import World
 

@@ -4,9 +4,7 @@ A target is judged on rows that no trial trains on. They are training rows where
 that the run reports stays unseen. Every rank makes the same calls and gets the same numbers.
 """
 
-import dataclasses
 import itertools
-
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -17,7 +15,7 @@ from mixtune.mixing.batches import Batch, gather
 from mixtune.mixing.order import Order
 from mixtune.training.backends import WEIGHT
 from mixtune.training.loop import Loop
-from mixtune.training.optim.schedules import learning_rate
+from mixtune.training.rates import peak_share
 
 _BUDGET = 0.25  # Of the rows that the run trains on.
 _FORWARD = 1 / 3  # What evaluating a row costs, beside training on it.
@@ -32,12 +30,11 @@ class Pilot:
     def __init__(self, loop: Loop, targets: Sequence[str]) -> None:
         self.loop, self.names, self.targets = loop, loop.schedule.names, list(targets)
         schedule, shares = loop.schedule, loop.schedule.shares
-        peak = dataclasses.replace(loop.train, lr=1.0)
         self.run = steering.Run(
             {name: rows for name, rows in zip(self.names, schedule.rows, strict=True) if shares[name]},
             schedule.steps,
             schedule.batch_size,
-            lambda step: learning_rate(peak, step, schedule.steps),
+            peak_share(loop.train, schedule.steps),
         )
         self.spent = 0.0  # In rows.
         self._budget = _BUDGET * schedule.steps * schedule.batch_size

@@ -87,14 +87,17 @@ def _train(
 
 def _steer(config: Config, loop: Loop) -> None:
     """Give the loop the schedule that a pilot chooses."""
-    sources = dict(zip(loop.schedule.names, loop.sources, strict=True))
-    loop.world.notice("choosing the shares in a pilot, whose steps are undone afterwards.")
-    pilot = Pilot(loop, adaptive.targets(config.train.eval_sources, sources))
-    findings = pilot.findings()
-    stages = steering.stages(findings, pilot.run)
-    decided = loop.world.from_main(decision.make(config, loop.schedule, stages, findings, pilot.cost))
+    world, sources = loop.world, dict(zip(loop.schedule.names, loop.sources, strict=True))
+    # Ray restarts the ranks with the job as it was first sent, when there may be a decision by now.
+    decided = world.from_main(decision.read(loop.folder) if world.is_main else None)
+    if decided is None:
+        world.notice("choosing the shares in a pilot, whose steps are undone afterwards.")
+        pilot = Pilot(loop, adaptive.targets(config.train.eval_sources, sources))
+        findings = pilot.findings()
+        stages = steering.arrange(steering.amounts(findings, pilot.run), findings, pilot.run)
+        decided = world.from_main(decision.make(config.mixture, loop.schedule, stages, findings, pilot.cost))
     loop.schedule = decision.schedule(config, sources, decided)
-    if loop.world.is_main:
+    if world.is_main:
         decision.store(loop.folder, decided, loop.schedule)
 
 

@@ -56,11 +56,15 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 class Rows:
-    """The rows that the index in the folder `index` makes of the tokens in the folder `shards`."""
+    """The rows that the index in the folder `index` makes of the tokens in the folder `shards`.
 
-    def __init__(self, shards: str, index: str, dtype: str, lease: object = None) -> None:
+    With a `count`, only so many of them, evenly spaced."""
+
+    def __init__(
+        self, shards: str, index: str, dtype: str, lease: object = None, count: int | None = None
+    ) -> None:
         self._lease = lease  # Held, so that the cache keeps these files while the rows are in use.
-        self._stored = {"shards": shards, "index": index, "dtype": dtype}
+        self._stored, self._count = {"shards": shards, "index": index, "dtype": dtype}, count
         try:
             self.tokens = map_array(Path(shards, "tokens.bin"), dtype)
             self.ignored = map_array(Path(shards, "ignored.bin"), np.bool_)
@@ -73,19 +77,24 @@ class Rows:
             ) from None
 
     def __len__(self) -> int:
-        return len(self._bounds) - 1
+        return self._count or len(self._bounds) - 1
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Rows, tuple(self._stored.values())
+        return Rows, (*self._stored.values(), None, self._count)
 
-    def to_dict(self) -> dict[str, str]:
-        return dict(self._stored)
+    def to_dict(self) -> dict[str, Any]:
+        return {**self._stored, "count": self._count}
+
+    def subset(self, count: int) -> "Rows":
+        return Rows(**self._stored, lease=self._lease, count=count)
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Where these rows' pieces start in `tokens`, their lengths, and the pieces per row."""
         indices = np.asarray(indices, np.int64)
         if len(indices) and indices.min() < 0:
             raise IndexError("row indices start at 0")
+        if self._count:
+            indices = ((indices + 0.5) * ((len(self._bounds) - 1) / self._count)).astype(np.int64)
         first = self._bounds[indices]
         pieces_per_row = self._bounds[indices + 1] - first
         pieces = self._pieces.take(ranges(first, pieces_per_row))

@@ -1,4 +1,4 @@
-"""Optimizers and learning-rate schedules. An optimizer is one module here, which every backend can use."""
+"""An optimizer is one module here, which every backend can use."""
 
 import importlib
 from collections.abc import Iterable

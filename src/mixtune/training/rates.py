@@ -1,5 +1,6 @@
 """The learning rate of each step."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 
@@ -19,3 +20,9 @@ def learning_rate(train: Train, step: int, steps: int) -> float:
     if step <= warmup:
         return train.lr * step / warmup
     return train.lr * DECAYS[train.schedule]((step - 1 - warmup) / (steps - warmup))
+
+
+def peak_share(train: Train, steps: int) -> Callable[[int], float]:
+    """From a step to its learning rate, over the peak."""
+    unit = dataclasses.replace(train, lr=1.0)
+    return lambda step: learning_rate(unit, step, steps)
