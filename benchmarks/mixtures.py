@@ -1,28 +1,36 @@
 """Ways of choosing a mixture, on real models: python benchmarks/mixtures.py [SCENARIO ...]
 
-Each run is the real command. Run it again with the same --work to continue.
+Each result is stored as it comes, so the same command with the same --work continues.
 """
 
 import argparse
 import json
+import multiprocessing
 import os
 import shutil
 import statistics
-import subprocess
-import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
+import filelock
 import mixture_scenarios as scenarios
 from harness import DATA
 
 from mixtune import console, files
+from mixtune.config.compose import compose
+from mixtune.data.prepare import prepare
+from mixtune.experiments import children, search
+from mixtune.mixing.plan import make_schedule
 from mixtune.report.comparison import differ
+from mixtune.runs import decision, text
 from mixtune.runs.folder import RunFolder
+from mixtune.tasks import job
 
-STEPS = 64
-SHARED = ["task=train", "tracking=none", "backend=single", "train.seq_len=128", "train.batch_size=4"]
+SHARED = ["tracking=none", "backend=single", "train.batch_size=4", "train.precision=fp32"]
 BASELINES = ("uniform", "proportional", "temperature", "unimax", "targets only")
+HALF, SEARCHED = "adaptive, half as long", "searched"
 
 
 def methods(scenario: scenarios.Scenario) -> dict[str, list[str]]:
@@ -34,53 +42,92 @@ def methods(scenario: scenarios.Scenario) -> dict[str, list[str]]:
         "unimax": ["sampler=unimax"],
         "targets only": ["sampler=staged", f"sampler.stages=[{{weights: {{{only}}}}}]"],
         "adaptive": ["sampler=adaptive"],
-        "adaptive, half as long": ["sampler=adaptive", f"train.steps={STEPS // 2}"],
+        HALF: ["sampler=adaptive", f"train.steps={scenario.steps // 2}"],
+        SEARCHED: ["sampler=staged"],
     }
     if not scenario.others:
-        del found["targets only"], found["adaptive, half as long"]
+        del found["targets only"], found[HALF]
     return found
 
 
-def run(work: Path, name: str, method: str, seed: int) -> dict:
-    """One run's result, which is stored. Its folder is not kept, as it takes over a gigabyte."""
-    stored, scenario = work / f"results/{name}-{method}-{seed}.json", scenarios.SCENARIOS[name]
-    if stored.exists():
-        return files.read_json(stored)
-    folder = RunFolder(work / "run")
-    shutil.rmtree(folder.path, ignore_errors=True)
-    command = [sys.executable, "-m", "mixtune", "--config-dir", str(work / "conf"), f"mixture={name}_tested"]
-    command += [*SHARED, *scenario.overrides, f"train.eval_sources=[{','.join(scenario.targets)}]"]
-    command += [f"train.steps={STEPS}", *methods(scenario)[method], f"seed={seed}"]
-    command += [f"cache_dir={work / 'cache'}", f"hydra.run.dir={folder.path}"]
-    environment, start = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}, time.perf_counter()
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    metrics, plan = folder.summary()["metrics"], folder.plan()
-    result = {
-        "losses": {target: metrics[f"eval/loss/{target}_test"] for target in scenario.targets},
-        "seconds": time.perf_counter() - start,
-        "shares": {source: facts["weight"] for source, facts in plan["sources"].items() if facts["weight"]},
-        "pilot": plan.get("pilot"),
-    }
-    files.write_json(stored, result)
-    shutil.rmtree(folder.path)
-    console.say(f"{name}, {method}, seed {seed}: {json.dumps(result['losses'])}")
-    return result
+def settings(work: Path, name: str, mixture: str) -> list[str]:
+    scenario = scenarios.SCENARIOS[name]
+    aim = [f"train.eval_sources=[{','.join(scenario.targets)}]", f"train.steps={scenario.steps}"]
+    return [f"mixture={mixture}", *SHARED, *scenario.overrides, *aim, f"cache_dir={work / 'cache'}"]
+
+
+def timed(task, overrides: list[str], work: Path, folder: RunFolder) -> float:
+    """Run it as the command does, with its output in a file beside its folder."""
+    folder.path.mkdir(parents=True, exist_ok=True)
+    with open(f"{folder.path}.log", "a") as log, redirect_stdout(log), redirect_stderr(log):
+        start = time.perf_counter()
+        task.run(compose(overrides, work / "conf"), folder, ["mixtune", *overrides])
+    return time.perf_counter() - start
+
+
+def find(work: Path, name: str) -> dict:
+    """The scenario's one search, on the mixture that has no test examples."""
+    stored, folder = work / f"results/{name}-search.json", RunFolder(work / f"runs/{name}-search")
+    with filelock.FileLock(f"{folder.path}.lock"):
+        if not stored.exists():
+            seconds = timed(search, [*settings(work, name, name), "task=search", "seed=100"], work, folder)
+            files.write_json(stored, files.read_json(folder.path / "search.json") | {"seconds": seconds})
+            shutil.rmtree(folder.path)
+    return files.read_json(stored)
+
+
+def train(work: Path, name: str, method: str, seed: int) -> dict:
+    """One run's result. Methods that come to the same shares have one run, whose folder is not kept."""
+    scenario = scenarios.SCENARIOS[name]
+    overrides = [*settings(work, name, f"{name}_tested"), "task=train", f"seed={seed}"]
+    own = methods(scenario)[method]
+    if method == SEARCHED:
+        found = find(work, name)
+        stages = [
+            (each["last_step"], each["shares"]) for each in found["mixtures"][found["winner"]]["stages"]
+        ]
+        own += [
+            children.override(
+                "sampler.stages", decision.as_config(compose(overrides, work / "conf").mixture, stages)
+            )
+        ]
+    config = compose(overrides + own, work / "conf")
+    schedule = make_schedule(config.sampler, config.mixture, config.train, seed, prepare(config))
+    key = f"{name}-{text.digest(json.dumps([schedule.stages, schedule.provisional]), 8)}-{seed}"
+    stored, folder = work / f"results/{key}.json", RunFolder(work / f"runs/{key}")
+    with filelock.FileLock(f"{folder.path}.lock"):
+        if not stored.exists():
+            shutil.rmtree(folder.path, ignore_errors=True)
+            seconds = timed(job, overrides + own, work, folder)
+            metrics, plan = folder.summary()["metrics"], folder.plan()
+            losses = {target: metrics[f"eval/loss/{target}_test"] for target in scenario.targets}
+            shares = {source: facts["weight"] for source, facts in plan["sources"].items() if facts["weight"]}
+            files.write_json(
+                stored, {"losses": losses, "seconds": seconds, "shares": shares, "pilot": plan.get("pilot")}
+            )
+            shutil.rmtree(folder.path)
+            console.say(
+                f"{name}, {method}, seed {seed}: {statistics.fmean(losses.values()):.3f} in {seconds:.0f} s"
+            )
+    return files.read_json(stored)
 
 
 def show(name: str, results: dict[str, list[dict]]) -> None:
     losses = {
-        method: [statistics.fmean(each["losses"].values()) for each in runs] for method, runs in results.items()
+        method: [statistics.fmean(each["losses"].values()) for each in runs]
+        for method, runs in results.items()
     }
     means = {method: statistics.fmean(values) for method, values in losses.items()}
     best = min((method for method in BASELINES if method in means), key=means.__getitem__, default=None)
     rows = []
     for method, runs in results.items():
-        junk = statistics.fmean(sum(each["shares"].get(source, 0) for source in scenarios.JUNK) for each in runs)
+        junk = statistics.fmean(
+            sum(each["shares"].get(source, 0) for source in scenarios.JUNK) for each in runs
+        )
         spread = f" ± {statistics.stdev(losses[method]):.3f}" if len(runs) > 1 else ""
         gap = ""
         if best not in (None, method):
-            is_noise = len(runs) < 2 or not differ(losses[method], losses[best])
+            is_noise = not differ(losses[method], losses[best])
             gap = f"{means[method] - means[best]:+.3f}" + ", within noise" * is_noise
         seconds = statistics.median(each["seconds"] for each in runs)
         rows.append([method, f"{means[method]:.3f}{spread}", gap, f"{junk:.1%}", f"{seconds:.0f}"])
@@ -93,14 +140,29 @@ def main() -> None:
     parser.add_argument("scenarios", nargs="*", default=list(scenarios.SCENARIOS))
     parser.add_argument("--methods", nargs="*", help="all by default")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time, which share the cores")
     parser.add_argument("--data", type=Path, default=DATA)
     parser.add_argument("--work", type=Path, default=Path("outputs/mixtures_benchmark"))
     arguments = parser.parse_args()
-    work = arguments.work.resolve()
-    for name in arguments.scenarios:
-        scenarios.write(name, arguments.data, work / "conf")
-        chosen = [each for each in methods(scenarios.SCENARIOS[name]) if each in (arguments.methods or [each])]
-        show(name, {each: [run(work, name, each, seed) for seed in range(arguments.seeds)] for each in chosen})
+    work, seeds = arguments.work.resolve(), range(arguments.seeds)
+    os.environ["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // arguments.jobs))
+    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
+        searches, runs = {}, {}
+        for name in arguments.scenarios:
+            scenarios.write(name, arguments.data, work / "conf")
+            chosen = [
+                each for each in methods(scenarios.SCENARIOS[name]) if each in (arguments.methods or [each])
+            ]
+            if SEARCHED in chosen:
+                searches[name] = pool.submit(find, work, name)
+            runs[name] = {
+                each: [pool.submit(train, work, name, each, seed) for seed in seeds] for each in chosen
+            }
+        for name, futures in runs.items():
+            show(name, {method: [future.result() for future in each] for method, each in futures.items()})
+            if name in searches:
+                found = searches[name].result()
+                console.say(f"The search: {found['cost']:.2f} full runs, {found['seconds']:.0f} seconds.")
 
 
 if __name__ == "__main__":

@@ -196,3 +196,19 @@ def test_a_rank_reopens_a_source_with_numpy_alone(prepared):
     code = "import sys, mixtune.data.prepared\n"
     code += "print({'torch', 'pyarrow', 'fsspec', 'jinja2'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("fraction", [0.001, 0.3, 0.5, 0.99])
+def test_a_subset_is_evenly_spaced_rows_and_leaves_the_holdout(prepared, fraction):
+    def in_order(rows):
+        return [rows.gather(np.array([index])).ids.tolist() for index in range(len(rows))]
+
+    source, train = counting(200, holdout=10), {"packing": False}
+    whole, part = prepared(source, train=train), prepared(source, train=train | {"subset": fraction})
+    rows, reopened = in_order(whole.train), PreparedSource.from_dict(part.to_dict())
+    places = [rows.index(row) for row in in_order(reopened.train)]
+    assert len(places) == part.rows == part.examples == max(1, round(190 * fraction))
+    assert all(abs(gap - 190 / len(places)) < 1 for gap in np.diff(places))
+    assert texts(part.holdout) == texts(whole.holdout)
+    with pytest.raises(IndexError):
+        part.train.gather(np.array([part.rows]))

@@ -1,7 +1,9 @@
 import json
+import random
 import uuid
 
 import pytest
+from training_runs import WORDS
 from written_runs import make_config, mlflow_runs, start_run
 
 from mixtune.config.compose import compose
@@ -12,6 +14,9 @@ from mixtune.launch import local
 from mixtune.report.groups import Group
 from mixtune.report.runs import Run
 from mixtune.runs.folder import RunFolder
+from mixtune.tasks import job
+
+FOUR = [f"mixture.sources.more.path={__file__}", "mixture.sources.more.format=text"]
 
 
 @pytest.fixture
@@ -22,7 +27,7 @@ def overrides(tiny_model, tmp_path):
         f"cache_dir={tmp_path / 'cache'}",
         *["train.seq_len=128", "train.steps=8", "train.batch_size=8", "train.lr=0.01"],
         "train.precision=fp32",  # At this size bf16 is slower, as it compiles a kernel for each shape.
-        *["search.trials=5", "search.seeds=2", "tracking=none"],
+        "tracking=none",
     ]
 
 
@@ -47,20 +52,86 @@ def run_search(overrides, path):
     return json.loads((path / "search.json").read_text())
 
 
-def test_a_search_confirms_on_unseen_rows_and_writes_a_mixture(overrides, trainings, shared_store, tmp_path):
-    experiment, path = uuid.uuid4().hex, tmp_path / "search"
-    overrides += ["mixture.sources.sums.weight=0", "train.eval_sources=[sums]", "sampler=temperature"]
-    overrides += ["sampler.alpha=0.1"]
+def children(path):
+    return [Run(RunFolder(file.parent)) for file in path.glob("*/summary.json")]
+
+
+def test_a_search_costs_five_runs_and_its_proxies_repeat_as_the_full_run_does(
+    overrides, trainings, tiny_model, tmp_path
+):
+    for name, lines in {"c++": 40, "near": 900, "junk": 900}.items():
+        draw, words = random.Random(name), list("0123456789+=#") if name == "junk" else WORDS
+        (tmp_path / f"{name}.txt").write_text(
+            "".join(" ".join(draw.choices(words, k=12)) + "\n" for _ in range(lines))
+        )
+        overrides += [f"mixture.sources.{name}.path={tmp_path / name}.txt"]
+    overrides += ["mixture=none", "report.metric=eval/loss/c++", "mixture.sources.c++.holdout=16"]
+    overrides += ["train.steps=36", "train.batch_size=4", "train.packing=false", "train.seq_len=48"]
+    path = tmp_path / "search"
     result = run_search(overrides, path)
 
+    pilot = next(run.plan["pilot"]["cost"] for run in children(path) if "pilot" in run.plan)
+    assert (
+        4.5 < sum(each["train"]["steps"] for each in trainings) / 36 + pilot == pytest.approx(result["cost"])
+    )
+    assert result["cost"] <= 5
+    assert {(each["train"]["eval_part"], each["train"]["steps"], each["seed"]) for each in trainings} == {
+        ("even", 6, 0),
+        ("odd", 36, 1),
+    }
+    assert all(compose(run.command[1:]) == run.config for run in children(path))
+    names = [trial["name"] for trial in result["trials"]]
+    assert names[:2] == ["adaptive", "uniform"] and "targets only" in names
+    for number, trial in enumerate(result["trials"], 1):
+        (proxy,) = path.glob(f"proxy_{number}-*")
+        in_full = trial["weights"]["c++"] * 36 * 4 / 24
+        assert RunFolder(proxy).plan()["sources"]["c++"]["epochs"] == pytest.approx(in_full, abs=0.7)
+    rules = {
+        trial["name"]: trial["loss"] for trial in result["trials"] if trial["name"] in result["mixtures"]
+    }
+    assert result["best_baseline"] == min(rules.keys() - {"adaptive"}, key=rules.get)
+    mixtures = result["mixtures"]
+    assert mixtures.keys() >= {"searched", "adaptive", "uniform", "proportional", "temperature 0.5"}
+    assert all(bool(each["losses"]) != each.get("estimated", False) for each in mixtures.values())
+    assert mixtures["searched"]["mean"] <= mixtures["adaptive"]["mean"]
+    assert mixtures["searched"]["weights"]["junk"] < 0.02
+
+    # The written mixture gives the winner's run again, and a rerun trains nothing.
+    trained = len(trainings)
+    assert run_search(overrides, path) == result and len(trainings) == trained
+    again = [word for word in overrides if not word.startswith("mixture")]
+    again += ["task=train", "mixture=best", "seed=1", "train.eval_part=odd"]
+    summary = job.run(compose(again, path), RunFolder(tmp_path / "again"), ["mixtune"])
+    assert summary["metrics"]["eval/loss/c++"] == pytest.approx(mixtures[result["winner"]]["mean"], abs=0.02)
+
+
+def test_seeds_confirm_every_rule_within_the_sources_caps(overrides, trainings, tmp_path):
+    overrides += [
+        "mixture.sources.sums.weight=0",
+        "mixture.sources.sums.holdout=0",
+        "train.eval_sources=[sums]",
+    ]
+    overrides += ["mixture.sources.tickets.max_epochs=0.05", "search.seeds=2", "search.trials=4"]
+    result = run_search([*overrides, "train.steps=4"], tmp_path / "search")
+    assert {len(mixture["losses"]) for mixture in result["mixtures"].values()} == {2}
+    full = [run for run in children(tmp_path / "search") if run.config.train.eval_part == "odd"]
+    assert all(run.sources["tickets"]["epochs"] <= 0.05 and not run.realised("sums") for run in full)
+
+
+def test_regmix_confirms_on_unseen_rows_and_writes_a_mixture(overrides, trainings, shared_store, tmp_path):
+    experiment, path = uuid.uuid4().hex, tmp_path / "search"
+    overrides += ["mixture.sources.sums.weight=0", "train.eval_sources=[sums]", "sampler=temperature"]
+    overrides += ["sampler.alpha=0.1", "search.trials=5", "search.seeds=2"]
+    result = run_search([*overrides, "search.method=regmix"], path)
+
     proxies, confirming = trainings[:5], trainings[5:]
-    assert {(job["train"]["eval_part"], job["train"]["steps"], job["seed"]) for job in proxies} == {
+    assert {(each["train"]["eval_part"], each["train"]["steps"], each["seed"]) for each in proxies} == {
         ("even", 2, 0)
     }
-    assert sorted((job["train"]["eval_part"], job["train"]["steps"], job["seed"]) for job in confirming) == (
-        [("odd", 8, 1)] * 4 + [("odd", 8, 2)] * 4
-    )
-    runs = [Run(RunFolder(file.parent)) for file in path.glob("*/summary.json")]
+    assert sorted(
+        (each["train"]["eval_part"], each["train"]["steps"], each["seed"]) for each in confirming
+    ) == ([("odd", 8, 1)] * 4 + [("odd", 8, 2)] * 4)
+    runs = children(path)
     assert all(run.realised("sums") == 0 and compose(run.command[1:]) == run.config for run in runs)
     assert len(list(path.glob("*/model"))) == 8
     tokens = {name: runs[0].sources[name]["tokens"] for name in ("logbook", "tickets")}
@@ -74,7 +145,10 @@ def test_a_search_confirms_on_unseen_rows_and_writes_a_mixture(overrides, traini
         source.weight = pytest.approx(winner["weights"][name], rel=1e-3)
     assert best == original
 
-    # A rerun trains nothing, and sends MLflow all that it lacks.
+    # A rerun trains nothing, and sends MLflow all that it lacks. The first release recorded no method.
+    summary = RunFolder(path).summary()
+    del summary["method"]
+    (path / "summary.json").write_text(json.dumps(summary))
     tracking = ["tracking=mlflow", f"tracking.uri={shared_store}", f"tracking.experiment={experiment}"]
     assert run_search([word for word in overrides if word != "tracking=none"] + tracking, path) == result
     assert len(trainings) == 13
@@ -88,9 +162,10 @@ def test_a_search_confirms_on_unseen_rows_and_writes_a_mixture(overrides, traini
 
 def test_a_failed_proxy_run_stops_the_search(overrides, trainings, tiny_models, tmp_path):
     overrides += ["train.lr=1e30", f"search.proxy_model={tiny_models('gpt2')}", "search.proxy_steps=3"]
+    overrides += ["search.method=regmix"]
     with pytest.raises(JobFailed, match="'proxy 1' failed"):
         run_search(overrides, tmp_path / "search")
-    assert [job["model"]["name"] for job in trainings] == [str(tiny_models("gpt2"))]
+    assert [each["model"]["name"] for each in trainings] == [str(tiny_models("gpt2"))]
     assert RunFolder(tmp_path / "search").summary()["status"] == "failed"
     (proxy,) = tmp_path.glob("search/proxy*")
     assert "finite" in RunFolder(proxy).summary()["error"]
@@ -100,6 +175,7 @@ def test_a_failed_proxy_run_stops_the_search(overrides, trainings, tiny_models, 
     ("wrong", "message"),
     [
         (["mixture.sources.sums.weight=0", "mixture.sources.tickets.weight=0"], "two or more sources"),
+        (["search.method=regmix", "search.trials=4", *FOUR], "cannot fit the weights of 4 sources"),
         (["report.metric=loss"], "held-out loss"),
         (["train.eval_part=odd"], "Unset train.eval_part"),
         (["mixture.sources.sums.holdout=1"], "Raise mixture.sources.sums.holdout"),
@@ -114,7 +190,8 @@ def test_a_search_that_cannot_work_is_refused_before_training(wrong, message, ov
 @pytest.mark.parametrize(
     ("searched", "winner", "said"),
     [
-        ([2.00, 2.01], "searched", ["beat all three baselines", "after 5 of 10 steps"]),
+        ([2.00, 2.01], "searched", ["beat every baseline", "after 5 of 10 steps"]),
+        ([2.00], "searched", ["leads uniform by 1.0050 in the full runs, and led every rule", "one seed"]),
         ([2.98, 3.01], "searched", ["Nothing clearly beat the baselines"]),
         ([3.00, 3.01], "uniform", ["Nothing beat the baseline uniform: the searched mixture ties with it"]),
         ([3.50, 3.51], "uniform", ["Nothing beat the baseline uniform", "never reached"]),
@@ -130,7 +207,8 @@ def test_the_verdict_is_plain(searched, winner, said, tmp_path, capsys):
             folder.metrics_file.write_text("".join(json.dumps(point) + "\n" for point in curve))
             folder.update_summary(status="finished", metrics=curve[-1])
             group.runs.append(Run(folder))
-    search_result.write(make_config().mixture, "eval/loss", RunFolder(tmp_path), 10, [], 0.9, groups)
+    found = search_result.Found("regmix", groups, list(groups)[1:], [], 0.9, 8, leads_in_proxies=True)
+    search_result.write(make_config().mixture, "eval/loss", RunFolder(tmp_path), 10, found)
     result, output = json.loads((tmp_path / "search.json").read_text()), capsys.readouterr().out
     assert (result["winner"], result["beat_baselines"]) == (winner, searched[0] == 2)
     assert all(sentence in output for sentence in said), output

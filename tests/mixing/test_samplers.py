@@ -18,10 +18,10 @@ from mixtune.mixing.shares import temperature
 SIZES = {"web": Size(100, 81_000, 900), "maths": Size(400, 9_000, 90), "poems": Size(25, 1_000, 10)}
 
 
-def plan(sizes=SIZES, weights=None, train=None, **sampler):
+def plan(sizes=SIZES, weights=None, train=None, own_stages=(), **sampler):
     sources = {name: {"path": __file__, "weight": (weights or {}).get(name)} for name in sizes}
     values = {
-        "mixture": {"sources": sources},
+        "mixture": {"sources": sources, "stages": list(own_stages)},
         "sampler": sampler,
         "train": {"batch_size": 10, **(train or {})},
     }
@@ -263,3 +263,18 @@ def test_a_new_sampler_is_one_file(tmp_path, monkeypatch):
     schedule = make_schedule(Sampler(kind="smallest_first"), mixture, Train(steps=4, batch_size=3), 0, SIZES)
     assert schedule.counts(4) == {"web": 3, "maths": 3, "poems": 6}
     assert schedule.notes == ["Small data first."]
+
+
+def test_a_mixtures_own_stages_multiply_its_weights_under_the_default_sampler_only():
+    stages = [{"until": 0.25, "weights": {"web": 1}}, {"weights": {"web": 1, "poems": 6}}]
+    settings = {"weights": {"web": 2}, "train": {"steps": 8}, "own_stages": stages}
+    assert plan(**settings).stages == [
+        {"last_step": 2, "shares": shares_of(1, 0, 0)},
+        {"last_step": 8, "shares": shares_of(2, 0, 6)},
+    ]
+    other = plan(**settings, kind="temperature")
+    assert len(other.stages) == 1 and "mixture.stages is ignored" in other.notes[0]
+    with pytest.raises(UserError, match=r"mixture\.stages\.0\.weights: there is no source 'wbe'"):
+        plan(own_stages=[{"weights": {"wbe": 1}}])
+    with pytest.raises(UserError, match=r"mixture\.stages\.1\.until is 0\.25"):
+        plan(own_stages=stages[::-1])

@@ -1,6 +1,7 @@
 import math
 import random
 
+import numpy as np
 import pytest
 
 from mixtune.mixing import steering
@@ -20,41 +21,64 @@ def weighted_passes(stages, run, name):
     return total / run.rows[name]
 
 
-@pytest.mark.parametrize("turn", [1.3, 2.0, 2.6])
-def test_the_turn_of_a_parabola_is_found_between_the_points(turn):
-    curve = [(passes, 3 + 0.1 * (passes - turn) ** 2) for passes in (0, 1, 2, 3, 4)]
+def stages_of(findings, run):
+    return steering.arrange(steering.amounts(findings, run), findings, run)
+
+
+@pytest.mark.parametrize("turn", [1.6, 2.0, 2.6, 6])
+def test_the_turn_is_found_between_the_points_or_a_little_beyond(turn):
+    curve = [(0, 9), *((passes, 3 + math.log(passes / turn) ** 2) for passes in (1, 2, 3.2, 5.1))]
     assert steering.best_passes(curve) == pytest.approx(turn)
 
 
-def test_a_curve_without_a_turn_gives_a_limit_beyond_it_or_before_it():
+def test_a_curve_without_a_turn_gives_twice_its_passes_or_one():
     assert steering.best_passes([(0, 4.0), (1, 3.5), (2, 3.2)]) == 4
-    assert steering.best_passes([(0, 4.0), (1, 4.5), (2, 4.7)]) == 0.5
+    assert steering.best_passes([(0, 4.0), (1, 3.5), (2, 3.2), (4, 2.901)]) == pytest.approx(8)
+    assert steering.best_passes([(0, 4.0), (1, 4.5), (2, 4.7)]) == 1
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_no_target_passes_its_limit_and_others_only_fill_what_is_left(seed):
+def test_no_target_passes_its_turn_and_the_stages_give_each_source_its_amount(seed):
     draw = random.Random(seed)
     steps, names = draw.choice([7, 60, 2500]), ["a", "b", "c"][: draw.randint(1, 3)]
     rows = {name: draw.choice([3, 40, 900]) for name in names} | {"near": 500, "far": 500, "junk": 500}
     run = Run(rows, steps, draw.choice([2, 16]), draw.choice([cosine(steps), lambda step: 1]))
     effects = {"near": 0.2, "far": -0.1, "junk": -0.9}
-    findings = {name: Finding([], draw.uniform(0.5, 6), effects) for name in names}
-    stages = steering.stages(findings, run)
-    assert stages[-1][0] == steps
+    findings = {name: Finding([], draw.choice([1, draw.uniform(1, 6)]), effects) for name in names}
+    amounts, stages = steering.amounts(findings, run), stages_of(findings, run)
+    assert stages[-1][0] == steps and amounts.keys() == {*names, "near"}
     assert all(sum(shares.values()) == pytest.approx(1) for _, shares in stages)
-    assert not any(shares.get("junk") for _, shares in stages)
-    made = {name: weighted_passes(stages, run, name) for name in names}
-    assert all(made[name] <= 1.01 * findings[name].passes for name in names)
-    if any(shares.get("near") for _, shares in stages):
-        assert made == pytest.approx({name: findings[name].passes for name in names}, rel=0.01)
+    assert len(stages) == 1 or stages[0][1] == {"near": 1}
+    total = sum(run.rate(step) for step in range(1, steps + 1)) * run.batch_size
+    for name, amount in amounts.items():
+        made = weighted_passes(stages, run, name)
+        assert made == pytest.approx(amount * total / rows[name], rel=0.02)
+        assert name == "near" or made <= 1.01 * findings[name].passes
 
 
-def test_a_large_target_takes_what_a_small_one_cannot_use():
-    run = Run({"small": 10, "large": 5000, "other": 5000}, 100, 4, lambda step: 1)
-    findings = {"small": Finding([], 2, {}), "large": Finding([], None, {})}
-    assert steering.stages(findings, run) == [(100, pytest.approx({"small": 0.05, "large": 0.95}))]
+@pytest.mark.parametrize(("rows", "turn"), [(10, 2), (60, 4), (150, 9)])
+def test_a_small_and_a_large_target_share_the_run_as_a_grid_search_would(rows, turn):
+    run = Run({"small": rows, "large": 5000, "other": 5000}, 100, 4, lambda step: 1)
+    findings = {"small": Finding([], turn, {}), "large": Finding([], None, {})}
+    small = np.linspace(rows, 399, 10_000)
+    losses = np.log(small / rows / turn) ** 2 / (2 * math.log(turn)) - np.log(400 - small)
+    share = small[losses.argmin()] / 400
+    assert stages_of(findings, run) == [(100, pytest.approx({"small": share, "large": 1 - share}, abs=1e-3))]
 
 
 def test_a_target_that_is_only_evaluated_gets_the_sources_that_helped_it():
     run = Run({"near": 50, "far": 50}, 100, 4, lambda step: 1)
-    assert steering.stages({"test": Finding([], None, {"near": 0.3, "far": -0.1})}, run) == [(100, {"near": 1})]
+    assert stages_of({"test": Finding([], None, {"near": 0.3, "far": -0.1})}, run) == [(100, {"near": 1})]
+
+
+def test_a_small_helper_is_not_repeated_while_another_has_rows():
+    run = Run({"tiny": 10, "near": 900, "far": 900, "farther": 900}, 100, 4, lambda step: 1)
+    findings = {"test": Finding([], None, {"tiny": 0.9, "near": 0.2, "far": 0.0, "farther": 0.0})}
+    assert steering.amounts(findings, run) == pytest.approx({"tiny": 15 / 400, "near": 385 / 400})
+
+
+@pytest.mark.parametrize(("loss", "helper"), [(8.2, "near"), (5.0, "shuffled")])
+def test_a_source_with_the_loss_of_noise_is_no_helper_whatever_its_trial_says(loss, helper):
+    losses = {"test": 4.4, "near": 4.5, "far": 3.3, "shuffled": loss}
+    findings = {"test": Finding([], None, {"near": 0.1, "far": 0.0, "shuffled": 0.3}, losses)}
+    assert list(steering.helpers(findings, ["near", "far", "shuffled"])) == [helper]

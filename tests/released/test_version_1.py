@@ -88,7 +88,9 @@ def test_every_key_choice_and_option_is_still_taken(release):
     for name, released in interface["keys"].items():
         assert set(released["choices"]) <= set(keys.rules(today[name]).choices or released["choices"]), name
         # An unstated split now means the train split only where the data has splits.
-        assert keys.default(today[name]) == released["default"] or name.endswith(".split"), name
+        # The search's two depend on its method, and are as they were for the one that the release had.
+        moved = name.endswith(".split") or name in ("search.trials", "search.seeds")
+        assert keys.default(today[name]) == released["default"] or moved, name
         if name != "task":
             overrides.clean(f"{name.replace('<name>', 'a')}={json.dumps(released['default'])}", folders)
     needs = {

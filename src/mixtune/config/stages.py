@@ -1,5 +1,6 @@
 """Weights that change during a run, as a sampler or a mixture lists them."""
 
+import itertools
 from dataclasses import dataclass
 
 from mixtune.config.keys import Section, key
@@ -13,7 +14,7 @@ class Stage(Section):
 
 
 def check_order(stages: list[Stage], where: str) -> None:
-    for index, (before, stage) in enumerate(zip(stages, stages[1:], strict=False), 1):
+    for index, (before, stage) in enumerate(itertools.pairwise(stages), 1):
         if stage.until <= before.until:
             raise UserError(
                 f"{where}.stages.{index}.until is {stage.until:g}, but the stage before it ends at "

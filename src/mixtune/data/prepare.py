@@ -46,7 +46,9 @@ def prepare(config: Config, tokens_version: int = cache.TOKENS_VERSION) -> dict[
         tokenization = dataclasses.replace(config.tokenization, address=address)
         with closing(Builder(tokenization, tokenizer, missing)) as builder:
             return {
-                name: _prepare_source(config.train, cache_dir, items, builder, lease).subset(config.train.subset)
+                name: _prepare_source(config.train, cache_dir, items, builder, lease).subset(
+                    config.train.subset
+                )
                 for name, items in parts.items()
             }
 

@@ -122,7 +122,9 @@ def _rules(runs: SearchRuns) -> dict[str, Choice]:
     return rules
 
 
-def _vary(runs: SearchRuns, proxies: _Proxies, findings: dict[str, steering.Finding], run: steering.Run) -> None:
+def _vary(
+    runs: SearchRuns, proxies: _Proxies, findings: dict[str, steering.Finding], run: steering.Run
+) -> None:
     moves = variations.moves(findings, run, runs.config.search.concentration, runs.config.seed)
     # A move may change nothing, so the bound ends a search that has nowhere left to go.
     for name, move in itertools.islice(moves, 10 * proxies.most):

@@ -23,10 +23,14 @@ def search(runs: SearchRuns) -> Found:
     settings, seed = runs.config.search, runs.config.seed
     count, seeds = settings.trials or _TRIALS, settings.seeds or _SEEDS
     steps = settings.proxy_steps or max(1, runs.steps // 4)
-    console.say(f"{count} proxy runs of {steps} steps, then {4 * seeds} runs of {runs.steps} steps to confirm.")
+    console.say(
+        f"{count} proxy runs of {steps} steps, then {4 * seeds} runs of {runs.steps} steps to confirm."
+    )
     sizes = np.array([runs.sources[name].tokens for name in runs.trained], dtype=float)
     weights = np.array([regression.draw(sizes, settings.concentration, seed, n) for n in range(count)])
-    losses = np.array([runs.proxy(n, runs.weighted(each), steps) for n, each in enumerate(weights.tolist(), 1)])
+    losses = np.array(
+        [runs.proxy(n, runs.weighted(each), steps) for n, each in enumerate(weights.tolist(), 1)]
+    )
     best = regression.predict_best(weights, losses, sizes, settings.concentration, seed)
     choices = {
         SEARCHED: runs.weighted(best.tolist()),
@@ -40,4 +44,6 @@ def search(runs: SearchRuns) -> Found:
         for drawn, loss in zip(weights.tolist(), losses.tolist(), strict=True)
     ]
     cost = count * steps / runs.steps + len(groups) * seeds
-    return Found("regmix", groups, list(choices)[1:], trials, regression.rank_correlation(weights, losses), cost)
+    return Found(
+        "regmix", groups, list(choices)[1:], trials, regression.rank_correlation(weights, losses), cost
+    )

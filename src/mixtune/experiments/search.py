@@ -11,15 +11,15 @@ from mixtune.mixing.plan import make_schedule
 from mixtune.planning import display
 from mixtune.runs.folder import RunFolder
 
-_METHODS = {"refine": refine, "regmix": regmix}
-
 
 def run(config: Config, folder: RunFolder, command: list[str]) -> None:
     trained = [name for name, source in config.mixture.sources.items() if source.weight != 0]
     _check(config, trained)
     summary = folder.summary()
     # The first release had one method, and did not record it.
-    method = config.search.method or summary.get("method", "regmix" if "fingerprints" in summary else "refine")
+    method = config.search.method or summary.get(
+        "method", "regmix" if "fingerprints" in summary else "refine"
+    )
     sources = prepare(config)
     targets = _targets(config, sources)
     fingerprints = {name: source.fingerprint for name, source in sources.items()}
@@ -32,12 +32,13 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
     # Every mixture gets the same number of steps, whatever `train.epochs` would mean for it.
     schedule = make_schedule(config.sampler, config.mixture, config.train, config.seed, sources)
     runs = SearchRuns(config, folder, command, sources, trained, targets, schedule.steps)
-    _METHODS[method].check(runs)
+    if method == "regmix":
+        regmix.check(runs)
     with children.parent_run(config.tracking, folder, "search", command):
         folder.write_config(config)
         folder.update_summary(fingerprints=fingerprints, method=method)
         display.show_brief(config.train, sources, schedule)
-        found = _METHODS[method].search(runs)
+        found = regmix.search(runs) if method == "regmix" else refine.search(runs)
         search_result.write(config.mixture, config.report.metric, folder, schedule.steps, found)
 
 

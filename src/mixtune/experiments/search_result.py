@@ -43,7 +43,9 @@ class Found:
 def write(mixture: Mixture, metric: str, folder: RunFolder, steps: int, found: Found) -> None:
     groups, searched = found.groups, found.groups[SEARCHED]
     # In a tie a rule wins.
-    ranked = sorted(groups, key=lambda name: (groups[name].mean(metric), name not in found.rules, name != SEARCHED))
+    ranked = sorted(
+        groups, key=lambda name: (groups[name].mean(metric), name not in found.rules, name != SEARCHED)
+    )
     rules = [name for name in ranked if name in found.rules]
     mixtures: dict[str, dict[str, Any]] = {
         name: {
@@ -80,10 +82,13 @@ def write(mixture: Mixture, metric: str, folder: RunFolder, steps: int, found: F
     means = {f"search/{name}": each["mean"] for name, each in mixtures.items()}
     folder.update_summary(metrics={"search/rank_correlation": found.rank_correlation, **means})
 
-    distinct = {name: groups[name] for name in ranked if name == next(n for n in ranked if groups[n] is groups[name])}
+    distinct = {
+        name: groups[name] for name in ranked if name == next(n for n in ranked if groups[n] is groups[name])
+    }
     console.say()
     shares = [
-        [source, *(f"{mixtures[name]['weights'][source]:.1%}" for name in distinct)] for source in mixture.sources
+        [source, *(f"{mixtures[name]['weights'][source]:.1%}" for name in distinct)]
+        for source in mixture.sources
     ]
     console.table(["share of rows", *distinct], shares)
     console.say()

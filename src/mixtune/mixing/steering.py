@@ -5,13 +5,20 @@ Passes here are weighted by the learning rate: a pass at half the peak rate coun
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+import statistics
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
 from mixtune.mixing.caps import share_out
 
 _POINTS = 1000  # At which a long run's learning rate is looked up.
+_HELPER_PASSES = 1.5  # The most, while another helper has rows left.
+_NOISE = 1.2  # Random letters have about 1.35 times the loss of prose, and shuffled words 1.8.
+_HELPERS_WORTH = 0.05  # Of all helpers together, beside a target's first pass.
+_BEYOND = 2
+_HALVINGS = 60
+Stages = list[tuple[int, dict[str, float]]]  # Each stage's last step and shares.
 
 
 @dataclasses.dataclass
@@ -19,8 +26,9 @@ class Finding:
     """What the pilot learnt of one target."""
 
     curve: list[tuple[float, float]]  # Its loss after so many passes; empty if repeats were not tried.
-    passes: float | None  # After which repeats stop paying, if the run could get there.
+    passes: float | None  # After which repeats stop paying; None if the run hardly repeats it.
     effects: dict[str, float]  # The fall of its loss in a trial on each other source.
+    losses: dict[str, float] = dataclasses.field(default_factory=dict)  # Its own and theirs, untrained.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,51 +51,100 @@ class Run:
 
 
 def best_passes(curve: list[tuple[float, float]]) -> float:
-    """Where the loss is lowest, by a parabola through the lowest point and its neighbours."""
+    """Where the loss is lowest, by a parabola in the logarithm of the passes. The curve starts at 0."""
     at = min(range(1, len(curve)), key=lambda index: curve[index][1])
-    if at == len(curve) - 1:
-        return 2 * curve[at][0]  # It was still falling when the pilot had to end.
-    passes, losses = zip(*curve[at - 1 : at + 2], strict=True)
-    bend, slope, _ = np.polyfit(passes, losses, 2)
-    return float(np.clip(-slope / (2 * bend), passes[1] / 2, passes[2])) if bend > 0 else passes[1] / 2
+    if at == 1:
+        return curve[1][0]
+    # If the loss was still falling when the trial ended, the parabola is followed only so far.
+    latest = curve[at + 1][0] if at + 1 < len(curve) else _BEYOND * curve[at][0]
+    passes, losses = zip(*curve[1 : at + 2][-3:], strict=True)
+    if len(passes) < 3:
+        return latest
+    bend, slope, _ = np.polyfit(np.log(passes), losses, 2)
+    return math.exp(min(-slope / (2 * bend), math.log(latest))) if bend > 0 else latest
+
+
+def _mean_effects(findings: Mapping[str, Finding]) -> dict[str, float]:
+    """Of the sources that were tried and are no target, the best first."""
+    tried = [name for name in next(iter(findings.values())).effects if name not in findings]
+    means = {name: statistics.fmean(found.effects[name] for found in findings.values()) for name in tried}
+    return dict(sorted(means.items(), key=lambda pair: -pair[1]))
+
+
+def noise(findings: Mapping[str, Finding]) -> list[str]:
+    """The sources that the model predicts far worse than the targets and than the easier of the others.
+
+    A short trial flatters noise, which teaches a little of the format."""
+    losses = {name: loss for found in findings.values() for name, loss in found.losses.items()}
+    effects = _mean_effects(findings)
+    if not (losses and effects):
+        return []
+    easy = float(np.quantile([losses[name] for name in effects], 0.25))
+    limit = _NOISE * max(easy, *(losses[name] for name in findings))
+    return [name for name in effects if losses[name] > limit]
 
 
 def helpers(findings: Mapping[str, Finding], others: list[str]) -> dict[str, float]:
     """Weights for the sources that are no target: the best by its mean effect, and those close to it."""
-    tried = [name for name in others if all(name in finding.effects for finding in findings.values())]
-    if not tried:
+    left_out = noise(findings)
+    effects = {name: each for name, each in _mean_effects(findings).items() if name not in left_out}
+    if not effects:
         return dict.fromkeys(others, 1.0)
-    effects = np.array([[finding.effects[name] for name in tried] for finding in findings.values()]).mean(0)
-    floor = float(np.median(effects)) if len(tried) > 2 else float(effects.min())
-    weights = np.maximum(effects - floor, 0) ** 2 if effects.max() > floor else effects == effects.max()
-    return {name: float(weight) for name, weight in zip(tried, weights, strict=True) if weight}
+    floor = statistics.median(effects.values())
+    above = {name: (effect - floor) ** 2 for name, effect in effects.items() if effect > floor}
+    return above or {name: 1.0 for name, effect in effects.items() if effect == floor}
 
 
-def stages(findings: Mapping[str, Finding], run: Run) -> list[tuple[int, dict[str, float]]]:
-    """Each stage's last step and shares. The targets come last, and other sources fill the steps before."""
-    filler = _shares(helpers(findings, [name for name in run.rows if name not in findings]))
+def amounts(findings: Mapping[str, Finding], run: Run) -> dict[str, float]:
+    """Each source's share of the weighted rows.
+
+    The mean loss is lowest where each target's rows are in proportion to its worth, which is what doubling
+    them would gain. Targets are taken to be of equal worth until repeats wear it down."""
+    filler, total = helpers(findings, [name for name in run.rows if name not in findings]), run.weighted_rows
+    trained = {name: found.passes for name, found in findings.items() if name in run.rows}
+    # The helpers stand in for a target that is only evaluated, and else wait until all targets repeat.
+    worth = (len(findings) - len(trained) or _HELPERS_WORTH * all(trained.values())) * bool(filler)
+
+    def given(scale: float) -> dict[str, float]:
+        return {name: _rows_at(scale, run.rows[name], turn) for name, turn in trained.items()}
+
+    low, high = 0.0, total / _HELPERS_WORTH
+    for _ in range(_HALVINGS):
+        scale = (low + high) / 2
+        low, high = (scale, high) if sum(given(scale).values()) + worth * scale < total else (low, scale)
+    caps = [_HELPER_PASSES * run.rows[name] for name in filler]
+    parts = map(float, share_out(caps, worth * scale, list(filler.values())))
+    helping = shares(dict(zip(filler, parts, strict=True)))
+    return shares(given(scale) | {name: share * worth * scale for name, share in helping.items()})
+
+
+def _rows_at(scale: float, rows: int, turn: float | None) -> float:
+    """The rows that are `scale` times the worth: 1 up to one pass, and falling to 0 at `turn` passes."""
+    if turn is None or scale <= rows:
+        return scale
+    worth = np.linspace(1, 1e-9, _POINTS)
+    drawn = rows * turn ** (1 - worth)
+    return float(np.interp(-1 / scale, -worth / drawn, drawn))
+
+
+def arrange(amounts: Mapping[str, float], last: Collection[str], run: Run) -> Stages:
+    """Stages that give each source its share of the weighted rows, with the sources `last` at the end."""
+    late = shares({name: amount for name, amount in amounts.items() if name in last})
+    early = shares({name: amount for name, amount in amounts.items() if name not in last})
+    if not (late and early):
+        return [(run.steps, late or early)]
     lengths, weighted = run.tails()
-    total = float(weighted[-1])
-    # The part of a target that is only evaluated goes to the other sources.
-    limits = {
-        name: min(total, (found.passes or math.inf) * run.rows.get(name, math.inf))
-        for name, found in findings.items()
-        if filler or name in run.rows
-    }
-    given = dict(zip(limits, share_out(list(limits.values()), total, [1] * len(limits)), strict=True))
-    aimed = _shares({name: float(rows) for name, rows in given.items() if name in run.rows})
-    wanted = float(sum(given[name] for name in aimed))
-    if not (aimed and filler) or wanted == total:
-        return [(run.steps, aimed or filler)]
+    wanted = sum(amounts[name] for name in late) * float(weighted[-1])
     # A row that is twice in one batch teaches no more than once.
-    most = min(1.0, *(run.rows[name] / run.batch_size / aimed[name] for name in aimed))
+    most = min(1.0, *(run.rows[name] / run.batch_size / late[name] for name in late))
     at = min(int(np.searchsorted(weighted * most, wanted)), len(lengths) - 1)
     part = wanted / float(weighted[at])
-    last = {name: share * part for name, share in aimed.items()}
-    last |= {name: share * (1 - part) for name, share in filler.items()}
+    end = {name: share * part for name, share in late.items()}
+    end |= {name: share * (1 - part) for name, share in early.items()}
     first = run.steps - int(lengths[at])
-    return [*[(first, filler)] * bool(first), (run.steps, last)]
+    return [*[(first, early)] * bool(first), (run.steps, end)]
 
 
-def _shares(weights: Mapping[str, float]) -> dict[str, float]:
-    return {name: weight / sum(weights.values()) for name, weight in weights.items()}
+def shares(weights: Mapping[str, float]) -> dict[str, float]:
+    """Without the sources of weight 0."""
+    return {name: weight / sum(weights.values()) for name, weight in weights.items() if weight}

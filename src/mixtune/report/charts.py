@@ -41,7 +41,9 @@ def of_plan(plan: dict[str, Any], legend: Sequence[str]) -> list[Chart]:
     bands, lines = {}, {}
     for at, name in enumerate(plan["sources"]):
         if shares[:, at].any():
-            upper, lower = (np.repeat(edge, 2).tolist() for edge in (tops[:, at], (tops - 100 * shares)[:, at]))
+            upper, lower = (
+                np.repeat(edge, 2).tolist() for edge in (tops[:, at], (tops - 100 * shares)[:, at])
+            )
             outline = zip(corners + corners[::-1], upper + lower[::-1], strict=True)
             bands[legend.index(name)] = list(outline)
             lines[legend.index(name)] = list(zip(steps, passes[:, at].tolist(), strict=True))

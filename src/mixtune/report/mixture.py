@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from mixtune.mixing import steering
+
 _NAMED = 5  # Sources in one sentence.
 
 
@@ -23,16 +25,27 @@ def passes(plan: dict[str, Any]) -> np.ndarray:
 
 def findings(plan: dict[str, Any]) -> list[str]:
     """A few sentences for each target; none for a run without a pilot."""
-    lines = []
-    for name, found in plan.get("pilot", {}).get("targets", {}).items():
+    lines, targets = [], plan.get("pilot", {}).get("targets", {})
+    for name, found in targets.items():
         said = [_repeats(found, plan["sources"][name]["epochs"])]
         ranked = sorted(found["effects"].items(), key=lambda item: -abs(item[1]))
         for verb, sign in (("Helped", 1), ("Hurt", -1)):
             if named := [f"{source} ({-effect:+.3f})" for source, effect in ranked if effect * sign > 0]:
-                more = f" and {len(named) - _NAMED} more" * (len(named) > _NAMED)
-                said.append(f"{verb} in a trial, with the change in loss: {', '.join(named[:_NAMED])}{more}.")
+                said.append(f"{verb} in a trial, with the change in loss: {_listed(named)}.")
         lines.append(f"{name}: {' '.join(said)}")
+    if noise := targets and steering.noise(
+        {name: steering.Finding(**each) for name, each in targets.items()}
+    ):
+        losses = next(iter(targets.values()))["losses"]
+        named = [f"{name} ({losses[name]:.1f})" for name in noise]
+        lines.append(
+            f"Left out, as the loss is far above the targets', like that of noise: {_listed(named)}."
+        )
     return lines
+
+
+def _listed(named: list[str]) -> str:
+    return ", ".join(named[:_NAMED]) + f" and {len(named) - _NAMED} more" * (len(named) > _NAMED)
 
 
 def _repeats(found: dict[str, Any], epochs: float) -> str:
@@ -43,7 +56,9 @@ def _repeats(found: dict[str, Any], epochs: float) -> str:
         return f"the run is too short to repeat it too often. {made}"
     limit, curve = f"{found['passes']:.2g} passes at the peak learning rate", found["curve"]
     if not curve:
-        return f"it or the run is too small for a trial of repeats, so it gets the worth of {limit}. {made}"
+        return (
+            f"it or the run is too small for a trial of repeats, so they are taken to pay for {limit}. {made}"
+        )
     if found["passes"] > curve[-1][0]:
-        return f"repeats still paid when the trial ended, so it gets the worth of {limit}. {made}"
+        return f"repeats still paid when the trial ended, and are estimated to pay for {limit}. {made}"
     return f"repeats stopped paying after {limit}. {made}"

@@ -46,7 +46,9 @@ def render(comparison: Comparison, title: str, notes: Sequence[str]) -> str:
         | {f"eval/loss/{name}": name for name in sources}
         | {"loss": "training loss"}
     )
-    curves = [charts.losses(name, [group.curve(metric) for group in shown]) for metric, name in wanted.items()]
+    curves = [
+        charts.losses(name, [group.curve(metric) for group in shown]) for metric, name in wanted.items()
+    ]
     header, rows = tables.ranking(comparison)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),

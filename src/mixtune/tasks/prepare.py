@@ -22,7 +22,7 @@ def prepare_and_plan(config: Config, folder: RunFolder) -> tuple[dict[str, Prepa
     else:
         schedule = make_schedule(config.sampler, config.mixture, config.train, config.seed, sources)
         if schedule.provisional:
-            adaptive.targets(config.train.eval_sources, sources)
+            adaptive.targets(config.train, sources)
             sections["provisional"] = True
     record.write(folder, sources, schedule, notes(config.train, sources, schedule), sections)
     return sources, schedule

@@ -5,6 +5,7 @@ that the run reports stays unseen. Every rank makes the same calls and gets the 
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -21,9 +22,12 @@ _BUDGET = 0.25  # Of the rows that the run trains on.
 _FORWARD = 1 / 3  # What evaluating a row costs, beside training on it.
 _MOST_JUDGING_ROWS = 64
 _MOST_TRIAL_STEPS = 20
-_PLANNED_PASSES = 5  # The rows that are repeated are as many as the budget allows for so many passes.
-_SAFE_PASSES = 1.0  # So few need no trial.
-_UNTRIED_PASSES = 2.0  # For a target that is too small or a run that is too short for a trial.
+_FOR_REPEATS = 0.75  # Of the budget, at most. The passes over a target matter more than which source helps.
+_SPEEDING = 0.6  # A trial passes 1, 2, 3.2, 5.1, 8.2, ... weighted passes.
+_PLANNED_PASSES = 4  # The rows that are repeated are as many as the budget allows for so many passes.
+_FEWEST_REPEATED = 4
+_SAFE_PASSES = 1.5  # So few need no trial.
+_UNTRIED_PASSES = 3.0  # For a target that is too small or a run that is too short for a trial.
 
 
 class Pilot:
@@ -51,70 +55,77 @@ class Pilot:
         """Make the trials, and leave the weights and the optimizer as they were before the first step."""
         found = {name: steering.Finding([], None, {}) for name in self.targets}
         trained = [name for name in self.targets if name in self.run.rows]
-        others = [name for name in self.run.rows if name not in found]
         # From the smallest up, as what a small target cannot use goes to the larger ones.
         left, parts = self.run.weighted_rows, len(trained)
         for name in sorted(trained, key=self.run.rows.__getitem__):
             reach = left / parts / self.run.rows[name]
             if reach > _SAFE_PASSES:
-                budget = (self._budget * (0.6 if others else 1) - self.spent) / parts
-                found[name].curve = curve = self._repeat(name, reach, budget)
-                passes = steering.best_passes(curve) if curve else _UNTRIED_PASSES
-                found[name].passes = passes if passes < reach else None
-            left -= (found[name].passes or reach) * self.run.rows[name]
+                rivals = sum(left / parts / self.run.rows[each] > _SAFE_PASSES for each in trained)
+                rivals -= len(trained) - parts
+                budget = (_FOR_REPEATS * self._budget - self.spent) / rivals
+                found[name].curve = curve = self._repeat(name, budget)
+                found[name].passes = steering.best_passes(curve) if curve else _UNTRIED_PASSES
+            left -= min(found[name].passes or reach, reach) * self.run.rows[name]
             parts -= 1
-        for source, effects in self._try_sources(others):
-            for name, effect in effects.items():
-                found[name].effects[source] = effect
+        others = [name for name in self.run.rows if name not in found]
+        # What the targets do for each other decides nothing, so it is measured only if nothing else is.
+        budget = self._budget - self.spent if others else (1 - _FOR_REPEATS) * self._budget
+        self._try_sources(others or trained * (len(found) > 1), budget, found)
         self._undo()
         return found
 
-    def _repeat(self, name: str, reach: float, budget: float) -> list[tuple[float, float]]:
-        """The target's loss after each pass over some of its rows, until it has risen or is at `reach`."""
+    def _repeat(self, name: str, budget: float) -> list[tuple[float, float]]:
+        """The target's loss after each pass over some of its rows, until it rises or the budget is spent."""
         rows, size = self.run.rows[name], self.run.batch_size
-        count = min(rows // 2, max(size, int(budget / _PLANNED_PASSES / (1 + _FORWARD)) // size * size))
-        judging = min(count, _MOST_JUDGING_ROWS)
+        affordable = int(budget / (_PLANNED_PASSES + (_PLANNED_PASSES + 1) * _FORWARD))
+        count = min(2 * rows // 3, max(affordable, _FEWEST_REPEATED))
+        # The same batch again and again is learnt more slowly than the run's changing ones. So a lone
+        # batch is halved, and the rate lowered as suits Adam.
+        halved = 1 < count <= size < rows
+        steps, gentler = (2, math.sqrt(0.5)) if halved else (-(-count // size), 1)
+        judging = min(count, rows - count, _MOST_JUDGING_ROWS)
         each = count + judging * _FORWARD
         if not count or 2 * each + judging * _FORWARD > budget:
             return []
         self._undo()
         end, judged = self.spent + budget, self._rows(name, rows - judging, judging)
         curve = [(0.0, self._losses(judged)[name])]
-        while self.spent + each <= end and curve[-1][0] < reach:
+        while self.spent + each <= end and not (len(curve) > 2 and curve[-1][1] > curve[-2][1]):
             # At a low rate the turn is many passes away, so later passes are taken at a higher one.
-            speed = max(1.0, curve[-1][0] / 3)
-            for first in range(0, count, size):
-                self._train(self._rows(name, first, min(size, count - first)), speed)
+            speed = max(1.0, _SPEEDING * curve[-1][0])
+            for part in np.array_split(np.arange(count), steps):
+                self._train(self._rows(name, int(part[0]), len(part)), speed * gentler)
             curve.append((curve[-1][0] + speed, self._losses(judged)[name]))
-            if len(curve) > 2 and curve[-1][1] > curve[-2][1]:
-                break
         return curve
 
-    def _try_sources(self, sources: list[str]) -> Iterator[tuple[str, dict[str, float]]]:
+    def _try_sources(self, sources: list[str], budget: float, found: dict[str, steering.Finding]) -> None:
         """By how much a few steps on each source lower each target's loss."""
-        each = (self._budget - self.spent) / (len(sources) + _FORWARD)
-        size = min(self.run.batch_size, int(each / (1 + _FORWARD)))
-        if not (size and sources):
+        # Each target is judged once more than there are trials, on one row at least.
+        least = (len(sources) + 1) * len(found) * _FORWARD
+        if not sources or (rows := int(min(budget / (1 + _FORWARD), budget - least) / len(sources))) < 1:
             return
-        steps = int(np.clip(each / (1 + _FORWARD) // size, 1, _MOST_TRIAL_STEPS))
-        judged = self._judged(max(1, int((each - steps * size) / _FORWARD / len(self.targets))))
+        size = min(self.run.batch_size, rows)
+        steps = min(rows // size, _MOST_TRIAL_STEPS)
+        judged = [self._judged(name, int((budget - len(sources) * steps * size) / least)) for name in found]
         self._undo()
         before = self._losses(*judged)
         for source in sources:
             self._undo()
-            for step in range(steps):
-                self._train(self._rows(source, step * size, size), 1.0)
-            after = self._losses(*judged)
-            yield source, {name: before[name] - after[name] for name in before}
+            losses = [self._train(self._rows(source, step * size, size), 1.0) for step in range(steps)]
+            for name, after in self._losses(*judged).items():
+                found[name].losses[name] = before[name]
+                if name != source:
+                    found[name].effects[source], found[name].losses[source] = before[name] - after, losses[0]
 
-    def _judged(self, most: int) -> list[Batch]:
-        """Up to `most` rows of each target."""
-        batches = []
-        for name in self.targets:
-            rows = self.loop.sources[self.names.index(name)].rows
-            count = min(most, rows, _MOST_JUDGING_ROWS)
-            batches.append(self._rows(name, rows - count, count))
-        return batches
+    def _judged(self, name: str, most: int) -> Batch:
+        """Up to `most` rows of the target that the run does not report."""
+        at = self.names.index(name)
+        source, most = self.loop.sources[at], min(max(most, 1), _MOST_JUDGING_ROWS)
+        if not source.evaluates_all:
+            return self._rows(name, max(0, source.rows - most), min(most, source.rows))
+        unreported = np.arange(self.loop.train.eval_part == "even", len(source.holdout), 2)
+        indices = unreported[:: -(-len(unreported) // most)]
+        return gather([each.holdout for each in self.loop.sources], np.full(len(indices), at), indices)
 
     def _rows(self, name: str, first: int, count: int) -> Batch:
         """That stretch of the source's shuffled rows."""
@@ -122,14 +133,16 @@ class Pilot:
         indices = self._order.rows(sources, np.arange(first, first + count))
         return gather([source.train for source in self.loop.sources], sources, indices)
 
-    def _train(self, batch: Batch, speed: float) -> None:
+    def _train(self, batch: Batch, speed: float) -> float:
+        """One step. Returns the batch's loss before it."""
         if not self._start:
             self._keep_start()
         self._steps += 1
         self.spent += len(batch)
         loop, what = self.loop, "a step of the sampler's pilot"
         weight = 1 / max(1, int(loop.backend.objective.count(batch, len(self.names)).sum()))
-        loop.update(loop.accumulator.split(batch), weight, loop.train.lr * speed, -self._steps, what)
+        split = loop.accumulator.split(batch)
+        return weight * sum(loop.update(split, weight, loop.train.lr * speed, -self._steps, what)[0])
 
     def _losses(self, *batches: Batch) -> dict[str, float]:
         sums, counts = np.zeros(len(self.names)), np.zeros(len(self.names))

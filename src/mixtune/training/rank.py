@@ -92,7 +92,7 @@ def _steer(config: Config, loop: Loop) -> None:
     decided = world.from_main(decision.read(loop.folder) if world.is_main else None)
     if decided is None:
         world.notice("choosing the shares in a pilot, whose steps are undone afterwards.")
-        pilot = Pilot(loop, adaptive.targets(config.train.eval_sources, sources))
+        pilot = Pilot(loop, adaptive.targets(config.train, sources))
         findings = pilot.findings()
         stages = steering.arrange(steering.amounts(findings, pilot.run), findings, pilot.run)
         decided = world.from_main(decision.make(config.mixture, loop.schedule, stages, findings, pilot.cost))

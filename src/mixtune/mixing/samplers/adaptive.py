@@ -3,9 +3,10 @@
 Until then the schedule has equal shares, which give the run its length.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from mixtune.config.sampler import Sampler
+from mixtune.config.training import Train
 from mixtune.data.prepared import PreparedSource
 from mixtune.errors import UserError
 from mixtune.mixing.samplers import Sources, Stage, note_unused_size
@@ -21,12 +22,12 @@ def stages(sampler: Sampler, sources: Sources, notes: list[str]) -> list[Stage]:
     return [Stage([float(weight != 0) for weight in sources.stated.values()])]
 
 
-def targets(eval_sources: Sequence[str] | None, sources: Mapping[str, PreparedSource]) -> list[str]:
+def targets(train: Train, sources: Mapping[str, PreparedSource]) -> list[str]:
     """The sources whose mean loss is `eval/loss`, or all if none has a holdout."""
     held_out = [name for name, source in sources.items() if len(source.holdout)]
-    names = list(dict.fromkeys(eval_sources or held_out or sources))
+    names = list(dict.fromkeys(train.eval_sources or held_out or sources))
     for name in names:
-        if sources[name].evaluates_all:
+        if sources[name].evaluates_all and (train.eval_part == "all" or len(sources[name].holdout) < 2):
             raise UserError(
                 f"sampler=adaptive steers by examples that it does not report, and all of '{name}' is "
                 f"evaluated. Set mixture.sources.{name}.holdout=0.5, or leave it out of train.eval_sources."
