@@ -19,41 +19,43 @@ _SHORT = 330  # Characters of a prompt and its reply that nearly always fit one 
 _MOST = 1200  # Examples of a source that is no target.
 JUNK = ("noise", "salad", "mismatched")
 _GPT2 = ("model.name=distilbert/distilgpt2", "train.lr=1e-4")
+_PAIRS = ("train.seq_len=128", "train.packing=false")
 
 
 @dataclasses.dataclass
 class Scenario:
     targets: dict[str, tuple[int, int, int]]  # Examples to train on, to hold out and to test on.
     others: tuple[str, ...] = ()
-    steps: int = 64
+    steps: int = 48
     overrides: tuple[str, ...] = (*_GPT2, "train.seq_len=64")
 
 
 SCENARIOS = {
-    "reviews": Scenario({"phones": (120, 80, 200)}, ("films", "plays", "sums", "facts", "salad", "noise")),
+    "reviews": Scenario({"phones": (90, 60, 130)}, ("films", "plays", "sums", "facts", "salad", "noise")),
     "two_targets": Scenario(
-        {"sorting": (24, 30, 60), "maths": (1000, 16, 30)},
+        {"sorting": (10, 12, 24), "maths": (1000, 6, 10)},
         ("trivia", "films", "plays", "mismatched", "noise"),
-        48,
-        (*_GPT2, "train.seq_len=128"),
+        40,
+        (*_GPT2, *_PAIRS),
     ),
-    "language": Scenario({"spanish": (16, 12, 32)}, ("law", "russian", "films", "plays", "facts", "noise")),
+    "language": Scenario({"spanish": (12, 8, 24)}, ("law", "russian", "films", "plays", "facts", "noise")),
     "all": Scenario(
         {
-            "phones": (120, 30, 60),
-            "films": (800, 20, 40),
-            "spanish": (16, 6, 12),
-            "plays": (1200, 10, 20),
-            "sums": (1000, 4, 8),
-            "facts": (1000, 10, 20),
-        }
+            "phones": (40, 16, 36),
+            "films": (800, 12, 24),
+            "spanish": (8, 4, 8),
+            "plays": (1200, 6, 12),
+            "sums": (1000, 3, 6),
+            "facts": (1000, 8, 16),
+        },
+        steps=32,
     ),
     # No design was tried on this one.
     "untouched": Scenario(
-        {"assistant": (24, 24, 48)},
+        {"assistant": (10, 12, 24)},
         ("trivia", "maths", "films", "mismatched", "noise"),
-        40,
-        ("model=smollm2_135m", "adapter=lora", "train.lr=1e-3", "train.seq_len=128"),
+        32,
+        ("model=smollm2_135m", "adapter=lora", "train.lr=1e-3", *_PAIRS),
     ),
 }
 
@@ -123,13 +125,15 @@ def write(name: str, data: Path, folder: Path) -> None:
     def source(part: str, records: list[Record]) -> dict[str, object]:
         return {"path": file(part, records)} | {field: f"{{{field}}}" for field in records[0]}
 
-    sources, tests = {}, {}
+    sources, tested_too = {}, {}
     for target, (trained, held, tested) in scenario.targets.items():
         pool = pools[target]
         assert trained + held + tested <= len(pool), (target, len(pool))
-        tests[f"{target}_test"] = source(f"{target}_test", pool[:tested]) | {"weight": 0, "holdout": 0}
+        tested_too[f"{target}_test"] = source(f"{target}_test", pool[:tested]) | {"weight": 0, "holdout": 0}
         sources[target] = source(target, pool[tested + held :][:trained])
         sources[target]["eval_path"] = file(f"{target}_holdout", pool[tested:][:held])
+        # Only the search reads the holdout, so the other runs are spared most of it.
+        tested_too[target] = sources[target] | {"eval_path": file(f"{target}_one", pool[tested:][:1])}
     sources |= {other: source(other, pools[other][:_MOST]) | {"holdout": 0} for other in scenario.others}
-    for mixture, chosen in ((name, sources), (f"{name}_tested", sources | tests)):
+    for mixture, chosen in ((name, sources), (f"{name}_tested", sources | tested_too)):
         (folder / f"mixture/{mixture}.yaml").write_text(yaml.safe_dump({"sources": chosen}, sort_keys=False))

@@ -105,11 +105,13 @@ def test_the_pilot_sees_no_reported_row_and_judges_none_that_it_trains_on(train,
     assert all(targeted) and not seen["trained"] & seen["judged"]
 
 
-@pytest.mark.parametrize("steps", [1, 6])
-def test_a_run_too_short_for_trials_says_so(train, capsys, steps):
+@pytest.mark.parametrize(
+    ("steps", "said"), [(1, "too short to repeat it"), (6, "too small for a trial of repeats")]
+)
+def test_a_run_too_short_for_trials_says_so(train, capsys, steps, said):
     folder = train("sampler.kind=adaptive", "train.eval_sources=[c++]", f"train.steps={steps}")
     assert folder.plan()["pilot"]["cost"] <= 0.25
-    assert "too small for a trial of repeats" in capsys.readouterr().out
+    assert said in capsys.readouterr().out
 
 
 def test_what_it_cannot_steer_is_refused_before_training(train, mixtune, settings):

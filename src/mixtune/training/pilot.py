@@ -165,7 +165,7 @@ class Pilot:
         def state() -> Iterator[tuple[str, torch.Tensor]]:
             for part, (name, shape) in itertools.product(backend.parts, backend.shapes.items()):
                 if part != WEIGHT:
-                    value = torch.zeros(shape, device=world.device)
+                    value = torch.zeros((), device=world.device).expand(shape)
                 else:
                     value = world.broadcast(self._start[name] if world.is_main else torch.empty(shape))
                 yield f"{part}/{name}", value
