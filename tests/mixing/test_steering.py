@@ -71,10 +71,14 @@ def test_a_target_that_is_only_evaluated_gets_the_sources_that_helped_it():
     assert stages_of({"test": Finding([], None, {"near": 0.3, "far": -0.1})}, run) == [(100, {"near": 1})]
 
 
-def test_a_small_helper_is_not_repeated_while_another_has_rows():
-    run = Run({"tiny": 10, "near": 900, "far": 900, "farther": 900}, 100, 4, lambda step: 1)
-    findings = {"test": Finding([], None, {"tiny": 0.9, "near": 0.2, "far": 0.0, "farther": 0.0})}
-    assert steering.amounts(findings, run) == pytest.approx({"tiny": 15 / 400, "near": 385 / 400})
+@pytest.mark.parametrize(
+    ("far", "rows"),
+    [(900, {"tiny": 20, "near": 100, "far": 280}), (40, {"tiny": 40, "near": 200, "far": 160})],
+)
+def test_a_helper_is_repeated_more_than_twice_only_when_all_are(far, rows):
+    run = Run({"tiny": 10, "near": 50, "far": far, "worst": 20}, 100, 4, lambda step: 1)
+    findings = {"test": Finding([], None, {"tiny": 0.9, "near": 0.2, "far": 0.01, "worst": -0.1})}
+    assert steering.amounts(findings, run) == pytest.approx({name: n / 400 for name, n in rows.items()})
 
 
 @pytest.mark.parametrize(("loss", "helper"), [(8.2, "near"), (5.0, "shuffled")])

@@ -13,7 +13,7 @@ import numpy as np
 from mixtune.mixing.caps import share_out
 
 _POINTS = 1000  # At which a long run's learning rate is looked up.
-_HELPER_PASSES = 1.5  # The most, while another helper has rows left.
+_HELPER_PASSES = 2  # The most, while another source that helped has rows left.
 _NOISE = 1.2  # Random letters have about 1.35 times the loss of prose, and shuffled words 1.8.
 _HELPERS_WORTH = 0.05  # Of all helpers together, beside a target's first pass.
 _BEYOND = 2
@@ -112,10 +112,19 @@ def amounts(findings: Mapping[str, Finding], run: Run) -> dict[str, float]:
     for _ in range(_HALVINGS):
         scale = (low + high) / 2
         low, high = (scale, high) if sum(given(scale).values()) + worth * scale < total else (low, scale)
-    caps = [_HELPER_PASSES * run.rows[name] for name in filler]
-    parts = map(float, share_out(caps, worth * scale, list(filler.values())))
-    helping = shares(dict(zip(filler, parts, strict=True)))
-    return shares(given(scale) | {name: share * worth * scale for name, share in helping.items()})
+    taken = {*filler, *noise(findings)}
+    spare = [name for name, effect in _mean_effects(findings).items() if effect > 0 and name not in taken]
+    return shares(given(scale) | _fill(worth * scale, filler, spare, run))
+
+
+def _fill(rows: float, filler: Mapping[str, float], spare: list[str], run: Run) -> dict[str, float]:
+    """Share `rows` among the helpers. What would repeat them too often goes to the `spare` sources in turn."""
+    parts = share_out([_HELPER_PASSES * run.rows[name] for name in filler], rows, list(filler.values()))
+    given, left = dict(zip(filler, map(float, parts), strict=True)), rows - float(sum(parts))
+    for name in spare:
+        given[name] = min(left, _HELPER_PASSES * run.rows[name])
+        left -= given[name]
+    return {name: share * rows for name, share in shares(given).items()}
 
 
 def _rows_at(scale: float, rows: int, turn: float | None) -> float:
