@@ -79,6 +79,8 @@ def test_a_search_costs_five_runs_and_its_proxies_repeat_as_the_full_run_does(
         ("even", 6, 0),
         ("odd", 36, 1),
     }
+    # A pass over the target's 24 rows is six steps in full, and one in a proxy.
+    assert {(each["train"]["steps"], each["train"]["lr"]) for each in trainings} == {(36, 0.01), (6, 0.01414)}
     assert all(compose(run.command[1:]) == run.config for run in children(path))
     names = [trial["name"] for trial in result["trials"]]
     assert names[:2] == ["adaptive", "uniform"] and "targets only" in names

@@ -29,6 +29,7 @@ from mixtune.training.rates import peak_share
 _PROXY_BUDGET = 1.75  # Of five full runs; `adaptive` takes up to 1.25, and two more confirm.
 _SHRINK = 6
 _FEWEST_TRIALS = 4
+_SETTLED = 4  # Steps in a pass, from which overfitting depends on the passes alone.
 _ADAPTIVE, _VARIED = "adaptive", "best proxy"
 
 
@@ -61,15 +62,25 @@ class _Proxies:
             if _are_alike(trial.schedule, schedule):
                 trial.names.append(name)
                 return
-        keys = _staged(runs, _stages(schedule)).keys
-        keys["train.subset"] = runs.config.train.subset * min(1.0, self.steps / runs.steps)
-        if runs.config.train.warmup >= 1:
-            keys["train.warmup"] = min(runs.config.train.warmup / runs.steps, 0.999)
-        # The shares keep to the caps already, which on so few rows could round to no draw at all.
-        capped = [source for source in runs.trained if runs.config.mixture.sources[source].max_epochs]
-        keys |= {f"mixture.sources.{source}.max_epochs": None for source in capped}
+        keys = _staged(runs, _stages(schedule)).keys | _shrunk(runs, self.steps)
         loss = runs.proxy(len(self.trials) + 1, Choice("staged", keys), self.steps)
         self.trials.append(_Trial([name], mix, schedule, loss))
+
+
+def _shrunk(runs: SearchRuns, steps: int) -> dict[str, Any]:
+    """The keys that make a run of so many steps a small copy of the full run."""
+    train, scale = runs.config.train, min(1.0, steps / runs.steps)
+    keys: dict[str, Any] = {"train.subset": train.subset * scale}
+    if train.warmup >= 1:
+        keys["train.warmup"] = min(train.warmup / runs.steps, 0.999)
+    # A pass of only a step or two overfits less than the full run's, so the rate makes up for it. The power
+    # is the one at which distilgpt2's proxies ranked mixtures as its full runs did.
+    rows = min((runs.sources[name].rows for name in runs.targets if name in runs.trained), default=math.inf)
+    full, small = (min(_SETTLED, part * rows / train.batch_size) for part in (1, scale))
+    keys["train.lr"] = float(f"{train.lr * (full / small) ** 0.25:.4g}") if small < full else train.lr
+    # The shares keep to the caps already, which on so few rows could round to no draw at all.
+    capped = [name for name in runs.trained if runs.config.mixture.sources[name].max_epochs]
+    return keys | {f"mixture.sources.{name}.max_epochs": None for name in capped}
 
 
 def search(runs: SearchRuns) -> Found:
