@@ -31,6 +31,11 @@ def test_the_turn_is_found_between_the_points_or_a_little_beyond(turn):
     assert steering.best_passes(curve) == pytest.approx(turn)
 
 
+def test_a_turn_is_trusted_by_the_tokens_that_it_was_judged_on():
+    curve = [(passes, 3 + (passes - 4 / 3) ** 2) for passes in (0, 1, 2)]
+    assert [steering.turn(curve, tokens) for tokens in (0, 400, 10**9)] == pytest.approx([3, 2, 4 / 3])
+
+
 def test_a_curve_without_a_turn_gives_twice_its_passes_or_one():
     assert steering.best_passes([(0, 4.0), (1, 3.5), (2, 3.2)]) == 4
     assert steering.best_passes([(0, 4.0), (1, 3.5), (2, 3.2), (4, 2.901)]) == pytest.approx(8)

@@ -16,6 +16,8 @@ _POINTS = 1000  # At which a long run's learning rate is looked up.
 _HELPER_PASSES = 2  # The most, while another source that helped has rows left.
 _NOISE = 1.2  # Random letters have about 1.35 times the loss of prose, and shuffled words 1.8.
 _HELPERS_WORTH = 0.05  # Of all helpers together, beside a target's first pass.
+_USUAL_TURN = 3.0  # distilgpt2 turns between 2.3 and 5.5, on reviews, Spanish, chats and sums.
+_HALF_TRUSTED = 400  # Judged on so many tokens, a turn is often off by a half.
 _BEYOND = 2
 _HALVINGS = 60
 Stages = list[tuple[int, dict[str, float]]]  # Each stage's last step and shares.
@@ -50,11 +52,19 @@ class Run:
         return float(self.tails()[1][-1])
 
 
+def turn(curve: list[tuple[float, float]], tokens: int) -> float:
+    """The passes after which repeats stop paying. A curve from few `tokens` is drawn towards the usual."""
+    trust = tokens / (tokens + _HALF_TRUSTED)
+    return best_passes(curve) ** trust * _USUAL_TURN ** (1 - trust) if curve else _USUAL_TURN
+
+
 def best_passes(curve: list[tuple[float, float]]) -> float:
     """Where the loss is lowest, by a parabola in the logarithm of the passes. The curve starts at 0."""
     at = min(range(1, len(curve)), key=lambda index: curve[index][1])
     if at == 1:
-        return curve[1][0]
+        # 0 has no logarithm, so this parabola is in the passes themselves.
+        bend, slope, _ = np.polyfit(*zip(*curve[:3], strict=True), 2)
+        return float(np.clip(-slope / (2 * bend), 1, 2)) if bend > 0 else 1.0
     # If the loss was still falling when the trial ended, the parabola is followed only so far.
     latest = curve[at + 1][0] if at + 1 < len(curve) else _BEYOND * curve[at][0]
     passes, losses = zip(*curve[1 : at + 2][-3:], strict=True)
@@ -106,7 +116,7 @@ def amounts(findings: Mapping[str, Finding], run: Run) -> dict[str, float]:
     worth = (len(findings) - len(trained) or _HELPERS_WORTH * all(trained.values())) * bool(filler)
 
     def given(scale: float) -> dict[str, float]:
-        return {name: _rows_at(scale, run.rows[name], turn) for name, turn in trained.items()}
+        return {name: _rows_at(scale, run.rows[name], passes) for name, passes in trained.items()}
 
     low, high = 0.0, total / _HELPERS_WORTH
     for _ in range(_HALVINGS):
@@ -127,12 +137,12 @@ def _fill(rows: float, filler: Mapping[str, float], spare: list[str], run: Run) 
     return {name: share * rows for name, share in shares(given).items()}
 
 
-def _rows_at(scale: float, rows: int, turn: float | None) -> float:
-    """The rows that are `scale` times the worth: 1 up to one pass, and falling to 0 at `turn` passes."""
-    if turn is None or scale <= rows:
+def _rows_at(scale: float, rows: int, passes: float | None) -> float:
+    """The rows that are `scale` times the worth: 1 up to one pass, and falling to 0 at `passes`."""
+    if passes is None or scale <= rows:
         return scale
     worth = np.linspace(1, 1e-9, _POINTS)
-    drawn = rows * turn ** (1 - worth)
+    drawn = rows * passes ** (1 - worth)
     return float(np.interp(-1 / scale, -worth / drawn, drawn))
 
 

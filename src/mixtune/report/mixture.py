@@ -59,6 +59,6 @@ def _repeats(found: dict[str, Any], epochs: float) -> str:
         return (
             f"it or the run is too small for a trial of repeats, so they are taken to pay for {limit}. {made}"
         )
-    if found["passes"] > curve[-1][0]:
+    if curve[-1][1] < curve[-2][1]:
         return f"repeats still paid when the trial ended, and are estimated to pay for {limit}. {made}"
-    return f"repeats stopped paying after {limit}. {made}"
+    return f"repeats stopped paying after about {limit}. {made}"

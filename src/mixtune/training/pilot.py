@@ -27,7 +27,6 @@ _SPEEDING = 0.6  # A trial passes 1, 2, 3.2, 5.1, 8.2, ... weighted passes.
 _PLANNED_PASSES = 4  # The rows that are repeated are as many as the budget allows for so many passes.
 _FEWEST_REPEATED = 4
 _SAFE_PASSES = 1.5  # So few need no trial.
-_UNTRIED_PASSES = 3.0  # For a target that is too small or a run that is too short for a trial.
 
 
 class Pilot:
@@ -63,8 +62,8 @@ class Pilot:
                 rivals = sum(left / parts / self.run.rows[each] > _SAFE_PASSES for each in trained)
                 rivals -= len(trained) - parts
                 budget = (_FOR_REPEATS * self._budget - self.spent) / rivals
-                found[name].curve = curve = self._repeat(name, budget)
-                found[name].passes = steering.best_passes(curve) if curve else _UNTRIED_PASSES
+                curve, tokens = self._repeat(name, budget)
+                found[name] = steering.Finding(curve, steering.turn(curve, tokens), {})
             left -= min(found[name].passes or reach, reach) * self.run.rows[name]
             parts -= 1
         others = [name for name in self.run.rows if name not in found]
@@ -74,8 +73,10 @@ class Pilot:
         self._undo()
         return found
 
-    def _repeat(self, name: str, budget: float) -> list[tuple[float, float]]:
-        """The target's loss after each pass over some of its rows, until it rises or the budget is spent."""
+    def _repeat(self, name: str, budget: float) -> tuple[list[tuple[float, float]], int]:
+        """The target's loss after each pass over some of its rows, until it rises or the budget is spent.
+
+        Also the tokens that the loss is the mean of."""
         rows, size = self.run.rows[name], self.run.batch_size
         affordable = int(budget / (_PLANNED_PASSES + (_PLANNED_PASSES + 1) * _FORWARD))
         count = min(2 * rows // 3, max(affordable, _FEWEST_REPEATED))
@@ -86,7 +87,7 @@ class Pilot:
         judging = min(count, rows - count, _MOST_JUDGING_ROWS)
         each = count + judging * _FORWARD
         if not count or 2 * each + judging * _FORWARD > budget:
-            return []
+            return [], 0
         self._undo()
         end, judged = self.spent + budget, self._rows(name, rows - judging, judging)
         curve = [(0.0, self._losses(judged)[name])]
@@ -96,7 +97,7 @@ class Pilot:
             for part in np.array_split(np.arange(count), steps):
                 self._train(self._rows(name, int(part[0]), len(part)), speed * gentler)
             curve.append((curve[-1][0] + speed, self._losses(judged)[name]))
-        return curve
+        return curve, int(self.loop.backend.objective.count(judged, len(self.names)).sum())
 
     def _try_sources(self, sources: list[str], budget: float, found: dict[str, steering.Finding]) -> None:
         """By how much a few steps on each source lower each target's loss."""
