@@ -229,6 +229,8 @@ def test_shares_and_passes_are_drawn_by_step_beside_what_the_pilot_found(tmp_pat
     assert 'd="M44.0,8.0 242.0,8.0 242.0,8.0 308.0,8.0 308.0,88.0 242.0,88.0 242.0,8.0 44.0,8.0"' in (
         (tmp_path / "report.html").read_text()
     )
-    (said,) = (text for text in page.texts if text.startswith("<b>: repeats stopped paying after about 1.2 passes"))
+    (said,) = (
+        text for text in page.texts if text.startswith("<b>: repeats stopped paying after about 1.2 passes")
+    )
     assert "Helped in a trial, with the change in loss: web (-0.250). Hurt in" in said
     assert said.endswith("junk (+0.500).")

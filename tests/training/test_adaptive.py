@@ -106,10 +106,10 @@ def test_the_pilot_sees_no_reported_row_and_judges_none_that_it_trains_on(train,
 
 
 @pytest.mark.parametrize(
-    ("steps", "said"), [(1, "too short to repeat it"), (6, "too small for a trial of repeats")]
+    ("target", "said"), [("qa", "too short to repeat it"), ("c++", "too small for a trial")]
 )
-def test_a_run_too_short_for_trials_says_so(train, capsys, steps, said):
-    folder = train("sampler.kind=adaptive", "train.eval_sources=[c++]", f"train.steps={steps}")
+def test_a_run_too_short_for_trials_says_so(train, capsys, target, said):
+    folder = train("sampler.kind=adaptive", f"train.eval_sources=[{target}]", "train.steps=1")
     assert folder.plan()["pilot"]["cost"] <= 0.25
     assert said in capsys.readouterr().out
 

@@ -128,7 +128,7 @@ def amounts(findings: Mapping[str, Finding], run: Run) -> dict[str, float]:
 
 
 def _fill(rows: float, filler: Mapping[str, float], spare: list[str], run: Run) -> dict[str, float]:
-    """Share `rows` among the helpers. What would repeat them too often goes to the `spare` sources in turn."""
+    """Share `rows` among the helpers. What would repeat them too often goes to each of `spare` in turn."""
     parts = share_out([_HELPER_PASSES * run.rows[name] for name in filler], rows, list(filler.values()))
     given, left = dict(zip(filler, map(float, parts), strict=True)), rows - float(sum(parts))
     for name in spare:
