@@ -63,7 +63,8 @@ def best_passes(curve: list[tuple[float, float]]) -> float:
     at = min(range(1, len(curve)), key=lambda index: curve[index][1])
     if at == 1:
         # 0 has no logarithm, so this parabola is in the passes themselves.
-        bend, slope, _ = np.polyfit(*zip(*curve[:3], strict=True), 2)
+        passes, losses = zip(*curve[:3], strict=True)
+        bend, slope, _ = np.polyfit(passes, losses, 2)
         return float(np.clip(-slope / (2 * bend), 1, 2)) if bend > 0 else 1.0
     # If the loss was still falling when the trial ended, the parabola is followed only so far.
     latest = curve[at + 1][0] if at + 1 < len(curve) else _BEYOND * curve[at][0]
