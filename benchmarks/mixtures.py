@@ -83,14 +83,9 @@ def train(work: Path, name: str, method: str, seed: int) -> dict:
     own = methods(scenario)[method]
     if method == SEARCHED:
         found = find(work, name)
-        stages = [
-            (each["last_step"], each["shares"]) for each in found["mixtures"][found["winner"]]["stages"]
-        ]
-        own += [
-            children.override(
-                "sampler.stages", decision.as_config(compose(overrides, work / "conf").mixture, stages)
-            )
-        ]
+        stages = decision.listed(found["mixtures"][found["winner"]]["stages"])
+        mixture = compose(overrides, work / "conf").mixture
+        own += [children.override("sampler.stages", decision.as_config(mixture, stages))]
     config = compose(overrides + own, work / "conf")
     schedule = make_schedule(config.sampler, config.mixture, config.train, seed, prepare(config))
     key = f"{name}-{text.digest(json.dumps([schedule.stages, schedule.provisional]), 8)}-{seed}"

@@ -194,6 +194,8 @@ def test_a_search_that_cannot_work_is_refused_before_training(wrong, message, ov
     [
         ([2.00, 2.01], "searched", ["beat every baseline", "after 5 of 10 steps"]),
         ([2.00], "searched", ["leads uniform by 1.0050 in the full runs, and led every rule", "one seed"]),
+        ([3.01], "searched", ["trails uniform by 0.0050", "led every rule in the proxy runs"]),
+        ([3.03], "uniform", ["the searched mixture is behind it by 0.0250"]),
         ([2.98, 3.01], "searched", ["Nothing clearly beat the baselines"]),
         ([3.00, 3.01], "uniform", ["Nothing beat the baseline uniform: the searched mixture ties with it"]),
         ([3.50, 3.51], "uniform", ["Nothing beat the baseline uniform", "never reached"]),

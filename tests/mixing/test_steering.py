@@ -90,4 +90,4 @@ def test_a_helper_is_repeated_more_than_twice_only_when_all_are(far, rows):
 def test_a_source_with_the_loss_of_noise_is_no_helper_whatever_its_trial_says(loss, helper):
     losses = {"test": 4.4, "near": 4.5, "far": 3.3, "shuffled": loss}
     findings = {"test": Finding([], None, {"near": 0.1, "far": 0.0, "shuffled": 0.3}, losses)}
-    assert list(steering.helpers(findings, ["near", "far", "shuffled"])) == [helper]
+    assert list(steering.helpers(findings, Run(dict.fromkeys(losses, 9), 9, 4, cosine(9)))) == [helper]

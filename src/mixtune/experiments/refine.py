@@ -51,6 +51,7 @@ class _Proxies:
         self.steps = settings.proxy_steps or max(1, runs.steps // _SHRINK)
         self.most = settings.trials or max(_FEWEST_TRIALS, int(_PROXY_BUDGET * runs.steps / self.steps))
         self.trials: list[_Trial] = []
+        self._shrunk = _shrunk(runs, self.steps)
 
     def best(self) -> _Trial:
         return min(self.trials, key=lambda trial: trial.loss)
@@ -62,8 +63,9 @@ class _Proxies:
             if _are_alike(trial.schedule, schedule):
                 trial.names.append(name)
                 return
-        keys = _staged(runs, _stages(schedule)).keys | _shrunk(runs, self.steps)
-        loss = runs.proxy(len(self.trials) + 1, Choice("staged", keys), self.steps)
+        choice = _staged(runs, decision.listed(schedule.stages))
+        choice.keys |= self._shrunk
+        loss = runs.proxy(len(self.trials) + 1, choice, self.steps)
         self.trials.append(_Trial([name], mix, schedule, loss))
 
 
@@ -117,7 +119,8 @@ def search(runs: SearchRuns) -> Found:
             groups |= dict.fromkeys(names, runs.confirm(names[0], rules[names[0]], numbers))
     if varied := [trial for trial in proxies.trials if not {_ADAPTIVE, *rules} & set(trial.names)]:
         named[_VARIED] = min(varied, key=lambda trial: trial.loss)
-        groups[_VARIED] = runs.confirm(_VARIED, _staged(runs, _stages(named[_VARIED].schedule)), numbers)
+        stages = decision.listed(named[_VARIED].schedule.stages)
+        groups[_VARIED] = runs.confirm(_VARIED, _staged(runs, stages), numbers)
     return _found(runs, proxies, groups, named, list(rules), decided["cost"])
 
 
@@ -183,10 +186,6 @@ def _found(
 def _schedule(runs: SearchRuns, choice: Choice) -> Schedule:
     config = runs.child(choice, {"train.steps": runs.steps})[0]
     return make_schedule(config.sampler, config.mixture, config.train, config.seed, runs.sources)
-
-
-def _stages(schedule: Schedule) -> steering.Stages:
-    return [(stage["last_step"], stage["shares"]) for stage in schedule.stages]
 
 
 def _staged(runs: SearchRuns, stages: steering.Stages) -> Choice:

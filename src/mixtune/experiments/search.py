@@ -8,6 +8,7 @@ from mixtune.errors import UserError, suggest
 from mixtune.experiments import children, refine, regmix, search_result
 from mixtune.experiments.search_runs import SearchRuns
 from mixtune.mixing.plan import make_schedule
+from mixtune.mixing.samplers import adaptive
 from mixtune.planning import display
 from mixtune.runs.folder import RunFolder
 
@@ -60,9 +61,8 @@ def _check(config: Config, trained: list[str]) -> None:
 
 def _targets(config: Config, sources: dict[str, PreparedSource]) -> list[str]:
     """The sources whose mean loss is `report.metric`."""
-    held_out = [name for name, source in sources.items() if len(source.holdout)]
     one = config.report.metric.partition("eval/loss/")[2]
-    targets = list(dict.fromkeys([one] if one else config.train.eval_sources or held_out or sources))
+    targets = [one] if one else adaptive.evaluated(config.train, sources)
     for name in targets:
         if len(sources[name].holdout) < 2:
             raise UserError(

@@ -23,6 +23,7 @@ from mixtune.runs.folder import RunFolder
 FORMAT_VERSION = 1
 SEARCHED = "searched"
 _WEAK_FIT = 0.5
+_TIE = 0.005  # Of a loss. The seeds of one mixture differ by about as much.
 _NAMED = 4  # Proxy runs in the verdict.
 _UNUSED = 1e-9  # A weight of 0 would change what is evaluated.
 
@@ -47,6 +48,10 @@ def write(mixture: Mixture, metric: str, folder: RunFolder, steps: int, found: F
         groups, key=lambda name: (groups[name].mean(metric), name not in found.rules, name != SEARCHED)
     )
     rules = [name for name in ranked if name in found.rules]
+    leads = ranked[0] == SEARCHED
+    is_close = searched.mean(metric) < (1 + _TIE) * groups[ranked[0]].mean(metric)
+    if is_close and len(searched.runs) == 1 and found.leads_in_proxies:
+        ranked.sort(key=SEARCHED.__ne__)
     mixtures: dict[str, dict[str, Any]] = {
         name: {
             "weights": {source: plan["weight"] for source, plan in groups[name].runs[0].sources.items()},
@@ -69,7 +74,7 @@ def write(mixture: Mixture, metric: str, folder: RunFolder, steps: int, found: F
         "rank_correlation": found.rank_correlation,
         "winner": ranked[0],
         "best_baseline": rules[0],
-        "beat_baselines": ranked[0] == SEARCHED and (found.leads_in_proxies if None in gaps else all(gaps)),
+        "beat_baselines": leads and (found.leads_in_proxies if None in gaps else all(gaps)),
         "steps": steps,
         "steps_to_match": regression.steps_to_reach(curve, mixtures[rules[0]]["mean"]),
         "cost": found.cost,
@@ -120,6 +125,11 @@ def _proxies(result: dict[str, Any]) -> str:
 def _outcome(result: dict[str, Any]) -> str:
     baseline, mixtures = result["best_baseline"], result["mixtures"]
     gap = f"{abs(mixtures[SEARCHED]['mean'] - mixtures[baseline]['mean']):.4f}"
+    if result["winner"] == SEARCHED and mixtures[SEARCHED]["mean"] >= mixtures[baseline]["mean"]:
+        return (
+            f"The searched mixture trails {baseline} by {gap} in the full runs, which one seed cannot tell "
+            "from a tie. It is chosen as it led every rule in the proxy runs."
+        )
     if mixtures[SEARCHED]["mean"] == mixtures[baseline]["mean"]:
         return f"Nothing beat the baseline {baseline}: the searched mixture ties with it."
     if result["winner"] != SEARCHED:
@@ -153,8 +163,7 @@ def mixture_yaml(
             source.weight = float(f"{shares[name] or _UNUSED:.4g}")
     written: dict[str, Any] = {"sources": {name: _stated(each) for name, each in mixture.sources.items()}}
     if len(stages) > 1:
-        listed = [(stage["last_step"], stage["shares"]) for stage in stages]
-        written["stages"] = [vars(stage) for stage in decision.as_config(mixture, listed)]
+        written["stages"] = [vars(stage) for stage in decision.as_config(mixture, decision.listed(stages))]
     if mixture.score:
         written["score"] = _stated(mixture.score)
     header = (

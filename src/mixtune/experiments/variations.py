@@ -29,7 +29,7 @@ def moves(
 ) -> Iterator[tuple[str, Move]]:
     """Each move's name and function, without end. None brings in a source that did not help in the pilot."""
     targets = [name for name in findings if name in run.rows]
-    helpers = steering.helpers(findings, [name for name in run.rows if name not in findings])
+    helpers = steering.helpers(findings, run)
     factor = _FACTOR ** (1 / math.sqrt(concentration))
 
     def both_ways(names: list[str], label: str) -> Iterator[tuple[str, Move]]:

@@ -95,12 +95,12 @@ def noise(findings: Mapping[str, Finding]) -> list[str]:
     return [name for name in effects if losses[name] > limit]
 
 
-def helpers(findings: Mapping[str, Finding], others: list[str]) -> dict[str, float]:
+def helpers(findings: Mapping[str, Finding], run: Run) -> dict[str, float]:
     """Weights for the sources that are no target: the best by its mean effect, and those close to it."""
     left_out = noise(findings)
     effects = {name: each for name, each in _mean_effects(findings).items() if name not in left_out}
     if not effects:
-        return dict.fromkeys(others, 1.0)
+        return {name: 1.0 for name in run.rows if name not in findings}
     floor = statistics.median(effects.values())
     above = {name: (effect - floor) ** 2 for name, effect in effects.items() if effect > floor}
     return above or {name: 1.0 for name, effect in effects.items() if effect == floor}
@@ -111,7 +111,7 @@ def amounts(findings: Mapping[str, Finding], run: Run) -> dict[str, float]:
 
     The mean loss is lowest where each target's rows are in proportion to its worth, which is what doubling
     them would gain. Targets are taken to be of equal worth until repeats wear it down."""
-    filler, total = helpers(findings, [name for name in run.rows if name not in findings]), run.weighted_rows
+    filler, total = helpers(findings, run), run.weighted_rows
     trained = {name: found.passes for name, found in findings.items() if name in run.rows}
     # The helpers stand in for a target that is only evaluated, and else wait until all targets repeat.
     worth = (len(findings) - len(trained) or _HELPERS_WORTH * all(trained.values())) * bool(filler)

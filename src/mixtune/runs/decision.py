@@ -1,7 +1,7 @@
 """What `sampler=adaptive` decided. training.json holds it, and plan.json and a staged sampler repeat it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import yaml
@@ -33,6 +33,11 @@ def make(
         "cost": cost,
         "targets": {name: dataclasses.asdict(finding) for name, finding in findings.items()},
     }
+
+
+def listed(stages: Iterable[Mapping[str, Any]]) -> Stages:
+    """From the stages of a schedule or of plan.json."""
+    return [(stage["last_step"], stage["shares"]) for stage in stages]
 
 
 def as_config(mixture: Mixture, stages: Stages) -> list[Stage]:

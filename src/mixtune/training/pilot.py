@@ -55,17 +55,15 @@ class Pilot:
         found = {name: steering.Finding([], None, {}) for name in self.targets}
         trained = [name for name in self.targets if name in self.run.rows]
         # From the smallest up, as what a small target cannot use goes to the larger ones.
-        left, parts = self.run.weighted_rows, len(trained)
-        for name in sorted(trained, key=self.run.rows.__getitem__):
-            reach = left / parts / self.run.rows[name]
-            if reach > _SAFE_PASSES:
-                rivals = sum(left / parts / self.run.rows[each] > _SAFE_PASSES for each in trained)
-                rivals -= len(trained) - parts
+        left, waiting = self.run.weighted_rows, sorted(trained, key=self.run.rows.__getitem__)
+        for done, name in enumerate(waiting):
+            part = left / (len(waiting) - done)
+            if (reach := part / self.run.rows[name]) > _SAFE_PASSES:
+                rivals = sum(part / self.run.rows[each] > _SAFE_PASSES for each in waiting[done:])
                 budget = (_FOR_REPEATS * self._budget - self.spent) / rivals
                 curve, tokens = self._repeat(name, budget)
                 found[name] = steering.Finding(curve, steering.turn(curve, tokens), {})
             left -= min(found[name].passes or reach, reach) * self.run.rows[name]
-            parts -= 1
         others = [name for name in self.run.rows if name not in found]
         # What the targets do for each other decides nothing, so it is measured only if nothing else is.
         budget = self._budget - self.spent if others else (1 - _FOR_REPEATS) * self._budget

@@ -22,10 +22,15 @@ def stages(sampler: Sampler, sources: Sources, notes: list[str]) -> list[Stage]:
     return [Stage([float(weight != 0) for weight in sources.stated.values()])]
 
 
-def targets(train: Train, sources: Mapping[str, PreparedSource]) -> list[str]:
+def evaluated(train: Train, sources: Mapping[str, PreparedSource]) -> list[str]:
     """The sources whose mean loss is `eval/loss`, or all if none has a holdout."""
     held_out = [name for name, source in sources.items() if len(source.holdout)]
-    names = list(dict.fromkeys(train.eval_sources or held_out or sources))
+    return list(dict.fromkeys(train.eval_sources or held_out or sources))
+
+
+def targets(train: Train, sources: Mapping[str, PreparedSource]) -> list[str]:
+    """Those that are `evaluated`, each of which must have examples to steer by."""
+    names = evaluated(train, sources)
     for name in names:
         if sources[name].evaluates_all and (train.eval_part == "all" or len(sources[name].holdout) < 2):
             raise UserError(
