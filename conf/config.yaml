@@ -4,6 +4,7 @@ defaults:
   - mixtune_schema        # every key and its default
   - _self_                # the Hydra settings below
   - task: run             # what to do
+  - objective: causal     # what is minimised
   - model: smollm2_135m   # the model to start from
   - mixture: sample       # the sources
   - sampler: weights      # how often each source is drawn

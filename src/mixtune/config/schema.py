@@ -7,6 +7,7 @@ from mixtune.config import keys
 from mixtune.config.experiments import Report, Search
 from mixtune.config.inference import Inference
 from mixtune.config.keys import Section, key
+from mixtune.config.objective import Objective, check_sources
 from mixtune.config.sampler import Sampler, check_weights
 from mixtune.config.sources import Cache, Mixture, Tokenization
 from mixtune.config.tracking import Tracking
@@ -22,6 +23,7 @@ class Config(Section):
     seed: int = key(0, "Seeds the order of rows, new weights and dropout.", minimum=0, maximum=2**32 - 1)
     cache_dir: str = key("~/.cache/mixtune", "Where token shards are kept.", path=True)
     cache: Cache = key(Cache(), "The token cache.")
+    objective: Objective = key(Objective(), "What is minimised.")
     mixture: Mixture = key(Mixture(), "The sources.")
     sampler: Sampler = key(Sampler(), "How often each source is drawn.")
     tokenization: Tokenization = key(Tokenization(), "How sources are tokenized.")
@@ -37,6 +39,9 @@ class Config(Section):
 
     def check(self, where: str) -> None:
         check_weights(self.sampler, self.mixture)
+        check_sources(self.objective, self.mixture)
+        if self.objective.kind == "masked" and self.train.seq_len < 3:
+            raise UserError("objective=masked needs train.seq_len=3 or more, as each end takes a token.")
         if self.sampler.kind == "adaptive" and self.train.until and not self.train.steps:
             raise UserError(
                 "sampler=adaptive needs the run's length before it chooses the shares, so it cannot take "

@@ -10,6 +10,8 @@ from mixtune.config.stages import Stage, check_order
 from mixtune.errors import UserError, suggest
 
 FILTER_TESTS = ("in", "not", "min", "max", "min_length", "max_length", "matches")
+_TEMPLATES = ("text", "system", "prompt", "response", "chosen", "rejected")
+_HEAD_NAME = re.compile(r"\w[\w+ .-]{0,79}")
 _TEMPLATE_PART = re.compile(r"\{\{|\}\}|\{([^{}\n\"]+)\}|[{}]")
 
 
@@ -87,7 +89,7 @@ class Records(Section):
 
     def templates(self, where: str) -> dict[str, list[str]]:
         """The templates that are set, parsed."""
-        given = {name: getattr(self, name) for name in ("text", "system", "prompt", "response")}
+        given = {name: getattr(self, name, None) for name in _TEMPLATES}
         return {
             name: parse_template(text, f"{where}.{name}") for name, text in given.items() if text is not None
         }
@@ -137,6 +139,10 @@ def _check_filter(test: str, value: Any, where: str) -> None:
 
 @dataclass
 class Source(Records):
+    chosen: str | None = key(None, "Template of the preferred reply.")
+    rejected: str | None = key(None, "Template of the other reply.")
+    label: str | None = key(None, "The field with a class, or with KTO's true or false; else `label`.")
+    head: str | None = key(None, "The classifier's head that it trains; else one for each set of labels.")
     max_tokens: int | None = key(None, "Use whole examples up to this many tokens.", minimum=1)
     weight: float | None = key(None, "Its weight in the mixture; 0 evaluates it and never trains.", minimum=0)
     max_epochs: float | None = key(None, "The most passes over it, under any sampler.", above=0)
@@ -148,7 +154,13 @@ class Source(Records):
 
     def check(self, where: str) -> None:
         super().check(where)
-        if self.prompt is not None and self.response is None:
+        if (self.chosen is None) != (self.rejected is None):
+            raise UserError(f"{where}: set both chosen and rejected, or neither.")
+        if self.chosen is not None and (self.response is not None or self.label):
+            raise UserError(f"{where}: set either chosen and rejected, or response and label, not both.")
+        if self.head is not None and not _HEAD_NAME.fullmatch(self.head):
+            raise UserError(f"{where}.head names a folder. Use up to 80 letters, digits, '_', '-' and '.'.")
+        if self.prompt is not None and self.response is None and self.chosen is None:
             raise UserError(f"{where}.prompt needs {where}.response. For plain text, use {where}.text.")
         if self.holdout and self.holdout > 1 and self.holdout % 1:
             raise UserError(f"{where}.holdout must be a fraction below 1 or a whole number.")

@@ -12,10 +12,11 @@ from mixtune import console, files
 from mixtune.config.schema import Config
 from mixtune.config.sources import Source
 from mixtune.config.training import Train
-from mixtune.data import notes
+from mixtune.data import labels, notes
 from mixtune.data.builder import identity
 from mixtune.data.builder.build import Builder, Input, local_stats
 from mixtune.data.examples.unread import SOURCE
+from mixtune.data.form import PAIR
 from mixtune.data.prepared import PreparedSource
 from mixtune.data.readers import hub
 from mixtune.data.readers.locations import find_files
@@ -27,13 +28,15 @@ from mixtune.errors import UserError
 def prepare(config: Config, tokens_version: int = cache.TOKENS_VERSION) -> dict[str, PreparedSource]:
     """The prepared sources, in the mixture's order. A run that began with version 1 of the tokens gets
     those, while the cache has them."""
-    cache_dir = config.cache_dir
+    cache_dir, kind = config.cache_dir, config.objective.kind
     with cache.writable(cache_dir):
         # Files are found first, so that a wrong path is reported before anything is downloaded.
-        parts = {name: _parts(name, source, cache_dir) for name, source in config.mixture.sources.items()}
+        parts = {name: _parts(name, source, kind, cache_dir) for name, source in config.mixture.sources.items()}
         tokenizer, tokenizer_key = identity.identify_tokenizer(config.model, cache_dir)
         inputs = [item for items in parts.values() for item in items]
-        engine = [tokenizer_key, config.tokenization.fast_engine]
+        form = tokenizer.form(kind)
+        # The first release had one objective, and its keys name none.
+        engine = [tokenizer_key, config.tokenization.fast_engine, *[dataclasses.asdict(form)] * (kind != "causal")]
         for item in inputs:
             key = identity.source_key(item.source, item.files, item.where, engine, cache_dir)
             item.folder, item.earlier = item.folder / cache.current(key), item.earlier / key
@@ -44,13 +47,17 @@ def prepare(config: Config, tokens_version: int = cache.TOKENS_VERSION) -> dict[
         missing = [item for item in inputs if not integrity.finished(item.folder, "source.json")]
         address = config.tokenization.address or config.launcher.address
         tokenization = dataclasses.replace(config.tokenization, address=address)
-        with closing(Builder(tokenization, tokenizer, missing)) as builder:
-            return {
+        with closing(Builder(tokenization, tokenizer, missing, form)) as builder:
+            if len(inputs) > 1 and kind != "causal":
+                builder.check_first_records()
+            sources = {
                 name: _prepare_source(config.train, cache_dir, items, builder, lease).subset(
                     config.train.subset
                 )
                 for name, items in parts.items()
             }
+    labels.check(kind, config.mixture, sources)
+    return sources
 
 
 def _entry(item: Input, builder: Builder, cache_dir: str) -> tuple[dict[str, Any], bool]:
@@ -73,9 +80,11 @@ def _entry(item: Input, builder: Builder, cache_dir: str) -> tuple[dict[str, Any
     return manifest, earlier is not None and earlier["digest"] == manifest["digest"]
 
 
-def _parts(name: str, source: Source, cache_dir: str) -> list[Input]:
+def _parts(name: str, source: Source, kind: str, cache_dir: str) -> list[Input]:
     """The source and, if it has its own, its evaluation data."""
     where = f"mixture.sources.{name}"
+    if kind == "classify":
+        source = dataclasses.replace(source, label=source.label or "label")
     variants = [hub.pin_revision(source, where, cache_dir)]
     whole = dataclasses.replace(variants[0], max_examples=None, max_tokens=None, shuffle=False)
     if source.eval_path:
@@ -114,6 +123,8 @@ def _prepare_source(
             manifests[item.folder], was_cached = _entry(item, builder, cache_dir)
             cached &= was_cached
         stored = [manifests[item.folder] for item in items]
+        labelled = sum((Counter(part.get("labels", {})) for part in stored), Counter())
+        labels.check_source(builder.form.kind, main.name, labelled)
         settings = {
             "seq_len": train.seq_len,
             "packing": train.packing,
@@ -124,7 +135,8 @@ def _prepare_source(
         digests = [part["digest"] for part in stored]
         folder = main.folder / "index" / notes.key_of(digests, settings, only_evaluated)
         if not (made := integrity.intact(folder, "index.json", cache_dir)):
-            made = _write_index(folder, items, settings, only_evaluated)
+            cutting = index.Cutting(train.seq_len, train.packing, builder.form, PAIR in labelled)
+            made = _write_index(folder, items, settings, only_evaluated, cutting)
             integrity.vouch(folder, made, cache_dir)
         trained, held = index.Counts(**made["train"]), index.Counts(**made["holdout"])
         counted = [trained] if made["evaluates_all"] else [trained, held]
@@ -149,19 +161,22 @@ def _prepare_source(
             first_row=trained.first,
             warnings=_warnings(main, stored, made["wanted"], held.examples),
             evaluates_all=made["evaluates_all"],
+            labels=dict(labelled),
         )
 
 
-def _write_index(folder: Path, items: list[Input], settings: dict[str, Any], only_evaluated: bool) -> Any:
-    main, where = items[0], items[0].where
-    everything = index.read_blocks(main.folder, *settings["sample"])
+def _write_index(
+    folder: Path, items: list[Input], settings: dict[str, Any], only_evaluated: bool, cutting: index.Cutting
+) -> Any:
+    main, where, is_tagged = items[0], items[0].where, cutting.form.is_tagged
+    everything = index.read_blocks(main.folder, *settings["sample"], is_tagged=is_tagged)
     total, wanted, evaluates_all = sum(map(len, everything())), 0, False
     if not total:
         raise UserError(
             f"source '{main.name}' has no example: the first drawn is longer than {where}.max_tokens."
         )
     if len(items) > 1:
-        held = index.read_blocks(items[1].folder)
+        held = index.read_blocks(items[1].folder, is_tagged=is_tagged)
         hashes = np.unique(np.concatenate([block["hash"] for block in held()]))
         train = index.where(everything, lambda found: ~np.isin(found, hashes))
     else:
@@ -177,10 +192,9 @@ def _write_index(folder: Path, items: list[Input], settings: dict[str, Any], onl
         if evaluates_all := only_evaluated and (wanted >= total or not any(map(len, held()))):
             train = held = everything
     with files.atomic(folder) as scratch:
-        shape = settings["seq_len"], settings["packing"]
         counts = {
-            "train": index.write_rows(scratch / "train", main.folder, train, *shape),
-            "holdout": index.write_rows(scratch / "holdout", items[-1].folder, held, *shape),
+            "train": index.write_rows(scratch / "train", main.folder, train, cutting),
+            "holdout": index.write_rows(scratch / "holdout", items[-1].folder, held, cutting),
         }
         if not counts["train"].rows and counts["train"].unreachable:
             raise UserError(

@@ -27,6 +27,8 @@ class PreparedSource:
     first_row: int  # The training row that starts with the first example.
     warnings: list[str]
     evaluates_all: bool = False  # Whether `train` is the holdout too, as with some sources of weight 0.
+    # Examples for each class, or for each kind of preference, with the holdout.
+    labels: dict[str, int] = dataclasses.field(default_factory=dict)
 
     @property
     def rows(self) -> int:

@@ -23,6 +23,8 @@ class Batch:
     lengths: np.ndarray  # Per piece.
     pieces_per_row: np.ndarray
     sources: np.ndarray  # Per row: the source's place in the mixture.
+    tags: np.ndarray | None = None  # Per piece, under an objective that has any.
+    step: int = 0  # That trains on it; 0 for an evaluation.
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -31,15 +33,23 @@ class Batch:
     def tokens_per_row(self) -> np.ndarray:
         return np.diff(_offsets(self.lengths)[_offsets(self.pieces_per_row)])
 
+    @property
+    def starts(self) -> np.ndarray:
+        """Of each piece, in `ids`."""
+        return _offsets(self.lengths)[:-1]
+
+    @property
+    def piece_sources(self) -> np.ndarray:
+        return np.repeat(self.sources, self.pieces_per_row)
+
     def select(self, rows: np.ndarray | Sequence[int]) -> "Batch":
         """The batch of these rows, in this order."""
         rows = np.asarray(rows, np.int64)
         pieces = ranges(_offsets(self.pieces_per_row)[rows], self.pieces_per_row[rows])
         lengths = self.lengths[pieces]
         tokens = ranges(_offsets(self.lengths)[pieces], lengths)
-        return Batch(
-            self.ids[tokens], self.supervised[tokens], lengths, self.pieces_per_row[rows], self.sources[rows]
-        )
+        ids, supervised, tags = self.ids[tokens], self.supervised[tokens], _part(self.tags, pieces)
+        return Batch(ids, supervised, lengths, self.pieces_per_row[rows], self.sources[rows], tags, self.step)
 
 
 def load_batch(schedule: Schedule, rows: Sequence[Rows], step: int) -> Batch:
@@ -73,8 +83,12 @@ def gather(rows: Sequence[Rows], sources: np.ndarray, indices: np.ndarray) -> Ba
     first_piece = _offsets(pieces_per_row)
     pieces = {source: ranges(first_piece[at], pieces_per_row[at]) for source, at in wanted.items()}
     lengths = np.empty(first_piece[-1], np.int64)
+    tags = None
     for source, at in pieces.items():
         lengths[at] = located[source][1]
+        if (own := rows[source].tags(indices[wanted[source]])) is not None:
+            tags = np.empty_like(lengths) if tags is None else tags
+            tags[at] = own
 
     first_token = _offsets(lengths)
     ids = np.empty(first_token[-1], np.result_type(*(rows[source].tokens for source in wanted)))
@@ -83,7 +97,7 @@ def gather(rows: Sequence[Rows], sources: np.ndarray, indices: np.ndarray) -> Ba
         arrays = (rows[source].tokens, ids), (rows[source].ignored, ignored)
         _copy_pieces(arrays, located[source][0], lengths[at], first_token[at])
     ignored[first_token[:-1]] = True
-    return Batch(ids, np.logical_not(ignored, out=ignored), lengths, pieces_per_row, sources)
+    return Batch(ids, np.logical_not(ignored, out=ignored), lengths, pieces_per_row, sources, tags)
 
 
 def rank_rows(batch: Batch, world_size: int) -> list[np.ndarray]:
@@ -140,7 +154,12 @@ def _split(batch: Batch, size: int) -> Iterator[Batch]:
         strict=True,
     ):
         ids, supervised = batch.ids[token:token_end], batch.supervised[token:token_end]
-        yield Batch(ids, supervised, batch.lengths[piece:piece_end], pieces_per_row, sources)
+        at = slice(piece, piece_end)
+        yield Batch(ids, supervised, batch.lengths[at], pieces_per_row, sources, _part(batch.tags, at))
+
+
+def _part(tags: np.ndarray | None, at: np.ndarray | slice) -> np.ndarray | None:
+    return None if tags is None else tags[at]
 
 
 def _offsets(lengths: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from mixtune.mixing.schedule import Schedule
 from mixtune.runs import base, decision
 from mixtune.runs.folder import FORMAT_VERSION, RunFolder
 
-_SHAPE_TRAINING = ("seed", "model", "adapter", "mixture", "sampler", "train")
+_SHAPE_TRAINING = ("seed", "objective", "model", "adapter", "mixture", "sampler", "train")
 _FIELDS = {"format_version", "id", "config", "fingerprints", "stages"}
 
 

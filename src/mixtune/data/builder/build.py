@@ -19,6 +19,7 @@ from mixtune.data.builder import workers
 from mixtune.data.builder.encoder import Job, Worker
 from mixtune.data.builder.identity import stat_of
 from mixtune.data.examples.records import count_list, read_chunks
+from mixtune.data.form import MOST_CLASSES, Form
 from mixtune.data.readers.chunks import Chunk
 from mixtune.data.readers.locations import File
 from mixtune.data.readers.streams import open_stream
@@ -98,7 +99,10 @@ class _Bar:
 class Builder:
     """Owns the workers, which start with the first source that needs them and serve all the others."""
 
-    def __init__(self, tokenization: Tokenization, tokenizer: Tokenizer, missing: list[Input]) -> None:
+    def __init__(
+        self, tokenization: Tokenization, tokenizer: Tokenizer, missing: list[Input], form: Form = Form()
+    ) -> None:
+        self.form = form
         self._tokenization, self._worker, self._missing = tokenization, Worker(tokenizer), missing
         self._stack = ExitStack()
         # The Rust engines start threads of their own, one per CPU unless these say otherwise.
@@ -161,11 +165,16 @@ class Builder:
             return self._build(item, False)
 
     def first_shard(self, item: Input) -> Shard | None:
-        source, where = item.source, item.where
-        origin = item.files if source.path else open_stream(source, where)
-        with closing(read_chunks(origin, source, where)) as chunks:
-            chunk = next(chunks, None)
-            return self._worker.encode(Job(source, where, False), chunk) if chunk else None
+        chunk = _first_chunk(item)
+        return self._worker.encode(Job(item.source, item.where, False, self.form), chunk) if chunk else None
+
+    def check_first_records(self) -> None:
+        """Refuse a source that does not suit the objective, before hours are spent on the ones before it."""
+        for item in self._missing:
+            if item.source.on_error != "skip" and (chunk := _first_chunk(item)):
+                encoder = self._worker.encoder(Job(item.source, item.where, False, self.form))
+                if problem := encoder.first_problem(chunk):
+                    raise UserError(f"source '{item.name}': {problem}")
 
     def _build(self, item: Input, fast: bool) -> dict[str, Any]:
         source, where, pool = item.source, item.where, self._pool
@@ -174,7 +183,8 @@ class Builder:
         may_be_endless = bool(source._target_) and not isinstance(origin, Sized)
         total = item.size if source.path else len(origin) if isinstance(origin, Sized) else None
         with ExitStack() as stack:
-            writer = Writer(item.folder, token_dtype(self._worker.tokenizer.vocab_size), stack)
+            dtype = token_dtype(self._worker.tokenizer.vocab_size)
+            writer = Writer(item.folder, dtype, stack, self.form.is_tagged)
             chunks = stack.enter_context(closing(read_chunks(origin, source, where)))
             advance = stack.enter_context(closing(_Bar(item.name, total, bool(source.path)))).advance
             rest = writer.resume(chunks, stamp, advance)
@@ -187,7 +197,7 @@ class Builder:
                 return chunk
 
             for chunk, shard in stack.enter_context(
-                closing(pool.map(Job(source, where, fast), map(stamped, rest)))
+                closing(pool.map(Job(source, where, fast, self.form), map(stamped, rest)))
             ):
                 examples, records, full = _within_limits(shard, len(chunk.numbers), writer.progress, item)
                 if source.on_error != "skip" and shard.broken and shard.broken[0][0] < records:
@@ -198,6 +208,11 @@ class Builder:
                     raise UserError(f"source '{item.name}': {message}")
                 writer.append(shard, examples, records, None if full else stamps.pop(chunk.start))
                 advance(chunk)
+                if len(writer.progress.labels) > MOST_CLASSES:
+                    raise UserError(
+                        f"source '{item.name}' has over {MOST_CLASSES:,} different labels. Check {where}.label; "
+                        "answers in free text suit objective=causal or objective=seq2seq."
+                    )
                 if full:
                     break
                 if may_be_endless:
@@ -239,6 +254,12 @@ class Builder:
         else:
             why = "it holds no record."
         raise UserError(f"source '{item.name}' ({item.source.location}) has no example: {why}".strip())
+
+
+def _first_chunk(item: Input) -> Chunk | None:
+    origin = item.files if item.source.path else open_stream(item.source, item.where)
+    with closing(read_chunks(origin, item.source, item.where)) as chunks:
+        return next(chunks, None)
 
 
 def _expected_size(item: Input) -> int | None:

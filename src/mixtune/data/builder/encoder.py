@@ -2,8 +2,8 @@
 
 import copy
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -15,9 +15,10 @@ from mixtune.data.chat.jinja import to_json
 from mixtune.data.examples.messages import Messages
 from mixtune.data.examples.records import Refiner, items_of
 from mixtune.data.examples.shapes import NOT_TEXT, Shaper, Tokens
+from mixtune.data.form import Form
 from mixtune.data.readers.chunks import BadRecord, Chunk, Dropped
 from mixtune.data.readers.streams import describe
-from mixtune.data.store.shards import EXAMPLE, Shard, count_targets, token_dtype
+from mixtune.data.store.shards import EXAMPLE, Shard, count_targets, example_dtype, token_dtype
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.data.tokenizer.engines import Engine, FastEngine, RustEngine
 
@@ -30,10 +31,11 @@ class Job:
     source: Source
     where: str
     fast: bool
+    form: Form = Form()
 
 
 @dataclass
-class _Encoded:
+class Encoded:
     """A run of records. Lists name a record by its number in the run."""
 
     ids: np.ndarray
@@ -42,6 +44,8 @@ class _Encoded:
     spelled: list[int] = field(default_factory=list)
     noted: list[tuple[int, str]] = field(default_factory=list)
     counts: list[int] | int = 1  # How many examples each record gave.
+    labels: list[tuple[int, str]] = field(default_factory=list)
+    tags: list[int] | int = 0  # Of each example.
 
 
 class Worker:
@@ -65,26 +69,55 @@ class Worker:
 
     def encode(self, job: Job, chunk: Chunk) -> Shard:
         if self._encoder is None or self._encoder.job != job:
-            self._encoder = Encoder(
-                job, self.tokenizer, self.fast_engine() if job.fast else self.tokenizer.engine
-            )
+            self._encoder = self.encoder(job)
         return self._encoder.encode(chunk)
+
+    def encoder(self, job: Job) -> "Encoder":
+        from mixtune.data.builder.forms import ENCODERS  # They are subclasses of the one below.
+
+        engine = self.fast_engine() if job.fast else self.tokenizer.engine
+        return ENCODERS.get(job.form.kind, Encoder)(job, self.tokenizer, engine)
 
 
 class Encoder:
+    """For `objective=causal`."""
+
+    takes_plain_text = True  # Whether the lines of a text file are examples as they are.
+
     def __init__(self, job: Job, tokenizer: Tokenizer, engine: Engine) -> None:
         self.job, self._tokenizer, self._engine = job, tokenizer, engine
         self._refiner = Refiner(job.source, job.where)
-        self._shaper = Shaper(job.source, job.where)
+        self._shaper = self.shaper()
         self._control = job.source.special_tokens == "control"
         self._dtype = token_dtype(tokenizer.vocab_size)
 
+    def shaper(self) -> Shaper:
+        return Shaper(self.job.source, self.job.where)
+
+    def kind_of(self, example: Any) -> Any:
+        """Examples of one kind are encoded together."""
+        return type(example)
+
+    def encode_alike(self, run: list[Any], check: int) -> Encoded:
+        if isinstance(run[0], str):
+            return self.texts(run, check, self._tokenizer.description.start_ids, [self._tokenizer.eos_id])
+        return self.chats(run, check) if isinstance(run[0], list) else self._ready(run)
+
+    def _empty(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        examples = np.empty(0, example_dtype(self.job.form.is_tagged))
+        return np.empty(0, self._dtype), np.empty(0, bool), examples, np.empty(0, np.int64)
+
+    def first_problem(self, chunk: Chunk) -> str | None:
+        """Why the chunk's first record is no example, without tokenizing."""
+        shard = Shard(*self._empty())
+        self._examples(chunk, shard)
+        return next((message for position, message in shard.broken if position == 0), None)
+
     def encode(self, chunk: Chunk) -> Shard:
-        empty = np.empty(0, self._dtype), np.empty(0, bool), np.empty(0, EXAMPLE), np.empty(0, np.int64)
-        shard, parts = Shard(*empty), [empty]
+        shard, parts = Shard(*self._empty()), [self._empty()]
         positions, examples = self._examples(chunk, shard)
         first = 0
-        for _, group in groupby(examples, type):
+        for _, group in groupby(examples, self.kind_of):
             run = list(group)
             parts += self._encode_run(run, positions[first : first + len(run)], chunk, shard)
             first += len(run)
@@ -104,6 +137,7 @@ class Encoder:
     def _examples(self, chunk: Chunk, shard: Shard) -> tuple[Any, list[Any]]:
         items, kind = items_of(chunk), chunk.kind
         as_they_are = kind == "text" and self._refiner.changes_nothing and not self._shaper.has_templates
+        as_they_are &= self.takes_plain_text
         if as_they_are and set(map(type, items)) == {str} and all(map(str.strip, items)):
             return range(len(items)), items
         positions, examples = [], []
@@ -131,9 +165,8 @@ class Encoder:
     def _encode_run(self, run: list[Any], positions: Any, chunk: Chunk, shard: Shard) -> list[Any]:
         """Examples of one kind, encoded together; if that fails, in halves, to find the record at fault."""
         check = _LATER_CHECK if chunk.start else _FIRST_CHECK
-        encode: Any = {str: self._texts, list: self._chats, Tokens: self._ready}[type(run[0])]
         try:
-            made = encode(run, check)
+            made = self.encode_alike(run, check)
             ids = made.ids
             outside = ids.size and (ids.max() >= self._tokenizer.vocab_size or ids.min() < 0)
             if outside:
@@ -155,8 +188,13 @@ class Encoder:
             return parts
         shard.spelled += [positions[number] for number in made.spelled]
         shard.noted += [(positions[number], note) for number, note in made.noted]
+        shard.labels += [(positions[number], label) for number, label in made.labels]
+        examples = made.examples
+        if self.job.form.is_tagged:
+            examples = np.empty(len(examples), example_dtype(True))
+            examples[list(EXAMPLE.names or ())], examples["tag"] = made.examples, made.tags
         origins = np.repeat(np.array(positions, np.int64), made.counts)
-        return [(ids.astype(self._dtype), made.ignored, made.examples, origins)]
+        return [(ids.astype(self._dtype), made.ignored, examples, origins)]
 
     def _call(self, function: Any, *arguments: Any) -> Any:
         try:
@@ -166,36 +204,33 @@ class Encoder:
         except Exception as error:
             raise BadRecord(f"made the tokenizer fail with {describe(error)}", "tokenizer failed") from None
 
-    @cached_property
-    def _start_text(self) -> str:
-        return self._tokenizer.decode(self._tokenizer.description.start_ids)
-
-    def _texts(self, texts: list[str], check: int) -> _Encoded:
+    def texts(self, texts: list[str], check: int, start: Sequence[int], end: Sequence[int]) -> Encoded:
+        """Each between the tokens `start` and `end`."""
         tokenizer, spelled = self._tokenizer, []
         examples = np.empty(len(texts), EXAMPLE)
         examples["hash"] = np.fromiter(map(xxh3_64_intdigest, map(str.encode, texts)), np.uint64, len(texts))
         if self._control:
-            end = tokenizer.description.variables["eos_token"]
-            texts = [text.removeprefix(self._start_text).removesuffix(end) for text in texts]
+            names = {id: text for text, id in tokenizer.description.specials.items()}
+            first, last = tokenizer.decode(start), "".join(names.get(id, "") for id in end)
+            texts = [text.removeprefix(first).removesuffix(last) for text in texts]
         elif tokenizer.spells_special("\n".join(texts)):
             spelled = [number for number, text in enumerate(texts) if tokenizer.specials.search(text)]
         body, lengths = self._call(self._engine.encode, texts, self._control)
         if isinstance(self._engine, FastEngine):
             self._engine.cross_check(texts, self._control, check)
-        start = tokenizer.description.start_ids
-        lengths = lengths + len(start) + 1
+        lengths = lengths + len(start) + len(end)
         ends = np.cumsum(lengths)
         ids, is_body = np.empty(ends[-1], body.dtype), np.ones(ends[-1], bool)
         for at, id in [
-            (ends - 1, tokenizer.eos_id),
+            *((ends - len(end) + n, id) for n, id in enumerate(end)),
             *((ends - lengths + n, id) for n, id in enumerate(start)),
         ]:
             ids[at], is_body[at] = id, False
         ids[is_body] = body
         examples["length"], examples["targets"], examples["splittable"] = lengths, lengths - 1, True
-        return _Encoded(ids, np.zeros(len(ids), bool), examples, spelled)
+        return Encoded(ids, np.zeros(len(ids), bool), examples, spelled)
 
-    def _chats(self, chats: list[Messages], check: int) -> _Encoded:
+    def chats(self, chats: list[Messages], check: int) -> Encoded:
         tokenizer = self._tokenizer
         hashes, conversations, trained, spelled, noted, counts = [], [], [], [], [], []
         for number, messages in enumerate(chats):
@@ -224,18 +259,18 @@ class Encoder:
             self._engine.cross_check([part for parts in conversations for part in parts], True, check)
         firsts = np.cumsum([0, *map(len, conversations[:-1])])
         ignored = np.repeat(~np.array(trained), sizes)
-        examples = _described(hashes, np.add.reduceat(sizes, firsts), ignored, False)
-        return _Encoded(ids, ignored, examples, spelled, noted, counts)
+        examples = described(hashes, np.add.reduceat(sizes, firsts), ignored, False)
+        return Encoded(ids, ignored, examples, spelled, noted, counts)
 
-    def _ready(self, run: list[Tokens], check: int) -> _Encoded:
+    def _ready(self, run: list[Tokens]) -> Encoded:
         masks = [np.zeros(len(item.ids), bool) if item.ignored is None else item.ignored for item in run]
         hashes = [xxh3_64_intdigest(item.ids.astype("<i8").tobytes()) for item in run]
         lengths, ignored = np.array([len(item.ids) for item in run]), np.concatenate(masks)
-        examples = _described(hashes, lengths, ignored, [item.ignored is None for item in run])
-        return _Encoded(np.concatenate([item.ids for item in run]), ignored, examples)
+        examples = described(hashes, lengths, ignored, [item.ignored is None for item in run])
+        return Encoded(np.concatenate([item.ids for item in run]), ignored, examples)
 
 
-def _described(hashes: list[int], lengths: np.ndarray, ignored: np.ndarray, splittable: Any) -> np.ndarray:
+def described(hashes: list[int], lengths: np.ndarray, ignored: np.ndarray, splittable: Any) -> np.ndarray:
     examples = np.empty(len(hashes), EXAMPLE)
     examples["hash"] = np.array(hashes, np.uint64)
     examples["length"], examples["splittable"] = lengths, splittable

@@ -22,8 +22,11 @@ from mixtune.imports import load_target
 _LARGE = 2**26  # Bytes; a larger file is hashed again only when its size or times change.
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
 # These decide where the records lie and which rows are made of the tokens, but not the tokens.
-_NOT_IN_KEY = ("path", "streaming", "weight", "max_epochs", "holdout", "eval_path", "eval_split", "shuffle")
-_LATER_KEYS = ("sheet",)
+_NOT_IN_KEY = (
+    *("path", "streaming", "weight", "max_epochs", "head"),
+    *("holdout", "eval_path", "eval_split", "shuffle"),
+)
+_LATER_KEYS = ("sheet", "chosen", "rejected", "label")
 
 
 def stat_of(path: str) -> list[int]:

@@ -14,6 +14,7 @@ from mixtune.data.readers.chunks import BadRecord, Dropped
 from mixtune.data.readers.fields import SHAPES, Fields, as_text, fill, listing, named_fields
 
 _PROMPT_ONLY = (("instruction",), ("prompt",))
+SIDES = ("chosen", "rejected")
 NOT_TEXT = "has bytes that are not valid text. Save the file as UTF-8, or set the source's `encoding`."
 
 
@@ -35,6 +36,21 @@ def _list(value: Any, name: str) -> list[Any]:
 
 def _said(role: str, text: Any) -> Messages:
     return [{"role": role, "content": as_text(text)}]
+
+
+def as_context(messages: Messages) -> Messages:
+    """Their replies are not trained."""
+    return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages]
+
+
+def _replies(messages: Messages) -> Messages:
+    return [turn for turn in messages if turn["role"] == "assistant" and turn.get("weight") != 0]
+
+
+def has_reply(messages: Messages) -> bool:
+    return any(
+        turn["content"].strip() or "tool_calls" in turn or reasoning.KEY in turn for turn in _replies(messages)
+    )
 
 
 def _instruction(fields: Fields) -> Messages:
@@ -83,7 +99,9 @@ class Shaper:
         self.notes: set[str] = set()  # What the last record held that its example does not.
 
     def _turns(self, value: Any, role: str, name: str) -> Messages:
-        if isinstance(value, dict) and value.get("role") == role and "content" in value:
+        if isinstance(value, dict) and (
+            (value.get("role") == role and "content" in value) or (name in SIDES and "from" in value)
+        ):
             value = [value]
         if isinstance(value, list):
             return [read_message(turn, name, self.notes) for turn in value]
@@ -105,6 +123,12 @@ class Shaper:
                 empty = empty or shape
         if empty:
             return empty
+        if shapes is SHAPES and all(side in fields for side in SIDES):
+            raise BadRecord(
+                "has 'chosen' and 'rejected', which suit objective=dpo. To train on the chosen reply alone, set "
+                f"{self._where}.prompt and .response.",
+                "missing field",
+            )
         lists = [name for name, value in fields.items() if isinstance(value, list)]
         keys = "text, or .prompt and .response, to templates" if shapes is SHAPES else "prompt to a template"
         raise BadRecord(
@@ -127,17 +151,22 @@ class Shaper:
                 return as_text(fields["text"])
             if first == "input_ids":
                 return _tokens(fields)
-            if first == "instruction":
-                messages = _instruction(fields)
-            elif first == "prompt":
-                messages = self._turns(fields["prompt"], "user", first)
-                messages = [
-                    turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages
-                ]
-            else:
-                messages = self._turns(_list(fields[first], first), "", first)
+            messages = self._opening(fields, first)
             if reply:
                 messages += self._turns(fields[reply[0]], "assistant", reply[0])
+        return self._with_system(messages, fields)
+
+    def _opening(self, fields: Fields, name: str) -> Messages:
+        """The messages in the first field of a shape."""
+        if name == "instruction":
+            return _instruction(fields)
+        if (name,) in SHAPES:
+            return self._turns(_list(fields[name], name), "", name)
+        return as_context(self._turns(fields[name], "user", name))
+
+    def _with_system(self, messages: Messages, fields: Fields) -> Messages:
+        """With the record's system message and tools."""
+        if "prompt" not in self._templates:
             if (system := as_text(fields.get("system"))) and messages and messages[0]["role"] != "system":
                 messages.insert(0, {"role": "system", "content": system})
             elif system.strip() and messages and system.strip() not in messages[0]["content"]:
@@ -165,12 +194,9 @@ class Shaper:
             if not example or example.isspace():
                 raise Dropped("empty text")
         elif isinstance(example, list):
-            replies = [turn for turn in example if turn["role"] == "assistant" and turn.get("weight") != 0]
-            if not any(
-                turn["content"].strip() or "tool_calls" in turn or reasoning.KEY in turn for turn in replies
-            ):
-                missing = "no reply but 'chosen', which is not read" if fields.get("chosen") else "no reply"
-                raise Dropped("empty reply" if replies else missing)
+            if not has_reply(example):
+                missing = "no reply but 'chosen', for objective=dpo" if fields.get("chosen") else "no reply"
+                raise Dropped("empty reply" if _replies(example) else missing)
             asked = [turn["content"].strip() for turn in example if turn["role"] == "user"]
             if asked and not any(asked):
                 raise Dropped("empty prompt")

@@ -9,8 +9,8 @@ SOURCE = "<source>"  # Stands for the source's key, as sources of other names sh
 _REMARKS = {
     **dict.fromkeys(
         ("chosen", "rejected"),
-        "have 'chosen' or 'rejected', which are not trained; only their other messages are. To train the "
-        "chosen reply, add it to the messages with a transform",
+        "have 'chosen' or 'rejected', which are not trained; only their other messages are. To train on "
+        "the preference, set objective=dpo",
     ),
     **{
         name: f"have '{name}' beside the reply, which is not trained. To train it, put it into the reply's "
@@ -27,15 +27,15 @@ _REMARKS = {
     },
     "chat_template_kwargs": "have 'chat_template_kwargs', which is not read. Set model.chat_template_args",
 }
-_VERDICTS = ("label", "kto_tag")
+VERDICTS = ("label", "kto_tag")
 
 
 def remarks(fields: Fields, messages: Messages, named: set[str], templated: bool) -> list[str]:
     """`named` are the fields that the config refers to. With a template, the user has chosen what counts."""
     found = [
         f"have {name}: false, and their replies are trained like the others. To leave them out, set "
-        f"{SOURCE}.filter.{name}=true"
-        for name in _VERDICTS
+        f"{SOURCE}.filter.{name}=true. To learn from them, set objective=kto"
+        for name in VERDICTS
         if name in fields and name not in named and as_text(fields[name]).lower() == "false"
     ]
     for name in () if templated else (_REMARKS.keys() & fields.keys()) - named:

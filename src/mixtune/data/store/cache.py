@@ -4,6 +4,7 @@ sources/<key>/tokens.bin, ignored.bin, examples.bin   the shards, one after anot
               source.json                             written last; until then a journal is kept
               index/<key>/{train,holdout}/            rows, for one length and holdout
 notes/<key>.json                                      what saves loading or reading something again
+references/<key>/<key>.json                           a model's log-probabilities, for DPO and KTO
 leases/<id>.json                                      the entries that a running job uses
 """
 
@@ -81,8 +82,9 @@ def entries(cache_dir: str) -> list[Path]:
 
 
 def note_files(cache_dir: str) -> list[Path]:
-    """The small files that save loading a tokenizer, or reading a large file, again."""
-    return _ours(cache_dir, "notes")
+    """The small files that save loading a tokenizer, reading a large file, or running a model, again."""
+    models = _ours(cache_dir, "references")
+    return _ours(cache_dir, "notes") + [path for each in models for path in _ours(str(each), "")]
 
 
 def disk_bytes(path: Path) -> int:

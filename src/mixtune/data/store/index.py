@@ -4,15 +4,17 @@ Everything goes block by block, so memory does not grow with the source."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mixtune.data import form as forms
 from mixtune.data.examples.records import sample_keys
 from mixtune.data.store.packing import best_fit
-from mixtune.data.store.rows import PIECE, map_array, ranges
-from mixtune.data.store.shards import EXAMPLE, count_targets
+from mixtune.data.store.rows import PIECE, TAG, map_array, ranges
+from mixtune.data.store.shards import count_targets, example_dtype
 
 BLOCK = 2**16  # Examples that are packed together.
 _EVERY_KEY = 2**64
@@ -40,9 +42,11 @@ def first_beyond(pairs: Callable[[], Iterator[tuple[np.ndarray, Any]]], budget: 
     return prefix
 
 
-def read_blocks(shards: Path, max_examples: int | None = None, max_tokens: int | None = None) -> Blocks:
+def read_blocks(
+    shards: Path, max_examples: int | None = None, max_tokens: int | None = None, is_tagged: bool = False
+) -> Blocks:
     """The examples in blocks; with a limit, a fixed random sample of them."""
-    examples = map_array(shards / "examples.bin", EXAMPLE)
+    examples = map_array(shards / "examples.bin", example_dtype(is_tagged))
 
     def keyed() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for start in range(0, len(examples), BLOCK):
@@ -63,9 +67,9 @@ def read_blocks(shards: Path, max_examples: int | None = None, max_tokens: int |
 
 def _regrouped(blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
     """Join sparse blocks, as each block ends in a partly filled row."""
-    waiting = np.empty(0, EXAMPLE)
+    waiting = np.empty(0)
     for block in blocks:
-        waiting = np.concatenate([waiting, block])
+        waiting = np.concatenate([waiting, block]) if len(waiting) else block
         if len(waiting) >= BLOCK:
             yield waiting
             waiting = waiting[:0]
@@ -108,30 +112,65 @@ class Counts:
     first: int = 0  # The row that holds the first example.
 
 
-def _pieces(block: np.ndarray, ignored: np.ndarray, seq_len: int, counts: Counts) -> np.ndarray:
-    starts, lengths = block["start"].copy(), block["length"].astype(np.int64)
+@dataclasses.dataclass(frozen=True)
+class Cutting:
+    """How a source's examples become rows."""
+
+    seq_len: int
+    packing: bool
+    form: forms.Form = forms.Form()
+    in_pairs: bool = False
+
+
+def _sides(pairs: np.ndarray) -> np.ndarray:
+    """Each pair as two examples. Their targets are left to be counted."""
+    sides = np.repeat(pairs, 2)
+    sides["start"][1::2] += pairs["tag"]
+    sides["length"][::2], sides["length"][1::2] = pairs["tag"], pairs["length"] - pairs["tag"]
+    sides["tag"][::2], sides["tag"][1::2] = forms.CHOSEN, forms.REJECTED
+    return sides
+
+
+def _pieces(
+    block: np.ndarray, ignored: np.ndarray, cutting: Cutting, counts: Counts
+) -> tuple[np.ndarray, np.ndarray]:
+    """The pieces, and their tags if they have any."""
+    seq_len, kind, together = cutting.seq_len, cutting.form.kind, 1 + cutting.in_pairs
+    block = _sides(block) if cutting.in_pairs else block
+    starts, whole = block["start"], block["length"].astype(np.int64)
+    lengths = np.where(block["splittable"], whole, np.minimum(whole, seq_len))
     targets = block["targets"].astype(np.int64)
-    cut = np.flatnonzero((lengths > seq_len) & ~block["splittable"])
+    # A class is a target however much of its text is left.
+    stale = np.flatnonzero(((lengths < whole) | cutting.in_pairs) & (kind != "classify"))
     step = max(1, 2**18 // seq_len)
-    for some in (cut[start : start + step] for start in range(0, len(cut), step)):
-        targets[some] = count_targets(ignored, starts[some], np.full(len(some), seq_len))
-    survivors = cut[targets[cut] > 0]
-    counts.unreachable += len(cut) - len(survivors)
-    counts.truncated += len(survivors)
-    counts.truncated_tokens += int((lengths[survivors] - seq_len).sum())
-    lengths[cut] = seq_len
-    starts, lengths = starts[targets > 0], lengths[targets > 0]
+    for some in (stale[start : start + step] for start in range(0, len(stale), step)):
+        targets[some] = count_targets(ignored, starts[some], lengths[some])
+    reachable = (targets.reshape(-1, together) > 0).all(1)
+    lost = (whole - lengths).reshape(-1, together).sum(1)[reachable]
+    counts.examples += len(lost)
+    counts.unreachable += len(reachable) - len(lost)
+    counts.truncated += int(np.count_nonzero(lost))
+    counts.truncated_tokens += int(lost.sum())
+    kept = np.flatnonzero(np.repeat(reachable, together))
+    starts, lengths = starts[kept], lengths[kept]
     # A part starts with the last token of the one before, so that every target keeps a context.
-    parts = -(-(lengths - 1) // (seq_len - 1))
-    offsets = ranges(np.zeros_like(parts), parts) * (seq_len - 1)
+    overlap = 2 if kind == "masked" else 1
+    parts = np.maximum(1, -(-(lengths - overlap) // (seq_len - overlap)))
+    offsets = ranges(np.zeros_like(parts), parts) * (seq_len - overlap)
     pieces = np.empty(len(offsets), PIECE)
     pieces["start"] = np.repeat(starts, parts) + offsets
     pieces["length"] = np.minimum(np.repeat(lengths, parts) - offsets, seq_len)
-    counts.examples += len(lengths)
     counts.split += int((parts > 1).sum())
-    counts.supervised_tokens += int(targets.sum())
+    counts.supervised_tokens += int(targets[kept].sum())
     counts.tokens += int(pieces["length"].sum(dtype=np.int64))
-    return pieces
+    return pieces, np.repeat(block["tag"][kept], parts) if cutting.form.is_tagged else np.empty(0, TAG)
+
+
+def _rows(lengths: np.ndarray, cutting: Cutting) -> np.ndarray:
+    """Each piece's row. A pair that is longer than a row has one to itself."""
+    together = 1 + cutting.in_pairs
+    sizes = np.minimum(lengths.reshape(-1, together).sum(1), cutting.seq_len)
+    return np.repeat(best_fit(sizes, cutting.seq_len) if cutting.packing else np.arange(len(sizes)), together)
 
 
 def _bounded(blocks: Iterator[np.ndarray], seq_len: int) -> Iterator[np.ndarray]:
@@ -141,21 +180,26 @@ def _bounded(blocks: Iterator[np.ndarray], seq_len: int) -> Iterator[np.ndarray]
         yield from np.split(block, np.flatnonzero(np.diff(parts // (2 * BLOCK))) + 1)
 
 
-def write_rows(folder: Path, shards: Path, blocks: Blocks, seq_len: int, packing: bool) -> Counts:
+def write_rows(folder: Path, shards: Path, blocks: Blocks, cutting: Cutting) -> Counts:
     counts, written = Counts(), 0
     ignored = map_array(shards / "ignored.bin", np.bool_)
     folder.mkdir(parents=True)
-    with (folder / "pieces.bin").open("wb") as piece_file, (folder / "rows.bin").open("wb") as row_file:
+    with ExitStack() as stack:
+        names = ["pieces.bin", "rows.bin", *["tags.bin"] * cutting.form.is_tagged]
+        piece_file, row_file, *tag_file = (stack.enter_context((folder / name).open("wb")) for name in names)
         row_file.write(np.zeros(1, "<i8").tobytes())
-        for block in _bounded(blocks(), seq_len):
-            if not len(pieces := _pieces(block, ignored, seq_len, counts)):
+        for block in _bounded(blocks(), cutting.seq_len):
+            pieces, tags = _pieces(block, ignored, cutting, counts)
+            if not len(pieces):
                 continue
-            rows = best_fit(pieces["length"], seq_len) if packing else np.arange(len(pieces))
+            rows = _rows(pieces["length"], cutting)
             if not written:
                 counts.first = int(rows[0])
-            ends = np.cumsum(np.bincount(rows)) + written
-            piece_file.write(pieces[np.argsort(rows, kind="stable")].tobytes())
+            ends, order = np.cumsum(np.bincount(rows)) + written, np.argsort(rows, kind="stable")
+            piece_file.write(pieces[order].tobytes())
             row_file.write(ends.astype("<i8").tobytes())
+            if tag_file:
+                tag_file[0].write(tags[order].tobytes())
             written += len(pieces)
             counts.rows += len(ends)
     return counts

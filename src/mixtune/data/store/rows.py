@@ -14,6 +14,7 @@ from mixtune.errors import JobFailed
 
 # A piece is an example, or one part of a text that is longer than a row.
 PIECE = np.dtype([("start", "<i8"), ("length", "<i4")])
+TAG = np.dtype("<i8")  # Of a piece: see `data/form.py`.
 
 
 @dataclass
@@ -70,6 +71,7 @@ class Rows:
             self.ignored = map_array(Path(shards, "ignored.bin"), np.bool_)
             self._pieces = map_array(Path(index, "pieces.bin"), PIECE)
             self._bounds = map_array(Path(index, "rows.bin"), "<i8")
+            self._tags = map_array(tags, TAG) if (tags := Path(index, "tags.bin")).exists() else None
         except FileNotFoundError as error:
             raise JobFailed(
                 f"{error.filename} is missing. Either the cache was cleared, so run the command again, "
@@ -90,6 +92,15 @@ class Rows:
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Where these rows' pieces start in `tokens`, their lengths, and the pieces per row."""
+        numbers, pieces_per_row = self._numbers(indices)
+        pieces = self._pieces.take(numbers)
+        return pieces["start"], pieces["length"].astype(np.int64), pieces_per_row
+
+    def tags(self, indices: np.ndarray) -> np.ndarray | None:
+        """Of these rows' pieces, under an objective that has any."""
+        return None if self._tags is None else self._tags.take(self._numbers(indices)[0])
+
+    def _numbers(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         indices = np.asarray(indices, np.int64)
         if len(indices) and indices.min() < 0:
             raise IndexError("row indices start at 0")
@@ -97,8 +108,7 @@ class Rows:
             indices = ((indices + 0.5) * ((len(self._bounds) - 1) / self._count)).astype(np.int64)
         first = self._bounds[indices]
         pieces_per_row = self._bounds[indices + 1] - first
-        pieces = self._pieces.take(ranges(first, pieces_per_row))
-        return pieces["start"], pieces["length"].astype(np.int64), pieces_per_row
+        return ranges(first, pieces_per_row), pieces_per_row
 
     def gather(self, indices: np.ndarray) -> Packed:
         starts, lengths, pieces_per_row = self.locate(indices)

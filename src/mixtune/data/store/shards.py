@@ -11,6 +11,12 @@ from mixtune.data.store.rows import ranges
 EXAMPLE = np.dtype(
     [("start", "<i8"), ("hash", "<u8"), ("length", "<i4"), ("targets", "<i4"), ("splittable", "?")]
 )
+# For the objectives that `Form.is_tagged` names.
+TAGGED = np.dtype([*EXAMPLE.descr, ("tag", "<i8")])
+
+
+def example_dtype(is_tagged: bool) -> np.dtype:
+    return TAGGED if is_tagged else EXAMPLE
 
 
 def token_dtype(vocab_size: int) -> str:
@@ -29,6 +35,7 @@ class Shard:
     broken: list[tuple[int, str]] = field(default_factory=list)  # The first broken record's message.
     spelled: list[int] = field(default_factory=list)  # Records that spell a special token.
     noted: list[tuple[int, str]] = field(default_factory=list)  # What the plan should say of a record.
+    labels: list[tuple[int, str]] = field(default_factory=list)  # Its class, or its kind of preference.
 
 
 def count_targets(ignored: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

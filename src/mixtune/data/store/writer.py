@@ -18,7 +18,7 @@ from mixtune.data.notes import remember
 from mixtune.data.readers.chunks import Chunk
 from mixtune.data.store.cache import ARRAYS
 from mixtune.data.store.integrity import combined
-from mixtune.data.store.shards import EXAMPLE, Shard
+from mixtune.data.store.shards import Shard, example_dtype
 
 _JOURNAL = "journal.jsonl"
 _MOST_NOTES = 24
@@ -37,16 +37,18 @@ class Progress:
     dropped: dict[str, int] = dataclasses.field(default_factory=dict)
     first_broken: str | None = None
     noted: dict[str, int] = dataclasses.field(default_factory=dict)  # Records for each remark of the plan.
+    labels: dict[str, int] = dataclasses.field(default_factory=dict)  # Examples for each.
 
 
 class Writer:
     """Appends shards. The files' bytes depend on the examples alone, not on where shards begin."""
 
-    def __init__(self, folder: Path, dtype: str, stack: ExitStack) -> None:
+    def __init__(self, folder: Path, dtype: str, stack: ExitStack, is_tagged: bool = False) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "source.json").unlink(missing_ok=True)
         shutil.rmtree(folder / "index", ignore_errors=True)
         self.folder, self.progress, self._dtype = folder, Progress(), dtype
+        self._example = example_dtype(is_tagged)
         if not (folder / _JOURNAL).exists():
             for name in ARRAYS:  # New files, as cutting one short would crash a job that has it mapped.
                 (folder / name).unlink(missing_ok=True)
@@ -58,7 +60,7 @@ class Writer:
 
     def _sizes(self, progress: Progress) -> list[int]:
         token = np.dtype(self._dtype).itemsize
-        return [progress.tokens * token, progress.tokens, progress.examples * EXAMPLE.itemsize]
+        return [progress.tokens * token, progress.tokens, progress.examples * self._example.itemsize]
 
     def _replay(self, line: bytes, stamp: str) -> bool:
         """Accept the journal's next shard if it came from the same input and reached the disk whole."""
@@ -109,10 +111,12 @@ class Writer:
                 file.flush()
         dropped = Counter(reason for position, reason in shard.dropped if position < records)
         progress.dropped = dict(sorted((Counter(progress.dropped) + dropped).items()))
-        kept = set(shard.positions[:examples].tolist()) if shard.noted else ()
+        kept = set(shard.positions[:examples].tolist()) if shard.noted or shard.labels else ()
         for _, note in sorted(pair for pair in shard.noted if pair[0] in kept):
             note = note if note in progress.noted or len(progress.noted) < _MOST_NOTES else _OTHER_NOTES
             progress.noted[note] = progress.noted.get(note, 0) + 1
+        labels = Counter(label for position, label in shard.labels if position in kept)
+        progress.labels = dict(sorted((Counter(progress.labels) + labels).items()))
         progress.since_example = (
             records - int(shard.positions[examples - 1]) - 1 if examples else progress.since_example + records
         )

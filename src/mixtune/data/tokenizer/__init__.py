@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from mixtune import files
+from mixtune.config.objective import CHATTING
 from mixtune.config.training import Model
 from mixtune.data.chat.template import ChatTemplate, Rendered
 from mixtune.data.examples import reasoning
 from mixtune.data.examples.messages import Messages
+from mixtune.data.form import Form, Frame
 from mixtune.data.readers.chunks import BadRecord
 from mixtune.data.tokenizer.description import (
     Description,
+    added_ids,
     describe_custom,
     describe_transformers,
     given_template,
@@ -60,6 +63,25 @@ class Tokenizer:
         if self.hf is not None:
             encode = partial(encode, add_special_tokens=False, split_special_tokens=True, verbose=False)
         return PythonEngine(encode, decode, self.description.specials)
+
+    def form(self, kind: str) -> Form:
+        """For the objective `kind`, which is refused if the tokenizer does not suit it."""
+        if kind in CHATTING:
+            if "eos_token" not in self.description.variables:
+                raise UserError(
+                    "the tokenizer has no end token, so it is not a causal model's. Set model.tokenizer.name."
+                )
+            return Form(kind)
+        start, end = added_ids(self.hf) if self.hf else (self.description.start_ids, [self.eos_id])
+        mask = self.hf.mask_token_id if self.hf else getattr(self._loaded, "mask_id", None)
+        if kind == "masked" and (mask is None or len(start) != 1 or len(end) != 1):
+            raise UserError(
+                "objective=masked needs a tokenizer that has a mask token, and puts one token before a text and "
+                "one after it, as BERT's does. Set model.tokenizer.name."
+            )
+        if kind == "seq2seq" and not end:
+            end = [self.eos_id]  # Else no reply would learn to stop.
+        return Form(kind, Frame(tuple(start), tuple(end), mask, tuple(sorted(self.description.specials.values()))))
 
     def _template(self, source: str) -> ChatTemplate:
         return ChatTemplate(source, self.description.variables, any_of(self.description.markers))

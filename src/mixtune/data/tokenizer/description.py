@@ -66,7 +66,7 @@ def load(model: Model) -> Any:
         if len(loaded) <= len(loaded.added_tokens_decoder):  # What transformers makes of missing files.
             raise UserError(f"'{name}' holds no tokenizer. Set model.tokenizer.name.")
     if is_transformers(loaded):
-        starts = _start_ids(loaded) == [loaded.bos_token_id]
+        starts = added_ids(loaded)[0] == [loaded.bos_token_id]
         template = given_template(model) or loaded.chat_template or _plain_template(starts)
         loaded.chat_template = _with_arguments(template, model)
     return loaded
@@ -96,24 +96,24 @@ def given_template(model: Model) -> str | None:
     return template
 
 
-def _start_ids(hf: Any) -> list[int]:
+def added_ids(hf: Any) -> tuple[list[int], list[int]]:
+    """What the tokenizer puts before a text, and after it."""
     bare, whole = hf.encode("a", add_special_tokens=False), hf.encode("a")
-    return next((whole[:at] for at in range(len(whole)) if whole[at : at + len(bare)] == bare), [])
+    places = (at for at in range(len(whole)) if whole[at : at + len(bare)] == bare)
+    return next(((whole[:at], whole[at + len(bare) :]) for at in places), ([], []))
 
 
 def describe_transformers(hf: Any) -> Description:
-    if hf.eos_token_id is None:
-        raise UserError(
-            "the tokenizer has no end token, so it is not a causal model's. Set model.tokenizer.name."
-        )
+    end = hf.eos_token or hf.sep_token
+    if end is None:
+        raise UserError("the tokenizer has no end token. Set model.tokenizer.name.")
+    end_id = hf.convert_tokens_to_ids(end)
     definition = None
     if type(getattr(hf, "backend_tokenizer", None)).__module__ == "tokenizers":
         parsed = json.loads(hf.backend_tokenizer.to_str())
         definition = json.dumps(parsed | {"truncation": None, "padding": None, "post_processor": None})
     added = hf.added_tokens_decoder
-    specials = {token.content: id for id, token in added.items() if token.special} | {
-        hf.eos_token: hf.eos_token_id
-    }
+    specials = {token.content: id for id, token in added.items() if token.special} | {end: end_id}
     bracketed = {token.content: id for id, token in added.items() if token.content.startswith(("<", "["))}
     templates = hf.chat_template if isinstance(hf.chat_template, dict) else {"default": hf.chat_template}
     if "default" not in templates:
@@ -121,8 +121,8 @@ def describe_transformers(hf: Any) -> Description:
     return Description(
         definition=definition,
         vocab_size=max(hf.get_vocab().values()) + 1,
-        eos_id=hf.eos_token_id,
-        start_ids=_start_ids(hf),
+        eos_id=end_id,
+        start_ids=added_ids(hf)[0],
         specials=dict(sorted(specials.items())),
         markers=dict(sorted((bracketed | specials).items())),
         variables={

@@ -1,0 +1,1 @@
+kind: causal  # predict each token of a text or a reply

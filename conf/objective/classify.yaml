@@ -1,0 +1,1 @@
+kind: classify  # tell a text's label

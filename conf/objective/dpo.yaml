@@ -1,0 +1,1 @@
+kind: dpo  # prefer the chosen reply to the rejected one

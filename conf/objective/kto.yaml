@@ -1,0 +1,1 @@
+kind: kto  # raise good replies and lower bad ones, which need not come in pairs

@@ -1,0 +1,1 @@
+kind: masked  # fill in hidden tokens, as BERT and XLM-R do

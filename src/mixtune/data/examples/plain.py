@@ -1,0 +1,85 @@
+"""From a record to an example for a model that has no chat template: BERT, T5, or a classifier."""
+
+from dataclasses import dataclass
+
+from mixtune.config.sources import Source
+from mixtune.data.examples.messages import Messages
+from mixtune.data.examples.shapes import Shaper
+from mixtune.data.readers.chunks import BadRecord, Dropped
+from mixtune.data.readers.fields import Fields, as_text, listing, lookup
+
+_LONGEST_CLASS = 200  # Characters.
+
+
+@dataclass
+class Exchange:
+    prompt: str
+    reply: str
+
+
+@dataclass
+class Labelled:
+    text: str
+    label: str
+
+
+def prompt_text(messages: Messages) -> str:
+    """One message of the user, after any system message."""
+    if [turn["role"] for turn in messages] not in (["user"], ["system", "user"]) or "tools" in messages[0]:
+        raise BadRecord(
+            "is a conversation, and this model takes one prompt. It suits objective=causal.",
+            "suits objective=causal",
+        )
+    return "\n\n".join(turn["content"] for turn in messages)
+
+
+class TextShaper(Shaper):
+    def example(self, fields: Fields) -> str:
+        if not isinstance(example := super().example(fields), str):
+            raise BadRecord(
+                "is not plain text, which objective=masked needs. It suits objective=causal or "
+                f"objective=seq2seq. To train on one field, set {self._where}.text.",
+                "suits another objective",
+            )
+        return example
+
+
+class ExchangeShaper(Shaper):
+    def example(self, fields: Fields) -> Exchange:  # type: ignore[override]
+        if not isinstance(example := super().example(fields), list):
+            raise BadRecord(
+                "has no prompt and response, which objective=seq2seq needs. It suits objective=causal or "
+                f"objective=masked. To train on two fields, set {self._where}.prompt and .response.",
+                "suits another objective",
+            )
+        prompt = prompt_text(example[:-1])
+        if example[-1].keys() - {"role", "content"}:
+            raise BadRecord("has reasoning or a tool call. It suits objective=causal.", "suits objective=causal")
+        return Exchange(prompt, example[-1]["content"])
+
+
+class LabelShaper(Shaper):
+    def __init__(self, source: Source, where: str) -> None:
+        super().__init__(source, where)
+        self._label = source.label or "label"
+
+    def example(self, fields: Fields) -> Labelled:  # type: ignore[override]
+        if "text" not in self._templates and "text" not in fields:
+            raise BadRecord(
+                f"has no 'text' {listing(fields)}, which objective=classify needs. Set {self._where}.text to "
+                "a template such as '{field}'. Prompts and replies suit objective=causal.",
+                "missing field",
+            )
+        text = self._fill("text", fields) if "text" in self._templates else as_text(fields["text"])
+        key = f"{self._where}.label; text without labels suits objective=causal or objective=masked"
+        label = lookup(fields, self._label, key)
+        if isinstance(label, list | dict):
+            raise BadRecord(f"has several values in '{self._label}', and a text can have only one class.")
+        is_whole = isinstance(label, float) and label.is_integer()
+        if not (name := as_text(int(label) if is_whole else label).strip()):
+            raise Dropped("unlabelled")
+        if len(name) > _LONGEST_CLASS:
+            raise BadRecord(f"has over {_LONGEST_CLASS} characters in '{self._label}', which is no class.")
+        if not text.strip():
+            raise Dropped("empty text")
+        return Labelled(text, name)

@@ -1,0 +1,132 @@
+"""From a record to two replies of which one is preferred, or to one reply with a verdict."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mixtune.config.sources import Source
+from mixtune.data.examples.messages import Messages
+from mixtune.data.examples.shapes import SIDES, Example, Shaper, as_context, has_reply
+from mixtune.data.examples.unread import VERDICTS
+from mixtune.data.readers.chunks import BadRecord, Dropped
+from mixtune.data.readers.fields import Fields, as_text, listing, lookup
+
+# Where a pair's prompt may be, in order of precedence.
+_PROMPTS = ("prompt", "conversations", "instruction", "question", "input", "messages")
+_WORDS = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
+
+
+@dataclass
+class Pair:
+    """Two whole conversations, or two texts that begin alike."""
+
+    chosen: Messages | str
+    rejected: Messages | str
+
+
+@dataclass
+class Judged:
+    messages: Messages
+    is_good: bool
+
+
+class PreferenceShaper(Shaper):
+    """A record with no preference gives an ordinary example."""
+
+    def __init__(self, source: Source, where: str, kind: str) -> None:
+        super().__init__(source, where)
+        self._kind, self._label = kind, source.label
+        self._shown = {name for parts in self._templates.values() for name in parts[1::2]}
+
+    def example(self, fields: Fields) -> Example | Pair | Judged:  # type: ignore[override]
+        self.notes.clear()
+        templated = self._templates.keys() & {"text", "response"}
+        if "chosen" in self._templates or (not templated and any(fields.get(side) for side in SIDES)):
+            return self._pair(fields)
+        if (name := self._verdict_field(fields)) is None:
+            return super().example(fields)
+        if self._kind != "kto":
+            raise BadRecord(
+                f"has one reply and a verdict in '{name}', and objective={self._kind} needs pairs. Set "
+                f"objective=kto, or train on the good replies with {self._where}.filter.{name}=true.",
+                "suits objective=kto",
+            )
+        self._named.add(name)
+        said = as_text(lookup(fields, name, f"{self._where}.label")).strip()
+        if not said:
+            raise Dropped("unlabelled")
+        if said.lower() not in _WORDS:
+            raise BadRecord(
+                f"has {said[:60]!r} in '{name}', where objective=kto needs true or false. Map it with "
+                f"{self._where}.values, or use objective=classify.",
+                "not a verdict",
+            )
+        if not isinstance(messages := super().example(fields), list):
+            raise BadRecord(
+                f"has a verdict in '{name}' but no prompt and reply. Set {self._where}.prompt and .response, "
+                "or use objective=classify.",
+                "suits objective=classify",
+            )
+        return Judged(messages, _WORDS[said.lower()])
+
+    def _verdict_field(self, fields: Fields) -> str | None:
+        if self._label:
+            return self._label
+        for name in VERDICTS:
+            if name not in fields or name in self._shown:
+                continue
+            # Under DPO a label may be any column of a supervised source, or one that a filter has used.
+            is_verdict = as_text(fields[name]).lower() in ("true", "false") and name not in self._named
+            if self._kind == "kto" or is_verdict:
+                return name
+        return None
+
+    def _pair(self, fields: Fields) -> Pair:
+        chosen, rejected = (
+            self._fill(side, fields)
+            if side in self._templates
+            else lookup(fields, side, f"{self._where}.{side}")
+            for side in SIDES
+        )
+        if not all(as_text(reply).strip() and reply != [] for reply in (chosen, rejected)):
+            raise Dropped("empty reply")
+        prompt = self._prompt(fields)
+        if prompt is None and isinstance(chosen, str) and isinstance(rejected, str):
+            if chosen[0] != rejected[0]:
+                raise BadRecord(
+                    f"has no prompt {listing(fields)}. Set {self._where}.prompt, .chosen and .rejected to "
+                    "templates such as '{field}'.",
+                    "missing field",
+                )
+            pair = Pair(chosen, rejected)
+        else:
+            pair = self._conversations(fields, prompt or [], chosen, rejected)
+        if pair.chosen == pair.rejected:
+            raise Dropped("chosen and rejected are the same")
+        return pair
+
+    def _prompt(self, fields: Fields) -> Messages | None:
+        if "prompt" in self._templates:
+            return self._turns(self._fill("prompt", fields), "user", "prompt")
+        for name in _PROMPTS:
+            if fields.get(name) is not None:
+                return self._opening(fields, name)
+        return None
+
+    def _conversations(self, fields: Fields, prompt: Messages, *replies: Any) -> Pair:
+        sides = [self._turns(reply, "assistant", side) for side, reply in zip(SIDES, replies, strict=True)]
+        # A side that starts before the reply holds the prompt itself.
+        first, second = (side if side[0]["role"] != "assistant" else prompt + side for side in sides)
+        shared = next(
+            (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other),
+            min(len(first), len(second)) - 1,
+        )
+        if not any(turn["content"].strip() for turn in first[:shared] if turn["role"] != "system"):
+            if first[shared]["role"] == "assistant":
+                raise Dropped("empty prompt")
+            raise BadRecord("has other prompts in 'chosen' than in 'rejected'.", "prompts differ")
+        if not (has_reply(first[shared:]) and has_reply(second[shared:])):
+            raise Dropped("empty reply")
+        chosen, rejected = (
+            self._with_system(as_context(side[:shared]) + side[shared:], fields) for side in (first, second)
+        )
+        return Pair(chosen, rejected)

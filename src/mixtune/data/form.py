@@ -1,0 +1,46 @@
+"""How each objective's examples lie in the token cache. Ranks import this, so it needs no tokenizer.
+
+causal    the tokens, of which the targets are not `ignored`
+seq2seq   the prompt, all ignored, and then the reply; each as the tokenizer frames a text
+masked    a framed text. Each part of a long one has a spare token at both ends, for a frame of its own
+classify  a framed text, whose tag stands for its class
+kto       as causal, with a tag for its verdict
+dpo       the chosen conversation and then the rejected one. They become two pieces of one row
+"""
+
+from dataclasses import dataclass
+
+import xxhash
+
+from mixtune.config.objective import PREFERENCES
+
+# The tags of a preference run's pieces.
+SUPERVISED, CHOSEN, REJECTED, DESIRABLE, UNDESIRABLE = range(5)
+# What its sources count their examples as.
+PAIR, GOOD, BAD, PLAIN = "pair", "desirable", "undesirable", "supervised"
+MOST_CLASSES = 10_000
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The tokens that a tokenizer adds to a text, and those that a masked model needs."""
+
+    start: tuple[int, ...] = ()
+    end: tuple[int, ...] = ()
+    mask: int | None = None
+    specials: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Form:
+    kind: str = "causal"  # Of the objective.
+    frame: Frame = Frame()  # Only where there is no chat template.
+
+    @property
+    def is_tagged(self) -> bool:
+        return self.kind in (*PREFERENCES, "classify")
+
+
+def class_tag(name: str) -> int:
+    """From the name alone, so that workers and evaluation files need not agree on a numbering."""
+    return xxhash.xxh3_64_intdigest(name.encode()) >> 1

@@ -1,0 +1,87 @@
+"""What the sources' labels amount to: a classifier's heads, or which sources hold preferences."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mixtune.config.objective import PREFERENCES
+from mixtune.config.sources import Mixture
+from mixtune.data import form as forms
+from mixtune.data.prepared import PreparedSource
+from mixtune.errors import UserError
+
+Sources = Mapping[str, PreparedSource]
+
+
+@dataclass(frozen=True)
+class Head:
+    """One task of a classifier."""
+
+    name: str
+    classes: tuple[str, ...]
+    sources: tuple[str, ...]
+
+
+def heads(mixture: Mixture, sources: Sources) -> tuple[Head, ...]:
+    """Sources share a head if they name the same one, or else if they have the same labels."""
+    members: dict[str, list[str]] = {}
+    classes: dict[str, set[str]] = {}
+    # Those that name a head or have a choice of labels go first, so that the others can join them.
+    for name in sorted(sources, key=lambda name: (not mixture.sources[name].head, len(sources[name].labels) < 2)):
+        own = set(sources[name].labels)
+        alike = (head for head, known in classes.items() if own == known or (len(own) == 1 and own < known))
+        head = mixture.sources[name].head or next(alike, None)
+        if head is None and (head := name) in members:
+            raise UserError(
+                f"source '{name}' has other labels than the head of that name. Set mixture.sources.{name}.head."
+            )
+        members.setdefault(head, []).append(name)
+        classes.setdefault(head, set()).update(own)
+    found = [Head(name, _in_order(classes[name]), tuple(members[name])) for name in members]
+    return tuple(sorted(found, key=lambda head: min(map(list(sources).index, head.sources))))
+
+
+def _in_order(classes: set[str]) -> tuple[str, ...]:
+    numbers = all(name.removeprefix("-").isdecimal() for name in classes)
+    return tuple(sorted(classes, key=lambda name: (int(name) if numbers else 0, name)))
+
+
+def has_preferences(source: PreparedSource) -> bool:
+    return bool(source.labels.keys() - {forms.PLAIN})
+
+
+def check_source(kind: str, name: str, labels: Mapping[str, int]) -> None:
+    if kind in PREFERENCES and forms.PLAIN in labels and len(labels) > 1:
+        plain = labels[forms.PLAIN]
+        raise UserError(
+            f"source '{name}' has {sum(labels.values()) - plain:,} example(s) with a preference and {plain:,} "
+            "without. Mend those, or make two sources of it with filter."
+        )
+
+
+def check(kind: str, mixture: Mixture, sources: Sources) -> None:
+    if kind in PREFERENCES and not any(map(has_preferences, sources.values())):
+        wanted = "'chosen' and 'rejected'" + ", or a 'label' of true or false" * (kind == "kto")
+        raise UserError(f"objective={kind} needs a source with {wanted}. These suit objective=causal.")
+    for head in heads(mixture, sources) if kind == "classify" else ():
+        key = f"mixture.sources.{head.sources[0]}"
+        if len(head.classes) < 2:
+            raise UserError(
+                f"every record of source '{head.sources[0]}' has the label {head.classes[0]!r}, so there is "
+                f"nothing to tell apart. Check {key}.label, or give it the `head` of another source."
+            )
+        if all(mixture.sources[name].weight == 0 for name in head.sources):
+            raise UserError(
+                f"source '{head.sources[0]}' is only evaluated, and no trained source has its labels. Map them "
+                f"with {key}.values, or give it the `head` of another source."
+            )
+        spellings: dict[str, str] = {}
+        for label in head.classes:
+            if (other := spellings.setdefault(_loosely(label), label)) != label:
+                raise UserError(
+                    f"source '{head.sources[0]}' has the labels {other!r} and {label!r}, which look like one "
+                    f"class. Mend the file, or map them with {key}.values."
+                )
+
+
+def _loosely(label: str) -> str:
+    return " ".join(label.casefold().split()).removesuffix(".0")
