@@ -2,6 +2,7 @@ import os
 
 import forked
 import pytest
+from objective_runs import TINY_READERS, make_tiny_reader
 from support import SHARED, TINY_ARCHITECTURES, Command, make_tiny_model
 
 from mixtune.launch.environment import library_defaults
@@ -44,7 +45,10 @@ def tiny_models(tmp_path_factory):
 
     def folder(architecture):
         if not (root / architecture).exists():
-            make_tiny_model(root / architecture, architecture, **TINY_ARCHITECTURES[architecture])
+            if architecture in TINY_READERS:
+                make_tiny_reader(root / architecture, architecture)
+            else:
+                make_tiny_model(root / architecture, architecture, **TINY_ARCHITECTURES[architecture])
         return root / architecture
 
     return folder

@@ -39,7 +39,7 @@ def test_a_target_is_found_by_its_kind(scoring, tmp_path, monkeypatch):
 def test_an_engine_is_found_by_its_name(scoring, workers, tmp_path, monkeypatch):
     (tmp_path / "echo.py").write_text(ENGINE)
     monkeypatch.setattr(engines, "__path__", [*engines.__path__, str(tmp_path)])
-    monkeypatch.setattr(local, "_ENGINE", "echo")
+    monkeypatch.setattr(local.Work, "engine", "echo")
     scoring()
     assert all(
         record["text"] in output for record, output in zip(scoring.records, scoring.outputs(), strict=True)

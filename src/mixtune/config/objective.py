@@ -24,13 +24,22 @@ class Objective(Section):
     kind: str = key(
         "causal", "Set by the `objective` group.", choices=(*CHATTING, "masked", "seq2seq", "classify")
     )
-    beta: float = key(0.1, "The higher, the closer it stays to the first model.", above=0, used_by=PREFERENCES)
+    beta: float = key(
+        0.1, "The higher, the closer it stays to the first model.", above=0, used_by=PREFERENCES
+    )
     supervised_weight: float = key(
         1.0, "A factor on the loss of sources without preferences.", above=0, used_by=PREFERENCES
     )
     desirable_weight: float = key(1.0, "A factor on the loss of good replies.", above=0, used_by=("kto",))
     undesirable_weight: float = key(1.0, "A factor on the loss of bad replies.", above=0, used_by=("kto",))
     mask_rate: float = key(0.15, "The share of tokens to predict.", above=0, maximum=1, used_by=("masked",))
+
+    @property
+    def measures(self) -> tuple[str, ...]:
+        """What is logged for each source beside its loss."""
+        if self.kind in PREFERENCES:
+            return ("reward_accuracy", "reward_margin")
+        return ("accuracy",) * (self.kind == "classify")
 
 
 def check_sources(objective: Objective, mixture: Mixture) -> None:

@@ -42,6 +42,8 @@ class Config(Section):
         check_sources(self.objective, self.mixture)
         if self.objective.kind == "masked" and self.train.seq_len < 3:
             raise UserError("objective=masked needs train.seq_len=3 or more, as each end takes a token.")
+        if self.inference.name in self.objective.measures:
+            raise UserError(f"inference.name cannot be '{self.inference.name}', which training uses.")
         if self.sampler.kind == "adaptive" and self.train.until and not self.train.steps:
             raise UserError(
                 "sampler=adaptive needs the run's length before it chooses the shares, so it cannot take "

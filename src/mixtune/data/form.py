@@ -23,12 +23,13 @@ MOST_CLASSES = 10_000
 
 @dataclass(frozen=True)
 class Frame:
-    """The tokens that a tokenizer adds to a text, and those that a masked model needs."""
+    """The tokens that a tokenizer adds to a text, and others that a model without a template needs."""
 
     start: tuple[int, ...] = ()
     end: tuple[int, ...] = ()
     mask: int | None = None
     specials: tuple[int, ...] = ()
+    pad: int = 0  # The end token, where the tokenizer has none of its own.
 
 
 @dataclass(frozen=True)

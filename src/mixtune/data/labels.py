@@ -19,6 +19,7 @@ class Head:
     name: str
     classes: tuple[str, ...]
     sources: tuple[str, ...]
+    places: tuple[int, ...]  # Of those in the mixture.
 
 
 def heads(mixture: Mixture, sources: Sources) -> tuple[Head, ...]:
@@ -26,7 +27,9 @@ def heads(mixture: Mixture, sources: Sources) -> tuple[Head, ...]:
     members: dict[str, list[str]] = {}
     classes: dict[str, set[str]] = {}
     # Those that name a head or have a choice of labels go first, so that the others can join them.
-    for name in sorted(sources, key=lambda name: (not mixture.sources[name].head, len(sources[name].labels) < 2)):
+    for name in sorted(
+        sources, key=lambda name: (not mixture.sources[name].head, len(sources[name].labels) < 2)
+    ):
         own = set(sources[name].labels)
         alike = (head for head, known in classes.items() if own == known or (len(own) == 1 and own < known))
         head = mixture.sources[name].head or next(alike, None)
@@ -36,8 +39,11 @@ def heads(mixture: Mixture, sources: Sources) -> tuple[Head, ...]:
             )
         members.setdefault(head, []).append(name)
         classes.setdefault(head, set()).update(own)
-    found = [Head(name, _in_order(classes[name]), tuple(members[name])) for name in members]
-    return tuple(sorted(found, key=lambda head: min(map(list(sources).index, head.sources))))
+    found = [
+        Head(name, _in_order(classes[name]), tuple(names), tuple(map(list(sources).index, names)))
+        for name, names in members.items()
+    ]
+    return tuple(sorted(found, key=lambda head: min(head.places)))
 
 
 def _in_order(classes: set[str]) -> tuple[str, ...]:

@@ -31,12 +31,18 @@ def prepare(config: Config, tokens_version: int = cache.TOKENS_VERSION) -> dict[
     cache_dir, kind = config.cache_dir, config.objective.kind
     with cache.writable(cache_dir):
         # Files are found first, so that a wrong path is reported before anything is downloaded.
-        parts = {name: _parts(name, source, kind, cache_dir) for name, source in config.mixture.sources.items()}
+        parts = {
+            name: _parts(name, source, kind, cache_dir) for name, source in config.mixture.sources.items()
+        }
         tokenizer, tokenizer_key = identity.identify_tokenizer(config.model, cache_dir)
         inputs = [item for items in parts.values() for item in items]
         form = tokenizer.form(kind)
         # The first release had one objective, and its keys name none.
-        engine = [tokenizer_key, config.tokenization.fast_engine, *[dataclasses.asdict(form)] * (kind != "causal")]
+        engine = [
+            tokenizer_key,
+            config.tokenization.fast_engine,
+            *[dataclasses.asdict(form)] * (kind != "causal"),
+        ]
         for item in inputs:
             key = identity.source_key(item.source, item.files, item.where, engine, cache_dir)
             item.folder, item.earlier = item.folder / cache.current(key), item.earlier / key

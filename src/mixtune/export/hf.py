@@ -13,11 +13,13 @@ from transformers import AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
 from mixtune import console, files
+from mixtune.config.objective import CHATTING
 from mixtune.config.training import Model
+from mixtune.data.chat.jinja import PLAIN_TEMPLATE
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.data.tokenizer.description import source_of
 from mixtune.errors import JobFailed
-from mixtune.export import portable
+from mixtune.export import heads, portable
 from mixtune.models import adapters, load, lora
 from mixtune.models.head import plain_layer
 from mixtune.runs import base
@@ -50,13 +52,27 @@ def export(
     else:
         model = load.build(spec, trained.embeddings.rows, empty_init=True, tied=trained.embeddings.tied)
         _fill(model, trained)
-    generation = _generation_config(spec.model, model, tokenizer, trained.embeddings)
+    _set_padding(spec, model, trained.embeddings)
+    generation = (
+        _generation_config(spec.model, model, tokenizer, trained.embeddings) if model.can_generate() else None
+    )
     # Last, because model/ is the sign that training is finished.
     with _writing(folder.model) as scratch:
-        _save_model(model, generation, scratch)
-        _save_tokenizer(spec.model, tokenizer, scratch)
-        found = load.locate(spec.model)
-        _copy(_PROCESSOR_FILES, found.weights, found.commit, scratch)
+
+        def save(state: dict[str, Any] | None = None) -> None:
+            _save_model(model, generation, scratch, state)
+            _save_tokenizer(spec, tokenizer, scratch)
+            found = load.locate(spec.model)
+            _copy(_PROCESSOR_FILES, found.weights, found.commit, scratch)
+
+        if len(spec.heads) > 1:
+            heads.save(model, spec.heads, scratch, save)
+        else:
+            save()
+    if len(spec.heads) > 1:
+        console.notice(
+            f"model/ has the head '{spec.heads[0].name}'. Each head is a model in {folder.model / 'heads'}."
+        )
     _check_tokenizer(spec.model, tokenizer, folder.model)
 
 
@@ -66,14 +82,15 @@ def _export_adapter(
     """Write adapter/, and return the merged model."""
     model, is_stored = load.load(spec, tokenizer.vocab_size)
     # The frozen weights were just read a second time.
-    base.check(spec.model, spec.adapter, cache_dir, folder)
+    base.check(spec.model, spec.adapter, spec.objective, cache_dir, folder)
     found = load.locate(spec.model)
     name, commit = found.weights, found.commit
     if not is_stored:
         name, commit = str(folder.path / "base"), None
         console.notice(f"the adapter's base has new random weights, so it is saved too: {name}")
         with _writing(Path(name)) as scratch:
-            _save_model(model, model.generation_config, scratch)
+            _set_padding(spec, model, trained.embeddings)
+            _save_model(model, model.generation_config if model.can_generate() else None, scratch)
     wrapper = lora.add(model, spec, trained.embeddings.new_ids)
     _fill(model, trained)
     settings = wrapper.peft_config["default"]
@@ -85,7 +102,7 @@ def _export_adapter(
     with _writing(folder.adapter) as scratch:
         wrapper.save_pretrained(scratch, save_embedding_layers=whole)
         (scratch / "README.md").unlink(missing_ok=True)  # An empty model card.
-        _save_tokenizer(spec.model, tokenizer, scratch)
+        _save_tokenizer(spec, tokenizer, scratch)
     return adapters.merge(wrapper)
 
 
@@ -98,7 +115,7 @@ def _fill(model: Any, trained: Trained) -> None:
     for name, parameter in wanted.items():
         parameter.data = trained.parameters[name]
     for name, buffer in model.named_buffers(remove_duplicate=False):
-        buffer.data = trained.buffers[name]
+        buffer.data = trained.buffers[name].to(buffer.dtype)
 
 
 @contextlib.contextmanager
@@ -111,17 +128,29 @@ def _writing(path: Path) -> Iterator[Path]:
         raise JobFailed(f"cannot write {path}: {error}. The checkpoints are untouched.") from None
 
 
-def _save_model(model: Any, generation: Any, folder: Path) -> None:
+def _set_padding(spec: load.Spec, model: Any, embeddings: load.Embeddings) -> None:
+    """A decoder that classifies finds each text's last token by this id."""
+    if spec.heads and hasattr(model, "score"):
+        model.config.pad_token_id = model.config.get_text_config().pad_token_id = embeddings.frame.pad
+
+
+def _save_model(model: Any, generation: Any, folder: Path, state: dict[str, Any] | None = None) -> None:
     # transformers loads settings that it then refuses to save, such as a temperature without sampling.
-    model.generation_config = GenerationConfig()
+    model.generation_config = generation and GenerationConfig()
     portable.use_old_names(model)
-    model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
+    model.save_pretrained(folder, state_dict=state, max_shard_size=_SHARD_SIZE)
     model.generation_config = generation
-    generation.to_json_file(folder / "generation_config.json")
+    if generation:
+        generation.to_json_file(folder / "generation_config.json")
     portable.rewrite_config(folder, model.config)
 
 
-def _save_tokenizer(settings: Model, tokenizer: Tokenizer, folder: Path) -> None:
+def _save_tokenizer(spec: load.Spec, tokenizer: Tokenizer, folder: Path) -> None:
+    settings, stock = spec.model, tokenizer.hf
+    if stock is not None and spec.objective.kind not in CHATTING:
+        if str(stock.chat_template).endswith(PLAIN_TEMPLATE):  # The model was not trained with it.
+            stock.chat_template = None
+        stock.pad_token = stock.pad_token or stock.eos_token
     tokenizer.save(folder)
     if tokenizer.hf is not None:
         portable.rewrite_tokenizer(folder, tokenizer.hf)

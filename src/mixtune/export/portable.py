@@ -57,6 +57,8 @@ def _add_old_keys(stored: dict[str, Any], architecture: Any) -> None:
     for alias, name in architecture.attribute_map.items():
         if "expert" in alias and name in stored:
             stored.setdefault(alias, stored[name])
+    if "scale_decoder_outputs" in stored:  # For version 4's T5, this one key says both.
+        stored["tie_word_embeddings"] = stored["scale_decoder_outputs"]
     if architecture.model_type in ("gemma3_text", "cohere2"):
         stored["sliding_window_pattern"] = [*stored["layer_types"], "full_attention"].index(
             "full_attention"

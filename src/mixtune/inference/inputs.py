@@ -4,7 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from mixtune.config.inference import Inference
+from mixtune.data.examples.plain import prompt_text
+from mixtune.data.form import Frame
 from mixtune.errors import UserError
 from mixtune.inference.engines.native.prompts import Prompt
 from mixtune.inference.ledger import Chat, Ledger, Result
@@ -35,13 +39,16 @@ class PromptEncoder:
         cuts: dict[int, int] = {}
         prompts = []
         for prompt in self._tokenize(self._short_enough(chats, errors, cuts), errors):
-            room = prompt.room(inference.max_new_tokens)
+            room = self._room(prompt)
             fits = self._max_length - room if self._max_length else math.inf
             if len(prompt.tokens) > fits and (inference.on_too_long == "error" or fits < 2):
                 errors[prompt.id] = {
                     "error": f"the prompt's {len(prompt.tokens)} tokens and {room} for the output pass "
                     f"the limit of {self._max_length}. Set inference.on_too_long=truncate, or lower "
                     "inference.max_new_tokens."
+                    if room
+                    else f"the prompt's {len(prompt.tokens)} tokens pass the limit of {self._max_length}. "
+                    "Set inference.on_too_long=truncate."
                 }
                 continue
             if len(prompt.tokens) > fits:
@@ -53,6 +60,9 @@ class PromptEncoder:
         self._ledger.save(errors)
         self._ledger.note_truncated(cuts)
         return prompts
+
+    def _room(self, prompt: Prompt) -> int:
+        return prompt.room(self._inference.max_new_tokens)
 
     def _short_enough(
         self, chats: Mapping[int, Chat], errors: dict[int, Result], cuts: dict[int, int]
@@ -86,15 +96,8 @@ class PromptEncoder:
         return sum(len(self._tokenizer.engine.encode([piece], False)[0]) for piece in pieces)
 
     def _tokenize(self, chats: Mapping[int, Chat], errors: dict[int, Result]) -> list[Prompt]:
-        tokenizer, choices = self._tokenizer, self._inference.choices or ()
         try:
-            encoded = tokenizer.encode_prompts(list(chats.values()), self._control)
-            return [
-                Prompt(
-                    position, tokens, [tokenizer.encode_reply(chat, each, self._control) for each in choices]
-                )
-                for (position, chat), tokens in zip(chats.items(), encoded, strict=True)
-            ]
+            return self._prompts(chats)
         except Exception as error:  # Templates and tokenizers are the user's, and fail in any way.
             items = list(chats.items())
             if len(items) == 1:
@@ -102,6 +105,14 @@ class PromptEncoder:
                 return []
         middle = len(items) // 2
         return self._tokenize(dict(items[:middle]), errors) + self._tokenize(dict(items[middle:]), errors)
+
+    def _prompts(self, chats: Mapping[int, Chat]) -> list[Prompt]:
+        tokenizer, choices = self._tokenizer, self._inference.choices or ()
+        encoded = tokenizer.encode_prompts(list(chats.values()), self._control)
+        return [
+            Prompt(position, tokens, [tokenizer.encode_reply(chat, each, self._control) for each in choices])
+            for (position, chat), tokens in zip(chats.items(), encoded, strict=True)
+        ]
 
     def as_text(self, prompts: list[Prompt]) -> dict[int, str]:
         """For a server that tokenizes for itself: the text from which it gets each prompt's very tokens."""
@@ -123,6 +134,34 @@ class PromptEncoder:
                 }
         self._ledger.save(errors)
         return texts
+
+
+class PlainEncoder(PromptEncoder):
+    """For a model without a chat template, whose output takes none of its prompt's positions."""
+
+    def __init__(self, frame: Frame, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._frame = frame
+
+    def _room(self, prompt: Prompt) -> int:
+        return 0
+
+    def _framed(self, texts: list[str]) -> list[list[int]]:
+        start, end = list(self._frame.start), list(self._frame.end)
+        ids, lengths = self._tokenizer.engine.encode(texts, self._control)
+        bodies = [each.tolist() for each in np.split(ids, lengths.cumsum()[:-1])]
+        if self._control:  # A text may then spell its frame.
+            bodies = [body[len(start) :] if body[: len(start)] == start else body for body in bodies]
+            bodies = [body[: -len(end)] if body[-len(end) :] == end else body for body in bodies]
+        return [start + body + end for body in bodies]
+
+    def _prompts(self, chats: Mapping[int, Chat]) -> list[Prompt]:
+        texts = [chat if isinstance(chat, str) else prompt_text(chat) for chat in chats.values()]
+        choices = self._framed(self._inference.choices) if self._inference.choices else []
+        return [
+            Prompt(position, tokens, choices)
+            for position, tokens in zip(chats, self._framed(texts), strict=False)
+        ]
 
 
 def _characters(value: Any) -> int:

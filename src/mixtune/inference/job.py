@@ -1,13 +1,14 @@
 """The job around every target: choose the model, have the owed records answered, and record the scores."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 from mixtune import console, files
 from mixtune.config.inference import Inference
 from mixtune.config.training import Model
 from mixtune.errors import UserError
-from mixtune.inference import continuing, entries, predictions, targets
+from mixtune.inference import continuing, entries, predictions, suiting, targets
 from mixtune.inference.ledger import PENDING, Ledger
 from mixtune.inference.work import Work
 from mixtune.models import locate
@@ -28,6 +29,7 @@ class Job:
     seed: int
     folder: RunFolder
     trains: bool = False
+    objective: str = "causal"  # Of that training.
 
     def __post_init__(self) -> None:
         self._ledger_file = ledger_file(self.folder, self.inference.name)
@@ -51,17 +53,36 @@ class Job:
 
     def check_unchanged(self) -> None:
         """Read the records, find the model, and refuse them if the folder has outputs of others."""
+        if will_train := self.will_train:
+            suiting.check_objective(self.inference, self.objective)
         data = entries.read_through(self.inference, self.trains)
-        will_train = self.trains and not self.inference.model and not self.folder.model.exists()
         model, info = (self.model, None) if will_train else self._choose_model(None)
+        if info and info.classes:
+            self.check_labels(info.classes, Path(info.name, "heads").is_dir())
         if continuing.has_work_to_protect(self._ledger_file):
             now = continuing.describe(self.inference, model, self.seed, data, info)
             continuing.refuse_changes(self._ledger_file, now, will_train)
+
+    @property
+    def will_train(self) -> bool:
+        """Whether the model to score is yet to be trained."""
+        return self.trains and not self.inference.model and not self.folder.model.exists()
+
+    def check_labels(self, classes: Sequence[str], several_heads: bool) -> None:
+        """Refuse records whose labels a classifier could never give."""
+        if not (self.inference.scoring.classes or self.inference.scoring.pattern):
+            with Ledger("") as scratch:
+                entries.fill(scratch, self.inference, self.trains)
+                suiting.check_labels(scratch.labels(2 * len(classes) + 1), classes, several_heads)
 
     def run(self, model_name: str | None = None) -> dict[str, float]:
         """Do what is still owed, then record and return the metrics. `model_name` overrules the config."""
         inference = self.inference
         model, info = self._choose_model(model_name)
+        if info and info.classes and not inference.scoring.classes:
+            self.check_labels(info.classes, Path(info.name, "heads").is_dir())
+            scoring = dataclasses.replace(inference.scoring, classes=info.classes)
+            inference = dataclasses.replace(inference, scoring=scoring)
         with self.open_ledger(model, info) as ledger:
             if inference.retry_errors and not (ledger.get(PENDING) or inference.dry_run):
                 ledger.forget_errors()
@@ -126,6 +147,7 @@ class Job:
             )
         name = name or model.name
         info = locate.find(name, model.revision if name == model.name else None, key)
+        suiting.check_model(inference, info, key)
         if trained and info.name == str(folder.model):
             # The template was exported with the model.
             model = dataclasses.replace(trained.model, chat_template=None, chat_template_args=variables)

@@ -12,14 +12,14 @@ if TYPE_CHECKING:
 
 
 class OutputReader:
-    """`tokenizer` is None for a server that takes messages."""
+    """`tokenizer` is None for a server that takes messages. `chats` says that prompts have a template."""
 
-    def __init__(self, inference: Inference, tokenizer: "Tokenizer | None") -> None:
+    def __init__(self, inference: Inference, tokenizer: "Tokenizer | None", chats: bool = True) -> None:
         self._inference, self._tokenizer = inference, tokenizer
         # Special tokens are left out of outputs, as servers do, unless the data itself uses them.
         self._keeps_special = inference.data.special_tokens == "control"
         # Only a template that rendered the prompt here can say how the reply goes on from it.
-        self._format = None if tokenizer is None or inference.data.raw else tokenizer.chat.format
+        self._format = None if tokenizer is None or inference.data.raw or not chats else tokenizer.chat.format
 
     @functools.cached_property
     def reasons(self) -> bool:

@@ -12,13 +12,20 @@ from mixtune.config import keys
 from mixtune.config.inference import Inference
 from mixtune.config.training import Model
 from mixtune.inference.engines.native.prompts import Reply, Settings
-from mixtune.inference.inputs import PromptEncoder
+from mixtune.inference.inputs import PlainEncoder, PromptEncoder
 from mixtune.inference.ledger import Ledger, Result
 from mixtune.inference.outputs import OutputReader
+from mixtune.models import families
 from mixtune.models.locate import ModelInfo
 
 if TYPE_CHECKING:
     from mixtune.data.tokenizer import Tokenizer
+
+_OBJECTIVES = {"classifier": "classify", "seq2seq": "seq2seq"}  # By engine.
+
+
+def engine_for(model: ModelInfo) -> str:
+    return "classifier" if model.classes else "seq2seq" if model.family == families.SEQ2SEQ else "native"
 
 
 @dataclasses.dataclass
@@ -49,6 +56,10 @@ class Work:
         assert self.local_model
         return self.local_model
 
+    @property
+    def engine(self) -> str:
+        return engine_for(self.local_model) if self.local_model else "native"
+
     @functools.cached_property
     def tokenizer(self) -> "Tokenizer":
         from mixtune.data.tokenizer import load_tokenizer
@@ -60,19 +71,22 @@ class Work:
     def inputs(self) -> PromptEncoder:
         # A server has a limit of its own, which the model on this machine does not tell.
         context = None if self.inference.kind == "server" else self.info.context
-        return PromptEncoder(
-            self.inference, self.tokenizer, self.inference.max_length or context, self.ledger
-        )
+        arguments = (self.inference, self.tokenizer, self.inference.max_length or context, self.ledger)
+        if self.engine in _OBJECTIVES:
+            return PlainEncoder(self.tokenizer.form(_OBJECTIVES[self.engine]).frame, *arguments)
+        return PromptEncoder(*arguments)
 
     @functools.cached_property
     def outputs(self) -> OutputReader:
-        return OutputReader(self.inference, self.tokenizer if self.local_model else None)
+        return OutputReader(
+            self.inference, self.tokenizer if self.local_model else None, self.engine == "native"
+        )
 
     @functools.cached_property
     def stop_ids(self) -> list[int]:
         specials = self.tokenizer.description.specials
         stop_ids = {
-            *self.tokenizer.stop_ids,
+            *(self.tokenizer.stop_ids if self.engine == "native" else [self.tokenizer.eos_id]),
             *(specials[stop] for stop in self.inference.stop if stop in specials),
         }
         # The model's own end ids are those of its own tokenizer.
@@ -113,7 +127,7 @@ class Work:
         """From the engine's reply."""
         if "error" in reply:
             return {"error": str(reply["error"])}
-        if choices := self.inference.choices:
+        if choices := self.inference.choices or (self.local_model and self.local_model.classes):
             best = max(reply["log_likelihoods"])
             odds = [math.exp(value - best) for value in reply["log_likelihoods"]]
             probabilities = {choice: each / sum(odds) for choice, each in zip(choices, odds, strict=True)}

@@ -4,6 +4,7 @@ import dataclasses
 import heapq
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,10 @@ class Batch:
     @property
     def piece_sources(self) -> np.ndarray:
         return np.repeat(self.sources, self.pieces_per_row)
+
+    @property
+    def piece_rows(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self)), self.pieces_per_row)
 
     def select(self, rows: np.ndarray | Sequence[int]) -> "Batch":
         """The batch of these rows, in this order."""
@@ -100,6 +105,13 @@ def gather(rows: Sequence[Rows], sources: np.ndarray, indices: np.ndarray) -> Ba
     return Batch(ids, np.logical_not(ignored, out=ignored), lengths, pieces_per_row, sources, tags)
 
 
+def join(batches: Sequence[Batch]) -> Batch:
+    """The rows of all of them, which have tags."""
+    names = ("ids", "supervised", "lengths", "pieces_per_row", "sources", "tags")
+    arrays: list[Any] = [np.concatenate([getattr(batch, name) for batch in batches]) for name in names]
+    return Batch(*arrays)
+
+
 def rank_rows(batch: Batch, world_size: int) -> list[np.ndarray]:
     """Each rank's rows of `batch`, balanced by tokens: the longest row left goes to the idlest rank."""
     tokens = batch.tokens_per_row
@@ -115,7 +127,7 @@ def rank_rows(batch: Batch, world_size: int) -> list[np.ndarray]:
 def _load(schedule: Schedule, rows: Sequence[Rows], first: int, last: int) -> Iterator[Batch]:
     """The batches of steps `first` to `last`, cut from one read per source."""
     sources, indices = schedule.span(first, last)
-    return _split(gather(rows, sources.ravel(), indices.ravel()), schedule.batch_size)
+    return _split(gather(rows, sources.ravel(), indices.ravel()), schedule.batch_size, first)
 
 
 def _copy_pieces(
@@ -142,8 +154,8 @@ def _windows(array: np.ndarray, width: int) -> np.ndarray:
     return np.ndarray(len(array) - width + 1, f"V{width * array.itemsize}", array, strides=array.strides)
 
 
-def _split(batch: Batch, size: int) -> Iterator[Batch]:
-    """Consecutive runs of `size` rows."""
+def _split(batch: Batch, size: int, step: int) -> Iterator[Batch]:
+    """Consecutive runs of `size` rows, of which the first is for `step`."""
     pieces = _offsets(batch.pieces_per_row)[::size]
     tokens = _offsets(batch.lengths)[pieces]
     for (piece, piece_end), (token, token_end), pieces_per_row, sources in zip(
@@ -155,7 +167,8 @@ def _split(batch: Batch, size: int) -> Iterator[Batch]:
     ):
         ids, supervised = batch.ids[token:token_end], batch.supervised[token:token_end]
         at = slice(piece, piece_end)
-        yield Batch(ids, supervised, batch.lengths[at], pieces_per_row, sources, _part(batch.tags, at))
+        yield Batch(ids, supervised, batch.lengths[at], pieces_per_row, sources, _part(batch.tags, at), step)
+        step += 1
 
 
 def _part(tags: np.ndarray | None, at: np.ndarray | slice) -> np.ndarray | None:

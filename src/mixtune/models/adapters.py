@@ -60,6 +60,12 @@ def set_tied(config: Any, tied: bool) -> None:
 def note_untied(model: Any) -> None:
     """If the head has weights of its own, make the config say so. Some loaders would drop them otherwise."""
     head = model.get_output_embeddings()
-    if head is not None and head.weight.data_ptr() != model.get_input_embeddings().weight.data_ptr():
+    if head is None or head.weight is model.get_input_embeddings().weight:
+        return
+    if model.config.is_encoder_decoder:  # Its config's key also ties the encoder to the decoder.
+        for keys in ("all_tied_weights_keys", "_tied_weights_keys"):
+            ties = getattr(model, keys).items()
+            setattr(model, keys, {name: to for name, to in ties if not name.startswith("lm_head.")})
+    elif head.weight.data_ptr() != model.get_input_embeddings().weight.data_ptr():
         set_tied(model.config, False)
         model.all_tied_weights_keys = {}

@@ -12,6 +12,9 @@ import torch
 from mixtune.models.compiler import Compiler, run
 from mixtune.models.products import has_wide_output
 
+_LIFT = 2.0**10  # Keeps small probabilities within fp16's range.
+_KEPT_ON_CPU = 3  # Chunks. A GPU has less memory to spare, and computes them again in no time.
+
 
 @dataclass(frozen=True)
 class LogitRule:
@@ -55,9 +58,7 @@ class _HeadLoss(torch.autograd.Function):
         ]
         # A tensor, since it changes with every step and a number would be compiled in.
         factor = None if upstream is None else losses.new_full((), upstream * rule.scale)
-        chunk = max(1, (2**27 if hidden.is_cuda else 2**24) // len(weight))
-        for start in range(0, len(targets), chunk):
-            rows = slice(start, start + chunk)
+        for rows in _chunks(hidden, weight):
             logits = inputs[rows] @ matrix.T
             slopes = _slopes(logits, bias, targets[rows], rule, factor, losses[rows], compiler)
             del logits
@@ -79,6 +80,65 @@ class _HeadLoss(torch.autograd.Function):
         if type(correction) is not torch.Tensor or not correction.is_cpu or correction != 1:
             gradients = [None if each is None else each.mul_(correction) for each in gradients]
         return *gradients, None, None, None, None, None
+
+
+class _PositionLosses(torch.autograd.Function):
+    """The gradients wait for the backward pass, which computes the logits again unless they were kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        targets: torch.Tensor,
+        rule: LogitRule,
+        dtype: torch.dtype,
+        trains: bool,
+        compiler: Compiler | None,
+    ) -> torch.Tensor:
+        inputs, matrix = hidden.to(dtype), weight.to(dtype)
+        losses = torch.empty(len(targets), dtype=torch.float32, device=hidden.device)
+        factor = losses.new_full((), _LIFT * rule.scale)
+        ctx.kept = {}
+        for index, rows in enumerate(_chunks(hidden, weight)):
+            keeps = trains and index < _KEPT_ON_CPU and not hidden.is_cuda
+            logits = inputs[rows] @ matrix.T
+            slopes = _slopes(
+                logits, bias, targets[rows], rule, factor if keeps else None, losses[rows], compiler
+            )
+            if keeps:
+                ctx.kept[index] = slopes
+            del logits, slopes
+        ctx.save_for_backward(inputs, weight, bias, targets, factor)
+        ctx.rule, ctx.compiler = rule, compiler
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs, weight, bias, targets, factor = ctx.saved_tensors
+        matrix, scales = weight.to(inputs.dtype), upstream[:, None] / _LIFT
+        of_hidden, of_weight, of_bias = (
+            torch.zeros_like(tensor, dtype=torch.float32) if wants else None
+            for tensor, wants in zip((inputs, weight, bias), ctx.needs_input_grad, strict=False)
+        )
+        for index, rows in enumerate(_chunks(inputs, weight)):
+            if (slopes := ctx.kept.pop(index, None)) is None:
+                logits, unused = inputs[rows] @ matrix.T, torch.empty_like(upstream[rows])
+                slopes = _slopes(logits, bias, targets[rows], ctx.rule, factor, unused, ctx.compiler)
+                del logits
+            if of_hidden is not None:
+                of_hidden[rows] = (slopes @ matrix) * scales[rows]
+            if of_weight is not None:
+                _add_product(of_weight, slopes.T, (inputs[rows] * scales[rows]).to(slopes.dtype))
+            if of_bias is not None:
+                of_bias += scales[rows, 0].to(slopes.dtype) @ slopes
+        return of_hidden, of_weight, of_bias, None, None, None, None, None
+
+
+def _chunks(hidden: torch.Tensor, weight: torch.Tensor) -> list[slice]:
+    size = max(1, (2**27 if hidden.is_cuda else 2**24) // len(weight))
+    return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 
 def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
@@ -154,12 +214,29 @@ def head_loss(
     targets: torch.Tensor,
     upstream: float,
     compiler: Compiler | None = None,
+    added: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The summed loss, and each position's.
+    """The summed loss, and each position's. `added` is a bias that the model keeps outside its head.
 
     `upstream` is about the gradient that the sum will receive. Using it early keeps fp16 in range.
     """
     with torch.autocast(hidden.device.type, enabled=False):
         expected = upstream if torch.is_grad_enabled() else None
         bias = plain_layer(head).bias
+        if added is not None:
+            bias = added if bias is None else bias + added
         return _HeadLoss.apply(hidden, head.weight, bias, targets, rule, dtype, expected, compiler)
+
+
+def position_losses(
+    head: Any,
+    rule: LogitRule,
+    dtype: torch.dtype,
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+    compiler: Compiler | None = None,
+) -> torch.Tensor:
+    """Each position's loss, for objectives that give each a gradient of its own."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        bias, trains = plain_layer(head).bias, torch.is_grad_enabled()
+        return _PositionLosses.apply(hidden, head.weight, bias, targets, rule, dtype, trains, compiler)

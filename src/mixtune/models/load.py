@@ -1,23 +1,37 @@
 """Build the model: real weights on rank 0, and only their shapes on the other ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import safetensors
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.initialization import no_init_weights
 
+from mixtune import files
+from mixtune.config.objective import Objective
 from mixtune.config.schema import Config
 from mixtune.config.training import Adapter, Model
+from mixtune.data import labels
+from mixtune.data.form import Frame
+from mixtune.data.prepared import PreparedSource
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.errors import UserError
-from mixtune.models import adapters, hub_kernels
+from mixtune.models import adapters, classifier, families, hub_kernels
 from mixtune.models import locate as models
 from mixtune.models.vocabulary import changed_ids
+
+# For an objective: the class of its model, peft's name for the task, and ours.
+_TASKS = {
+    "masked": ("AutoModelForMaskedLM", None, "a masked LM"),
+    "seq2seq": ("AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM", "an encoder-decoder"),
+    "classify": ("AutoModelForSequenceClassification", "SEQ_CLS", "a classifier"),
+}
+_CAUSAL = ("AutoModelForCausalLM", "CAUSAL_LM", "a causal LM")
 
 
 @dataclass(frozen=True)
@@ -28,10 +42,23 @@ class Spec:
     adapter: Adapter
     seed: int  # Of new weights.
     seq_len: int  # A model with fewer positions is refused.
+    objective: Objective = field(default_factory=Objective)
+    heads: tuple[labels.Head, ...] = ()
 
     @staticmethod
-    def of(config: Config) -> "Spec":
-        return Spec(config.model, config.adapter, config.seed, config.train.seq_len)
+    def of(config: Config, sources: Mapping[str, PreparedSource] | None = None) -> "Spec":
+        """A classifier's heads follow from the `sources`."""
+        classifies = config.objective.kind == "classify"
+        heads = labels.heads(config.mixture, sources) if classifies and sources else ()
+        return Spec(config.model, config.adapter, config.seed, config.train.seq_len, config.objective, heads)
+
+    @property
+    def auto_class(self) -> Any:
+        return getattr(transformers, _TASKS.get(self.objective.kind, _CAUSAL)[0])
+
+    @property
+    def peft_task(self) -> str | None:
+        return _TASKS.get(self.objective.kind, _CAUSAL)[1]
 
 
 @dataclass(frozen=True)
@@ -41,6 +68,7 @@ class Embeddings:
     rows: int
     tied: bool
     new_ids: list[int]  # The tokens that the base model does not know.
+    frame: Frame = field(default_factory=Frame)
 
 
 def locate(model: Model) -> models.ModelInfo:
@@ -48,10 +76,12 @@ def locate(model: Model) -> models.ModelInfo:
 
 
 @contextmanager
-def _loading(model: Model) -> Iterator[dict[str, Any]]:
+def _loading(spec: Spec) -> Iterator[dict[str, Any]]:
     """The arguments of `from_pretrained` for the model or, if it is an adapter, for its base."""
+    model, kind = spec.model, spec.objective.kind
     hub_kernels.allow(model.trust_remote_code)
     found = locate(model)
+    found.check_suits(kind)
     try:
         yield {
             "pretrained_model_name_or_path": found.weights,
@@ -61,21 +91,19 @@ def _loading(model: Model) -> Iterator[dict[str, Any]]:
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         reason = str(error).strip().splitlines()[0]
         hint = " Set model.trust_remote_code=true if you trust it." * ("trust_remote_code" in str(error))
-        raise UserError(f"model.name: cannot load '{model.name}' as a causal LM: {reason}{hint}") from None
+        wanted = _TASKS.get(kind, _CAUSAL)[2]
+        raise UserError(f"model.name: cannot load '{model.name}' as {wanted}: {reason}{hint}") from None
 
 
 def load_architecture(spec: Spec) -> Any:
     """The model's transformers config."""
-    with _loading(spec.model) as options:
+    with _loading(spec) as options:
         architecture = AutoConfig.from_pretrained(**options)
     for name, value in hub_kernels.OWN_IMPLEMENTATIONS.items():
         setattr(architecture, f"_{name}", value)
     limit = getattr(architecture.get_text_config(), "max_position_embeddings", None)
-    if limit and 0 < limit < spec.seq_len:
-        raise UserError(
-            f"train.seq_len is {spec.seq_len}, but {spec.model.name} has {limit} positions. "
-            f"Set train.seq_len={limit} or less."
-        )
+    found = locate(spec.model)
+    found.check_length(spec.seq_len, found.context if found.family == families.ENCODER else limit)
     return architecture
 
 
@@ -83,11 +111,13 @@ def _from_config(spec: Spec, rows: int, tied: bool | None = None) -> Any:
     architecture = load_architecture(spec)
     text = architecture.get_text_config()
     text.vocab_size = max(text.vocab_size, rows)
-    if tied is False:
+    if tied is False and not architecture.is_encoder_decoder:
         adapters.set_tied(architecture, False)
+    if spec.heads:
+        classifier.name_columns(architecture, classifier.column_names(spec.heads))
     torch.manual_seed(spec.seed)
-    with _loading(spec.model):
-        model = AutoModelForCausalLM.from_config(
+    with _loading(spec):
+        model = spec.auto_class.from_config(
             architecture, dtype=torch.float32, trust_remote_code=spec.model.trust_remote_code
         )
     hub_kernels.keep_soft_cap(model)
@@ -107,6 +137,10 @@ def build(spec: Spec, vocab_size: int, empty_init: bool = False, tied: bool | No
     with no_init_weights():
         model = _from_config(spec, vocab_size, tied)
     model.tie_weights()
+    if tied is False and model.config.is_encoder_decoder:  # Its encoder and decoder still share theirs.
+        head = model.get_output_embeddings()
+        head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
+        adapters.note_untied(model)
     return model
 
 
@@ -118,13 +152,15 @@ def load(spec: Spec, vocab_size: int) -> tuple[Any, bool]:
     transformers.logging.disable_progress_bar()
     if spec.model.init == "random":
         return _from_config(spec, vocab_size), False
-    architecture, adapter = load_architecture(spec), locate(spec.model).adapter
+    architecture, found = load_architecture(spec), locate(spec.model)
+    adapter = found.adapter
+    new_head = bool(spec.heads) and found.classes != classifier.column_names(spec.heads)
+    if adapter:
+        _check_adapter(spec, adapter, new_head and spec.adapter.kind == "lora")
     torch.manual_seed(spec.seed)
-    with _loading(spec.model) as options:
+    with _loading(spec) as options:
         options |= {"use_kernels": False, "weights_only": True, "output_loading_info": True}
-        model, report = AutoModelForCausalLM.from_pretrained(
-            config=architecture, dtype=torch.float32, **options
-        )
+        model, report = spec.auto_class.from_pretrained(config=architecture, dtype=torch.float32, **options)
         adapters.note_untied(model)
         if adapter and spec.adapter.kind != "lora":
             model = adapters.merge(adapters.load(model, adapter))
@@ -132,8 +168,20 @@ def load(spec: Spec, vocab_size: int) -> tuple[Any, bool]:
             vocab_size = max(vocab_size, adapters.rows_needed(model, adapter))
         if len(model.get_input_embeddings().weight) < vocab_size:
             model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    if new_head:
+        classifier.fit(model, spec.heads, found.classes)
     hub_kernels.keep_soft_cap(model)
-    return model.requires_grad_(True), not report["missing_keys"]
+    return model.requires_grad_(True), not (report["missing_keys"] or new_head)
+
+
+def _check_adapter(spec: Spec, folder: str, lacks_classes: bool) -> None:
+    task = files.read_json(Path(folder, "adapter_config.json")).get("task_type")
+    if lacks_classes or task not in (spec.peft_task, None):
+        raise UserError(
+            f"model.name: the adapter {spec.model.name} was made for "
+            f"{'other classes' if task == spec.peft_task else f'another task ({task})'}. Set model.name to "
+            "the merged model, which a run keeps in model/."
+        )
 
 
 def embeddings_of(model: Any, spec: Spec, tokenizer: Tokenizer) -> Embeddings:
@@ -143,7 +191,8 @@ def embeddings_of(model: Any, spec: Spec, tokenizer: Tokenizer) -> Embeddings:
     if adapter := locate(spec.model).adapter:
         known = max(known, adapters.rows_needed(model, adapter))
     new_ids = sorted({*changed_ids(spec.model, tokenizer), *range(known, tokenizer.vocab_size)})
-    return Embeddings(len(weight), head is None or head.weight is weight, new_ids)
+    frame = tokenizer.form(spec.objective.kind).frame
+    return Embeddings(len(weight), head is None or head.weight is weight, new_ids, frame)
 
 
 def cast_frozen(model: Any, dtype: torch.dtype, empty_init: bool) -> None:
@@ -161,7 +210,9 @@ def cast(value: torch.Tensor, dtype: torch.dtype, empty_init: bool) -> None:
 def layers(model: Any) -> list[torch.nn.Module]:
     """The repeated blocks, which are what is sharded and compiled."""
     # accelerate reads the same private list, which has no public form.
-    named = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    # BERT's names its embeddings too, which may share their matrix with the head.
+    names = [name for name in model._no_split_modules or () if not name.endswith("Embeddings")]
+    named = [module for module in model.modules() if type(module).__name__ in names]
     lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
     return named or list(max(lists, key=len, default=()))
 

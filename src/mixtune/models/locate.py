@@ -5,14 +5,13 @@ import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import xxhash
 
 from mixtune import files
 from mixtune.errors import UserError
+from mixtune.models import families
 
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 # Documents, and a trainer's state.
 _NOT_NEEDED = ["*.md", "*.png", "*.jpg", "*.pdf", "*.pt", "*.pth", "*.h5", "*.msgpack", "*.ot", "*.gguf"]
 _NOT_NEEDED += ["*.onnx", "*.tflite", "*.gz", "*.zip", "*.jsonl", "training_args.bin", ".*"]
@@ -31,6 +30,19 @@ class ModelInfo:
     context: int | None  # The most tokens that it takes.
     end_ids: list[int]  # Where its own `generate` stops.
     revision: str | None = None  # The commit of `name` itself, on the hub.
+    family: str = families.CAUSAL
+    classes: list[str] = dataclasses.field(default_factory=list)  # Of a classifier.
+
+    def check_suits(self, objective: str) -> None:
+        if problem := families.misfit(self.family, objective):
+            raise UserError(f"model.name: {self.name} {problem}")
+
+    def check_length(self, seq_len: int, limit: int | None) -> None:
+        if limit and 0 < limit < seq_len:
+            raise UserError(
+                f"train.seq_len is {seq_len}, but {self.name} has {limit} positions. "
+                f"Set train.seq_len={limit} or less."
+            )
 
 
 def find(name: str, revision: str | None, key: str) -> ModelInfo:
@@ -69,11 +81,6 @@ def _find(name: str, revision: str | None, key: str, digest: Callable[[Path], st
             revision=commit,
         )
     config = files.read_json(folder / "config.json")
-    if kind := _other_kind(config):
-        raise UserError(
-            f"{key}: {name} is {kind} ({config['model_type']}). mixtune needs a causal language model, "
-            "which predicts each token from those before it, such as Llama, Qwen or GPT-2."
-        )
     generation = folder / "generation_config.json"
     stated = [
         files.read_json(generation) if generation.exists() else {},
@@ -82,34 +89,8 @@ def _find(name: str, revision: str | None, key: str, digest: Callable[[Path], st
     ]
     ends = next((each["eos_token_id"] for each in stated if each.get("eos_token_id") is not None), None)
     ends = [ends] if isinstance(ends, int) else ends or []
-    return ModelInfo(name, identity, name, commit, None, True, _context(config), ends, commit)
-
-
-def _other_kind(config: dict[str, Any]) -> str | None:
-    """What the model is, if its config shows that it is not a causal language model."""
-    if "model_type" not in config or "auto_map" in config or config.get("is_decoder"):
-        return None
-    if config.get("is_encoder_decoder"):
-        return "an encoder-decoder model"
-    classes = config.get("architectures") or []
-    # BERT's relatives have a class of that name too. The rest are spared the import.
-    if (
-        any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes)
-        and "type_vocab_size" not in config
-    ):
-        return None
-    from transformers.models.auto import configuration_auto, modeling_auto
-
-    kind = config["model_type"]
-    if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
-        return "an encoder, which sees the tokens that it would have to predict"
-    generating = {
-        *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        *modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,  # A server may run these.
-    }
-    if kind in configuration_auto.CONFIG_MAPPING_NAMES and kind not in generating:
-        return "another kind of model"
-    return None
+    context, family, classes = families.context(config), families.family(config), families.classes(config)
+    return ModelInfo(name, identity, name, commit, None, True, context, ends, commit, family, classes)
 
 
 def _locate(name: str, revision: str | None, key: str) -> tuple[Path, str | None]:
@@ -134,11 +115,6 @@ def _locate(name: str, revision: str | None, key: str) -> tuple[Path, str | None
         except Exception as error:  # The hub's errors share no base: HTTP, transport, validation, cache.
             problems.append(str(error).strip().partition("\n")[0])
     raise UserError(f"{key}: '{name}' is no folder, and could not be read from the hub ({problems[0]}).")
-
-
-def _context(config: dict[str, Any]) -> int | None:
-    config = config.get("text_config") or config
-    return next((config[name] for name in _CONTEXT_KEYS if isinstance(config.get(name), int)), None)
 
 
 def model_files(folder: Path) -> list[Path]:

@@ -33,7 +33,7 @@ def add(model: Any, spec: load.Spec, new_ids: Sequence[int] = (), empty_init: bo
         try:
             if earlier:
                 return _continued(model, spec, earlier, new_ids, empty_init)
-            return peft.get_peft_model(model, _settings(model, spec.adapter, list(new_ids)))
+            return peft.get_peft_model(model, _settings(model, spec, list(new_ids)))
         except UserError:
             raise
         except ValueError as error:
@@ -58,13 +58,16 @@ def _stacked_name(target: str) -> str:
     return path + dot + next(stacked, leaf)
 
 
-def _settings(model: Any, adapter: Adapter, new_ids: list[int]) -> Any:
+def _settings(model: Any, spec: load.Spec, new_ids: list[int]) -> Any:
     import peft
 
+    adapter = spec.adapter
+    # A classifier's head is trained whole.
+    trunk = set((model.base_model if spec.heads else model).modules())
     layers = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D)
+        if isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D) and module in trunk
     }
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     ends = [name for name, module in layers.items() if module is embedding or module is head]
@@ -80,9 +83,9 @@ def _settings(model: Any, adapter: Adapter, new_ids: list[int]) -> Any:
     if new_ids and any(_matches(end, target) for end in ends for target in targets):
         targets += ends  # peft gives a layer LoRA or trainable rows, and either one trains the new rows.
     elif new_ids:
-        tokens = dict.fromkeys(ends[:1] if head.weight is embedding.weight else ends, new_ids)
+        tokens = dict.fromkeys(ends[:1] if head is None or head.weight is embedding.weight else ends, new_ids)
     return peft.LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type=spec.peft_task,
         r=adapter.rank,
         lora_alpha=adapter.alpha,
         lora_dropout=adapter.dropout,

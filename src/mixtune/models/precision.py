@@ -39,7 +39,8 @@ def rounding_error(model: Any, ids: torch.Tensor, precision: str, also: Sequence
         return 0.0
 
     def predict() -> torch.Tensor:
-        return model.eval()(input_ids=ids[None], use_cache=False).logits[0].log_softmax(-1)
+        reply = {"decoder_input_ids": ids[None]} if model.config.is_encoder_decoder else {}
+        return model.eval()(input_ids=ids[None], use_cache=False, **reply).logits[0].log_softmax(-1)
 
     def rounded(module: Any, inputs: Any, output: Any) -> Any:
         return output.to(DTYPES[precision]).float() if torch.is_tensor(output) else output

@@ -1,6 +1,7 @@
 """Start-up trials: each fast path is tried against the stock model on a few tokens before it is taken."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,10 +50,15 @@ class _Observed(PackedLayout):
         return super().attend(query, key, value, scale, dropout, window)
 
 
-def on_host(model: Any, ids: Tensor, train: Train, device: torch.device) -> tuple[str, FastPaths, list[str]]:
+Probe = Callable[[Any], tuple[FastPaths, list[str]]]
+
+
+def on_host(
+    model: Any, ids: Tensor, train: Train, device: torch.device, own_probe: Probe | None = None
+) -> tuple[str, FastPaths, list[str]]:
     """The precision and paths for `model` on `device`, and notices. `ids` are some tokens of the data."""
     name, precision_notes = precision.choose(train.precision, device, model, ids)
-    paths, notes = probe(model)
+    paths, notes = (own_probe or probe)(model)
     # On a CPU, compiling takes longer than a short run gains.
     usual = "compiled" if device.type == "cuda" else "eager"
     paths = dataclasses.replace(paths, kernels=usual if train.kernels == "auto" else train.kernels)
@@ -62,28 +68,41 @@ def on_host(model: Any, ids: Tensor, train: Train, device: torch.device) -> tupl
 
 @torch.no_grad()
 def probe(model: Any) -> tuple[FastPaths, list[str]]:
-    """The paths that suit `model`, which is in fp32 on the host, and why any was refused."""
+    """The paths that suit `model`, which is in fp32 on the host, and why any was refused.
+
+    It is a causal language model, or the trunk of one."""
     model.eval()
     vocabulary = model.get_input_embeddings().weight.shape[0]
     *firsts, second = torch.from_numpy(np.random.default_rng(0).integers(vocabulary, size=(3, 12))[:, :-1])
     alone = second[None]
-    stock = model(input_ids=alone, use_cache=False).logits[0]
+    stock = model(input_ids=alone, use_cache=False)[0][0]
     _check_causal(model, alone, stock)
     notes, layout = [], _Observed([len(second)] * 2)
     if packing := _packing_problem(model, stock, [torch.cat([first, second]) for first in firsts], layout):
-        notes.append(
-            f"{type(model).__name__} cannot keep packed examples apart ({packing}), so it is trained "
-            "unpacked: the same batches, with each example as a sequence of its own."
-        )
-    if head := _head_problem(model, stock, alone):
-        notes.append(f"the loss is taken from full logits, which needs more memory, because {head}.")
-    return FastPaths(packed=not packing, chunked_head=not head, heads=frozenset(layout.heads)), notes
+        notes.append(unpacked(model, packing))
+    chunked = model.get_output_embeddings() is not None
+    if chunked and (head := _head_problem(model, stock, alone)):
+        chunked, notes = False, [*notes, full_logits(head)]
+    return FastPaths(packed=not packing, chunked_head=chunked, heads=frozenset(layout.heads)), notes
+
+
+def unpacked(model: Any, problem: str) -> str:
+    return (
+        f"{type(model).__name__} cannot keep packed examples apart ({problem}), so it is trained "
+        "unpacked: the same batches, with each example as a sequence of its own."
+    )
+
+
+def full_logits(problem: str) -> str:
+    return f"the loss is taken from full logits, which needs more memory, because {problem}."
 
 
 def try_residual(paths: FastPaths, model: Any, ids: Tensor, name: str) -> tuple[FastPaths, list[str]]:
     """`paths` with an fp32 residual stream, if rounding it to the precision `name` harms `model` on `ids`."""
     if paths.kernels == "stock" or not any(map(norms.is_candidate, model.modules())):
         return paths, []
+    if model.config.is_encoder_decoder:  # T5's streams reach values that half precision cannot add to.
+        return dataclasses.replace(paths, narrow_residual=False), []
     stream = [model.get_input_embeddings(), *load.layers(model)]
     if precision.rounding_error(model, ids, name, stream) <= precision.HARMLESS:
         return paths, []
@@ -121,7 +140,7 @@ def _check_causal(model: Any, ids: Tensor, logits: Tensor) -> None:
     """Other tokens in the second half must leave the first half's logits alone."""
     half, other = len(logits) // 2, ids.clone()
     other[0, half:] = (other[0, half:] + 1) % len(model.get_input_embeddings().weight)
-    change = model(input_ids=other, use_cache=False).logits[0] - logits
+    change = model(input_ids=other, use_cache=False)[0][0] - logits
     # Not 0, as experts round differently when they get other tokens.
     if change[:half].norm() > 1e-4 * change[half:].norm():
         raise UserError(
@@ -141,7 +160,7 @@ def _packing_problem(model: Any, stock: Tensor, rows: list[Tensor], layout: _Obs
     inputs = {"position_ids": layout.positions[None], "packed_layout": layout, "use_cache": False}
     try:
         with attention.selected(model):
-            after = [model(input_ids=row[None], **inputs).logits[0, -len(stock) :] for row in rows]
+            after = [model(input_ids=row[None], **inputs)[0][0, -len(stock) :] for row in rows]
     except (attention.Unsupported, NotImplementedError, TypeError) as error:
         return str(error)
     slides = getattr(text, "sliding_window", None) and "sliding_attention" in (

@@ -7,12 +7,20 @@ import numpy as np
 
 from mixtune import console
 from mixtune.config.training import Train
+from mixtune.data import form as forms
 from mixtune.data.prepared import PreparedSource
 from mixtune.data.tokenizer import Tokenizer
+from mixtune.mixing.batches import gather
 from mixtune.mixing.schedule import Schedule
 from mixtune.planning.notes import notes
 
 _SHOWN = 300  # Characters of each part of the example.
+_VERDICTS = {
+    forms.CHOSEN: "chosen",
+    forms.REJECTED: "rejected",
+    forms.DESIRABLE: forms.GOOD,
+    forms.UNDESIRABLE: forms.BAD,
+}
 
 
 def _percent(share: float) -> str:
@@ -60,15 +68,21 @@ def show_stages(schedule: Schedule) -> None:
         )
 
 
-def show_examples(sources: dict[str, PreparedSource], tokenizer: Tokenizer) -> None:
+def show_examples(sources: dict[str, PreparedSource], tokenizer: Tokenizer, objective: str) -> None:
     for name, source in sources.items():
-        console.say(f"\nAn example of '{name}'; the supervised part is in [[ ]]:")
-        console.say("\n".join(f"  | {line}" for line in marked_example(source, tokenizer).split("\n")))
+        row = gather([source.train], np.zeros(1), np.array([source.first_row]))
+        tags = [forms.SUPERVISED] if row.tags is None else row.tags.tolist()
+        names = {forms.class_tag(label): f"class '{label}'" for label in source.labels} | _VERDICTS
+        is_marked = objective not in ("masked", "classify")
+        for piece in range(1 + (tags[0] == forms.CHOSEN)):
+            at = slice(row.starts[piece], row.starts[piece] + row.lengths[piece])
+            kind = f" ({names[tags[piece]]})" if tags[piece] in names else ""
+            console.say(f"\nAn example of '{name}'{kind}{'; the supervised part is in [[ ]]' * is_marked}:")
+            text = _marked(row.ids[at].tolist(), (row.supervised[at] & is_marked).tolist(), tokenizer)
+            console.say("\n".join(f"  | {line}" for line in text.split("\n")))
 
 
-def marked_example(source: PreparedSource, tokenizer: Tokenizer) -> str:
-    row = source.train.gather(np.array([source.first_row]))
-    ids, supervised = row.ids[: row.lengths[0]].tolist(), row.supervised[: row.lengths[0]].tolist()
+def _marked(ids: list[int], supervised: list[bool], tokenizer: Tokenizer) -> str:
     shown, end, before = [], 0, ""
     for is_supervised, run in groupby(supervised):
         start, end = end, end + len(list(run))

@@ -1,6 +1,7 @@
 """Warnings about a run's data and length."""
 
 import math
+from collections import Counter
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from mixtune.mixing.schedule import Schedule
 
 _MANY_EPOCHS = 4  # Repeating data is nearly as good as new data up to about here.
 _HEAVY = 0.1  # The fraction of a source's examples whose truncation calls for a warning.
+_LABELS_SHOWN = 10
 _FEW_STEPS = 10  # With fewer, the user is given settings for little data:
 _STEPS_AN_EPOCH, _SMALL_EPOCHS, _SMALL_LR = 20, 3, 1e-4
 
@@ -43,6 +45,10 @@ def notes(train: Train, sources: dict[str, PreparedSource], schedule: Schedule) 
         found.append(f"train.subset={train.subset:.3g} of the rows are used. The sizes are scaled to match.")
     for name, source in sources.items():
         own = list(source.warnings)
+        if source.labels:
+            common = dict(Counter(source.labels).most_common(_LABELS_SHOWN))
+            others = f", and {len(source.labels) - len(common):,} more" * (len(source.labels) > len(common))
+            own.append(f"its examples are: {count_list(common)}{others}.")
         if source.dropped:
             own.append(f"dropped: {count_list(source.dropped)}.")
         if source.truncated:

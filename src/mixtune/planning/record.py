@@ -33,6 +33,7 @@ def write(
             "cached": source.cached,
             "location": redact(source.location),
             "fingerprint": source.fingerprint,
+            **({"labels": source.labels} if source.labels else {}),
         }
         for name, source in sources.items()
     }

@@ -8,17 +8,26 @@ from mixtune.report import mixture
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.stored import Damaged
 
+_ACCURACIES = {"accuracy": "accuracy", "reward_accuracy": "reward accuracy"}
+_HEADINGS = {"loss": "held-out loss", **_ACCURACIES}
+
 
 def show(folder: RunFolder, inference: Inference, tracking_uri: str) -> None:
     summary = folder.summary()
     if folder.model.exists() and (plan := _plan(folder)):
         first = next((record for record in folder.metrics() if record["step"] == 0), {})
+        columns = {"loss": ".3f"} | {name: ".1%" for name in _ACCURACIES if f"eval/{name}" in first}
         console.say()
         console.table(
-            ["source", "share", "held-out loss before", "after"],
+            ["source", "share"]
+            + [each for name in columns for each in (f"{_HEADINGS[name]} before", "after")],
             [
                 [name, f"{100 * source['weight']:.3g}%"]
-                + [_cell(record.get(f"eval/loss/{name}"), ".3f") for record in (first, summary["metrics"])]
+                + [
+                    _cell(record.get(f"eval/{measure}/{name}"), form)
+                    for measure, form in columns.items()
+                    for record in (first, summary["metrics"])
+                ]
                 for name, source in plan["sources"].items()
             ],
         )

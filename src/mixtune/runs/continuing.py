@@ -59,7 +59,7 @@ def record(
         "stages": schedule.stages,
     }
     if "base" not in recorded:  # A run of the first release is held to the base that it has now.
-        recorded["base"] = base.identify(config.model, config.adapter, config.cache_dir)
+        recorded["base"] = base.identify(config.model, config.adapter, config.objective, config.cache_dir)
         files.write_json(folder.training_file, recorded)
     return recorded["id"], _pinned(config, recorded)
 
@@ -92,7 +92,7 @@ def check(config: Config, folder: RunFolder) -> None:
     if found:
         _refuse(folder, found)
     if not folder.model.exists():
-        base.check(config.model, config.adapter, config.cache_dir, folder)
+        base.check(config.model, config.adapter, config.objective, config.cache_dir, folder)
     sources = prepare(config, tokens_version(folder))
     for name, source in sources.items():
         if source.fingerprint != recorded["fingerprints"][name]:

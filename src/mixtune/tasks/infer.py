@@ -6,4 +6,6 @@ from mixtune.runs.folder import RunFolder
 
 
 def job(config: Config, folder: RunFolder) -> Job:
-    return Job(config.inference, config.model, config.seed, folder, trains=config.task == "run")
+    return Job(
+        config.inference, config.model, config.seed, folder, config.task == "run", config.objective.kind
+    )

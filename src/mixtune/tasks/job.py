@@ -6,8 +6,10 @@ from typing import Any
 
 from mixtune import console
 from mixtune.config.schema import Config
+from mixtune.data import labels
 from mixtune.errors import UserError
 from mixtune.inference.entries import read_through
+from mixtune.models import locate
 from mixtune.planning import display
 from mixtune.report import results
 from mixtune.runs import continuing, status
@@ -25,8 +27,8 @@ def run(
     run_name: str | None = None,
 ) -> dict[str, Any]:
     """Run or continue `config.task` in `folder`, and return its summary. `command` would continue it."""
-    if config.inference.baseline and config.model.init == "random" and config.task == "run":
-        console.notice("inference.baseline is skipped, as model.init=random leaves no model to score first.")
+    if config.inference.baseline and config.task == "run" and (reason := _why_no_baseline(config)):
+        console.notice(f"inference.baseline is skipped, as {reason}.")
         config = dataclasses.replace(config, inference=dataclasses.replace(config.inference, baseline=False))
     if config.task in ("run", "train") and not folder.model.exists():
         preload.for_training(config.launcher, config.adapter)
@@ -59,6 +61,13 @@ def _train(config: Config, folder: RunFolder, command: list[str]) -> None:
     folder.update_summary(training_command=command)
     sources, schedule = prepare_and_plan(config, folder)
     display.show_brief(config.train, sources, schedule)
+    if (
+        scores(config)
+        and config.objective.kind == "classify"
+        and (scoring := infer.job(config, folder)).will_train
+    ):
+        heads = labels.heads(config.mixture, sources)
+        scoring.check_labels(heads[0].classes, len(heads) > 1)
     if scores(config) and config.inference.baseline:
         _infer(_baseline(config), folder, model=config.model.name)
     with status.stage(folder, TRAIN):
@@ -81,9 +90,21 @@ def scores(config: Config) -> bool:
 
 def inferences(config: Config) -> list[str]:
     """The names under which the job scores a model."""
-    name, has_base = config.inference.name, config.task == "run" and config.model.init != "random"
-    before = [config.inference.baseline_name] if config.inference.baseline and has_base else []
-    return [*before, name] if scores(config) else []
+    inference = config.inference
+    has_baseline = inference.baseline and config.task == "run" and not _why_no_baseline(config)
+    return [*[inference.baseline_name] * has_baseline, inference.name] if scores(config) else []
+
+
+def _why_no_baseline(config: Config) -> str | None:
+    model = config.model
+    if model.init == "random":
+        return "model.init=random leaves no model to score first"
+    if (
+        config.objective.kind == "classify"
+        and not locate.locate(model.name, model.revision, "model.name").classes
+    ):
+        return f"{model.name} is no classifier before it is trained"
+    return None
 
 
 def _baseline(config: Config) -> Config:
@@ -99,7 +120,7 @@ def _check(config: Config, folder: RunFolder) -> None:
             raise UserError("mixture.sources is empty. Choose a mixture, such as mixture=file.")
         continuing.check(config, folder)
     if config.task in ("run", "train", "plan") and not folder.model.exists():
-        train.check_model(continuing.pinned(config, folder).model)
+        train.check_model(continuing.pinned(config, folder))
     if config.task in ("run", "train"):
         train.check(config)
     if scores(config):

@@ -15,13 +15,13 @@ def run(config: Config, folder: RunFolder, sources: dict[str, PreparedSource], s
     display.show_brief(config.train, sources, schedule)
     display.show_stages(schedule)
     tokenizer, _ = identify_tokenizer(config.model, config.cache_dir)
-    display.show_examples(sources, tokenizer)
+    display.show_examples(sources, tokenizer, config.objective.kind)
     # These import torch, for which the tables above need not wait.
     from mixtune.models.load import Spec
     from mixtune.planning import resources
     from mixtune.training.sizing.activations import Blueprint
 
-    model = Blueprint.of(Spec.of(config), tokenizer)
+    model = Blueprint.of(Spec.of(config, sources), tokenizer)
     if config.train.kernels == "stock":  # The others all keep the same tensors.
         model.paths = dataclasses.replace(model.paths, kernels="stock")
     budget = resources.budget_for(model, config.train, config.backend, devices.gpu_count())

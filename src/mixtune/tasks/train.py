@@ -5,13 +5,13 @@ from typing import Any
 
 from mixtune import console
 from mixtune.config.schema import Config
-from mixtune.config.training import Launcher, Model
+from mixtune.config.training import Launcher
 from mixtune.data.prepared import PreparedSource
 from mixtune.errors import UserError
 from mixtune.imports import require_extra
 from mixtune.launch import devices, local, outside, ray_train
 from mixtune.mixing.schedule import Schedule
-from mixtune.models import locate
+from mixtune.models import families, locate
 from mixtune.runs import continuing, progress
 from mixtune.runs.folder import RunFolder
 
@@ -29,9 +29,12 @@ def check(config: Config) -> None:
         require_extra("aws", "train.checkpoint_uri")
 
 
-def check_model(model: Model) -> None:
+def check_model(config: Config) -> None:
     """Refuse a model that is missing or of the wrong kind, before its tokenizer is put to work."""
-    locate.locate(model.name, model.revision, "model.name")
+    found = locate.locate(config.model.name, config.model.revision, "model.name")
+    found.check_suits(config.objective.kind)
+    if found.family == families.ENCODER:  # The default length is too much for most of these.
+        found.check_length(config.train.seq_len, found.context)
 
 
 def run(config: Config, folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule) -> None:

@@ -6,7 +6,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from mixtune import files
 from mixtune.config.tracking import Tracking
+from mixtune.models import families
 from mixtune.redaction import redact
 from mixtune.runs import stored
 from mixtune.runs.folder import RunFolder
@@ -77,6 +79,14 @@ def send_tables(client: Any, run_id: str, folder: RunFolder) -> list[str]:
     return list(tables)
 
 
+def _task(model: Path) -> str:
+    config = files.read_json(model / "config.json")
+    if families.classes(config):
+        return "text-classification"
+    tasks = {families.ENCODER: "fill-mask", families.SEQ2SEQ: "text2text-generation"}
+    return tasks.get(families.family(config), "text-generation")
+
+
 def send_model(tracking: Tracking, run: Any, model: Path) -> str:
     """Log the exported model, without loading it, and return its URI."""
     import mlflow.transformers
@@ -91,7 +101,7 @@ def send_model(tracking: Tracking, run: Any, model: Path) -> str:
     try:
         with limits.uploading(max(file.stat().st_size for file in model.rglob("*"))):
             logged = mlflow.transformers.log_model(
-                str(model), name="model", task="text-generation", pip_requirements=requirements
+                str(model), name="model", task=_task(model), pip_requirements=requirements
             )
     finally:
         mlflow.end_run("FINISHED")  # The job did finish, even if its model could not be sent.

@@ -137,7 +137,7 @@ class Mirror:
         def points(values: dict[str, Any]) -> Iterator[tuple[str, float, int]]:
             for name, value in values.items():
                 last = sent.get(name, self._latest.get(_metric_name(name), (-1, 0))[0])
-                width = every if name.startswith("loss/") else 1
+                width = every if name.startswith(("loss/", "accuracy/", "reward_")) else 1
                 if _is_number(value) and self._step // width > last // width:
                     sent[name] = self._step
                     yield name, value, self._step

@@ -8,6 +8,7 @@ their gradients. No weight has changed by then, so the batch can start over.
 import gc
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from mixtune.errors import JobFailed
@@ -36,26 +37,27 @@ class Accumulator:
         splitter = self.splitter  # Read once, as the loader's thread calls this.
         return SplitBatch(batch, splitter.split(batch), splitter)
 
-    def train(self, split: SplitBatch, weight: float, seed: int, what: str) -> tuple[list[float], bool]:
+    def train(self, split: SplitBatch, weight: float, seed: int, what: str) -> tuple[np.ndarray, bool]:
         """Accumulate the gradient of `weight` times the batch's summed loss, with dropout from `seed`.
 
-        Returns each source's summed loss, and whether any rank was asked to stop.
+        Returns what `evaluate` does, and whether any rank was asked to stop.
         """
+        self.backend.objective.begin_step(split.batch, lambda batch: self.evaluate(batch, what))
         self.backend.module.train()
         while True:
             (torch.cuda if self.world.on_gpu else torch.default_generator).manual_seed(seed)
             if result := self._attempt(split, weight, what):
                 return result
 
-    def evaluate(self, batch: Batch, what: str) -> list[float]:
-        """Each source's summed loss."""
+    def evaluate(self, batch: Batch, what: str) -> np.ndarray:
+        """[sources, 1 + measures], each source's summed loss and measures."""
         self.backend.module.eval()
         split = self.split(batch)
         while True:
             if result := self._attempt(split, None, what):
                 return result[0]
 
-    def _attempt(self, split: SplitBatch, weight: float | None, what: str) -> tuple[list[float], bool] | None:
+    def _attempt(self, split: SplitBatch, weight: float | None, what: str) -> tuple[np.ndarray, bool] | None:
         if split.splitter is not self.splitter:
             split.micro_batches, split.splitter = self.splitter.split(split.batch), self.splitter
         losses = self._run(split.micro_batches, weight, what)
@@ -64,17 +66,21 @@ class Accumulator:
             gc.collect()  # Activations may hang on in cycles.
             torch.cuda.empty_cache()  # NCCL cannot use what torch has cached.
             self.backend.catch_up(len(losses), len(split.micro_batches), training=weight is not None)
-        # Two more slots, so that the flags need no collective of their own.
-        sums = torch.zeros(self.sources + 2, dtype=torch.float64, device=self.world.device)
+        sources = max(self.sources, int(split.batch.sources.max()) + 1)
+        # Two more rows, so that the flags need no collective of their own.
+        shape = (sources + 2, 1 + len(self.backend.objective.measures))
+        sums = torch.zeros(shape, dtype=torch.float64, device=self.world.device)
         for each, terms in zip(split.micro_batches, losses, strict=False):
             if not each.idle:
-                sums.index_add_(0, each.sources.to(sums.device, non_blocking=True), terms.double())
+                sums.index_add_(
+                    0, each.sources.to(sums.device, non_blocking=True), terms.double().view(-1, shape[1])
+                )
         sums[-2], sums[-1] = float(stop.requested.is_set()), float(failed is not None)
-        *totals, stopping, failures = self.world.sum(sums).tolist()
-        if failures:
+        totals = self.world.sum(sums).cpu().numpy()
+        if totals[-1, 0]:
             self._shrink(failed, weight is not None, what)
             return None
-        return totals, stopping > 0
+        return totals[:-2], bool(totals[-2, 0])
 
     def _run(self, micro_batches: list[MicroBatch], weight: float | None, what: str) -> list[torch.Tensor]:
         """The terms of each micro-batch's loss, up to the one that ran out of memory."""
@@ -90,12 +96,12 @@ class Accumulator:
             if reason := self.backend.why_no_retry(error):
                 raise JobFailed(
                     f"rank {self.world.rank} ran out of device memory in {what}, which cannot be retried: "
-                    f"{reason}. {self._remedies(smaller=len(each.lengths) > 1)}"
+                    f"{reason}. {self._remedies(smaller=each.examples > 1)}"
                 ) from None
         return losses
 
     def _shrink(self, failed: MicroBatch | None, training: bool, what: str) -> None:
-        own = failed and (self.splitter.size(failed), len(failed.lengths))
+        own = failed and (self.splitter.size(failed), failed.examples)
         reports = {rank: report for rank, report in enumerate(self.world.gather(own)) if report}
         if training:
             self.backend.zero_grad()

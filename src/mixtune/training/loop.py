@@ -16,7 +16,7 @@ from mixtune.config.training import Train
 from mixtune.data.prepared import PreparedSource
 from mixtune.errors import Interrupted
 from mixtune.launch import stop
-from mixtune.mixing.batches import iter_batches
+from mixtune.mixing.batches import Batch, iter_batches
 from mixtune.mixing.schedule import Schedule
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.metrics import MetricsLog
@@ -25,8 +25,9 @@ from mixtune.training.accumulation import Accumulator, AllRanksFailed, SplitBatc
 from mixtune.training.backends import Backend
 from mixtune.training.checkpoints import Checkpoints
 from mixtune.training.checkpoints.space import DiskSpace
-from mixtune.training.evaluate import evaluate
+from mixtune.training.evaluate import evaluate, held_out, means
 from mixtune.training.rates import learning_rate
+from mixtune.training.references import References
 from mixtune.training.sizing import GB, Shape
 from mixtune.training.world import World
 
@@ -47,6 +48,16 @@ class Loop:
     checkpoints: Checkpoints
     shape: Shape
     space: DiskSpace
+    references: References | None = None
+
+    def gather_references(self) -> None:
+        """For the whole run, while the weights are still the first ones."""
+        if self.references:
+            evaluated = held_out(self.sources, self.train, self.world.size)
+            self.references.gather_all(self._trained(1), evaluated, self.schedule.steps)
+
+    def _trained(self, first: int) -> Iterator[Batch]:
+        return iter_batches(self.schedule, [source.train for source in self.sources], first)
 
     def run(self, done: int) -> None:
         """Train from the step after `done` to the last."""
@@ -107,7 +118,7 @@ class Loop:
 
     def _batches(self, done: int) -> Iterator[tuple[int, SplitBatch]]:
         """Each step's data, loaded while the step before it runs."""
-        batches = iter_batches(self.schedule, [source.train for source in self.sources], done + 1)
+        batches = self._trained(done + 1)
 
         def load(step: int) -> tuple[int, SplitBatch]:
             return step, self.accumulator.split(next(batches))
@@ -124,29 +135,29 @@ class Loop:
     def step(self, step: int, split: SplitBatch) -> tuple[dict[str, Any], bool]:
         """One update. Returns its metrics, and whether any rank was asked to stop."""
         lr, names = learning_rate(self.train, step, self.schedule.steps), self.schedule.names
-        counts = self.backend.objective.count(split.batch, len(names))
-        weight = 1 / max(1, int(counts.sum()))
-        losses, norm, stopping = self.update(split, weight, lr, step, f"step {step}")
+        loss, sums, norm, stopping = self.update(split, lr, step, f"step {step}")
+        objective = self.backend.objective
         rows = np.bincount(split.batch.sources, minlength=len(names)).tolist()
-        record = {"step": step, "loss": sum(losses) * weight, "lr": lr, "grad_norm": norm}
-        record |= {
-            f"loss/{name}": loss / int(n) for name, loss, n in zip(names, losses, counts, strict=True) if n
-        }
+        record = {"step": step, "loss": loss, "lr": lr, "grad_norm": norm}
+        measured = means(names, objective.measures, sums, objective.count(split.batch, len(names)))
+        for measure, values in measured.items():
+            record |= {f"{measure}/{name}": value for name, value in values.items()}
         return record | {"rows": {name: n for name, n in zip(names, rows, strict=True) if n}}, stopping
 
     def update(
-        self, split: SplitBatch, weight: float, lr: float, step: int, what: str
-    ) -> tuple[list[float], float, bool]:
-        """Returns each source's summed loss, the gradient's norm, and whether any rank was asked to stop."""
+        self, split: SplitBatch, lr: float, step: int, what: str
+    ) -> tuple[float, np.ndarray, float, bool]:
+        """Returns the loss, each source's sums, the gradient's norm, and whether any rank was asked to stop."""
+        weights = self.backend.objective.weights(split.batch, len(self.sources))
         # From the step, so that a continued run needs no generator state. A CPU generator keeps 32 bits.
         seed = (self.seed * 2654435761 + step * self.world.size + self.world.rank) % 2**32
         for _ in range(_FP16_ATTEMPTS if self.train.precision == "fp16" else 1):
-            losses, stopping = self.accumulator.train(split, weight, seed, what)
-            _check_finite(sum(losses), "loss", what)
+            sums, stopping = self.accumulator.train(split, float(weights.max()), seed, what)
+            _check_finite(loss := float(weights @ sums[:, 0]), "loss", what)
             if math.isfinite(norm := self.backend.update(lr)):
                 break
         _check_finite(norm, "gradient", what)
-        return losses, norm, stopping
+        return loss, sums, norm, stopping
 
     def evaluate(self, step: int) -> dict[str, float]:
         sources = dict(zip(self.schedule.names, self.sources, strict=True))

@@ -8,18 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from mixtune.data.store.rows import ranges
 from mixtune.mixing.batches import Batch, rank_rows
 from mixtune.training.world import World
 
 # Pieces that begin alike for this many tokens, as under one system prompt, share the work on them.
 _SHORTEST_PREFIX = 8
+_FIRST_ID, _MADE_UP_IDS = 4, 23  # Past most padding tokens, and within the smallest vocabulary.
 
 
 @dataclass
 class MicroBatch:
     """The inputs of one forward pass. A piece is an example, or as much of one as a row holds.
 
-    A piece's last token predicts nothing, so it is not among the inputs. All tensors are int64.
+    For a causal model, a piece's last token predicts nothing, so it is not among the inputs.
     """
 
     input_ids: torch.Tensor  # [1, tokens] when packed, else [pieces, longest], padded on the right
@@ -31,16 +33,31 @@ class MicroBatch:
     targets: torch.Tensor  # [supervised], that next token
     sources: torch.Tensor  # [supervised], the index of its source
     idle: bool = False  # It only keeps this rank in step with the others' collectives.
+    prompts: "MicroBatch | None" = None  # What the encoder of an encoder-decoder reads.
+
+    @property
+    def examples(self) -> int:
+        """The parts that it could be cut into."""
+        return len(self.lengths)
+
+    def with_one_target(self) -> "MicroBatch":
+        names = ("predictors", "targets", "sources")
+        return dataclasses.replace(self, **{name: getattr(self, name)[:1] for name in names})
 
     def _map(self, function: Callable[[torch.Tensor], Any]) -> "MicroBatch":
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
-        return dataclasses.replace(self, **{name: function(value) for name, value in tensors.items()})
+        changed = {name: function(value) for name, value in tensors.items()}
+        return dataclasses.replace(self, **changed, prompts=self.prompts and self.prompts._map(function))
 
     def pinned(self) -> "MicroBatch":
         return self._map(torch.Tensor.pin_memory)
 
     def to(self, device: torch.device) -> "MicroBatch":
         return self._map(lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def as_tensor(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(array.astype(np.int64))
 
 
 def from_pieces(
@@ -50,17 +67,21 @@ def from_pieces(
     lengths: np.ndarray,
     sources: np.ndarray,
     packed: bool,
+    follows: np.ndarray | None = None,
 ) -> MicroBatch:
-    """The micro-batch of the pieces `ids[start : start + length]`."""
+    """The micro-batch of the pieces `ids[start : start + length]`.
+
+    A piece that `follows` begins like the one before it, as the second of a pair does."""
     inputs = lengths - 1
     piece = np.repeat(np.arange(len(inputs)), inputs)
     position = np.arange(len(piece)) - (np.cumsum(inputs) - inputs)[piece]
     at, first = starts[piece] + position, np.cumsum(inputs) - inputs
     if packed:
-        prefix_owner, prefix_lengths = _shared_prefixes(ids, starts, inputs)
+        prefix_owner, prefix_lengths = _shared_prefixes(ids, starts, inputs, follows)
         own = position >= prefix_lengths[piece]
         input_ids = ids[at[own]][None]
-        context = (np.cumsum(own) - 1)[np.where(own, first[piece], first[prefix_owner[piece]]) + position]
+        holder = np.where(own, first[piece], first[prefix_owner[piece]]) + position
+        context = (np.cumsum(own) - 1)[holder[holder]]  # The first of a pair may have a prefix of another's.
     else:
         # Padding on the right needs no mask: nothing real comes after it.
         prefix_lengths, own = np.zeros_like(inputs), position >= 0
@@ -68,33 +89,29 @@ def from_pieces(
         input_ids[piece, position] = ids[at]
         context = piece * inputs.max() + position
     predicts = supervised[at + 1]
-
-    def tensor(array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array.astype(np.int64))
-
     return MicroBatch(
-        input_ids=tensor(input_ids),
-        position_ids=tensor(position[own][None]),
+        input_ids=as_tensor(input_ids),
+        position_ids=as_tensor(position[own][None]),
         lengths=inputs.tolist(),
         prefix_lengths=prefix_lengths.tolist(),
-        context=tensor(context),
-        predictors=tensor(context[predicts]),
-        targets=tensor(ids[at[predicts] + 1]),
-        sources=tensor(sources[piece[predicts]]),
+        context=as_tensor(context),
+        predictors=as_tensor(context[predicts]),
+        targets=as_tensor(ids[at[predicts] + 1]),
+        sources=as_tensor(sources[piece[predicts]]),
     )
 
 
 def _shared_prefixes(
-    ids: np.ndarray, starts: np.ndarray, inputs: np.ndarray
+    ids: np.ndarray, starts: np.ndarray, inputs: np.ndarray, follows: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Per piece, the first piece that begins like it, and how many inputs it can take from that one."""
     prefix_owner, prefix_lengths = np.arange(len(starts)), np.zeros_like(inputs)
     first_with: dict[bytes, int] = {}
     for piece in np.flatnonzero(inputs > _SHORTEST_PREFIX).tolist():
-        start = starts[piece]
-        prefix_owner[piece] = other = first_with.setdefault(
-            ids[start : start + _SHORTEST_PREFIX].tobytes(), piece
-        )
+        start, other = starts[piece], piece - 1
+        if follows is None or not follows[piece]:
+            other = first_with.setdefault(ids[start : start + _SHORTEST_PREFIX].tobytes(), piece)
+        prefix_owner[piece] = other
         if other != piece:
             most = min(inputs[piece] - 1, inputs[other])
             same = ids[start : start + most] == ids[starts[other] : starts[other] + most]
@@ -102,44 +119,65 @@ def _shared_prefixes(
     return prefix_owner, prefix_lengths
 
 
-def idle() -> MicroBatch:
-    one = np.ones(1, np.int64)
-    made = from_pieces(np.zeros(3), np.ones(3, bool), one * 0, one * 3, one * 0, packed=True)
-    return dataclasses.replace(made, idle=True)
-
-
 @dataclass(frozen=True)
 class Splitter:
+    """For `objective=causal`. Other objectives change what a piece's size is, and how pieces are collated."""
+
     world: World
     packed: bool
     tokens: int  # The most positions in one micro-batch,
     rows: int | None  # unless the user has fixed its rows.
-    rope_switch: int | None = (
-        None  # Longer pieces get other rotary frequencies, and so would their neighbours.
-    )
+    # Longer pieces get other rotary frequencies, and so would their neighbours.
+    rope_switch: int | None = None
 
     def split(self, batch: Batch) -> list[MicroBatch]:
         """This rank's micro-batches. Every rank gets the same number, as FSDP and ZeRO-3 need."""
-        lengths = batch.lengths.astype(np.int64)
-        starts = np.cumsum(lengths) - lengths
-        row_of_piece = np.repeat(np.arange(len(batch.pieces_per_row)), batch.pieces_per_row)
-        useful = np.add.reduceat(batch.supervised, starts, dtype=np.int64) > 0
+        sizes, row_of_piece = self.sizes(batch), batch.piece_rows
+        is_long = self.longest(batch) > (self.rope_switch or np.inf)
         by_rank = [
-            self._group(np.flatnonzero(np.isin(row_of_piece, rows) & useful), row_of_piece, lengths)
+            [
+                group
+                for side in (is_long, ~is_long)
+                for group in self._group(
+                    np.flatnonzero(np.isin(row_of_piece, rows) & side & (sizes > 0)), row_of_piece, sizes
+                )
+            ]
             for rows in rank_rows(batch, self.world.size)
         ]
-        sources = batch.sources[row_of_piece]
-        ids, supervised = batch.ids, batch.supervised
+        micro_batches = [self.collate(batch, group) for group in by_rank[self.world.rank]]
+        micro_batches += [self.idle() for _ in range(max(1, *map(len, by_rank)) - len(micro_batches))]
+        return [each.pinned() for each in micro_batches] if self.world.on_gpu else micro_batches
+
+    def sizes(self, batch: Batch) -> np.ndarray:
+        """Each piece's tokens, as the limit counts them; 0 leaves it out of the groups."""
+        return batch.lengths * (np.add.reduceat(batch.supervised, batch.starts, dtype=np.int64) > 0)
+
+    def longest(self, batch: Batch) -> np.ndarray:
+        """Per piece, the longest that must be in its micro-batch."""
+        return batch.lengths
+
+    def collate(self, batch: Batch, group: np.ndarray) -> MicroBatch:
+        return self.predicting(batch, group, batch.piece_sources[group])
+
+    def predicting(
+        self, batch: Batch, pieces: np.ndarray, sources: np.ndarray, follows: np.ndarray | None = None
+    ) -> MicroBatch:
+        ids, supervised, lengths = batch.ids, batch.supervised, batch.lengths[pieces].astype(np.int64)
         if self.rope_switch:
             # transformers counts an example's last token too, so where that decides, it is made an input.
             lengths = lengths + (lengths == self.rope_switch + 1)
             ids, supervised = np.append(ids, ids[:1]), np.append(supervised, False)
-        micro_batches = [
-            from_pieces(ids, supervised, starts[group], lengths[group], sources[group], self.packed)
-            for group in by_rank[self.world.rank]
-        ]
-        micro_batches += [idle() for _ in range(max(1, *map(len, by_rank)) - len(micro_batches))]
-        return [each.pinned() for each in micro_batches] if self.world.on_gpu else micro_batches
+        return from_pieces(ids, supervised, batch.starts[pieces], lengths, sources, self.packed, follows)
+
+    def sample(self, lengths: list[int]) -> Batch:
+        """Made-up pieces, each a row, and no two alike at the start."""
+        sizes, each = np.array(lengths), np.ones(len(lengths), np.int64)
+        positions = ranges(each * 0, sizes)
+        ids = _FIRST_ID + (positions + np.repeat(np.arange(len(sizes)), sizes)) % _MADE_UP_IDS
+        return Batch(ids, positions > 0, sizes, each, each * 0)
+
+    def idle(self) -> MicroBatch:
+        return dataclasses.replace(self.collate(self.sample([3]), np.zeros(1, np.int64)), idle=True)
 
     def size(self, batch: MicroBatch) -> int:
         """In tokens, as the limit counts them: with each piece's last one, and with any padding."""
@@ -153,10 +191,6 @@ class Splitter:
     def _group(self, pieces: np.ndarray, row_of_piece: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
         if not len(pieces):
             return []
-        if self.rope_switch and (long := lengths[pieces] > self.rope_switch).any() and not long.all():
-            return [
-                each for side in (long, ~long) for each in self._group(pieces[side], row_of_piece, lengths)
-            ]
         if not self.packed:
             return _by_padded_size(pieces, lengths, self.tokens)
         if self.rows:

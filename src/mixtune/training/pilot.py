@@ -4,6 +4,7 @@ A target is judged on rows that no trial trains on. They are training rows where
 that the run reports stays unseen. Every rank makes the same calls and gets the same numbers.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -86,14 +87,17 @@ class Pilot:
         each = count + judging * _FORWARD
         if not count or 2 * each + judging * _FORWARD > budget:
             return [], 0
-        self._undo()
         end, judged = self.spent + budget, self._rows(name, rows - judging, judging)
+        parts = [
+            self._rows(name, int(part[0]), len(part)) for part in np.array_split(np.arange(count), steps)
+        ]
+        self._begin(parts, [judged])
         curve = [(0.0, self._losses(judged)[name])]
         while self.spent + each <= end and not (len(curve) > 2 and curve[-1][1] > curve[-2][1]):
             # At a low rate the turn is many passes away, so later passes are taken at a higher one.
             speed = max(1.0, _SPEEDING * curve[-1][0])
-            for part in np.array_split(np.arange(count), steps):
-                self._train(self._rows(name, int(part[0]), len(part)), speed * gentler)
+            for part in parts:
+                self._train(part, speed * gentler)
             curve.append((curve[-1][0] + speed, self._losses(judged)[name]))
         return curve, int(self.loop.backend.objective.count(judged, len(self.names)).sum())
 
@@ -106,15 +110,25 @@ class Pilot:
         size = min(self.run.batch_size, rows)
         steps = min(rows // size, _MOST_TRIAL_STEPS)
         judged = [self._judged(name, int((budget - len(sources) * steps * size) / least)) for name in found]
-        self._undo()
+        self._begin([], judged)
         before = self._losses(*judged)
+        # Only a loss per token tells how hard a text is.
+        tells_noise = not self.loop.backend.objective.measures
         for source in sources:
-            self._undo()
-            losses = [self._train(self._rows(source, step * size, size), 1.0) for step in range(steps)]
+            batches = [self._rows(source, step * size, size) for step in range(steps)]
+            self._begin(batches, [])
+            losses = [self._train(batch, 1.0) for batch in batches]
             for name, after in self._losses(*judged).items():
-                found[name].losses[name] = before[name]
+                found[name].losses |= {name: before[name]} if tells_noise else {}
                 if name != source:
-                    found[name].effects[source], found[name].losses[source] = before[name] - after, losses[0]
+                    found[name].effects[source] = before[name] - after
+                    found[name].losses |= {source: losses[0]} if tells_noise else {}
+
+    def _begin(self, trained: list[Batch], judged: list[Batch]) -> None:
+        """Go back to the first weights, for a trial on these batches."""
+        self._undo()
+        if self.loop.references:
+            self.loop.references.gather(trained, judged)
 
     def _judged(self, name: str, most: int) -> Batch:
         """Up to `most` rows of the target that the run does not report."""
@@ -139,16 +153,15 @@ class Pilot:
         self._steps += 1
         self.spent += len(batch)
         loop, what = self.loop, "a step of the sampler's pilot"
-        weight = 1 / max(1, int(loop.backend.objective.count(batch, len(self.names)).sum()))
-        split = loop.accumulator.split(batch)
-        return weight * sum(loop.update(split, weight, loop.train.lr * speed, -self._steps, what)[0])
+        split = loop.accumulator.split(dataclasses.replace(batch, step=-self._steps))
+        return loop.update(split, loop.train.lr * speed, -self._steps, what)[0]
 
     def _losses(self, *batches: Batch) -> dict[str, float]:
         sums, counts = np.zeros(len(self.names)), np.zeros(len(self.names))
         for batch in batches:
             self.spent += len(batch) * _FORWARD
             counts += self.loop.backend.objective.count(batch, len(self.names))
-            sums += self.loop.accumulator.evaluate(batch, "the sampler's pilot")
+            sums += self.loop.accumulator.evaluate(batch, "the sampler's pilot")[:, 0]
         totals = zip(self.names, sums.tolist(), counts.tolist(), strict=True)
         return {name: total / count for name, total, count in totals if count}
 

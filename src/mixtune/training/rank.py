@@ -1,6 +1,7 @@
 """What every rank runs, from the job that the parent sent to the exported model."""
 
 import dataclasses
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from mixtune import console, files
+from mixtune.config.objective import PREFERENCES
 from mixtune.config.schema import Config
 from mixtune.config.training import Train
 from mixtune.data.prepared import PreparedSource
@@ -18,17 +20,16 @@ from mixtune.imports import hide_deepspeed
 from mixtune.mixing import steering
 from mixtune.mixing.samplers import adaptive
 from mixtune.mixing.schedule import Schedule
-from mixtune.models import load, lora, trials
+from mixtune.models import classifier, load, lora, trials
 from mixtune.models import precision as precisions
 from mixtune.runs import decision
 from mixtune.runs.folder import RunFolder
-from mixtune.training import backends, optim, sizing
+from mixtune.training import backends, objectives, optim, references, sizing
 from mixtune.training import device as devices
 from mixtune.training.accumulation import Accumulator
 from mixtune.training.checkpoints import Checkpoints
 from mixtune.training.checkpoints.space import DiskSpace
 from mixtune.training.loop import Loop
-from mixtune.training.objectives.causal import Objective
 from mixtune.training.pilot import Pilot
 from mixtune.training.sizing import startup
 from mixtune.training.sizing.activations import Blueprint
@@ -46,8 +47,9 @@ def main(job: dict[str, Any]) -> None:
     world = join(needs_group=config.backend.kind not in ("auto", "single"))
     sources = _open_shared(job, config, folder, world)
     tokenizer = load_tokenizer(config.model) if world.is_main else None
+    spec = load.Spec.of(config, {source.name: source for source in sources})
     try:
-        trained = _train(job, config, folder, world, sources, tokenizer)
+        trained = _train(job, config, spec, folder, world, sources, tokenizer)
     except torch.OutOfMemoryError:
         raise JobFailed(
             f"rank {world.rank} ran out of device memory, where smaller micro-batches would not help. Try "
@@ -55,12 +57,13 @@ def main(job: dict[str, Any]) -> None:
         ) from None
     leave(world)
     if tokenizer is not None:
-        export(load.Spec.of(config), folder, tokenizer, trained, config.cache_dir)
+        export(spec, folder, tokenizer, trained, config.cache_dir)
 
 
 def _train(
     job: dict[str, Any],
     config: Config,
+    spec: load.Spec,
     folder: RunFolder,
     world: World,
     sources: list[PreparedSource],
@@ -68,13 +71,18 @@ def _train(
 ) -> Trained:
     """All that is on the device is dropped when this returns."""
     checkpoints = _checkpoints(job, config.train, folder, world)
-    model, embeddings = _model(load.Spec.of(config), config.train, world, tokenizer)
-    loop = _assemble(job, config, folder, world, sources, model, embeddings, checkpoints)
+    model, embeddings, fingerprint = _model(spec, config.train, world, tokenizer)
+    loop = _assemble(job, config, spec, folder, world, sources, model, embeddings, checkpoints)
+    if config.objective.kind in PREFERENCES:
+        about = [fingerprint, spec.adapter.kind, loop.train.precision, world.device.type]
+        loop.references = references.References(loop.accumulator, config.cache_dir, about)
+    # These two need the weights as they were before the first step.
+    if loop.schedule.provisional:
+        _steer(config, loop)
+    loop.gather_references()
     done = checkpoints.restore(loop.backend)
     if done or (world.is_main and folder.metrics_file.exists()):
         world.notice(f"continuing after step {done}." if done else "there is no checkpoint; starting again.")
-    if loop.schedule.provisional:
-        _steer(config, loop)
     loop.run(done)
     # To rank 0's CPU. No device holds more than one whole tensor.
     state = loop.backend.state_dict(weights_only=True)
@@ -134,6 +142,7 @@ def _checkpoints(job: dict[str, Any], train: Train, folder: RunFolder, world: Wo
 def _assemble(
     job: dict[str, Any],
     config: Config,
+    spec: load.Spec,
     folder: RunFolder,
     world: World,
     sources: list[PreparedSource],
@@ -141,11 +150,14 @@ def _assemble(
     embeddings: load.Embeddings,
     checkpoints: Checkpoints,
 ) -> Loop:
-    precision, paths = _trials(config.train, world, model, sources)
+    kind, setup = objectives.find(config.objective.kind), objectives.Setup.of(spec, embeddings)
+    precision, paths = _trials(
+        config.train, world, model, sources, functools.partial(kind.probe, setup=setup)
+    )
     dtype = precisions.DTYPES[precision]
     load.cast_frozen(model, dtype, empty_init=not world.is_main)
     shape = sizing.Shape.of(model)
-    blueprint = Blueprint(load.Spec.of(config), shape, paths, embeddings)
+    blueprint = Blueprint(spec, shape, paths, embeddings)
     choice = startup.choose(blueprint, config.train, config.backend, precision, world)
     config = dataclasses.replace(
         config,
@@ -155,7 +167,7 @@ def _assemble(
     tokens, reason = choice.micro_batch_tokens, choice.reason
     if config.train.compile:
         load.compile_layers(model)
-    objective = Objective(model, paths, dtype, compiled_layers=config.train.compile)
+    objective = kind(model, paths, dtype, config.train.compile, setup)
     for note in objective.notes:
         world.notice(note)
     backend = backends.create(objective, optim.load("adamw"), config.train, config.backend, world)
@@ -195,9 +207,12 @@ def _assemble(
 
 def _model(
     spec: load.Spec, train: Train, world: World, tokenizer: Tokenizer | None
-) -> tuple[Any, load.Embeddings]:
-    """Rank 0, which alone has the tokenizer, loads the weights. The others follow its shapes."""
+) -> tuple[Any, load.Embeddings, Any]:
+    """Rank 0, which alone has the tokenizer, loads the weights. The others follow its shapes.
+
+    Rank 0 of a preference run also gets a fingerprint of the model."""
     embeddings: Any = None
+    found, is_compared = load.locate(spec.model), world.is_main and spec.objective.kind in PREFERENCES
     if tokenizer is not None:
         model = load.build(spec, tokenizer.vocab_size)
         embeddings = load.embeddings_of(model, spec, tokenizer)
@@ -208,22 +223,27 @@ def _model(
         world.notice(
             f"{len(embeddings.new_ids)} token(s) are new to the model; their embeddings are trained."
         )
+    if spec.heads:
+        world.notice(classifier.describe(spec.heads, found.classes * (spec.model.init == "pretrained")))
+    # A new adapter changes nothing yet, so runs that differ in theirs share a fingerprint.
+    fingerprint: Any = is_compared and references.fingerprint(model)
     if spec.adapter.kind == "lora":
         wrapper = lora.add(model, spec, embeddings.new_ids, empty_init=not world.is_main)
-        if load.locate(spec.model).adapter:
+        if found.adapter:
+            fingerprint = is_compared and [references.fingerprint(model), lora.describe(wrapper)]
             world.notice(f"going on from the adapter {spec.model.name}: {lora.describe(wrapper)}.")
     if train.activation_checkpointing:
         load.enable_activation_checkpointing(model)
     for buffer in model.buffers():
         buffer.data = world.broadcast(buffer.data).cpu()
-    return model, embeddings
+    return model, embeddings, fingerprint
 
 
 def _trials(
-    train: Train, world: World, model: Any, sources: list[PreparedSource]
+    train: Train, world: World, model: Any, sources: list[PreparedSource], probe: trials.Probe
 ) -> tuple[str, trials.FastPaths]:
     ids = torch.tensor(sources[0].train.tokens[: min(_TRIAL_TOKENS, train.seq_len)].tolist())
-    found: Any = trials.on_host(model, ids, train, world.device) if world.is_main else None
+    found: Any = trials.on_host(model, ids, train, world.device, probe) if world.is_main else None
     precision, paths, notes = world.from_main(found)
     paths, device_notes = trials.on_device(paths, world.device, precisions.DTYPES[precision])
     for note in notes + device_notes:
@@ -231,7 +251,7 @@ def _trials(
     return precision, paths
 
 
-def _describe(config: Config, world: World, objective: Objective, tokens: int, reason: str) -> str:
+def _describe(config: Config, world: World, objective: objectives.Objective, tokens: int, reason: str) -> str:
     backend = config.backend.kind + (
         f" (ZeRO-{config.backend.stage})" if config.backend.kind == "deepspeed" else ""
     )

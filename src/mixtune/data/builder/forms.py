@@ -121,7 +121,9 @@ def _with_verdicts(made: Encoded, good: list[bool], per_record: int) -> Encoded:
 
 def _prompt_hash(messages: Messages) -> int:
     """Replies to one prompt are held out together."""
-    trained = (at for at, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight") != 0)
+    trained = (
+        at for at, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight") != 0
+    )
     return xxh3_64_intdigest(json.dumps(messages[: next(trained)], sort_keys=True, default=str).encode())
 
 
@@ -135,7 +137,10 @@ def _past_shared_start(made: Encoded) -> Encoded:
         shared[at : at + 2] = np.append(first == second, False).argmin()
         made.examples["hash"][at : at + 2] = xxh3_64_intdigest(first[: shared[at]].astype("<i8").tobytes())
     made.ignored[ranges(starts, shared)] = True
-    made.examples["targets"], made.examples["splittable"] = count_targets(made.ignored, starts, lengths), False
+    made.examples["targets"], made.examples["splittable"] = (
+        count_targets(made.ignored, starts, lengths),
+        False,
+    )
     return made
 
 

@@ -54,7 +54,9 @@ class ExchangeShaper(Shaper):
             )
         prompt = prompt_text(example[:-1])
         if example[-1].keys() - {"role", "content"}:
-            raise BadRecord("has reasoning or a tool call. It suits objective=causal.", "suits objective=causal")
+            raise BadRecord(
+                "has reasoning or a tool call. It suits objective=causal.", "suits objective=causal"
+            )
         return Exchange(prompt, example[-1]["content"])
 
 

@@ -49,7 +49,8 @@ def _replies(messages: Messages) -> Messages:
 
 def has_reply(messages: Messages) -> bool:
     return any(
-        turn["content"].strip() or "tool_calls" in turn or reasoning.KEY in turn for turn in _replies(messages)
+        turn["content"].strip() or "tool_calls" in turn or reasoning.KEY in turn
+        for turn in _replies(messages)
     )
 
 

@@ -81,7 +81,9 @@ class Tokenizer:
             )
         if kind == "seq2seq" and not end:
             end = [self.eos_id]  # Else no reply would learn to stop.
-        return Form(kind, Frame(tuple(start), tuple(end), mask, tuple(sorted(self.description.specials.values()))))
+        pad = self.eos_id if not self.hf or self.hf.pad_token_id is None else self.hf.pad_token_id
+        specials = tuple(sorted(self.description.specials.values()))
+        return Form(kind, Frame(tuple(start), tuple(end), mask, specials, pad))
 
     def _template(self, source: str) -> ChatTemplate:
         return ChatTemplate(source, self.description.variables, any_of(self.description.markers))

@@ -14,7 +14,6 @@ from mixtune.inference.work import Work
 from mixtune.launch import devices
 from mixtune.launch.local import run_ranks
 
-_ENGINE = "native"
 # Prompts are sorted by length within this many.
 _WINDOW = 4096
 # Each save waits for the disk.
@@ -66,13 +65,13 @@ def worker(payload: dict[str, Any]) -> None:
         torch.cuda.set_device(device)
     work = Work.from_dict(payload)
     work.settings()  # A tokenizer that cannot load should say so before the weights take their time.
-    answer(work, load(work, device, _ENGINE), rank, ranks)
+    answer(work, load(work, device, work.engine), rank, ranks)
 
 
 def answer(work: Work, model: Any, rank: int = 0, ranks: int = 1) -> None:
     """Save a result for each owed record that falls to this rank."""
     settings = work.settings()
-    engine = engines.find(_ENGINE).create(
+    engine = engines.find(work.engine).create(
         model, work.outputs.answer, work.inference.batch_tokens, console.notice
     )
     unsaved: dict[int, Result] = {}

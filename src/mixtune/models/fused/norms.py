@@ -84,7 +84,7 @@ def _native_forward(module: Any, inputs: Tensor) -> Tensor:
 
 
 def is_candidate(module: Any) -> bool:
-    if not type(module).__name__.endswith("RMSNorm"):
+    if not type(module).__name__.endswith(("RMSNorm", "T5LayerNorm")):
         return False
     names = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
     return names == ["weight"] and module.weight.ndim == 1

@@ -1,5 +1,6 @@
 """Weights, gradients and optimizer state sharded by FSDP2, through accelerate."""
 
+from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -160,7 +161,8 @@ def _expose_untied_ends(objective: Any) -> None:
     """
     model = objective.model
     first, last = model.get_input_embeddings(), model.get_output_embeddings()
-    if last is not None and not {*first.parameters()} & {*last.parameters()}:
+    held = Counter(id(value) for _, value in model.named_parameters(remove_duplicate=False))
+    if last is not None and all(held[id(value)] == 1 for end in (first, last) for value in end.parameters()):
         objective.get_input_embeddings = model.get_input_embeddings
         objective.get_output_embeddings = model.get_output_embeddings
 

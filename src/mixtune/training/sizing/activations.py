@@ -11,7 +11,7 @@ from mixtune.models import attention, load, lora
 from mixtune.models.head import plain_layer
 from mixtune.models.precision import DTYPES
 from mixtune.models.trials import FastPaths
-from mixtune.training.objectives.causal import Objective
+from mixtune.training import objectives
 from mixtune.training.sizing import tracing
 from mixtune.training.sizing.shape import Shape, text_layers
 from mixtune.training.sizing.tracing import Peaks
@@ -101,7 +101,7 @@ class Blueprint:
             return dataclasses.replace(rough, caveat=caveat)
         return Usage(rough.rows, (low, high), paths)
 
-    def _objective(self, conditions: Conditions, paths: FastPaths) -> Objective:
+    def _objective(self, conditions: Conditions, paths: FastPaths) -> objectives.Objective:
         model, dtype = _on_meta(self.spec, self.embeddings), DTYPES[conditions.precision]
         if conditions.on_gpu and dtype is torch.bfloat16:
             dtype = torch.float16  # As wide, and it avoids what attention does for a CPU's bf16.
@@ -112,7 +112,9 @@ class Blueprint:
             load.enable_activation_checkpointing(model)
         # These keep the same for the backward pass as compiled kernels and as CUDA's RMSNorm.
         kernels = "eager" if conditions.fused else "stock"
-        return Objective(model, dataclasses.replace(paths, kernels=kernels, native_norm=False), dtype)
+        paths = dataclasses.replace(paths, kernels=kernels, native_norm=False)
+        setup = objectives.Setup.of(self.spec, self.embeddings)
+        return objectives.find(self.spec.objective.kind)(model, paths, dtype, setup=setup)
 
     def _formula(self, conditions: Conditions, rows: int) -> Peaks:
         shape, seq_len, width = self.shape, self.spec.seq_len, DTYPES[conditions.precision].itemsize
@@ -126,7 +128,7 @@ class Blueprint:
         else:
             copies = width * shape.trainable * (width < 4 and not conditions.cast_weights)
             body = layer * (shape.layers + 1) + copies
-        head = 6 * shape.head.trainable if self.paths.chunked_head else 12 * tokens * shape.vocabulary
+        head = 6 * shape.head.trainable if self.paths.chunked_head else 12 * tokens * shape.outputs
         return Peaks(
             body + head, body + head, body, 2 * layer + 4 * shape.embedding.trainable * (1 + shape.tied)
         )
@@ -144,12 +146,11 @@ def _foreseen(model: Any) -> FastPaths:
     """What the start-up trials will find, as far as a model's structure tells."""
     modules = [module for layer in text_layers(model) for module in layer.modules()]
     packed = (
-        model.is_backend_compatible()
+        (model.is_backend_compatible() or model.config.is_encoder_decoder)
         and not getattr(model.config.get_text_config(), "attention_chunk_size", None)
         # As in Mamba's layers, it would carry one example into the next.
         and not any(isinstance(module, torch.nn.Conv1d) for module in modules)
     )
     head = plain_layer(model.get_output_embeddings())
-    return FastPaths(
-        packed=packed, chunked_head=type(head) is torch.nn.Linear and model.base_model is not model
-    )
+    has_trunk = model.base_model is not model or model.config.is_encoder_decoder
+    return FastPaths(packed=packed, chunked_head=type(head) is torch.nn.Linear and has_trunk)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mixtune.models import load
+from mixtune.models import classifier, load
 from mixtune.training.micro_batches import MicroBatch
 
 GB = 2**30
@@ -44,12 +44,22 @@ class Shape:
     heads: int
     head_size: int
     can_checkpoint: bool
+    outputs: int  # The head's: tokens, or classes.
+    reading: int  # Those of `active` that are an encoder's in front of a decoder.
+    is_causal: bool
 
     @staticmethod
     def of(model: Any) -> "Shape":
         text, layers = model.config.get_text_config(), text_layers(model)
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         vocabulary, hidden = embedding.weight.shape
+        outputs, encoder = (
+            vocabulary,
+            set(model.get_encoder().modules()) if model.config.is_encoder_decoder else set(),
+        )
+        if head is None:
+            head = classifier.last_layer(model)[1]
+            outputs = head.out_features
         heads = _number([text], ["num_attention_heads"]) or 0
         whole = Count.of(model.parameters())
         inside = {value for layer in load.layers(model) for value in layer.parameters()}
@@ -68,20 +78,31 @@ class Shape:
             heads=heads,
             head_size=_number([text], ["head_dim"]) or hidden // max(1, heads),
             can_checkpoint=model.supports_gradient_checkpointing,
+            outputs=outputs,
+            reading=sum(_active(layer, text) for layer in layers if layer in encoder),
+            is_causal=any(
+                [each.is_causal for each in layers[-1].modules() if hasattr(each, "is_causal")] or [True]
+            ),
         )
 
     def flops(self, batch: MicroBatch) -> float:
         """Forward and backward, without padding or what activation checkpointing computes twice."""
         times = 2 + self.trainable / self.parameters  # Frozen weights need no gradient of their own.
-        products = self.active * batch.position_ids.numel()
-        products += self.vocabulary * self.hidden * len(batch.targets)
+        products = (self.active - self.reading) * batch.position_ids.numel()
+        products += self.outputs * self.hidden * len(batch.targets)
         pieces = zip(batch.lengths, batch.prefix_lengths, strict=True)
-        pairs = sum(length**2 - prefix**2 for length, prefix in pieces) / 2
+        pairs = sum(length**2 - prefix**2 for length, prefix in pieces) / (1 + self.is_causal)
+        if batch.prompts:  # Half of the layers are the encoder's, and the others attend to it too.
+            products += self.reading * batch.prompts.position_ids.numel()
+            sides = zip(batch.prompts.lengths, batch.lengths, strict=True)
+            pairs = (pairs + sum(prompt * (prompt + reply) for prompt, reply in sides)) / 2
         return 2 * times * products + 12 * self.layers * self.heads * self.head_size * pairs
 
 
 def text_layers(model: Any) -> list[torch.nn.Module]:
     """The layers without those of a vision or audio tower."""
+    if model.config.is_encoder_decoder:
+        return load.layers(model)
     layers, decoder = load.layers(model), set(model.get_decoder().modules())
     return [layer for layer in layers if layer in decoder] or layers
 

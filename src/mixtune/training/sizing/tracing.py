@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -19,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mixtune.models.attention import repeat_kv
 from mixtune.training import micro_batches
-from mixtune.training.objectives.causal import Objective
+from mixtune.training.objectives import Objective
 from mixtune.training.sizing.shape import text_layers
 
 
@@ -44,12 +43,8 @@ def trace(objective: Objective, seq_len: int, row_counts: Sequence[int], for_gpu
 
 
 def _batch(objective: Objective, seq_len: int, rows: int) -> micro_batches.MicroBatch:
-    """Each row is one example, which is the most that attention can cost."""
-    ids, starts = np.arange(rows * seq_len), np.arange(rows) * seq_len
-    supervised = ids == 1 if objective.paths.chunked_head else ids >= 0
-    return micro_batches.from_pieces(
-        ids, supervised, starts, np.full(rows, seq_len), starts * 0, objective.paths.packed
-    )
+    batch = objective.heaviest_batch(seq_len, rows)
+    return batch.with_one_target() if objective.paths.chunked_head else batch
 
 
 def _make_fake(objective: Objective) -> list[torch.Tensor]:

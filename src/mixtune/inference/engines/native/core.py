@@ -24,23 +24,28 @@ _CPU_CACHE_BYTES = 2 << 30
 
 
 def load_model(name: str, precision: str, device: str, adapter: str | None = None, **options: Any) -> Any:
-    """`options` go to `from_pretrained`. An adapter is merged in."""
-    hub_kernels.allow(options.get("trust_remote_code", False))
-    options |= {"use_kernels": False, **hub_kernels.OWN_IMPLEMENTATIONS}
-    dtype = _fastest(device) if precision == "auto" else DTYPES[precision]
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device, **options)
-    hub_kernels.keep_soft_cap(model)
-    if adapter:
-        model = adapters.merge(adapters.load(model, adapter))
-    if precision == "auto" and (problem := _unrankable(model.eval())):
+    dtype = fastest(device) if precision == "auto" else DTYPES[precision]
+    model = from_pretrained(AutoModelForCausalLM, name, dtype, device, adapter, **options)
+    if precision == "auto" and (problem := _unrankable(model)):
         print(f"notice: {problem} It is loaded in fp32 instead.", file=sys.stderr)
         del model
         gc.collect()
         return load_model(name, "fp32", device, adapter, **options)
-    return model.eval()
+    return model
 
 
-def _fastest(device: str) -> torch.dtype:
+def from_pretrained(
+    kind: Any, name: str, dtype: torch.dtype, device: str, adapter: str | None, **options: Any
+) -> Any:
+    """`options` go to `kind.from_pretrained`. An adapter is merged in."""
+    hub_kernels.allow(options.get("trust_remote_code", False))
+    options |= {"use_kernels": False, **hub_kernels.OWN_IMPLEMENTATIONS}
+    model = kind.from_pretrained(name, dtype=dtype, device_map=device, **options)
+    hub_kernels.keep_soft_cap(model)
+    return (adapters.merge(adapters.load(model, adapter)) if adapter else model).eval()
+
+
+def fastest(device: str) -> torch.dtype:
     if device == "cpu":
         return torch.float32
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
@@ -130,11 +135,8 @@ class Engine:
         vocabulary = self.model.get_input_embeddings().weight.shape[0]
         groups: dict[tuple[bool, bool], list[Prompt]] = {}
         for prompt in prompts:
-            tokens = [*prompt.tokens, *itertools.chain(*prompt.choices)]
-            if not prompt.tokens or not all(prompt.choices):
-                yield [(prompt, {"error": "the prompt or a choice has no tokens."})]
-            elif min(tokens) < 0 or max(tokens) >= vocabulary:
-                yield [(prompt, {"error": f"a token is outside the model's vocabulary of {vocabulary}."})]
+            if problem := unusable(prompt, vocabulary):
+                yield [(prompt, {"error": problem})]
             else:
                 fast = len(prompt.tokens) + prompt.room(settings.max_new_tokens) <= self.fast_length
                 groups.setdefault((fast, bool(prompt.choices)), []).append(prompt)
@@ -167,7 +169,7 @@ class Engine:
                     yield finished
                 return
             except RuntimeError as error:
-                if not _out_of_memory(error):
+                if not out_of_memory(error):
                     raise
             # Only here, with the traceback gone, can the failed batch's tensors be freed.
             gc.collect()
@@ -189,5 +191,14 @@ class Engine:
                 yield from attempt(list(owed.values()))
 
 
-def _out_of_memory(error: RuntimeError) -> bool:
+def unusable(prompt: Prompt, vocabulary: int) -> str | None:
+    tokens = [*prompt.tokens, *itertools.chain(*prompt.choices)]
+    if not prompt.tokens or not all(prompt.choices):
+        return "the prompt or a choice has no tokens."
+    if min(tokens) < 0 or max(tokens) >= vocabulary:
+        return f"a token is outside the model's vocabulary of {vocabulary}."
+    return None
+
+
+def out_of_memory(error: RuntimeError) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)

@@ -45,30 +45,10 @@ class Plain:
         rows = [draft.prompt.tokens for draft in drafts]
         gaps = [len(rows[0]) - len(row) for row in rows]
         padded = [[0] * gap + row for gap, row in zip(gaps, rows, strict=True)]
-
-        def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-            # Leaves `generate` one token to pick, so that both paths sample and stop alike.
-            tokens = torch.tensor(advance(drafts, logits, settings), device=logits.device).clamp(min=0)
-            return torch.full_like(logits, -torch.inf).scatter_(-1, tokens[:, None], 0.0)
-
-        def finished(*_: Any, **__: Any) -> torch.Tensor:
-            return torch.tensor([draft.reply is not None for draft in drafts], device=device)
-
+        mask = torch.arange(len(rows[0])) >= torch.tensor(gaps)[:, None]
+        inputs = {"input_ids": torch.tensor(padded, device=device), "attention_mask": mask.long().to(device)}
         self._forget()
-        # The model's own defaults, such as a repetition penalty, would make the two paths differ.
-        usual, self.model.generation_config = self.model.generation_config, GenerationConfig()
-        try:
-            self.model.generate(
-                input_ids=torch.tensor(padded, device=device),
-                attention_mask=(torch.arange(len(rows[0])) >= torch.tensor(gaps)[:, None]).long().to(device),
-                max_new_tokens=settings.max_new_tokens,
-                do_sample=False,
-                logits_processor=[choose],
-                stopping_criteria=[finished],
-            )
-        finally:
-            self.model.generation_config = usual
-        return [(draft.prompt, draft.reply) for draft in drafts if draft.reply]
+        return generate(self.model, inputs, drafts, settings, GenerationConfig())
 
     def score(self, prompts: Sequence[Prompt], budget: int) -> Iterator[Finished]:
         for prompt in prompts:
@@ -80,3 +60,30 @@ class Plain:
                     logits = self.model(input_ids=tokens, use_cache=False).logits[0, -len(choice) :]
                 totals.append(sum(log_likelihoods(logits, choice)))
             yield [(prompt, scored(totals))]
+
+
+def generate(
+    model: Any, inputs: dict[str, Any], drafts: list[Draft], settings: Settings, defaults: Any
+) -> Finished:
+    """With `defaults` in place of the model's own, whose repetition penalty would make two paths differ."""
+
+    def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        # Leaves `generate` one token to pick, so that all paths sample and stop alike.
+        tokens = torch.tensor(advance(drafts, logits, settings), device=logits.device).clamp(min=0)
+        return torch.full_like(logits, -torch.inf).scatter_(-1, tokens[:, None], 0.0)
+
+    def finished(*_: Any, **__: Any) -> torch.Tensor:
+        return torch.tensor([draft.reply is not None for draft in drafts], device=model.device)
+
+    usual, model.generation_config = model.generation_config, defaults
+    try:
+        model.generate(
+            **inputs,
+            max_new_tokens=settings.max_new_tokens,
+            do_sample=False,
+            logits_processor=[choose],
+            stopping_criteria=[finished],
+        )
+    finally:
+        model.generation_config = usual
+    return [(draft.prompt, draft.reply) for draft in drafts if draft.reply]

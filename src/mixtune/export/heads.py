@@ -1,0 +1,59 @@
+"""Write a classifier of several tasks as one stock model for each. They share the files of the trunk."""
+
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import safetensors.torch
+
+from mixtune import files
+from mixtune.data.labels import Head
+from mixtune.export import portable
+from mixtune.models import classifier
+
+_HEAD_FILE, _INDEX = "head.safetensors", "model.safetensors.index.json"
+
+
+def folder_name(head: Head) -> str:
+    name = quote(head.name, safe="+")
+    return "%2E" + name[1:] if name.startswith(".") else name
+
+
+def save(
+    model: Any, heads: Sequence[Head], folder: Path, save_trunk: Callable[[dict[str, Any]], None]
+) -> None:
+    """Into `folder` the first task, and into `folder/heads/` each. `save_trunk` writes all else."""
+    place, layer = classifier.last_layer(model)
+    own = {f"{place}.{name}": value.detach() for name, value in layer.named_parameters()}
+    save_trunk({name: value for name, value in model.state_dict().items() if name not in own})
+    if (single := folder / "model.safetensors").exists():  # A loader would take it for the whole.
+        single.rename(folder / "trunk.safetensors")
+    located = dict.fromkeys(own, _HEAD_FILE)
+    for file in folder.glob("*.safetensors"):
+        with safetensors.safe_open(file, "pt") as tensors:
+            located |= dict.fromkeys(tensors.offset_keys(), file.name)
+    size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    files.write_json(folder / _INDEX, {"metadata": {"total_size": size}, "weight_map": located})
+    shared, first = [file for file in folder.iterdir() if file.name != "config.json"], 0
+    for head in heads:
+        (target := folder / "heads" / folder_name(head)).mkdir(parents=True)
+        for file in shared:
+            _link(file, target / file.name)
+        rows = {name: value[first : first + len(head.classes)].clone() for name, value in own.items()}
+        classifier.name_columns(model.config, head.classes)
+        for each in [target, folder] if head is heads[0] else [target]:
+            safetensors.torch.save_file(rows, each / _HEAD_FILE, {"format": "pt"})
+            model.config.save_pretrained(each)
+            portable.rewrite_config(each, model.config)
+        files.follow_umask(target)
+        first += len(head.classes)
+
+
+def _link(file: Path, target: Path) -> None:
+    try:
+        os.link(file, target)
+    except OSError:  # Some file systems have no links.
+        shutil.copyfile(file, target)

@@ -1,0 +1,26 @@
+"""The engine for classifiers. A reply has the logits of the classes as its log-likelihoods."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import AutoModelForSequenceClassification
+
+from mixtune.inference.engines import padded
+from mixtune.inference.engines.native.decoding import scored
+from mixtune.inference.engines.native.packed import Finished
+from mixtune.inference.engines.native.prompts import Prompt, Settings
+
+
+def load_model(*arguments: Any, **options: Any) -> Any:
+    return padded.load_model(AutoModelForSequenceClassification, *arguments, **options)
+
+
+class Engine(padded.Engine):
+    def answer(self, prompts: Sequence[Prompt], settings: Settings) -> Finished:
+        if len(prompts) > 1 and self.pad is None:  # A decoder then takes no batch.
+            return [each for prompt in prompts for each in self.answer([prompt], settings)]
+        logits = self.model(**self.inputs(prompts), use_cache=False).logits.float().tolist()
+        return [(prompt, scored(each)) for prompt, each in zip(prompts, logits, strict=True)]
+
+
+create = Engine

@@ -1,0 +1,63 @@
+"""A classifier's last layer. It has a column for every class of every task, so the tasks share all else."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from mixtune.data.labels import Head
+
+
+def column_names(heads: Sequence[Head]) -> list[str]:
+    return [f"{head.name}/{name}" if len(heads) > 1 else name for head in heads for name in head.classes]
+
+
+def name_columns(architecture: Any, names: Sequence[str]) -> None:
+    architecture.id2label = dict(enumerate(names))
+    architecture.label2id = {name: index for index, name in enumerate(names)}
+    architecture.problem_type = "single_label_classification"
+
+
+def last_layer(model: Any) -> tuple[str, torch.nn.Linear]:
+    """With its name."""
+    trunk = set(model.base_model.modules())
+    outside = [(name, module) for name, module in model.named_modules() if module not in trunk]
+    return [(name, module) for name, module in outside if isinstance(module, torch.nn.Linear)][-1]
+
+
+@torch.no_grad()
+def fit(model: Any, heads: Sequence[Head], known: Sequence[str]) -> None:
+    """Give `model` a last layer for `heads`. A class among the checkpoint's `known` ones keeps its weights."""
+    place, old = last_layer(model)
+    names = column_names(heads)
+    new = torch.nn.Linear(old.in_features, len(names), bias=old.bias is not None)
+    new.weight.normal_(0, getattr(model.config.get_text_config(), "initializer_range", None) or 0.02)
+    if new.bias is not None:
+        new.bias.zero_()
+    for column, earlier in kept_columns(heads, known).items():
+        for ours, theirs in zip(new.parameters(), old.parameters(), strict=True):
+            ours[column] = theirs[earlier]
+    model.set_submodule(place, new)
+    model.num_labels = len(names)
+    name_columns(model.config, names)
+
+
+def kept_columns(heads: Sequence[Head], known: Sequence[str]) -> dict[int, int]:
+    """For each column whose class the checkpoint knows by name, the checkpoint's."""
+    earlier = {name.casefold(): index for index, name in enumerate(known)}
+    spellings = [(f"{head.name}/{name}", name) for head in heads for name in head.classes]
+    return {
+        column: earlier[name.casefold()]
+        for column, names in enumerate(spellings)
+        for name in reversed(names)
+        if name.casefold() in earlier
+    }
+
+
+def describe(heads: Sequence[Head], known: Sequence[str]) -> str:
+    tasks = "; ".join(f"'{head.name}', of {len(head.classes):,} classes" for head in heads)
+    kept = len(kept_columns(heads, known))
+    start = (
+        f"{kept:,} classes start from the model's own head" if kept else "all classes start from new weights"
+    )
+    return f"the classifier's head(s): {tasks}. {start.capitalize()}."

@@ -1,0 +1,82 @@
+"""Which kind of model a config.json describes, and which objectives suit it."""
+
+from typing import Any
+
+CAUSAL, ENCODER, SEQ2SEQ, OTHER = "causal", "encoder", "seq2seq", "other"
+CUSTOM = "custom"  # Remote code, of which a config tells nothing.
+
+_IS = {
+    CAUSAL: "a causal language model",
+    ENCODER: "an encoder, which sees a whole text at once",
+    SEQ2SEQ: "an encoder-decoder model",
+    OTHER: "another kind of model",
+}
+_WRITER = "a causal language model, such as Llama, Qwen or GPT-2"
+_NEEDS = {
+    "causal": ((CAUSAL,), _WRITER),
+    "dpo": ((CAUSAL,), _WRITER),
+    "kto": ((CAUSAL,), _WRITER),
+    "masked": ((ENCODER,), "an encoder, such as BERT or XLM-R"),
+    "seq2seq": ((SEQ2SEQ,), "an encoder-decoder model, such as T5 or BART"),
+    "classify": ((ENCODER, CAUSAL), "an encoder or a causal language model, such as BERT or Llama"),
+}
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+# These count positions from the one after their padding token's id.
+_LIKE_ROBERTA = ("roberta", "camembert", "xmod", "data2vec-text", "longformer", "mpnet")
+
+
+def family(config: dict[str, Any]) -> str:
+    if "model_type" not in config or "auto_map" in config:
+        return SEQ2SEQ if config.get("is_encoder_decoder") else CUSTOM
+    names = config.get("architectures") or []
+    writes = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+    # BERT's relatives have a class of that name too. The rest are spared the import.
+    if config.get("is_decoder") or (
+        writes and "type_vocab_size" not in config and not config.get("is_encoder_decoder")
+    ):
+        return CAUSAL
+    from transformers.models.auto import configuration_auto, modeling_auto
+
+    kind = config["model_type"]
+    if config.get("is_encoder_decoder"):
+        return SEQ2SEQ if kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES else OTHER
+    if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return ENCODER
+    generating = {
+        *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        *modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,  # A server may run these.
+    }
+    return OTHER if kind in configuration_auto.CONFIG_MAPPING_NAMES and kind not in generating else CAUSAL
+
+
+def classes(config: dict[str, Any]) -> list[str]:
+    """Those of a model that gives a text one class; else none."""
+    if not any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or []):
+        return []
+    named = config.get("id2label") or {0: "LABEL_0", 1: "LABEL_1"}  # transformers does not store these.
+    if len(named) < 2 or config.get("problem_type") not in (None, "single_label_classification"):
+        return []
+    return [str(named[index]) for index in sorted(named, key=int)]
+
+
+def context(config: dict[str, Any]) -> int | None:
+    """The most tokens that the model takes."""
+    config = config.get("text_config") or config
+    positions = next((config[name] for name in _CONTEXT_KEYS if isinstance(config.get(name), int)), None)
+    if positions and any(name in config.get("model_type", "") for name in _LIKE_ROBERTA):
+        return positions - (config.get("pad_token_id") or 0) - 1
+    return positions
+
+
+def describe(family: str) -> str:
+    return _IS[family]
+
+
+def misfit(family: str, objective: str) -> str | None:
+    """Why `objective` cannot train such a model, as the end of a sentence about it; None if it can."""
+    taken, wanted = _NEEDS[objective]
+    if family == CUSTOM or family in taken:
+        return None
+    suiting = [f"objective={name}" for name, (families, _) in _NEEDS.items() if family in families]
+    instead = f" This one suits {' or '.join(suiting)}." * bool(suiting)
+    return f"is {_IS[family]}, and objective={objective} needs {wanted}.{instead}"

@@ -1,0 +1,122 @@
+"""Give a text one of its task's classes, with an encoder or a decoder."""
+
+import dataclasses
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from mixtune.data.form import class_tag
+from mixtune.data.store.rows import ranges
+from mixtune.mixing.batches import Batch
+from mixtune.models import attention, trials
+from mixtune.models.rope import rope_switch
+from mixtune.models.trials import FastPaths
+from mixtune.training import objectives
+from mixtune.training.micro_batches import MicroBatch, Splitter, as_tensor, from_pieces
+from mixtune.training.objectives import causal, encoders
+from mixtune.training.world import World
+
+
+def _is_decoder(model: Any) -> bool:
+    """transformers gives every decoder this one layer, on the last token."""
+    return hasattr(model, "score")
+
+
+@dataclass(frozen=True)
+class LabelSplitter(Splitter):
+    setup: objectives.Setup = field(default_factory=objectives.Setup)
+    for_decoder: bool = False
+    columns: dict[tuple[int, int], int] = field(default_factory=dict)  # By source and tag.
+
+    def sizes(self, batch: Batch) -> np.ndarray:
+        return batch.lengths.astype(np.int64)
+
+    def size(self, batch: MicroBatch) -> int:
+        return sum(batch.lengths) if self.packed else batch.input_ids.numel()
+
+    def sample(self, lengths: list[int]) -> Batch:
+        source, tag = next(iter(self.columns))
+        sources, tags = np.full(len(lengths), source), np.full(len(lengths), tag)
+        return dataclasses.replace(super().sample(lengths), sources=sources, tags=tags)
+
+    def collate(self, batch: Batch, group: np.ndarray) -> MicroBatch:
+        assert batch.tags is not None
+        frame, lengths, sources = self.setup.frame, batch.lengths[group], batch.piece_sources[group]
+        ids, ends = batch.ids[ranges(batch.starts[group], lengths)].astype(np.int64), np.cumsum(lengths)
+        for back, id in enumerate(reversed(frame.end), 1):  # A text that was truncated has lost these.
+            ids[(ends - back)[lengths > back]] = id
+        keys = zip(sources.tolist(), batch.tags[group].tolist(), strict=True)
+        targets = np.array([self.columns[key] for key in keys])
+        if not self.for_decoder:
+            made = encoders.laid_out(ids, lengths, self.packed, frame.pad)
+            return encoders.aimed(made, ends - lengths, targets, sources)
+        # As a token after the text, which is the only one that is supervised.
+        ids, ends = np.insert(ids, ends, 0), ends + np.arange(1, len(ends) + 1)
+        starts = ends - lengths - 1
+        # transformers reads the last token that is no padding.
+        lengths = lengths - ((ids[ends - 2] == frame.pad) & (lengths > 1))
+        supervised = np.zeros(len(ids), bool)
+        supervised[starts + lengths] = True
+        made = from_pieces(ids, supervised, starts, lengths + 1, sources, self.packed)
+        return dataclasses.replace(made, targets=as_tensor(targets))
+
+
+class Objective(encoders.Objective):
+    has_vocabulary_head = False
+
+    @classmethod
+    def probe(cls, model: Any, setup: objectives.Setup) -> tuple[FastPaths, list[str]]:
+        return trials.probe(model.base_model) if _is_decoder(model) else super().probe(model, setup)
+
+    def adapt_model(self) -> None:
+        if not _is_decoder(self.model):
+            super().adapt_model()
+        elif self.paths.packed:
+            self.model.set_attn_implementation(attention.NAME)
+        classes = [
+            (index, head, name) for index, head in enumerate(self.setup.heads) for name in head.classes
+        ]
+        self._tasks = [index for index, _, _ in classes]
+        self._columns = {
+            (place, class_tag(name)): column
+            for column, (_, head, name) in enumerate(classes)
+            for place in head.places
+        }
+
+    def splitter(self, world: World, tokens: int, rows: int | None) -> Splitter:
+        switch, is_decoder = rope_switch(self.model.config.get_text_config()), _is_decoder(self.model)
+        return LabelSplitter(
+            world, self.paths.packed, tokens, rows, switch, self.setup, is_decoder, self._columns
+        )
+
+    def count(self, batch: Batch, sources: int) -> np.ndarray:
+        return np.bincount(batch.piece_sources, minlength=sources)
+
+    def _logits(self, batch: MicroBatch) -> torch.Tensor:
+        model, trunk = self.model, self.model.base_model
+        if _is_decoder(model):
+            return model.score(causal.predicting(trunk(**causal.inputs_of(batch, self.paths))[0], batch))
+
+        def firsts(states: torch.Tensor) -> torch.Tensor:
+            return causal.predicting(states, batch)[:, None]
+
+        with ExitStack() as hooks:
+            if self.paths.packed:  # Heads read the first token of each sequence.
+                hooks.enter_context(encoders.narrowed(trunk, firsts))
+                if (pooler := getattr(trunk, "pooler", None)) is not None:
+                    hooks.enter_context(pooler.register_forward_pre_hook(lambda _, inputs: firsts(inputs[0])))
+            return model(**encoders.inputs_of(model, batch, self.paths.packed)).logits
+
+    def forward(
+        self, batch: MicroBatch, weight: float = 1.0, loss_scale: float = 1.0
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        with self.autocast(batch):
+            logits = self._logits(batch).float()
+        tasks = torch.tensor(self._tasks).to(logits.device, non_blocking=True)
+        logits = logits.masked_fill(tasks != tasks[batch.targets, None], -torch.inf)
+        losses = causal.token_losses(logits, batch.targets)
+        terms = torch.stack([losses.detach(), (logits.argmax(1) == batch.targets).float()], 1)
+        return losses.sum() * (0.0 if batch.idle else weight), terms

@@ -1,0 +1,105 @@
+"""Predict hidden tokens from all the others, as BERT does."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import xxhash
+
+from mixtune.data.examples.records import sample_keys
+from mixtune.data.store.rows import ranges
+from mixtune.mixing.batches import Batch
+from mixtune.training import objectives
+from mixtune.training.micro_batches import MicroBatch, Splitter
+from mixtune.training.objectives import causal, encoders
+from mixtune.training.world import World
+
+_EVALUATED_RATE = 0.15  # Whatever the run's, so that runs compare.
+_HIDDEN, _SWAPPED = 0.8, 0.1  # Of the targets. The rest are shown as they are.
+
+
+@dataclass(frozen=True)
+class MaskingSplitter(Splitter):
+    setup: objectives.Setup = field(default_factory=objectives.Setup)
+    vocabulary: int = 1
+
+    def _eligible(self, batch: Batch) -> np.ndarray:
+        """Per token. A piece's two ends hold its frame."""
+        eligible, starts = ~np.isin(batch.ids, self.setup.frame.specials), batch.starts
+        eligible[starts] = eligible[starts + batch.lengths - 1] = False
+        return eligible
+
+    def targets(self, batch: Batch) -> np.ndarray:
+        """How many each piece has."""
+        eligible = np.add.reduceat(self._eligible(batch), batch.starts, dtype=np.int64)
+        rate = self.setup.settings.mask_rate if batch.step else _EVALUATED_RATE
+        return np.clip(np.rint(rate * eligible).astype(np.int64), np.minimum(1, eligible), eligible)
+
+    def sizes(self, batch: Batch) -> np.ndarray:
+        return batch.lengths * (self.targets(batch) > 0)
+
+    def size(self, batch: MicroBatch) -> int:
+        return batch.input_ids.numel()
+
+    def sample(self, lengths: list[int]) -> Batch:
+        made = super().sample(lengths)
+        made.ids[:] = np.resize(
+            np.setdiff1d(np.arange(min(self.vocabulary, 1024)), self.setup.frame.specials), len(made.ids)
+        )
+        return made
+
+    def _draws(self, batch: Batch, group: np.ndarray) -> np.ndarray:
+        """A random number for each token of these pieces. In an evaluation it follows from the piece alone."""
+        keys, starts, lengths, rows = [], batch.starts, batch.lengths[group], batch.piece_rows
+        for piece in group.tolist():
+            place = f"{self.setup.seed} {batch.step} {rows[piece]}" if batch.step else ""
+            ids = batch.ids[starts[piece] : starts[piece] + batch.lengths[piece]]
+            keys.append(xxhash.xxh3_64_intdigest(place.encode() + ids.astype("<u4").tobytes()))
+        positions = ranges(np.zeros_like(lengths), lengths).astype(np.uint64)
+        return sample_keys(np.repeat(np.array(keys, np.uint64), lengths) + positions)
+
+    def collate(self, batch: Batch, group: np.ndarray) -> MicroBatch:
+        frame, lengths, wanted = self.setup.frame, batch.lengths[group], self.targets(batch)[group]
+        tokens, firsts = ranges(batch.starts[group], lengths), np.cumsum(lengths) - lengths
+        ids, draws = batch.ids[tokens].astype(np.int64), self._draws(batch, group)
+        ids[firsts], ids[firsts + lengths - 1] = frame.start[0], frame.end[0]
+        # Within each piece, the eligible tokens in the order of their draws.
+        order = np.lexsort((draws, ~self._eligible(batch)[tokens], np.repeat(firsts, lengths)))
+        at = np.sort(order[ranges(firsts, wanted)])
+        targets, fates = ids[at], sample_keys(draws[at])
+        others = (sample_keys(fates) % np.uint64(self.vocabulary)).astype(np.int64)
+        others[np.isin(others, frame.specials)] = frame.mask
+        ids[at] = np.select(
+            [fates < _HIDDEN * 2.0**64, fates < (_HIDDEN + _SWAPPED) * 2.0**64], [frame.mask, others], targets
+        )
+        sources = np.repeat(batch.piece_sources[group], wanted)
+        return encoders.aimed(encoders.laid_out(ids, lengths, self.packed, frame.pad), at, targets, sources)
+
+
+class Objective(encoders.Objective):
+    def adapt_model(self) -> None:
+        super().adapt_model()
+        self._vocabulary = len(self.model.get_input_embeddings().weight)  # ZeRO-3 will empty it.
+
+    def splitter(self, world: World, tokens: int, rows: int | None) -> MaskingSplitter:
+        return MaskingSplitter(world, self.paths.packed, tokens, rows, None, self.setup, self._vocabulary)
+
+    def count(self, batch: Batch, sources: int) -> np.ndarray:
+        targets = self.splitter(World(), 1, None).targets(batch)
+        return np.bincount(np.repeat(batch.piece_sources, targets), minlength=sources)
+
+    def describe(self, precision: str) -> list[str]:
+        head = (
+            "chunked loss at the masked tokens alone"
+            if self.paths.chunked_head
+            else causal.describe_head(self.paths)
+        )
+        return [*super().describe(precision), head]
+
+    def forward(
+        self, batch: MicroBatch, weight: float = 1.0, loss_scale: float = 1.0
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        with self.autocast(batch):
+            inputs = encoders.inputs_of(self.model, batch, self.paths.packed)
+            total, losses = self.token_loss(batch, inputs, weight * loss_scale, narrow=True)
+        return total * (0.0 if batch.idle else weight), losses
