@@ -137,7 +137,9 @@ def test_dpo_is_trls(case, tmp_path, paths):
 @pytest.mark.parametrize("paths", PATHS[:2])
 def test_kto_is_trls(case, tmp_path, paths):
     data, settings = records("kto", 8), {"beta": 0.2, "desirable_weight": 0.7, "undesirable_weight": 1.5}
-    made = case("kto", "llama", {"verdicts": data}, paths, packing=False, **settings)
+    # Neighbours lend each other their replies, so ours get the order of TRL's shuffle.
+    shuffled = list(pytest.importorskip("datasets").Dataset.from_list(data).shuffle(seed=42))
+    made = case("kto", "llama", {"verdicts": shuffled}, paths, packing=False, **settings)
     first = made.move_on()
     # So that replies to other prompts gain too, and TRL's estimate of the divergence is not 0.
     for model in (made.model, made.stock):

@@ -44,6 +44,8 @@ class Job:
             )
         if inference.data.location is None:
             raise UserError("task=infer needs records to score. Set inference.data.path, .hub or ._target_.")
+        if self.will_train:
+            suiting.check_objective(inference, self.objective)
         targets.find(inference.kind).check(inference, self.model, self.trains)
         if output.exists() and not (
             self._ledger_file.exists() or inference.name in self.folder.summary()["inference"]
@@ -53,8 +55,7 @@ class Job:
 
     def check_unchanged(self) -> None:
         """Read the records, find the model, and refuse them if the folder has outputs of others."""
-        if will_train := self.will_train:
-            suiting.check_objective(self.inference, self.objective)
+        will_train = self.will_train
         data = entries.read_through(self.inference, self.trains)
         model, info = (self.model, None) if will_train else self._choose_model(None)
         if info and info.classes:

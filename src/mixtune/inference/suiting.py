@@ -16,7 +16,7 @@ _TRAINED = {"masked": families.ENCODER, "seq2seq": families.SEQ2SEQ, "classify":
 
 def check_model(inference: Inference, model: ModelInfo, key: str) -> None:
     _check(inference, _CLASSIFIER if model.classes else model.family, f"{key}: {model.name}")
-    if model.family == families.SEQ2SEQ and model.context and model.context <= inference.max_new_tokens:
+    if model.family == families.SEQ2SEQ and model.context and model.context < inference.max_new_tokens:
         raise UserError(f"{model.name} has {model.context} positions. Lower inference.max_new_tokens.")
 
 

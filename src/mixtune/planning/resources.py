@@ -64,7 +64,7 @@ def _notes(budget: Budget, choice: Choice) -> list[str]:
     notes = [usage.caveat] if usage.caveat else []
     if not usage.paths.packed:
         notes.append("this model is trained unpacked, where attention may keep a score per pair of tokens.")
-    if not usage.paths.chunked_head:
+    if not (usage.paths.chunked_head or budget.model.spec.heads):
         notes.append("this model's loss is taken from full logits.")
     if device.is_gpu and choice.precision == "bf16" != device.fastest:
         notes.append(f"warning: {device.name} has no bf16 arithmetic. Use train.precision=auto or fp16.")
