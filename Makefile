@@ -49,7 +49,7 @@ ui: .venv/.base  ## Open http://127.0.0.1:5000 once it is up.
 		$(BIN)/mlflow ui --workers 1 --backend-store-uri sqlite:///outputs/mlflow.db
 
 bench: .venv/.dev  ## About an hour and a half on 2 cores.
-	for area in training tokenization mixing inference startup contention memory; do $(BIN)/python benchmarks/$$area.py || exit; done
+	for area in training objectives tokenization mixing inference startup contention memory; do $(BIN)/python benchmarks/$$area.py || exit; done
 
 docs: .venv/.base
 	$(BIN)/python -m mixtune.config.reference > docs/config.md

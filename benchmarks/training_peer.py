@@ -1,4 +1,4 @@
-"""One epoch under TRL's SFTTrainer or the stock Trainer. training.py runs it and reads its last line."""
+"""One epoch under TRL or the stock Trainer. The benchmark that runs it reads its last line."""
 
 import json
 import statistics
@@ -32,9 +32,9 @@ def main(
 ) -> None:
     records, clock = json.loads(Path(data).read_bytes()), Clock()
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    network = transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation=attention
-    )
+    kinds = {"masked": transformers.AutoModelForMaskedLM, "seq2seq": transformers.AutoModelForSeq2SeqLM}
+    kind = kinds.get(trainer, transformers.AutoModelForCausalLM)
+    network = kind.from_pretrained(model, dtype=torch.float32, attn_implementation=attention)
     settings |= {"output_dir": output, "num_train_epochs": 1, "save_strategy": "no", "report_to": "none"}
     settings |= {
         "bf16": precision == "bf16",
@@ -47,6 +47,31 @@ def main(
         arguments = trl.SFTConfig(max_length=512, **settings)
         loop = trl.SFTTrainer(
             network, arguments, train_dataset=Dataset.from_list(records), processing_class=tokenizer
+        )
+    elif trainer == "dpo":
+        import trl
+
+        class Timed(trl.DPOTrainer):
+            def _precompute_ref_logps(self, *arguments: Any) -> Any:
+                clock.on_step_begin()
+                dataset = super()._precompute_ref_logps(*arguments)
+                clock.on_step_end()
+                return dataset
+
+        arguments, dataset = trl.DPOConfig(max_length=512, **settings), Dataset.from_list(records)
+        loop = Timed(network, args=arguments, train_dataset=dataset, processing_class=tokenizer)
+    elif trainer in kinds:
+        if trainer == "masked":
+            rows = tokenizer([each["text"] for each in records])
+            collator = transformers.DataCollatorForLanguageModeling(tokenizer)
+        else:
+            prompts, replies = ([each[name] for each in records] for name in ("prompt", "completion"))
+            rows, collator = (
+                tokenizer(prompts, text_target=replies),
+                transformers.DataCollatorForSeq2Seq(tokenizer, network),
+            )
+        loop = transformers.Trainer(
+            network, transformers.TrainingArguments(**settings), collator, Dataset.from_dict(dict(rows))
         )
     else:
         tokenizer.pad_token = tokenizer.eos_token

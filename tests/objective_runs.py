@@ -28,7 +28,10 @@ TINY_READERS = {
         {"dim": 32, "hidden_dim": 64, "n_layers": 2, "n_heads": 4, "max_position_embeddings": 64}
         | {"dropout": 0.0, "attention_dropout": 0.0, "seq_classif_dropout": 0.0},
     ),
-    "deberta": ("deberta-v2", _BERT | {"pooler_hidden_size": 32, "relative_attention": True, "pos_att_type": ["c2p", "p2c"]}),
+    "deberta": (
+        "deberta-v2",
+        _BERT | {"pooler_hidden_size": 32, "relative_attention": True, "pos_att_type": ["c2p", "p2c"]},
+    ),
     "t5": ("t5", _T5),
     "flan": ("t5", _T5 | {"tie_word_embeddings": False, "feed_forward_proj": "gated-gelu"}),
     "bart": ("bart", _BART | {"d_model": 32, "max_position_embeddings": 64, "dropout": 0.0, "init_std": 0.2}),

@@ -1,6 +1,7 @@
 """The scores that a preference run's examples had before its first step. They stand in for a second model."""
 
 import dataclasses
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -76,9 +77,14 @@ class References:
         return len(keys)
 
     def gather_all(self, trained: Iterable[Batch], evaluated: Iterable[Batch], steps: int) -> None:
+        start = time.perf_counter()
         with console.progress(
             "references", steps, "step", iterable=trained, disable=not self._world.is_main
         ) as bar:
             new = self.gather(bar, evaluated)
-        where = f"{new:,} new example(s) were scored" if new else "all were in the cache"
+        where = (
+            f"{new:,} new example(s) were scored in {time.perf_counter() - start:.1f} s"
+            if new
+            else "all were in the cache"
+        )
         self._world.notice(f"the first model's log-probabilities are the reference: {where}.")
