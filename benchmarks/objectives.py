@@ -1,7 +1,7 @@
 """The other objectives beside TRL and the stock Trainer: python benchmarks/objectives.py [dpo masked seq2seq]
 
-Each contender trains for one epoch, on the same examples and as many a step, in the same precision, in a fresh
-process. The steps are timed, and with them the scoring of DPO's references.
+Each contender trains for one epoch, on the same examples and as many a step, in the same precision, in a
+fresh process. The steps are timed, and with them the scoring of DPO's references.
 """
 
 import argparse

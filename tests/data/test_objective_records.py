@@ -165,7 +165,7 @@ def test_a_later_source_that_does_not_suit_is_refused_before_any_is_tokenized(pr
 
 
 def test_a_source_cannot_mix_records_with_and_without_preferences(prepared):
-    with pytest.raises(UserError, match="2 example.s. with a preference and 1 without"):
+    with pytest.raises(UserError, match=r"2 example.s. with a preference and 1 without"):
         prepared("dpo", [*records("dpo", 2), *records("seq2seq", 1)])
 
 

@@ -89,7 +89,7 @@ def test_a_preference_run_refuses_to_continue_on_another_base(run, tiny_model, t
     folder = run("dpo", f"model.name={base}")
     shutil.move(folder.model / "model.safetensors", base / "model.safetensors")
     shutil.rmtree(folder.model)
-    with pytest.raises(UserError, match="the base model .* has changed"):
+    with pytest.raises(UserError, match=r"the base model .* has changed"):
         run("dpo", f"model.name={base}")
 
 
@@ -233,5 +233,5 @@ def test_a_model_that_does_not_suit_is_refused_before_tokenizing(run, tmp_path, 
 
 
 def test_an_encoder_refuses_rows_longer_than_its_positions(run):
-    with pytest.raises(UserError, match="has 64 positions. Set train.seq_len=64"):
+    with pytest.raises(UserError, match=r"has 64 positions. Set train.seq_len=64"):
         run("masked", "train.seq_len=65")

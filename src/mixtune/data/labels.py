@@ -32,10 +32,11 @@ def heads(mixture: Mixture, sources: Sources) -> tuple[Head, ...]:
     ):
         own = set(sources[name].labels)
         alike = (head for head, known in classes.items() if own == known or (len(own) == 1 and own < known))
-        head = mixture.sources[name].head or next(alike, None)
-        if head is None and (head := name) in members:
+        head = mixture.sources[name].head or next(alike, "")
+        if not head and (head := name) in members:
             raise UserError(
-                f"source '{name}' has other labels than the head of that name. Set mixture.sources.{name}.head."
+                f"source '{name}' has other labels than the head of that name. Set "
+                f"mixture.sources.{name}.head."
             )
         members.setdefault(head, []).append(name)
         classes.setdefault(head, set()).update(own)
@@ -59,8 +60,8 @@ def check_source(kind: str, name: str, labels: Mapping[str, int]) -> None:
     if kind in PREFERENCES and forms.PLAIN in labels and len(labels) > 1:
         plain = labels[forms.PLAIN]
         raise UserError(
-            f"source '{name}' has {sum(labels.values()) - plain:,} example(s) with a preference and {plain:,} "
-            "without. Mend those, or make two sources of it with filter."
+            f"source '{name}' has {sum(labels.values()) - plain:,} example(s) with a preference and "
+            f"{plain:,} without. Mend those, or make two sources of it with filter."
         )
 
 
@@ -77,8 +78,8 @@ def check(kind: str, mixture: Mixture, sources: Sources) -> None:
             )
         if all(mixture.sources[name].weight == 0 for name in head.sources):
             raise UserError(
-                f"source '{head.sources[0]}' is only evaluated, and no trained source has its labels. Map them "
-                f"with {key}.values, or give it the `head` of another source."
+                f"source '{head.sources[0]}' is only evaluated, and no trained source has its labels. "
+                f"Map them with {key}.values, or give it the `head` of another source."
             )
         spellings: dict[str, str] = {}
         for label in head.classes:

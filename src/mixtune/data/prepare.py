@@ -175,7 +175,8 @@ def _write_index(
     folder: Path, items: list[Input], settings: dict[str, Any], only_evaluated: bool, cutting: index.Cutting
 ) -> Any:
     main, where, is_tagged = items[0], items[0].where, cutting.form.is_tagged
-    everything = index.read_blocks(main.folder, *settings["sample"], is_tagged=is_tagged)
+    max_examples, max_tokens = settings["sample"] or (None, None)
+    everything = index.read_blocks(main.folder, max_examples, max_tokens, is_tagged)
     total, wanted, evaluates_all = sum(map(len, everything())), 0, False
     if not total:
         raise UserError(

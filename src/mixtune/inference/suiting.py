@@ -28,8 +28,9 @@ def check_objective(inference: Inference, objective: str) -> None:
 def _check(inference: Inference, kind: str, subject: str) -> None:
     if kind in (families.ENCODER, families.OTHER):
         raise UserError(
-            f"{subject} is {families.describe(kind)}, and gives neither replies nor classes. Inference needs a "
-            "causal language model, an encoder-decoder or a classifier. To only train, set inference=none."
+            f"{subject} is {families.describe(kind)}, and gives neither replies nor classes. Inference "
+            "needs a causal language model, an encoder-decoder or a classifier. To only train, set "
+            "inference=none."
         )
     if kind in (families.SEQ2SEQ, _CLASSIFIER) and inference.kind != "local":
         raise UserError(

@@ -27,7 +27,7 @@ def last_layer(model: Any) -> tuple[str, torch.nn.Linear]:
 
 @torch.no_grad()
 def fit(model: Any, heads: Sequence[Head], known: Sequence[str]) -> None:
-    """Give `model` a last layer for `heads`. A class among the checkpoint's `known` ones keeps its weights."""
+    """Give `model` a last layer for `heads`. A class that was `known` keeps its weights."""
     place, old = last_layer(model)
     names = column_names(heads)
     new = torch.nn.Linear(old.in_features, len(names), bias=old.bias is not None)

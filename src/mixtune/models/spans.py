@@ -137,7 +137,7 @@ AttentionInterface.register(NAME, attend)
 
 
 def _small_bias(module: Any, inputs: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """T5 would make a bias for each pair of the row's tokens. It goes by distance, so one piece's serves all."""
+    """T5 would make a bias for all pairs in the row. It goes by distance, so one piece's serves all."""
     if (layout := options.get("spans")) and options.get("position_bias") is None:
         longest, device = (layout.causal or layout.full).longest, inputs[0].device
         has_bias = module.has_relative_attention_bias

@@ -40,7 +40,7 @@ def show(folder: RunFolder, inference: Inference, tracking_uri: str) -> None:
         console.table(
             ["inference", "accuracy before", "after"], [[name, _cell(old, ".1%"), _cell(new, ".1%")]]
         )
-        if old is None and folder.model.exists():
+        if old is None and folder.model.exists() and "eval/accuracy" not in summary["metrics"]:
             console.say("inference.baseline=true also scores the model before training.")
     console.say(f"\nResults: {folder.path}")
     if folder.model.exists():

@@ -147,7 +147,7 @@ class Loop:
     def update(
         self, split: SplitBatch, lr: float, step: int, what: str
     ) -> tuple[float, np.ndarray, float, bool]:
-        """Returns the loss, each source's sums, the gradient's norm, and whether any rank was asked to stop."""
+        """Returns the loss, each source's sums, the gradient's norm, and whether the run is to stop."""
         weights = self.backend.objective.weights(split.batch, len(self.sources))
         # From the step, so that a continued run needs no generator state. A CPU generator keeps 32 bits.
         seed = (self.seed * 2654435761 + step * self.world.size + self.world.rank) % 2**32

@@ -39,7 +39,8 @@ class References:
         )
         assert isinstance(objective, preference.Objective)
         self._objective, self._cache_dir = objective, cache_dir
-        self._folder, stored = Path(cache_dir, "references", notes.key_of(about)), {}
+        self._folder = Path(cache_dir, "references", notes.key_of(about))
+        stored: dict[int, float] = {}
         for file in sorted(self._folder.glob("*.json")) if self._world.is_main else ():
             if found := notes.recall(file):
                 stored |= dict(zip(found["keys"], found["scores"], strict=True))

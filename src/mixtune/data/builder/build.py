@@ -100,9 +100,9 @@ class Builder:
     """Owns the workers, which start with the first source that needs them and serve all the others."""
 
     def __init__(
-        self, tokenization: Tokenization, tokenizer: Tokenizer, missing: list[Input], form: Form = Form()
+        self, tokenization: Tokenization, tokenizer: Tokenizer, missing: list[Input], form: Form | None = None
     ) -> None:
-        self.form = form
+        self.form = form or Form()
         self._tokenization, self._worker, self._missing = tokenization, Worker(tokenizer), missing
         self._stack = ExitStack()
         # The Rust engines start threads of their own, one per CPU unless these say otherwise.
@@ -210,8 +210,8 @@ class Builder:
                 advance(chunk)
                 if len(writer.progress.labels) > MOST_CLASSES:
                     raise UserError(
-                        f"source '{item.name}' has over {MOST_CLASSES:,} different labels. Check {where}.label; "
-                        "answers in free text suit objective=causal or objective=seq2seq."
+                        f"source '{item.name}' has over {MOST_CLASSES:,} different labels. Check "
+                        f"{where}.label; answers in free text suit objective=causal or objective=seq2seq."
                     )
                 if full:
                     break

@@ -126,8 +126,8 @@ class Shaper:
             return empty
         if shapes is SHAPES and all(side in fields for side in SIDES):
             raise BadRecord(
-                "has 'chosen' and 'rejected', which suit objective=dpo. To train on the chosen reply alone, set "
-                f"{self._where}.prompt and .response.",
+                "has 'chosen' and 'rejected', which suit objective=dpo. To train on the chosen reply alone, "
+                f"set {self._where}.prompt and .response.",
                 "missing field",
             )
         lists = [name for name, value in fields.items() if isinstance(value, list)]

@@ -145,7 +145,7 @@ def _pieces(
     step = max(1, 2**18 // seq_len)
     for some in (stale[start : start + step] for start in range(0, len(stale), step)):
         targets[some] = count_targets(ignored, starts[some], lengths[some])
-    reachable = (targets.reshape(-1, together) > 0).all(1)
+    reachable = targets.reshape(-1, together).min(1) > 0
     lost = (whole - lengths).reshape(-1, together).sum(1)[reachable]
     counts.examples += len(lost)
     counts.unreachable += len(reachable) - len(lost)

@@ -76,8 +76,8 @@ class Tokenizer:
         mask = self.hf.mask_token_id if self.hf else getattr(self._loaded, "mask_id", None)
         if kind == "masked" and (mask is None or len(start) != 1 or len(end) != 1):
             raise UserError(
-                "objective=masked needs a tokenizer that has a mask token, and puts one token before a text and "
-                "one after it, as BERT's does. Set model.tokenizer.name."
+                "objective=masked needs a tokenizer that has a mask token, and puts one token before a "
+                "text and one after it, as BERT's does. Set model.tokenizer.name."
             )
         if kind == "seq2seq" and not end:
             end = [self.eos_id]  # Else no reply would learn to stop.

@@ -38,7 +38,9 @@ def laid_out(ids: np.ndarray, lengths: np.ndarray, packed: bool, pad: int) -> Mi
         lengths.tolist(),
         shared,
         as_tensor(context),
-        *[none] * 3,
+        none,
+        none,
+        none,
     )
 
 

@@ -49,7 +49,7 @@ class MaskingSplitter(Splitter):
         return made
 
     def _draws(self, batch: Batch, group: np.ndarray) -> np.ndarray:
-        """A random number for each token of these pieces. In an evaluation it follows from the piece alone."""
+        """A random number for each of their tokens. In an evaluation it follows from the piece alone."""
         keys, starts, lengths, rows = [], batch.starts, batch.lengths[group], batch.piece_rows
         for piece in group.tolist():
             place = f"{self.setup.seed} {batch.step} {rows[piece]}" if batch.step else ""
@@ -66,11 +66,11 @@ class MaskingSplitter(Splitter):
         # Within each piece, the eligible tokens in the order of their draws.
         order = np.lexsort((draws, ~self._eligible(batch)[tokens], np.repeat(firsts, lengths)))
         at = np.sort(order[ranges(firsts, wanted)])
-        targets, fates = ids[at], sample_keys(draws[at])
+        targets, fates, mask = ids[at], sample_keys(draws[at]), np.full(len(at), frame.mask)
         others = (sample_keys(fates) % np.uint64(self.vocabulary)).astype(np.int64)
         others[np.isin(others, frame.specials)] = frame.mask
         ids[at] = np.select(
-            [fates < _HIDDEN * 2.0**64, fates < (_HIDDEN + _SWAPPED) * 2.0**64], [frame.mask, others], targets
+            [fates < _HIDDEN * 2.0**64, fates < (_HIDDEN + _SWAPPED) * 2.0**64], [mask, others], targets
         )
         sources = np.repeat(batch.piece_sources[group], wanted)
         return encoders.aimed(encoders.laid_out(ids, lengths, self.packed, frame.pad), at, targets, sources)

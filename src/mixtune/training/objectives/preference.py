@@ -120,9 +120,9 @@ class PairSplitter(Splitter):
         if not isinstance(batch, Unreferenced):
             references = [self.references[key] for key in keys_of(batch, pieces[is_first])]
         weights = term_weights(batch, self.supervised_weight)
+        made.sources = as_tensor(np.append(sources[is_first], sources[piece[is_plain[piece]]]))
         return Compared(
-            **vars(made)
-            | {"sources": as_tensor(np.append(sources[is_first], sources[piece[is_plain[piece]]]))},
+            **vars(made),
             owners=as_tensor(np.where(is_plain, is_first.sum(), is_first.cumsum() - 1)[piece]),
             signs=as_tensor(np.where(np.isin(tags, (forms.REJECTED, forms.UNDESIRABLE)), -1, 1)[piece]),
             plain=as_tensor(np.flatnonzero(is_plain[piece])),

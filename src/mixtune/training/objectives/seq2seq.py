@@ -44,8 +44,8 @@ class Objective(encoders.Objective):
     def splitter(self, world: World, tokens: int, rows: int | None) -> Splitter:
         if (start := getattr(self.model.config, "decoder_start_token_id", None)) is None:
             raise UserError(
-                f"model.name: this {type(self.model).__name__} has no decoder_start_token_id in its config.json, "
-                "and objective=seq2seq needs one, as T5 and BART have."
+                f"model.name: this {type(self.model).__name__} has no decoder_start_token_id in its "
+                "config.json, and objective=seq2seq needs one, as T5 and BART have."
             )
         return ExchangeSplitter(world, self.paths.packed, tokens, rows, None, start, self.setup.frame.pad)
 
