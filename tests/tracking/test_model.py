@@ -43,6 +43,7 @@ def test_the_upload_of_a_model_may_take_as_long_as_its_largest_file_needs(
         monkeypatch.setenv(name, "0")  # So that they are restored.
     for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_ID"):
         monkeypatch.setenv(name, "")
+    (tmp_path / "config.json").write_text("{}")
     with (tmp_path / "model.safetensors").open("wb") as file:
         file.truncate(5 * 10**9)
     tracking, run = (

@@ -21,6 +21,7 @@ from mixtune.training.objectives.causal import predicting, token_losses
 from mixtune.training.world import World
 
 _TRIED = [9, 14, 6]  # The lengths of the pieces of a trial.
+_WINDOWS = ("sliding_window", "local_attention", "attention_window", "local_radius")
 
 
 def laid_out(ids: np.ndarray, lengths: np.ndarray, packed: bool, pad: int) -> MicroBatch:
@@ -113,7 +114,9 @@ class Objective(objectives.Objective):
                 return first_line(error)
 
         alone, notes = losses(False, False, tokens=1), []
-        if packing := problem(True, False):
+        # A window would be longer than the pieces that are tried here.
+        has_window = any(getattr(model.config, name, None) for name in _WINDOWS)
+        if packing := "its attention has a window" if has_window else problem(True, False):
             notes.append(trials.unpacked(model, packing))
             if padding := problem(False, False):
                 raise UserError(
@@ -131,9 +134,11 @@ class Objective(objectives.Objective):
         self.adapted = ExitStack()  # Closing it gives the model its own attention back.
         if self.paths.packed:
             self.adapted.enter_context(spans.selected(self.model))
-        for each in [each for each in self.model.modules() if getattr(each, "layerdrop", 0)]:
+        skipping = [each for each in self.model.modules() if getattr(each, "layerdrop", 0)]
+        self.notes += ["LayerDrop is off, as all ranks must run the same layers."] * bool(skipping)
+        for each in skipping:
             self.adapted.callback(setattr, each, "layerdrop", each.layerdrop)
-            each.layerdrop, self.notes = 0.0, ["LayerDrop is off, as all ranks must run the same layers."]
+            each.layerdrop = 0.0
 
     def describe(self, precision: str) -> list[str]:
         return ["attention per example" if self.paths.packed else "unpacked", *super().describe(precision)]
