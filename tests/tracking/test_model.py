@@ -3,6 +3,7 @@ import shutil
 from types import SimpleNamespace
 
 import mlflow.transformers
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 from written_runs import finished_run, make_config
@@ -30,6 +31,21 @@ def test_the_model_is_registered_once_and_loads_through_mlflow(
     expected = AutoModelForCausalLM.from_pretrained(tiny_model)(ids).logits
     assert torch.equal(pipeline.model(ids).logits, expected)
     assert pipeline.tokenizer.chat_template
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("bert", "BertForMaskedLM"), ("t5", "T5ForConditionalGeneration")]
+)
+def test_other_kinds_of_model_load_through_mlflow(
+    tiny_models, shared_store, tmp_path, monkeypatch, name, kind
+):
+    config = make_config(tracking={"uri": shared_store, "register_model": name})
+    folder = finished_run(tmp_path / "run", config)
+    shutil.copytree(tiny_models(name), folder.model)
+    assert Tracker(config.tracking, folder).catch_up(0)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", shared_store)
+    parts = mlflow.transformers.load_model(f"models:/{name}/1", return_type="components")
+    assert type(parts["model"]).__name__ == kind
 
 
 def test_the_upload_of_a_model_may_take_as_long_as_its_largest_file_needs(
