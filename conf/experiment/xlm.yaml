@@ -14,4 +14,4 @@ sampler:
 train:
   seq_len: 256                      # tokens a row
   batch_size: 64                    # rows a step
-  lr: 5e-5
+  lr: 5.0e-5

@@ -195,7 +195,8 @@ def assert_holds(composed, written):
 )
 def test_every_shipped_option_composes(group):
     for option in overrides.options(group, [CONF]):
-        config = compose([f"{group}={option}", *NEEDS.get(f"{group}={option}", [])])
+        needs = ["mixture=none"] if group == "objective" else NEEDS.get(f"{group}={option}", [])
+        config = compose([f"{group}={option}", *needs])
         text = (CONF / group / f"{option}.yaml").read_text()
         written = yaml.safe_load(text) or {}
         assert bool(written) == (option != "none" or group not in ("mixture", "experiment"))

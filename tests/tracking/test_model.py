@@ -8,6 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM
 from written_runs import finished_run, make_config
 
+from mixtune.config.compose import compose
+from mixtune.errors import UserError
 from mixtune.tracking import artifacts, store
 from mixtune.tracking.tracker import Tracker
 
@@ -33,19 +35,18 @@ def test_the_model_is_registered_once_and_loads_through_mlflow(
     assert pipeline.tokenizer.chat_template
 
 
-@pytest.mark.parametrize(
-    ("name", "kind"), [("bert", "BertForMaskedLM"), ("t5", "T5ForConditionalGeneration")]
-)
-def test_other_kinds_of_model_load_through_mlflow(
-    tiny_models, shared_store, tmp_path, monkeypatch, name, kind
-):
-    config = make_config(tracking={"uri": shared_store, "register_model": name})
+def test_an_encoder_is_logged_as_a_pipeline_of_its_kind(tiny_models, shared_store, tmp_path, monkeypatch):
+    config = make_config(tracking={"uri": shared_store, "register_model": "encoder"})
     folder = finished_run(tmp_path / "run", config)
-    shutil.copytree(tiny_models(name), folder.model)
+    shutil.copytree(tiny_models("bert"), folder.model)
     assert Tracker(config.tracking, folder).catch_up(0)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", shared_store)
-    parts = mlflow.transformers.load_model(f"models:/{name}/1", return_type="components")
-    assert type(parts["model"]).__name__ == kind
+    assert mlflow.transformers.load_model("models:/encoder/1").task == "fill-mask"
+
+
+def test_an_encoder_decoder_is_refused_at_the_start():
+    with pytest.raises(UserError, match="transformers has none"):
+        compose(["objective=seq2seq", "mixture=none", "tracking.log_model=true"])
 
 
 def test_the_upload_of_a_model_may_take_as_long_as_its_largest_file_needs(

@@ -42,6 +42,11 @@ class Config(Section):
         check_sources(self.objective, self.mixture)
         if self.objective.kind == "masked" and self.train.seq_len < 3:
             raise UserError("objective=masked needs train.seq_len=3 or more, as each end takes a token.")
+        if self.objective.kind == "seq2seq" and (self.tracking.log_model or self.tracking.register_model):
+            raise UserError(
+                "MLflow logs a model as a pipeline, and transformers has none for objective=seq2seq. Unset "
+                "tracking.log_model and tracking.register_model; the run folder has the model."
+            )
         if self.inference.name in self.objective.measures:
             raise UserError(f"inference.name cannot be '{self.inference.name}', which training uses.")
         if self.sampler.kind == "adaptive" and self.train.until and not self.train.steps:

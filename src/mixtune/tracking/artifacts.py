@@ -83,8 +83,7 @@ def _task(model: Path) -> str:
     config = files.read_json(model / "config.json")
     if families.classes(config):
         return "text-classification"
-    tasks = {families.ENCODER: "fill-mask", families.SEQ2SEQ: "text2text-generation"}
-    return tasks.get(families.family(config), "text-generation")
+    return "fill-mask" if families.family(config) == families.ENCODER else "text-generation"
 
 
 def send_model(tracking: Tracking, run: Any, model: Path) -> str:
