@@ -84,7 +84,7 @@ def exported(name, folder, targets=None):
     embeddings = load.embeddings_of(model, spec, tokenizer)
     folder.mkdir()
     if targets:
-        adapter.add(model, config)
+        adapter.add(model, spec)
         (folder / "training.json").write_text("{}")
     parameters = {name: value.data for name, value in model.named_parameters() if value.requires_grad}
     trained = Trained(embeddings, parameters, dict(model.named_buffers()))
