@@ -7,7 +7,7 @@ TRANSFORMERS_4 := transformers==4.51.3 'tokenizers<0.22' 'huggingface-hub<1'
 
 # These run on the lowest versions too.
 CORE_TESTS := $(addprefix tests/training/test_,objective.py loop.py model_kinds.py fused.py precision.py) \
-	$(addprefix tests/training/test_,export.py out_of_memory.py soft_cap.py) \
+	$(addprefix tests/training/test_,export.py out_of_memory.py soft_cap.py objectives.py) \
 	tests/inference/test_engine.py tests/test_left_out.py tests/test_gpucheck.py
 # That environment has no DeepSpeed.
 CORE_TESTS += -k 'not zero2 and not zero_3'
