@@ -20,7 +20,7 @@ from mixtune.data.tokenizer import Tokenizer
 from mixtune.data.tokenizer.description import source_of
 from mixtune.errors import JobFailed
 from mixtune.export import heads, portable
-from mixtune.models import adapters, load, lora
+from mixtune.models import adapters, classifier, load, lora
 from mixtune.models.head import plain_layer
 from mixtune.runs import base
 from mixtune.runs.folder import RunFolder
@@ -130,7 +130,7 @@ def _writing(path: Path) -> Iterator[Path]:
 
 def _set_padding(spec: load.Spec, model: Any, embeddings: load.Embeddings) -> None:
     """A decoder that classifies finds each text's last token by this id."""
-    if spec.heads and hasattr(model, "score"):
+    if spec.heads and classifier.is_decoder(model):
         model.config.pad_token_id = model.config.get_text_config().pad_token_id = embeddings.frame.pad
 
 

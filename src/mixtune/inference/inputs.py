@@ -4,11 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from mixtune.config.inference import Inference
 from mixtune.data.examples.plain import prompt_text
 from mixtune.data.form import Frame
+from mixtune.data.tokenizer.engines import unflatten
 from mixtune.errors import UserError
 from mixtune.inference.engines.native.prompts import Prompt
 from mixtune.inference.ledger import Chat, Ledger, Result
@@ -148,8 +147,7 @@ class PlainEncoder(PromptEncoder):
 
     def _framed(self, texts: list[str]) -> list[list[int]]:
         start, end = list(self._frame.start), list(self._frame.end)
-        ids, lengths = self._tokenizer.engine.encode(texts, self._control)
-        bodies = [each.tolist() for each in np.split(ids, lengths.cumsum()[:-1])]
+        bodies = unflatten(self._tokenizer.engine.encode(texts, self._control))
         if self._control:  # A text may then spell its frame.
             bodies = [body[len(start) :] if body[: len(start)] == start else body for body in bodies]
             bodies = [body[: -len(end)] if body[-len(end) :] == end else body for body in bodies]

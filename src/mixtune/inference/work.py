@@ -24,10 +24,6 @@ if TYPE_CHECKING:
 _OBJECTIVES = {"classifier": "classify", "seq2seq": "seq2seq"}  # By engine.
 
 
-def engine_for(model: ModelInfo) -> str:
-    return "classifier" if model.classes else "seq2seq" if model.family == families.SEQ2SEQ else "native"
-
-
 @dataclasses.dataclass
 class Work:
     inference: Inference
@@ -58,7 +54,10 @@ class Work:
 
     @property
     def engine(self) -> str:
-        return engine_for(self.local_model) if self.local_model else "native"
+        model = self.local_model
+        if model and model.classes:
+            return "classifier"
+        return "seq2seq" if model and model.family == families.SEQ2SEQ else "native"
 
     @functools.cached_property
     def tokenizer(self) -> "Tokenizer":

@@ -50,16 +50,26 @@ def attend(
     Training passes `packed_layout` to the model, so that a checkpointed layer finds it again in the backward
     pass. Inference uses `installed`, which also serves models that drop their keyword arguments.
     """
-    extras = [name for name in ("softcap", "s_aux", "position_bias") if others.get(name) is not None]
-    if extras or attention_mask is not None:
-        raise Unsupported(f"its attention uses {', '.join(extras) or 'a mask of its own'}")
+    refuse_extras(attention_mask, others, "position_bias")
     layout = packed_layout if packed_layout is not None else _current.get(None)
     if layout is None:
         raise Unsupported("its layers do not pass their arguments on to attention")
+    return layout.attend(*by_token(query, key, value, scaling), dropout, sliding_window)[None], None
+
+
+def refuse_extras(mask: Tensor | None, options: dict[str, Any], also: str) -> None:
+    extras = [name for name in ("softcap", "s_aux", also) if options.get(name) is not None]
+    if extras or mask is not None:
+        raise Unsupported(f"its attention uses {', '.join(extras) or 'a mask of its own'}")
+
+
+def by_token(
+    query: Tensor, key: Tensor, value: Tensor, scaling: float | None
+) -> tuple[Tensor, Tensor, Tensor, float]:
+    """From [1, heads, tokens, dim] to [tokens, heads, dim], with the scale of the scores."""
     # Indexing with [0] would fill and copy a whole tensor in the backward pass.
     query, key, value = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
-    scale = scaling or query.shape[-1] ** -0.5
-    return layout.attend(query, key, value, scale, dropout, sliding_window)[None], None
+    return query, key, value, scaling or query.shape[-1] ** -0.5
 
 
 AttentionInterface.register(NAME, attend)

@@ -18,6 +18,11 @@ def name_columns(architecture: Any, names: Sequence[str]) -> None:
     architecture.problem_type = "single_label_classification"
 
 
+def is_decoder(model: Any) -> bool:
+    """transformers gives every decoder this one layer, on the last token."""
+    return hasattr(model, "score")
+
+
 def last_layer(model: Any) -> tuple[str, torch.nn.Linear]:
     """With its name."""
     trunk = set(model.base_model.modules())

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AttentionInterface
 
-from mixtune.models.attention import Unsupported
+from mixtune.models.attention import Unsupported, by_token, refuse_extras
 
 Tensor = torch.Tensor
 
@@ -122,15 +122,12 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, dim] and returns [1, tokens, heads, dim], as transformers expects."""
-    extras = [name for name in ("softcap", "s_aux", "sliding_window") if others.get(name) is not None]
-    if extras or attention_mask is not None:
-        raise Unsupported(f"its attention uses {', '.join(extras) or 'a mask of its own'}")
+    refuse_extras(attention_mask, others, "sliding_window")
     own = spans and (spans.causal if getattr(module, "is_causal", False) else spans.full)
     if not own:
         raise Unsupported("its layers do not pass their arguments on to attention")
-    query, key, value = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
     bias = position_bias if position_bias is not None and position_bias.numel() else None
-    return own.attend(query, key, value, scaling or query.shape[-1] ** -0.5, dropout, bias)[None], None
+    return own.attend(*by_token(query, key, value, scaling), dropout, bias)[None], None
 
 
 AttentionInterface.register(NAME, attend)

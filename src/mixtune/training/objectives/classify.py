@@ -11,18 +11,13 @@ import torch
 from mixtune.data.form import class_tag
 from mixtune.data.store.rows import ranges
 from mixtune.mixing.batches import Batch
-from mixtune.models import attention, trials
+from mixtune.models import attention, classifier, trials
 from mixtune.models.rope import rope_switch
 from mixtune.models.trials import FastPaths
 from mixtune.training import objectives
 from mixtune.training.micro_batches import MicroBatch, Splitter, as_tensor, from_pieces
 from mixtune.training.objectives import causal, encoders
 from mixtune.training.world import World
-
-
-def _is_decoder(model: Any) -> bool:
-    """transformers gives every decoder this one layer, on the last token."""
-    return hasattr(model, "score")
 
 
 @dataclass(frozen=True)
@@ -69,10 +64,10 @@ class Objective(encoders.Objective):
 
     @classmethod
     def probe(cls, model: Any, setup: objectives.Setup) -> tuple[FastPaths, list[str]]:
-        return trials.probe(model.base_model) if _is_decoder(model) else super().probe(model, setup)
+        return trials.probe(model.base_model) if classifier.is_decoder(model) else super().probe(model, setup)
 
     def adapt_model(self) -> None:
-        if not _is_decoder(self.model):
+        if not classifier.is_decoder(self.model):
             super().adapt_model()
         elif self.paths.packed:
             self.model.set_attn_implementation(attention.NAME)
@@ -87,7 +82,10 @@ class Objective(encoders.Objective):
         }
 
     def splitter(self, world: World, tokens: int, rows: int | None) -> Splitter:
-        switch, is_decoder = rope_switch(self.model.config.get_text_config()), _is_decoder(self.model)
+        switch, is_decoder = (
+            rope_switch(self.model.config.get_text_config()),
+            classifier.is_decoder(self.model),
+        )
         return LabelSplitter(
             world, self.paths.packed, tokens, rows, switch, self.setup, is_decoder, self._columns
         )
@@ -97,7 +95,7 @@ class Objective(encoders.Objective):
 
     def _logits(self, batch: MicroBatch) -> torch.Tensor:
         model, trunk = self.model, self.model.base_model
-        if _is_decoder(model):
+        if classifier.is_decoder(model):
             return model.score(causal.predicting(trunk(**causal.inputs_of(batch, self.paths))[0], batch))
 
         def firsts(states: torch.Tensor) -> torch.Tensor:
