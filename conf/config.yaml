@@ -10,6 +10,7 @@ defaults:
   - sampler: weights      # how often each source is drawn
   - tokenization: auto    # how tokenizing is parallelised
   - adapter: none         # which weights are trained
+  - optimizer: adamw      # how they are updated
   - backend: auto         # how the model is spread over devices
   - launcher: local       # where the ranks start
   - inference: local      # where the model is scored

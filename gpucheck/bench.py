@@ -8,6 +8,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+from packaging.version import Version
+
 from gpucheck import processes, shapes
 from gpucheck.processes import Failed
 from mixtune import files
@@ -33,6 +35,11 @@ class Bench:
         if not self.toy and self.gpus and self.gpus[0]["memory_gb"] < gb:
             raise Skipped(f"it needs a GPU of {gb} GB")
 
+    def need(self, library: str, least: str = "0") -> None:
+        found = self.versions.get(library) or self.versions.get(f"{library}-cpu")
+        if not found or Version(found) < Version(least):
+            raise Skipped(f"it needs {library}" + f" {least}" * (least != "0"))
+
     def all_ranks(self) -> int:
         """One for each GPU, or two on a CPU."""
         if len(self.gpus) == 1:
@@ -44,9 +51,10 @@ class Bench:
         real = shapes.MODELS[name] | changes
         return shapes.toy(real) if self.toy else real
 
-    def model(self, architecture: dict[str, Any], lora: bool = False) -> Path:
+    def model(self, architecture: dict[str, Any], lora: bool = False, kind: str = "causal") -> Path:
         """Save a random model and its tokenizer. With `lora`, the result is a random adapter of it."""
-        return Path(processes.call("gpucheck.stock:save_model", architecture, self.folder, self.device, lora))
+        arguments = (architecture, self.folder, self.device, lora, kind)
+        return Path(processes.call("gpucheck.stock:save_model", *arguments))
 
     def write(self, name: str, records: list[dict[str, Any]]) -> Path:
         (self.folder / name).write_text("".join(json.dumps(record) + "\n" for record in records))

@@ -5,7 +5,15 @@ from typing import Any
 
 from gpucheck import shapes
 from gpucheck.bench import Bench, Skipped
-from gpucheck.procedures import check_decoding, check_training, measure
+from gpucheck.procedures import (
+    check_8_bits,
+    check_decoding,
+    check_json,
+    check_objective,
+    check_selection,
+    check_training,
+    measure,
+)
 from gpucheck.runner import Case
 
 CASES: list[Case] = []
@@ -39,9 +47,38 @@ def resume(bench: Bench) -> None:
 
 
 @case()
+def resume_sharded(bench: Bench) -> None:
+    """The same under FSDP on all GPUs, each of which saves and reads its own part."""
+    check_training(bench, _qwen(bench), stop_after=3, backend="fsdp", ranks=max(1, len(bench.gpus)))
+
+
+@case()
 def lora(bench: Bench) -> None:
     """LoRA's gradients, on 2 layers of Llama-3.2-1B."""
     check_training(bench, bench.architecture("Llama-3.2-1B", num_hidden_layers=2), lora=True)
+
+
+@case()
+def qlora_nf4(bench: Bench) -> None:
+    """QLoRA's gradients in 4 bits, on 2 layers of Llama-3.2-1B."""
+    bench.need("bitsandbytes")
+    check_training(bench, bench.architecture("Llama-3.2-1B", num_hidden_layers=2), lora=True, quantize="nf4")
+
+
+@case()
+def qlora_int8_fsdp(bench: Bench) -> None:
+    """The same in 8 bits, under FSDP on one rank."""
+    bench.need("bitsandbytes")
+    bench.need("torch", "2.13")
+    model = bench.architecture("Llama-3.2-1B", num_hidden_layers=2)
+    check_training(bench, model, lora=True, quantize="int8", backend="fsdp")
+
+
+@case()
+def adamw_8bit(bench: Bench) -> None:
+    """Three steps of AdamW with 8-bit moments, on 4 layers of Qwen3-0.6B."""
+    bench.need("bitsandbytes")
+    check_8_bits(bench, _qwen(bench) | ({"intermediate_size": 256} if bench.toy else {}))
 
 
 @case()
@@ -56,6 +93,13 @@ def window(bench: Bench) -> None:
     """A sliding window, wide heads and activation checkpointing, on 2 layers of Gemma-3-270M."""
     cut = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
     check_training(bench, bench.architecture("Gemma-3-270M", **cut), "train.activation_checkpointing=true")
+
+
+@case()
+def soft_cap(bench: Bench) -> None:
+    """Attention whose scores are capped, on 2 layers of Gemma-2-2B with 32,000 words and a shorter window."""
+    cut = {"num_hidden_layers": 2, "vocab_size": 32000, "sliding_window": 256, "attn_logit_softcapping": 2.0}
+    check_training(bench, bench.architecture("Gemma-2-2B", **cut))
 
 
 @case(seconds=240)
@@ -85,6 +129,42 @@ def ddp_all(bench: Bench) -> None:
 
 
 @case()
+def dpo(bench: Bench) -> None:
+    """DPO, with its references, on 4 layers of Qwen3-0.6B."""
+    check_objective(bench, _qwen(bench), "dpo")
+
+
+@case()
+def kto(bench: Bench) -> None:
+    """KTO, with its references, on 4 layers of Qwen3-0.6B."""
+    check_objective(bench, _qwen(bench), "kto")
+
+
+@case()
+def masked(bench: Bench) -> None:
+    """Masked language modelling, on 4 layers of BERT-base."""
+    check_objective(bench, bench.architecture("BERT-base", num_hidden_layers=4), "masked")
+
+
+@case()
+def seq2seq(bench: Bench) -> None:
+    """An encoder and a decoder, each 2 layers of T5-base."""
+    check_objective(bench, bench.architecture("T5-base", num_layers=2), "seq2seq")
+
+
+@case()
+def classify(bench: Bench) -> None:
+    """Classification, on 4 layers of BERT-base."""
+    check_objective(bench, bench.architecture("BERT-base", num_hidden_layers=4), "classify")
+
+
+@case()
+def best_step(bench: Bench) -> None:
+    """Muon under FSDP, scored as it trains, exports the step that scored best."""
+    check_selection(bench, _qwen(bench), "optimizer=muon", "backend=fsdp")
+
+
+@case()
 def decode_bf16(bench: Bench) -> None:
     """Greedy decoding under a shared prefix in bf16, on all GPUs."""
     check_decoding(bench, _qwen(bench), precision="bf16")
@@ -94,6 +174,37 @@ def decode_bf16(bench: Bench) -> None:
 def decode_fp16(bench: Bench) -> None:
     """Greedy decoding under a shared prefix in fp16, on all GPUs."""
     check_decoding(bench, _qwen(bench), precision="fp16")
+
+
+@case()
+def decode_json(bench: Bench) -> None:
+    """Samples under a JSON Schema."""
+    check_json(bench, _qwen(bench), "native")
+
+
+def _for_vllm(bench: Bench) -> dict[str, Any]:
+    """It has no kernel for a toy's narrow heads."""
+    return _qwen(bench) | {"head_dim": 128}
+
+
+@case(alone=True, seconds=240)
+def vllm(bench: Bench) -> None:
+    """Greedy decoding by vLLM in bf16."""
+    check_decoding(bench, _for_vllm(bench), "inference.processes=1", precision="bf16", engine="vllm")
+
+
+@case(alone=True, seconds=240)
+def vllm_json(bench: Bench) -> None:
+    """Samples under a JSON Schema, by a vLLM on each GPU."""
+    check_json(bench, _for_vllm(bench), "vllm")
+
+
+@case(alone=True, seconds=240)
+def vllm_parallel(bench: Bench) -> None:
+    """Greedy decoding by one vLLM on two GPUs."""
+    bench.all_ranks()
+    overrides = ["inference.processes=1", "inference.tensor_parallel=2"]
+    check_decoding(bench, _for_vllm(bench), *overrides, precision="bf16", engine="vllm")
 
 
 @case(alone=True)
@@ -110,6 +221,16 @@ def speed_lora(bench: Bench) -> None:
     bench.need_memory(70)
     model, ours = bench.architecture("Llama-3-8B"), ["backend=single", "train.micro_batch_size=2"]
     measure(bench, model, shapes.documents, *ours, length=4096, rows=4, steps=(2, 4), peer_batch=2, lora=True)
+
+
+@case(alone=True, seconds=240)
+def speed_qlora(bench: Bench) -> None:
+    """Llama-3-8B with QLoRA, 2 rows of 2,048 a micro-batch. torchtune reports 2,413 on one RTX 4090."""
+    bench.need("bitsandbytes")
+    bench.need_memory(22)
+    model, ours = bench.architecture("Llama-3-8B"), ["backend=single", "train.micro_batch_size=2"]
+    ours += ["model.quantize=nf4", "train.activation_checkpointing=true"]
+    measure(bench, model, shapes.documents, *ours, length=2048, rows=2, steps=(2, 4), lora=True)
 
 
 @case(alone=True)

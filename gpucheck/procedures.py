@@ -3,20 +3,23 @@
 import json
 import os
 import random
+import re
 import shutil
 from pathlib import Path
 from typing import Any
 
-from gpucheck import processes, shapes
+from gpucheck import processes, records, shapes
 from gpucheck.bench import Bench, Skipped
 from gpucheck.processes import Failed
 
 _LR = 1e-4
 # The length of a run that is ended from outside.
 _ENDLESS = 1000
+# So that the optimizer's state shows the gradient itself.
+_PLAIN_STEPS = [f"train.lr={_LR}", "train.schedule=constant", "train.warmup=0", "train.max_grad_norm=0"]
 
 
-def _training(bench: Bench, model: Path, examples: list[shapes.Example], length: int, rows: int) -> list[str]:
+def _training(bench: Bench, model: Path, examples: list[Any], length: int, rows: int) -> list[str]:
     data = bench.write("data.jsonl", examples)
     source = ["mixture=file", f"mixture.sources.data.path={data}", "mixture.sources.data.holdout=0"]
     return [
@@ -51,6 +54,7 @@ def check_training(
     ranks: int = 1,
     lora: bool = False,
     stop_after: int | None = None,
+    quantize: str | None = None,
 ) -> None:
     """Compare one step's loss and gradients with stock transformers'.
 
@@ -61,10 +65,14 @@ def check_training(
     steps = _ENDLESS if stop_after else 1
     model, examples = bench.model(architecture, lora), shapes.pairs(rows, length, architecture)
     command = _training(bench, model, examples, length, rows)
-    command += [f"train.steps={steps}", f"train.lr={_LR}", "train.schedule=constant", "train.warmup=0"]
-    command += ["train.max_grad_norm=0", "train.micro_batch_size=2", f"train.precision={precision}"]
+    command += [
+        f"train.steps={steps}",
+        *_PLAIN_STEPS,
+        "train.micro_batch_size=2",
+        f"train.precision={precision}",
+    ]
     command += [f"backend={backend}", *[f"backend.processes={ranks}"] * (backend != "single")]
-    command += ["adapter=lora"] * lora + list(overrides)
+    command += ["adapter=lora"] * lora + [f"model.quantize={quantize}"] * bool(quantize) + list(overrides)
     stopped_at = None
     if stop_after:
         stopped_at = len(before := _until(bench, command, stop_after))
@@ -80,25 +88,146 @@ def check_training(
     if [step["tokens"] for step in bench.steps()] != [rows * length] * steps:
         raise Failed("the steps did not each train on all the examples")
     losses = [step["loss"] for step in bench.steps()]
-    arguments = (bench.run, losses, model, examples, bench.device, precision, _LR, stopped_at)
+    if quantize:
+        processes.call("gpucheck.stock:round_base", model, bench.device, quantize)
+    faulty = examples if stop_after else shapes.joined(examples)
+    arguments = (bench.run, losses, model, examples, faulty, bench.device, precision, _LR, stopped_at)
     fault = "the optimizer's state is lost" if stop_after else "packed examples see each other"
     bench.compare(processes.call("gpucheck.stock:compare_training", *arguments), fault)
 
 
-def check_decoding(bench: Bench, architecture: dict[str, Any], *overrides: str, precision: str) -> None:
+def check_8_bits(bench: Bench, architecture: dict[str, Any]) -> None:
+    """Compare the weights after a few steps of `optimizer=adamw_8bit` with those of torch's AdamW."""
+    length, lr = 128 if bench.toy else 1024, 10 * _LR
+    model, examples = bench.model(architecture), shapes.pairs(2, length, architecture)
+    command = [
+        *_training(bench, model, examples, length, 2),
+        *_PLAIN_STEPS[1:],
+        f"train.lr={lr}",
+        "train.steps=3",
+    ]
+    bench.mixtune(*command, f"train.precision={bench.precision}", "optimizer=adamw_8bit", "backend=single")
+    bench.setup()
+    losses = [step["loss"] for step in bench.steps()]
+    arguments = (bench.run, losses, model, examples, bench.device, bench.precision, lr)
+    bench.compare(
+        processes.call("gpucheck.stock:compare_8_bits", *arguments), "the optimizer's state is lost"
+    )
+
+
+def check_objective(bench: Bench, architecture: dict[str, Any], kind: str) -> None:
+    """As `check_training`, for another objective and one row that holds all the examples."""
+    model, made = (
+        bench.model(architecture, kind=kind),
+        records.make(kind, 6, 16 if bench.toy else 256, architecture),
+    )
+    if kind == "masked":
+        texts = [each.examples[0]["input_ids"] for each in made]
+        hidden = processes.call("gpucheck.records:masks", texts, architecture["vocab_size"])
+        made = list(map(records.with_masks, made, hidden))
+    examples = [one for each in made for one in each.examples]
+    faulty = [one for each in made for one in each.faulty]
+    tokens = sum(len(each["input_ids"]) + len(each["labels"]) * (kind == "seq2seq") for each in examples)
+    command = _training(bench, model, [each.record for each in made], tokens, 1)
+    command += [f"objective={kind}", "seed=0", "train.steps=1", f"train.precision={bench.precision}"]
+    bench.mixtune(*command, *_PLAIN_STEPS, "backend=single")
+    bench.setup()
+    (step,) = bench.steps()
+    if step["tokens"] != tokens:
+        raise Failed("the step did not train on all the examples")
+    arguments = (bench.run, [step["loss"]], model, examples, faulty, bench.device, bench.precision, _LR)
+    comparisons = processes.call("gpucheck.stock:compare_training", *arguments, kind=kind)
+    bench.compare(comparisons, "packed examples see each other")
+
+
+def check_selection(bench: Bench, architecture: dict[str, Any], *overrides: str) -> None:
+    """Learn one reply by heart, and score it every four steps and again from model/."""
+    prompt, reply = (shapes.words(random.Random(seed), 8, architecture) for seed in (0, 1))
+    example = {
+        "input_ids": [*prompt, *reply, shapes.END],
+        "labels": [shapes.IGNORED] * 8 + [*reply, shapes.END],
+    }
+    command = _training(bench, bench.model(architecture), [example] * 8, 17, 8)[1:]
+    command += [
+        "train.steps=40",
+        f"train.lr={2e-2 if bench.toy else 2e-3}",
+        "train.schedule=constant",
+        "train.score_every=4",
+        "train.select=best",
+    ]
+    command += ["train.select_by=predictions/accuracy", "train.patience=3", *overrides]
+    data = bench.write("prompts.jsonl", [{"text": records.text(prompt), "label": records.text(reply)}])
+    bench.mixtune(*command, *_scoring(data), "inference.data.label=label", "inference.max_new_tokens=10")
+    summary, steps = json.loads((bench.run / "summary.json").read_bytes()), bench.steps()
+    first = min((step["step"] for step in steps if step.get("predictions/accuracy")), default=0)
+    if (summary["selected_step"], len(steps)) != (first, first + 12):
+        raise Failed(
+            f"step {summary['selected_step']} of {len(steps)} was chosen, and the first right one is {first}"
+        )
+    missed = {
+        "name": "replies missed",
+        "error": 1 - summary["metrics"]["predictions/accuracy"],
+        "stock": None,
+        "limit": 0,
+    }
+    untrained = json.loads((bench.run / "metrics.jsonl").read_text().partition("\n")[0])
+    bench.compare(
+        [missed | {"fault": 1 - untrained["predictions/accuracy"]}], "the untrained model is exported"
+    )
+
+
+def _scoring(data: Path) -> list[str]:
+    plain = [
+        "inference.data.prompt={text}",
+        "inference.data.raw=true",
+        "inference.data.special_tokens=control",
+    ]
+    return [f"inference.data.path={data}", *plain]
+
+
+def _engine(bench: Bench, engine: str) -> list[str]:
+    if engine == "vllm":
+        bench.need("vllm")
+    return [f"inference.engine={engine}", *["inference.max_length=1024"] * (engine == "vllm")]
+
+
+def check_json(bench: Bench, architecture: dict[str, Any], engine: str) -> None:
+    """Sample from a random model under a schema, and without it as the fault."""
+    for library in ("llguidance", "jsonschema"):
+        bench.need(library)
+    command, model = _engine(bench, engine), bench.model(architecture)
+    processes.call("gpucheck.stock:save_byte_tokenizer", model)
+    digits = {"type": "array", "items": {"enum": list(range(10))}, "minItems": 3, "maxItems": 3}
+    schema, data = bench.write("schema.json", [digits]), bench.write("prompts.jsonl", [{"text": "Hi"}] * 4)
+    command += ["task=infer", f"model.name={model}", *_scoring(data), "inference.max_new_tokens=16"]
+    command += ["inference.samples=4", "inference.temperature=1"]
+    bench.mixtune(*command, f"inference.json_schema={schema}")
+    bench.mixtune(*command, "inference.name=free", *["inference.engine=native"] * (engine != "native"))
+
+    def misfits(name: str) -> float:
+        lines = map(json.loads, (bench.run / f"{name}.jsonl").read_bytes().splitlines())
+        return sum(not re.fullmatch(r"\[\d, \d, \d\]", each) for line in lines for each in line["outputs"])
+
+    found = {"name": "outputs that do not fit", "error": misfits("predictions"), "fault": misfits("free")}
+    bench.compare([found | {"stock": 0, "limit": 0}], "the schema is not enforced")
+
+
+def check_decoding(
+    bench: Bench, architecture: dict[str, Any], *overrides: str, precision: str, engine: str = "native"
+) -> None:
     """Decode uneven prompts with a shared prefix, and have stock transformers judge every token."""
     precision = _precision(bench, precision)
     count, length, new = (6, 24, 8) if bench.toy else (24, 256, 32)
+    # Fewer than all at once, so that prompts join a batch that is under way.
+    few = f"batch_tokens={count * length // 2}" if engine == "native" else f"vllm.max_num_seqs={count // 3}"
+    settings = [*_engine(bench, engine), f"inference.{few}", *overrides]
     model, draw = bench.model(architecture), random.Random(0)
     prefix = shapes.words(draw, length, architecture)
     prompts = [prefix + shapes.words(draw, draw.randint(1, length), architecture) for _ in range(count)]
-    data = bench.write("prompts.jsonl", [{"text": " ".join(f"w{id}" for id in ids)} for ids in prompts])
+    data = bench.write("prompts.jsonl", [{"text": records.text(ids)} for ids in prompts])
     bench.mixtune(
         *["task=infer", f"model.name={model}", f"inference.precision={precision}"],
-        *[f"inference.data.path={data}", "inference.data.prompt={text}", "inference.data.raw=true"],
-        *["inference.data.special_tokens=control", f"inference.max_new_tokens={new}"],
-        # Fewer than all at once, so that prompts join a batch that is under way.
-        *[f"inference.batch_tokens={count * length // 2}", *overrides],
+        *[*_scoring(data), f"inference.max_new_tokens={new}", *settings],
     )
     lines = (bench.run / "predictions.jsonl").read_text().splitlines()
     replies = [_ids(json.loads(line)) for line in lines]

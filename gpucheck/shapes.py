@@ -22,14 +22,21 @@ MODELS = {
     "Llama-3.2-1B": _model("llama", 16, 2048, 8192, (32, 8, 64), vocab_size=128256, tie_word_embeddings=True),
     "Llama-3-8B": _model("llama", 32, 4096, 14336, (32, 8, 128), vocab_size=128256),
     "Gemma-3-270M": _model("gemma3_text", 18, 640, 2048, (4, 1, 256), vocab_size=262144, sliding_window=512),
+    "Gemma-2-2B": _model("gemma2", 26, 2304, 9216, (8, 4, 256), vocab_size=256000, sliding_window=4096),
+    "BERT-base": _model("bert", 12, 768, 3072, (12, 12, 64), vocab_size=30522)
+    | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+    "T5-base": {"model_type": "t5", "vocab_size": 32128, "dropout_rate": 0.0, "decoder_start_token_id": 1}
+    | {"d_model": 768, "d_ff": 3072, "d_kv": 64, "num_heads": 12, "num_layers": 12},
 }
 _TOY = {
     **{"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "vocab_size": 512},
     **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "sliding_window": 16},
     **{"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
+    **{"d_model": 64, "d_ff": 128, "d_kv": 16, "num_heads": 4, "num_layers": 2},
 }
-# The ids below are the tokenizer's special tokens.
-FIRST_WORD = 2
+END, FIRST_WORD = 1, 2  # The ids below the first word are the tokenizer's special tokens.
+IGNORED = -100
+CLASSES = ("bad", "good")
 
 
 def toy(architecture: dict[str, Any]) -> dict[str, Any]:
@@ -41,7 +48,7 @@ def words(draw: random.Random, count: int, architecture: dict[str, Any]) -> list
 
 
 def _example(ids: list[int], prompt: int) -> Example:
-    return {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}
+    return {"input_ids": ids, "labels": [IGNORED] * prompt + ids[prompt:]}
 
 
 def pairs(rows: int, length: int, architecture: dict[str, Any]) -> list[Example]:
@@ -57,6 +64,12 @@ def pairs(rows: int, length: int, architecture: dict[str, Any]) -> list[Example]
             ids = start + words(draw, size - len(start), architecture)
             examples.append(_example(ids, len(start) + draw.randint(1, length // 16)))
     return examples
+
+
+def joined(examples: list[Example]) -> list[Example]:
+    """The rows of `pairs` as single examples, in which the second sees the first."""
+    rows = zip(examples[::2], examples[1::2], strict=True)
+    return [{name: first[name] + second[name] for name in first} for first, second in rows]
 
 
 def chats(tokens: int, length: int, architecture: dict[str, Any]) -> list[Example]:

@@ -4,47 +4,70 @@ No limit is a fixed number. Each follows from how far stock transformers itself 
 same device, model and data.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 import torch
+import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
 
-from gpucheck.shapes import FIRST_WORD, Example
+from gpucheck.shapes import CLASSES, END, FIRST_WORD, IGNORED, Example
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # How many times stock transformers' own rounding error is allowed.
 SLACK = 3
 _FP16_LOSS_SCALE = 1024.0
+_BETA = 0.1
+_ERROR_IN_8_BITS = 0.03  # Of AdamW's update: bitsandbytes' codes are up to so far apart.
+# The objectives whose model is no causal one.
+_READERS = {
+    "masked": transformers.AutoModelForMaskedLM,
+    "seq2seq": transformers.AutoModelForSeq2SeqLM,
+    "classify": transformers.AutoModelForSequenceClassification,
+}
 
 Tensors = dict[str, torch.Tensor]
+Loss = Callable[[Any], Iterator[torch.Tensor]]  # From a model to the parts of a step's loss.
 
 
-def tokenizer(size: int) -> Any:
+def tokenizer(size: int, kind: str = "causal") -> Any:
     """Token 7 is the word `w7`, so that text and ids can be told from each other."""
     names = ["<unk>", "<end>", *(f"w{id}" for id in range(FIRST_WORD, size))]
     words = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({name: id for id, name in enumerate(names)}, "<unk>")
     )
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    if kind in _READERS:
+        words.post_processor = tokenizers.processors.TemplateProcessing(
+            single="<end> $A <end>", special_tokens=[("<end>", END)]
+        )
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, unk_token="<unk>", eos_token="<end>", pad_token="<end>"
+        tokenizer_object=words, unk_token="<unk>", mask_token="<unk>", eos_token="<end>", pad_token="<end>"
     )
+
+
+def save_byte_tokenizer(path: Path) -> None:
+    """In place of the words, as a grammar needs to spell any text."""
+    names = ["<unk>", "<end>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({name: id for id, name in enumerate(names)}, []))
+    letters.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    letters.decoder = tokenizers.decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="<end>").save_pretrained(path)
 
 
 @torch.no_grad()
-def random_model(architecture: dict[str, Any], device: str, dtype: torch.dtype) -> Any:
+def random_model(architecture: dict[str, Any], device: str, dtype: torch.dtype, kind: str = "causal") -> Any:
     # Wide enough for attention to matter, so that a token which sees the wrong ones shows.
-    spread = architecture["hidden_size"] ** -0.5
+    spread = (architecture.get("d_model") or architecture["hidden_size"]) ** -0.5
     config = transformers.AutoConfig.for_model(
-        **architecture, initializer_range=spread, bos_token_id=None, eos_token_id=1, pad_token_id=1
+        **architecture, initializer_range=spread, bos_token_id=None, eos_token_id=END, pad_token_id=END
     )
     torch.manual_seed(0)
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = _READERS.get(kind, transformers.AutoModelForCausalLM).from_config(config, dtype=dtype)
     for value in model.parameters():
         if value.ndim == 1:  # A norm's weight of 1 would hide that it is left out.
             value += 0.1 * torch.randn_like(value)
@@ -59,8 +82,11 @@ def with_lora(model: Any) -> Any:
 
 
 @torch.no_grad()
-def save_model(architecture: dict[str, Any], folder: Path, device: str, lora: bool) -> str:
-    model, words = random_model(architecture, device, torch.bfloat16), tokenizer(architecture["vocab_size"])
+def save_model(architecture: dict[str, Any], folder: Path, device: str, lora: bool, kind: str) -> str:
+    model = random_model(architecture, device, torch.bfloat16, kind)
+    words = tokenizer(architecture["vocab_size"], kind)
+    if kind == "classify":  # mixtune keeps the weights of classes that it knows by name.
+        model.config.id2label = dict(enumerate(CLASSES))
     model.save_pretrained(path := folder / "base", max_shard_size="4GB")
     words.save_pretrained(path)
     if lora:
@@ -74,8 +100,28 @@ def save_model(architecture: dict[str, Any], folder: Path, device: str, lora: bo
     return str(path)
 
 
+@torch.no_grad()
+def round_base(path: Path, device: str, kind: str) -> None:
+    """Give the base's linear layers the values that bitsandbytes would keep of them."""
+    from bitsandbytes import functional
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(path.with_name("base"), dtype=torch.float32)
+    for layer in model.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            if kind == "int8":
+                codes, scales, _ = functional.int8_vectorwise_quant(layer.weight.to(device).half())
+                rounded = functional.int8_vectorwise_dequant(codes, scales)
+            else:
+                rounded = functional.dequantize_4bit(
+                    *functional.quantize_4bit(layer.weight.to(device), quant_type=kind)
+                )
+            layer.weight.data = rounded.cpu()
+    model.save_pretrained(path.with_name("base"))
+
+
 def _load(path: Path, device: str, precision: str) -> Any:
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    (name,) = transformers.AutoConfig.from_pretrained(path.with_name("base")).architectures
+    model = getattr(transformers, name).from_pretrained(
         path.with_name("base"),
         dtype=DTYPES[precision],
         attn_implementation="eager",
@@ -88,30 +134,53 @@ def _load(path: Path, device: str, precision: str) -> Any:
     return model.to(device)
 
 
+def _summed(model: Any, example: Example) -> torch.Tensor:
+    """The loss of all its labels."""
+    inputs = {name: torch.tensor([values], device=model.device) for name, values in example.items()}
+    return model(**inputs).loss.float() * (inputs["labels"] != IGNORED).sum()
+
+
+def _mean_loss(examples: list[Example]) -> Loss:
+    labels = sum(label != IGNORED for example in examples for label in example["labels"])
+    return lambda model: (_summed(model, example) / labels for example in examples)
+
+
+def _preference_loss(kind: str, first: Any, sides: list[Example]) -> Loss:
+    """The sides alternate, chosen and rejected. `first` is the reference model."""
+    with torch.no_grad():
+        before = torch.stack([_summed(first, side) for side in sides]).view(-1, 2)
+
+    def parts(model: Any) -> Iterator[torch.Tensor]:
+        for at, earlier in enumerate(before):
+            good, bad = _BETA * (earlier - torch.stack([_summed(model, sides[2 * at + i]) for i in (0, 1)]))
+            # KTO's estimate of the divergence is 0 in the first step.
+            loss = -F.logsigmoid(good - bad) if kind == "dpo" else (F.sigmoid(-good) + F.sigmoid(bad)) / 2
+            yield loss / len(before)
+
+    return parts
+
+
 def _train(
     path: Path,
-    examples: list[Example],
+    parts: Loss,
     device: str,
     precision: str,
     steps: int,
     lr: float,
     forget: int | None,
 ) -> dict[str, Tensors]:
-    """Every step is on all `examples`. After step `forget`, the optimizer's state is lost."""
+    """Every step is on all the `parts`. After step `forget`, the optimizer's state is lost."""
     model = _load(path, device, precision)
     trained = {name: value for name, value in model.named_parameters() if value.requires_grad}
     master = {name: value.detach().float().clone() for name, value in trained.items()}
     optimizer = torch.optim.AdamW(master.values(), lr, weight_decay=0.0, foreach=False)
-    targets = sum(label != -100 for example in examples for label in example["labels"][1:])
     scale, losses = _FP16_LOSS_SCALE if precision == "fp16" else 1.0, torch.zeros(steps)
     for step in range(steps):
         if step == forget:
             optimizer.state.clear()
         for value in master.values():
             value.grad = torch.zeros_like(value)
-        for example in examples:
-            inputs = {name: torch.tensor([values], device=device) for name, values in example.items()}
-            loss = model(**inputs, num_items_in_batch=targets, use_cache=False).loss
+        for loss in parts(model):
             (loss * scale).backward()
             losses[step] += loss.item()
             for name, value in trained.items():
@@ -129,10 +198,12 @@ def _train(
 
 def _checkpoint(run: Path, losses: list[float]) -> dict[str, Tensors]:
     state = {"loss": {str(step): torch.tensor(loss) for step, loss in enumerate(losses)}}
-    for file in (run / "checkpoints" / f"step-{len(losses):06d}").glob("*.safetensors"):
+    # The files are in the order of the ranks, and so of the rows that FSDP gave them.
+    for file in sorted((run / "checkpoints" / f"step-{len(losses):06d}").glob("*.safetensors")):
         for key, value in load_file(file).items():
             part, _, name = key.partition("/")
-            state.setdefault(part, {})[name] = value
+            before = state.setdefault(part, {}).get(name)
+            state[part][name] = value if before is None else torch.cat([before, value])
     return state
 
 
@@ -142,7 +213,9 @@ def _distance(found: Tensors, exact: Tensors, origin: Tensors | None = None) -> 
         raise ValueError(f"only one side trains {', '.join(sorted(found.keys() ^ exact.keys()))}")
     errors = torch.stack([(found[name] - value).norm() for name, value in exact.items()])
     sizes = torch.stack([(value - origin[name] if origin else value).norm() for name, value in exact.items()])
-    return (errors.norm() / sizes.norm()).item(), (errors / sizes.clamp(min=1e-30)).max().item()
+    # Some gradients, such as that of a key's bias, are 0 but for rounding.
+    worst = (errors / sizes)[~(sizes < 1e-6 * sizes.max())]
+    return (errors.norm() / sizes.norm()).item(), worst.max().item()
 
 
 def _errors(found: dict[str, Tensors], exact: dict[str, Tensors], start: Tensors | None) -> dict[str, float]:
@@ -155,32 +228,33 @@ def _errors(found: dict[str, Tensors], exact: dict[str, Tensors], start: Tensors
     return errors
 
 
-def _joined(examples: list[Example]) -> list[Example]:
-    """The rows of `shapes.pairs` as single examples, in which the second sees the first."""
-    rows = zip(examples[::2], examples[1::2], strict=True)
-    return [{name: first[name] + second[name] for name in first} for first, second in rows]
-
-
 def compare_training(
     run: Path,
     losses: list[float],
     path: Path,
     examples: list[Example],
+    faulty: list[Example],
     device: str,
     precision: str,
     lr: float,
     stopped_at: int | None = None,
+    kind: str = "causal",
 ) -> list[dict[str, Any]]:
-    """The fault is that examples see each other or, with `stopped_at`, that the optimizer starts afresh."""
+    """The fault is to train on `faulty` and, with `stopped_at`, to start the optimizer afresh there."""
     torch.set_float32_matmul_precision("highest")
     steps, start = len(losses), None
     if steps > 1:
         start = {name: value.detach() for name, value in _load(path, "cpu", "fp32").named_parameters()}
-    exact = _train(path, examples, device, "fp32", steps, lr, None)
+    right, wrong = (
+        _preference_loss(kind, _load(path, device, "fp32"), each)
+        if kind in ("dpo", "kto")
+        else _mean_loss(each)
+        for each in (examples, faulty)
+    )
+    exact = _train(path, right, device, "fp32", steps, lr, None)
     ours = _errors(_checkpoint(run, losses), exact, start)
-    noise = _errors(_train(path, examples, device, precision, steps, lr, None), exact, start)
-    faulty = examples if stopped_at else _joined(examples)
-    fault = _errors(_train(path, faulty, device, "fp32", steps, lr, stopped_at), exact, start)
+    noise = _errors(_train(path, right, device, precision, steps, lr, None), exact, start)
+    fault = _errors(_train(path, wrong, device, "fp32", steps, lr, stopped_at), exact, start)
     # The rounding errors of a mean may cancel by luck, so each limit has a floor.
     floor = max(torch.finfo(DTYPES[precision]).eps, 1e-4)
     limits = {name: SLACK * error + floor / (8 if name == "loss" else 1) for name, error in noise.items()}
@@ -188,6 +262,29 @@ def compare_training(
         {"name": name, "error": ours[name], "stock": noise[name], "limit": limits[name], "fault": fault[name]}
         for name in ours
     ]
+
+
+def compare_8_bits(
+    run: Path,
+    losses: list[float],
+    path: Path,
+    examples: list[Example],
+    device: str,
+    precision: str,
+    lr: float,
+) -> list[dict[str, Any]]:
+    """How far the weights are from exact AdamW's. The fault is to lose the state before the last step."""
+    start = {name: value.detach() for name, value in _load(path, "cpu", "fp32").named_parameters()}
+    steps, parts = len(losses), _mean_loss(examples)
+    exact = _train(path, parts, device, "fp32", steps, lr, None)["weight"]
+    states = [
+        _checkpoint(run, losses),
+        _train(path, parts, device, precision, steps, lr, None),
+        _train(path, parts, device, "fp32", steps, lr, steps - 1),
+    ]
+    error, noise, fault = (_distance(each["weight"], exact, start)[0] for each in states)
+    limit = noise + _ERROR_IN_8_BITS
+    return [{"name": "change of the weights", "error": error, "stock": noise, "limit": limit, "fault": fault}]
 
 
 def _logits(model: Any, prompts: list[list[int]], replies: list[list[int]]) -> Iterator[torch.Tensor]:

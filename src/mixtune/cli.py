@@ -59,7 +59,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 def main() -> None:
     stop.install()
     try:
-        _run(_parse(sys.argv[1:]))
+        execute(sys.argv[1:])
     except KeyboardInterrupt as error:
         _exit(130, "interrupted.", error)
     except UserError as error:
@@ -73,16 +73,18 @@ def _exit(status: int, message: str, error: BaseException) -> NoReturn:
     sys.exit(status)
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def execute(argv: Sequence[str]) -> Path | None:
+    """Do what the arguments say. Returns the folder of the run or the sweep, if they make one."""
+    arguments = _parse(argv)
     folders = compose.search_folders(arguments.config_dir)
     if arguments.help is not None:
         console.say(reference.help_text(arguments.help, folders))
-        return
+        return None
     if arguments.version:
         from importlib.metadata import version
 
         console.say(f"mixtune {version('mixtune')}")
-        return
+        return None
     os.environ.update(library_defaults() | dict(os.environ))
     if not outside.rank():
         forkserver.fork_servers()
@@ -95,10 +97,10 @@ def _run(arguments: argparse.Namespace) -> None:
             f"--{name}={value}" for name in ("cfg", "package", "info") if (value := getattr(arguments, name))
         ]
         _hydra(lambda composed: None, folders, [*flags, *["--resolve"] * arguments.resolve, *cleaned])
-    elif arguments.multirun:
-        _multirun(cleaned, arguments.config_dir)
-    else:
-        _single_run(command, cleaned, folders)
+        return None
+    if arguments.multirun:
+        return _multirun(cleaned, arguments.config_dir)
+    return _single_run(command, cleaned, folders)
 
 
 def _hydra(function: Callable[[DictConfig], Any], folders: Sequence[Path], argv: Sequence[str]) -> None:
@@ -109,13 +111,13 @@ def _hydra(function: Callable[[DictConfig], Any], folders: Sequence[Path], argv:
         hydra.main(config_path=None, config_name=compose.PRIMARY, version_base="1.3")(function)()
 
 
-def _single_run(command: list[str], cleaned: list[str], folders: Sequence[Path]) -> None:
+def _single_run(command: list[str], cleaned: list[str], folders: Sequence[Path]) -> Path | None:
     has_folder = any(override.lstrip("+").startswith("hydra.run.dir=") for override in cleaned)
     if outside.rank() is not None and not has_folder:
         raise UserError("under torchrun or Slurm, set hydra.run.dir to a folder that all nodes share.")
     if outside.rank():
         outside.follow()
-        return
+        return None
 
     jobs: list[tuple[DictConfig, Path]] = []
 
@@ -133,6 +135,7 @@ def _single_run(command: list[str], cleaned: list[str], folders: Sequence[Path])
                 if not has_folder and os.listdir(path) == [".lock"]:
                     (path / ".lock").unlink()
                 path.rmdir()  # Hydra made it; it stays only if something was written.
+    return path
 
 
 def _task(composed: DictConfig, path: Path, command: list[str]) -> None:
@@ -140,15 +143,20 @@ def _task(composed: DictConfig, path: Path, command: list[str]) -> None:
     # Imported only now, so that a config error is quick.
     from mixtune.runs.folder import RunFolder
 
-    modules = {"cache": "tasks.cache", "report": "tasks.report", "search": "experiments.search"}
+    modules = {
+        "cache": "tasks.cache",
+        "export": "tasks.export",
+        "report": "tasks.report",
+        "search": "experiments.search",
+    }
     importlib.import_module(f"mixtune.{modules.get(config.task, 'tasks.job')}").run(
         config, RunFolder(path), command
     )
 
 
-def _multirun(cleaned: list[str], config_dir: str | None) -> None:
+def _multirun(cleaned: list[str], config_dir: str | None) -> Path:
     if outside.rank() is not None:
         raise UserError("a sweep starts its own ranks. Run it once, without torchrun or srun.")
     from mixtune.experiments import sweep
 
-    sweep.run(cleaned, config_dir)
+    return sweep.run(cleaned, config_dir)

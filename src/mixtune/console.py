@@ -1,5 +1,6 @@
 """All that mixtune prints. Results go to stdout; notices and progress go to stderr."""
 
+import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -7,6 +8,7 @@ from typing import Any, TextIO
 
 from mixtune.redaction import redact
 
+WATCHED = "MIXTUNE_WATCHED"  # Set where someone sees the output as it comes, though it is no terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -15,11 +17,15 @@ def _plain(text: str) -> str:
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], redact(text))
 
 
+def encodable(text: str, stream: TextIO) -> str:
+    encoding = stream.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def _write(text: str, stream: TextIO) -> None:
     from tqdm import tqdm
 
-    encoding = stream.encoding or "utf-8"
-    tqdm.write(_plain(text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+    tqdm.write(encodable(_plain(text), stream), file=stream)
     stream.flush()
 
 
@@ -53,7 +59,7 @@ def progress(description: str, total: int | None, unit: str, **options: Any) -> 
     """A tqdm bar. When stderr is a log file it is redrawn rarely."""
     from tqdm import tqdm
 
-    interval = 0.2 if sys.stderr.isatty() else 15
+    interval = 0.2 if sys.stderr.isatty() or WATCHED in os.environ else 15
     return tqdm(
         desc=_plain(description), total=total, unit=unit, mininterval=interval, dynamic_ncols=True, **options
     )

@@ -24,7 +24,7 @@ def atomic(path: Path) -> Iterator[Path]:
     try:
         yield scratch
         for written in [scratch, *scratch.rglob("*")]:
-            _sync(written)
+            sync(written)
         if path.is_dir():
             path.rename(replaced)  # A rename cannot replace a folder that has content.
         scratch.replace(path)
@@ -36,7 +36,7 @@ def atomic(path: Path) -> Iterator[Path]:
             scratch.unlink(missing_ok=True)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -10,11 +10,17 @@ from mixtune.errors import UserError
 
 _EXTRAS = {
     "aws": ["boto3", "s3fs"],
+    "benchmark": ["lm_eval"],
     "deepspeed": ["deepspeed"],
+    "gguf": ["gguf"],
     "joblib": ["hydra_plugins.hydra_joblib_launcher"],
+    "json": ["jsonschema", "llguidance"],
     "optuna": ["hydra_plugins.hydra_optuna_sweeper"],
+    "quantize": ["bitsandbytes"],
     "ray": ["ray"],
     "standin": ["boto3", "moto", "flask"],
+    "text": ["rouge_score", "sacrebleu"],
+    "vllm": ["vllm"],
 }
 
 

@@ -61,7 +61,7 @@ def test_a_key_given_as_a_flag_is_answered_with_the_override(words, fix):
         ("model_name=a/b", "'model.name'"),
         ("batch_size=8", "'train.batch_size'"),
         ("train.warmup_ratio=0.1", "'train.warmup'"),
-        ("model.load_in_4bit=true", "does not quantise"),
+        ("model.load_in_4bit=true", "model.quantize=nf4"),
         ("inference.max_new_token=5", "'inference.max_new_tokens'"),
         ("train.zzz=1", "mixtune --help train lists"),
     ],

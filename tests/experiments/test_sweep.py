@@ -53,7 +53,9 @@ def test_two_values_on_two_ranks_then_a_larger_grid(mixtune, shared_store, exper
     assert [run.data.tags["mixtune.world_size"] for run in runs.values()] == ["2", "2"]
     first = trained(tmp_path)
     assert len(first) == 2
-    assert "Lowest eval/loss: sampler.alpha=" in output
+    winner = min(runs, key=lambda name: runs[name].data.metrics["eval/loss"])
+    named = parent.data.tags["mixtune.winner.name"]
+    assert f"Lowest eval/loss: {named}.\n" in output and named == f"{winner}.0"
 
     # A key that cannot alter a result makes no job new.
     mixtune(*common, "backend=single,fsdp", "sampler.alpha=1", "train.micro_batch_size=1")

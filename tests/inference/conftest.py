@@ -18,6 +18,12 @@ AWKWARD = [
     '{"a": 1}\n{"b": 2}',
 ]
 SYSTEM = "Answer Positive or Negative."
+_FIELDS = {
+    "mood": {"enum": ["Positive", "Negative", "très bien"]},
+    "stars": {"type": "integer", "minimum": 1, "maximum": 5},
+    "tags": {"type": "array", "items": {"type": "string", "maxLength": 3}, "maxItems": 2},
+}
+SCHEMA = {"type": "object", "properties": _FIELDS, "required": [*_FIELDS], "additionalProperties": False}
 
 
 class Scoring:
@@ -65,6 +71,29 @@ class Scoring:
         assert [line["id"] for line in self.lines(name)] == [record["key"] for record in self.records]
         return [line["output"] for line in self.lines(name)]
 
+    def schema(self, schema=SCHEMA):
+        (file := self.file.with_name("schema.json")).write_text(json.dumps(schema))
+        return str(file)
+
+    def closed_schema(self):
+        """No free strings, in which llama.cpp fails on stray bytes and xgrammar allows control codes."""
+        tags = _FIELDS["tags"] | {"items": {"enum": ["a", "b"]}}
+        return self.schema(SCHEMA | {"properties": _FIELDS | {"tags": tags}})
+
+    def fitting(self, name="predictions"):
+        """Checks that each output fits `SCHEMA` or is marked unfinished, and counts the first kind."""
+        import jsonschema
+
+        finished = [
+            output
+            for line in self.lines(name)
+            for at, output in enumerate(line.get("outputs", [line["output"]]))
+            if at not in line.get("unfinished_outputs", [0] * ("unfinished" in line))
+        ]
+        for output in finished:
+            jsonschema.validate(json.loads(output), SCHEMA)
+        return len(finished)
+
     def chats(self):
         return [
             [{"role": "system", "content": SYSTEM}, {"role": "user", "content": record["text"]}]
@@ -96,7 +125,7 @@ def workers(monkeypatch):
     """Runs the local worker in this process, which spares its imports. Lists the calls."""
     calls = []
 
-    def run_ranks(target, payload, processes):
+    def run_ranks(target, payload, processes, gpus_each):
         calls.append(target)
         local.worker(payload)
 

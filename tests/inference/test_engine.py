@@ -3,67 +3,21 @@ from collections import Counter
 
 import pytest
 import torch
+from engine_runs import STOP_IDS, likelihood, make_prompts, one_by_one, replies
 from support import TINY_ARCHITECTURES, make_tiny_model
 
+from mixtune.inference.engines.native import cpu
 from mixtune.inference.engines.native.attention import DecodeStep, KVCache
 from mixtune.inference.engines.native.core import Engine, load_model
 from mixtune.inference.engines.native.decoding import Draft, advance
 from mixtune.inference.engines.native.prompts import Prompt, Settings
 
-# So many that replies end at very different steps.
-STOP_IDS = list(range(3, 384, 11))
 LLAMA = TINY_ARCHITECTURES["llama"]
 
 
 @pytest.fixture(scope="module")
 def llama(tiny_model):
     return load_model(str(tiny_model), "fp32", "cpu")
-
-
-def make_prompts(seed, count, shared, longest=30, choices=0):
-    rng = random.Random(seed)
-
-    def tokens(length):
-        return [rng.randrange(3, 384) for _ in range(length)]
-
-    prefix = tokens(shared)
-    return [
-        Prompt(
-            id, prefix + tokens(rng.randint(1, longest)), [tokens(rng.randint(1, 4)) for _ in range(choices)]
-        )
-        for id in range(count)
-    ]
-
-
-def replies(engine, prompts, settings):
-    pairs = [(prompt.id, reply) for finished in engine.run(prompts, settings) for prompt, reply in finished]
-    assert sorted(id for id, _ in pairs) == sorted(prompt.id for prompt in prompts)
-    return dict(pairs)
-
-
-def one_by_one(model, prompts, settings):
-    expected = {}
-    for prompt in prompts:
-        ids = torch.tensor([prompt.tokens])
-        new = model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            do_sample=False,
-            max_new_tokens=settings.max_new_tokens,
-            eos_token_id=settings.stop_ids,
-        )[0, ids.shape[1] :].tolist()
-        stopped = new[-1] in settings.stop_ids
-        expected[prompt.id] = {
-            "tokens": new[:-1] if stopped else new,
-            "finish": "stop" if stopped else "length",
-        }
-    return expected
-
-
-def likelihood(model, prompt, choice):
-    labels = torch.tensor([[-100] * len(prompt.tokens) + choice])
-    with torch.no_grad():
-        return -model(torch.tensor([prompt.tokens + choice]), labels=labels).loss.item() * len(choice)
 
 
 def record_passes(model, request):
@@ -91,14 +45,14 @@ def test_every_architecture_equals_stock_transformers(tiny_models, architecture)
         expected = [likelihood(model, prompt, choice) for choice in prompt.choices]
         assert scored[prompt.id]["log_likelihoods"] == pytest.approx(expected, abs=1e-3)
 
-    plain = architecture in ("mistral", "phimoe", "bloom", "mamba", "lfm2")
+    plain = architecture in ("phimoe", "bloom", "mamba", "lfm2")
     assert len(notices) == plain and all("plain" in notice for notice in notices)
 
 
 @pytest.mark.parametrize(
     ("architecture", "settings", "reason"),
     [
-        ("gemma2", {"head_dim": 8, "attn_logit_softcapping": 1.0}, "softcap"),
+        ("phimoe", {"sliding_window": 8, "num_local_experts": 2}, "window of 8"),
         (
             "llama",
             {"max_position_embeddings": 16, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}},
@@ -161,7 +115,8 @@ def test_replies_do_not_depend_on_the_batching(llama, seed):
         assert replies(Engine(llama, batch_tokens=batch_tokens), prompts, settings) == expected
 
 
-def test_no_token_is_computed_twice_or_after_its_reply_ended(llama, request):
+def test_no_token_is_computed_twice_or_after_its_reply_ended(llama, request, monkeypatch):
+    monkeypatch.setattr(cpu, "whole_tiles", lambda rows: rows)  # No filler.
     engine, prompts = Engine(llama, batch_tokens=400), make_prompts(0, 40, shared=50)
     passes = record_passes(llama, request)
     found = replies(engine, prompts, Settings(20, STOP_IDS))
@@ -264,3 +219,22 @@ def test_half_precision_takes_the_fast_path(tiny_model, llama, precision):
     prompts, settings = make_prompts(0, 20, shared=8), Settings(2)
     exact, rounded = replies(Engine(llama), prompts, settings), replies(engine, prompts, settings)
     assert sum(exact[id] == rounded[id] for id in exact) >= 14
+
+
+@pytest.mark.parametrize("shared", [0, 6])
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("llama", {"attention_bias": True}),
+        ("gemma2", {"head_dim": 8, "sliding_window": 5, "attn_logit_softcapping": 0.5}),
+        ("gpt_oss", {"head_dim": 8, "sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    ],
+)
+def test_a_wide_and_uneven_batch_on_the_cpus_own_products(tmp_path, architecture, settings, shared):
+    make_tiny_model(tmp_path, architecture, **LLAMA | settings)
+    model, notices = load_model(str(tmp_path), "fp32", "cpu"), []
+    prompts, settings = make_prompts(2, 19, shared=shared, longest=14), Settings(6, STOP_IDS)
+    assert replies(Engine(model, notice=notices.append), prompts, settings) == one_by_one(
+        model, prompts, settings
+    )
+    assert not notices and not any("forward" in vars(module) for module in model.modules())

@@ -389,3 +389,17 @@ def test_a_stop_string_does_not_end_a_servers_reasoning(scoring, endpoint):
     endpoint.check = reply
     scoring(**endpoint.settings, stop=["\n"], concurrency=1)
     assert scoring.outputs() == ["Positive"] * 12 and len(endpoint.requests) == 13
+
+
+def test_a_server_that_ignores_the_schema_is_found_out(scoring, endpoint):
+    with pytest.raises(JobFailed, match="may not enforce schemas"):
+        scoring(**endpoint.settings, json_schema=scoring.schema({"type": "object"}))
+    assert not any(scoring.outputs())
+    body, _ = endpoint.requests[0]
+    assert body["response_format"]["json_schema"]["schema"] == {"type": "object"}
+
+
+def test_each_sample_has_a_seed_of_its_own(scoring, endpoint):
+    scoring(**endpoint.settings, samples=3, temperature=0.7)
+    assert [line["outputs"] for line in scoring.lines()] == [[text] * 3 for text in texts(scoring)]
+    assert len({body["seed"] for body, _ in endpoint.requests}) == 36

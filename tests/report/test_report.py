@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 from scipy.stats import ttest_ind
-from written_runs import add_predictions, finished_run, make_config, start_run
+from written_runs import add_predictions, add_steps, finished_run, make_config, start_run
 
 from mixtune import files
 from mixtune.config.experiments import Report
@@ -234,3 +234,28 @@ def test_shares_and_passes_are_drawn_by_step_beside_what_the_pilot_found(tmp_pat
     )
     assert "Helped in a trial, with the change in loss: web (-0.250). Hurt in" in said
     assert said.endswith("junk (+0.500).")
+
+
+def test_runs_are_shown_beside_the_untrained_model_and_the_majority_class(tmp_path, capsys):
+    for name, rate, after in (("a/small", 0.1, 1.5), ("a/small", 0.2, 1.0), ("a/large", 0.1, 1.2)):
+        config = make_config(model={"name": name}, train={"lr": rate})
+        folder = start_run(
+            tmp_path / f"{after}", config, ["mixtune", f"model.name={name}", f"train.lr={rate}"]
+        )
+        add_steps(folder, [0], 2.0 if "small" in name else 1.8)
+        metrics = add_steps(folder, [1], after) | {
+            "eval/loss/maths": 3.5,
+            "predictions_before/accuracy": 0.25,
+        }
+        folder.update_summary(status="finished", metrics=metrics)
+        add_predictions(folder, [], accuracy=5 / 6)
+    write(Report(), [tmp_path], RunFolder(tmp_path / "out"))
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines[0] == "# model.name train.lr seeds eval/loss against best web maths predictions/accuracy"
+    assert lines[5:8] == [
+        "before training model.name=a/small 2.0000 2.0000 3.0000 0.2500",
+        "before training model.name=a/large 1.8000 1.8000 2.8000 0.2500",
+        "majority class - - - 0.6667",
+    ]
+    assert any(line.endswith("higher than before training on maths (3.0000 to 3.5000).") for line in lines)
+    assert "majority class" in Page(tmp_path / "out/report.html").texts

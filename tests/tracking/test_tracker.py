@@ -260,3 +260,13 @@ def test_what_a_managed_mlflow_needs_is_said_at_the_start(tmp_path, capsys, monk
     monkeypatch.setattr(Tracker, "_sync", lambda *_: pytest.fail("it was contacted"))
     with Tracker(make_config(tracking={"uri": uri}).tracking, RunFolder(tmp_path)):
         assert advice in capsys.readouterr().err
+
+
+def test_the_selected_steps_metrics_stand_beside_the_curves(tracking, tmp_path):
+    folder = start_run(tmp_path, config := make_config(tracking=tracking))
+    with Tracker(config.tracking, folder):
+        best = add_steps(folder, [0, 1], loss=1.0)
+        add_steps(folder, [2], loss=3.0)
+        folder.update_summary(selected_step=1, metrics=best | {"step": 1})
+    metrics = runs(tracking)[0].data.metrics
+    assert [metrics[name] for name in ("eval/loss", "selected/eval/loss", "selected/step")] == [3, 1, 1]

@@ -3,15 +3,15 @@ import json
 import multiprocessing
 import os
 import signal
+import time
 
 import pytest
-import safetensors.torch
 import torch
 
 from mixtune.config.training import Train
 from mixtune.errors import JobFailed, UserError
-from mixtune.training import checkpoints
-from mixtune.training.checkpoints import Checkpoints
+from mixtune.training.checkpoints import Checkpoints, writing
+from mixtune.training.shards import Piece
 from mixtune.training.world import World
 
 
@@ -27,17 +27,19 @@ class Tensors:
             for index, part in enumerate(self.parts)
             for name, shape in self.shapes.items()
         }
+        self.layout = {key: value.shape for key, value in self.values.items()}
 
-    def state_dict(self):
-        return iter(self.values.items())
+    def pieces(self):
+        return {key: Piece(0, value) for key, value in self.values.items()}
 
-    def load_state_dict(self, state, step):
-        self.values, self.step = dict(state), step
+    def load(self, fill, step):
+        fill(self.pieces())
+        self.step = step
 
 
 @pytest.fixture(autouse=True)
 def several_files(monkeypatch):
-    monkeypatch.setattr(checkpoints, "_FILE_BYTES", 60)
+    monkeypatch.setattr(writing, "_FILE_BYTES", 60)
 
 
 def opened(location, **keep):
@@ -57,6 +59,21 @@ def assert_restores(location, step):
     torch.testing.assert_close(backend.values, Tensors(step).values)
 
 
+def test_the_writer_has_let_go_of_the_state_after_a_wait(tmp_path):
+    freed = []
+
+    class Slow(dict):
+        def __del__(self):
+            time.sleep(0.1)
+            freed.append(True)
+
+    backend, store = Tensors(1), opened(tmp_path)
+    backend.pieces = lambda: Slow(Tensors(1).pieces())
+    store.save(backend, 1, None)
+    store.wait()
+    assert freed
+
+
 def test_keeps_the_last_and_the_best(tmp_path):
     store = opened(tmp_path, keep_last=2, keep_best=1)
     for step, loss in enumerate([3.0, 1.0, None, 2.0, 2.5], 1):
@@ -70,7 +87,7 @@ def test_damage_falls_back_with_a_notice(tmp_path, capsys, damage):
     store = opened(tmp_path)
     save(store, 1)
     save(store, 2)
-    file = tmp_path / "step-000002/tensors-00001.safetensors"
+    file = tmp_path / "step-000002/tensors-00000-00001.safetensors"
     if damage == "flipped":
         file.write_bytes(file.read_bytes()[:-1] + b"\x01")
     else:
@@ -98,6 +115,11 @@ def test_any_edit_of_the_manifest_falls_back(tmp_path, first_release):
     file = tmp_path / "step-000002/manifest.json"
     manifest = json.loads(file.read_text())
     own_hash = {"manifest_xxh3": manifest.pop("manifest_xxh3")}
+    if first_release:  # One process writes whole tensors, as version 1 did.
+        del manifest["shapes"]
+        manifest["format_version"] = 1
+        for entry in manifest["files"].values():
+            del entry["starts"]
     changed = [
         *edits(manifest),
         manifest | {"step": 1},
@@ -129,14 +151,15 @@ def test_the_best_losses_are_known_after_a_restart(tmp_path):
 
 
 def fail_on_second_file(monkeypatch, fail):
-    real = safetensors.torch.save_file
+    real = writing.Writer._write_file
 
-    def save_file(tensors, file):
-        real(tensors, file)
-        if file.name.startswith("tensors-00001"):
+    def write_file(self, path, tensors):
+        entry = real(self, path, tensors)
+        if path.endswith("-00001.safetensors"):
             fail()
+        return entry
 
-    monkeypatch.setattr(safetensors.torch, "save_file", save_file)
+    monkeypatch.setattr(writing.Writer, "_write_file", write_file)
 
 
 def test_a_full_disk_loses_no_earlier_checkpoint(tmp_path, monkeypatch):
@@ -168,7 +191,7 @@ def test_a_kill_during_a_save_loses_no_earlier_checkpoint(tmp_path, monkeypatch)
 def test_a_later_format_is_refused(tmp_path):
     save(opened(tmp_path), 1)
     manifest = tmp_path / "step-000001/manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
     with pytest.raises(UserError, match="Upgrade mixtune"):
         opened(tmp_path).restore(Tensors(0))
 
@@ -184,7 +207,7 @@ def test_s3(s3):
     keys = [each["Key"] for each in s3.list_objects_v2(Bucket="checkpoints")["Contents"]]
     assert {key.split("/")[1] for key in keys} == {"step-000002", "step-000003"}
     assert_restores("s3://checkpoints/run", 3)
-    key = "run/step-000003/tensors-00000.safetensors"
+    key = "run/step-000003/tensors-00000-00000.safetensors"
     content = s3.get_object(Bucket="checkpoints", Key=key)["Body"].read()
     s3.put_object(Bucket="checkpoints", Key=key, Body=content[:-4] + bytes(4))
     assert_restores("s3://checkpoints/run", 2)

@@ -78,7 +78,7 @@ def test_a_half_written_checkpoint_is_passed_over_and_dropout_repeats(mixtune, s
     mixtune(*command)
     shutil.copytree(tmp_path / "run", tmp_path / "unbroken")
     shutil.rmtree(tmp_path / "run/model")
-    file = tmp_path / "run/checkpoints/step-000020/tensors-00000.safetensors"
+    file = tmp_path / "run/checkpoints/step-000020/tensors-00000-00000.safetensors"
     file.write_bytes(file.read_bytes()[:1000])
     output = mixtune(*command)
     assert "step-000020 is damaged" in output and "continuing after step 16" in output

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from mixtune.config.training import Model
 from mixtune.data.tokenizer import load_tokenizer
 from mixtune.errors import UserError
-from mixtune.export import hf
+from mixtune.export import weights
 from mixtune.inference.engines.native.core import load_model
 from mixtune.models import locate
 from mixtune.runs.folder import RunFolder
@@ -175,8 +175,8 @@ def test_shards_permissions_end_tokens_and_side_files(train, tiny_model, tmp_pat
     side_files = {"tokenizer.model": b"\x0a\x00pieces", "preprocessor_config.json": b'{"size": 8}'}
     for name, content in side_files.items():
         (folder / name).write_bytes(content)
-    assert hf._SHARD_SIZE == "4GB"
-    monkeypatch.setattr(hf, "_SHARD_SIZE", "60KB")
+    assert weights._SHARD_SIZE == "4GB"
+    monkeypatch.setattr(weights, "_SHARD_SIZE", "60KB")
     usual = os.umask(0o027)
     try:
         run = train(*LORA, f"model.name={folder}")

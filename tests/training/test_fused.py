@@ -14,7 +14,7 @@ from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from mixtune.config.compose import compose
-from mixtune.models import compiler, fused, load, precision, trials
+from mixtune.models import compiler, fused, lazy, load, precision, trials
 from mixtune.models.fused import norms
 from mixtune.models.trials import FastPaths
 from mixtune.training.micro_batches import from_pieces
@@ -79,7 +79,7 @@ def test_compiled_layers_share_their_graphs_and_keep_the_gradients(tmp_path, che
     graphs, gradients = [], []
     torch.compiler.reset()
     for compiled in (False, True):
-        model = load.build(load.Spec.of(compose([f"model.name={tmp_path}"])), 0)
+        model = lazy.settle(load.build(load.Spec.of(compose([f"model.name={tmp_path}"])), 0))
         if checkpointed:
             load.enable_activation_checkpointing(model)
         if compiled:
@@ -134,7 +134,7 @@ def assert_as_stock(objective, stock, tolerance):
 )
 def test_a_fused_model_has_the_stock_loss_and_gradients(kind, sizes, lora, names, dtype, tolerance):
     objective = Objective(tiny(kind, sizes, lora), FastPaths(True, True), dtype)
-    assert objective.fused == names and len(objective.notes) == (kind == "cohere")
+    assert objective.fused == names and len(objective.notes) == (kind in ("cohere", "qwen3_moe"))
     assert_as_stock(objective, tiny(kind, sizes, lora), tolerance)
 
 

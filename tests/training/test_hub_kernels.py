@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import kernels
 import pytest
 from transformers import AutoModelForCausalLM
 from transformers.integrations import hub_kernels as library
@@ -24,7 +25,7 @@ LOADERS = {
 def fetched(monkeypatch):
     """The hub, as a list of what was asked of it."""
     asked = []
-    for module, name in ((library, "get_kernel_hub"), (hub_kernels, "_fetch")):
+    for module, name in ((library, "get_kernel_hub"), (kernels, "get_kernel"), (hub_kernels, "_fetch")):
         monkeypatch.setattr(module, name, lambda kernel, **_: asked.append(kernel))
     return asked
 
@@ -39,12 +40,14 @@ def test_a_kernel_that_the_config_names_is_passed_over(tiny_model, tmp_path, fet
     config.write_text(json.dumps(json.loads(config.read_text()) | {"attn_implementation": "some/kernel"}))
     model = LOADERS[loader](config.parent)
     assert model.config._attn_implementation == "sdpa" and not model.use_kernels
-    with pytest.raises(ValueError, match="other/kernel from the hub, which needs trust_remote_code"):
-        library.get_kernel("other/kernel")
+    for fetch in (library.get_kernel, kernels.get_kernel):  # bitsandbytes calls the second.
+        with pytest.raises(ValueError, match="other/kernel from the hub, which needs trust_remote_code"):
+            fetch("other/kernel")
     assert not fetched
 
 
 def test_a_trusted_model_may_fetch(tiny_model, fetched):
     load.build(load.Spec.of(compose([f"model.name={tiny_model}", "model.trust_remote_code=true"])), 0)
     library.get_kernel("other/kernel")
-    assert fetched == ["other/kernel"]
+    kernels.get_kernel("third/kernel")
+    assert fetched == ["other/kernel", "third/kernel"]

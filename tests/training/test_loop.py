@@ -146,7 +146,7 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(mixt
     assert folder.summary()["status"] == "failed" and not folder.model.exists()
     (kept,) = folder.checkpoints.iterdir()
     assert 0 < int(kept.name.removeprefix("step-")) <= folder.metrics()[-1]["step"] < 20
-    assert all(each.isfinite().all() for each in load_file(kept / "tensors-00000.safetensors").values())
+    assert all(each.isfinite().all() for each in load_file(kept / "tensors-00000-00000.safetensors").values())
 
 
 def test_more_sources_train_than_files_may_be_open(mixtune, tmp_path):

@@ -102,7 +102,7 @@ def test_an_adapter_of_the_first_release_goes_on_and_trains_its_added_tokens(
     recorded = json.loads(folder.training_file.read_text())
     del recorded["base"]
     folder.training_file.write_text(json.dumps(recorded))
-    file = folder.checkpoints / "step-000002/tensors-00000.safetensors"
+    file = folder.checkpoints / "step-000002/tensors-00000-00000.safetensors"
     tensors = {
         name: value.clone() for name, value in safetensors.torch.load_file(file).items() if "lora" in name
     }
@@ -165,8 +165,7 @@ def disk_full(*_, **__):
 
 
 def test_a_disk_that_fills_at_the_last_checkpoint_still_gets_the_model(train, monkeypatch, capsys):
-    monkeypatch.setattr("mixtune.training.checkpoints._FILE_BYTES", 1000)
-    monkeypatch.setattr(safetensors.torch, "save_file", disk_full)
+    monkeypatch.setattr("mixtune.training.checkpoints.writing.Writer._write_file", disk_full)
     folder = train()
     assert_exported(folder)
     assert not os.listdir(folder.checkpoints) and "No space left" in capsys.readouterr().err

@@ -8,55 +8,15 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from training_runs import pieces_of, stock_loss
+from packed_batches import assert_matches_stock, make_batch
+from training_runs import pieces_of
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from mixtune.mixing.batches import Batch
 from mixtune.models import attention, packing, trials
 from mixtune.models.head import LogitRule, head_loss
 from mixtune.models.trials import FastPaths, probe
 from mixtune.training.micro_batches import Splitter
-from mixtune.training.objectives.causal import Objective
 from mixtune.training.world import World
-
-
-def make_batch(rows, seed=0):
-    """`rows` lists each row's piece lengths. Some pieces get no supervised token, and many begin alike."""
-    draw = np.random.default_rng(seed)
-    lengths = np.array([length for row in rows for length in row])
-    supervised = np.concatenate([np.arange(length) > draw.integers(length) for length in lengths])
-    openings = draw.integers(3, 300, (2, 1000))
-    pieces = [draw.integers(3, 300, length) for length in lengths]
-    for piece in pieces:
-        alike = min(len(piece), draw.choice([0, 9, 14, 1000]))
-        piece[:alike] = openings[draw.integers(2), :alike]
-    return Batch(
-        ids=np.concatenate(pieces),
-        supervised=supervised,
-        lengths=lengths,
-        pieces_per_row=np.array([len(row) for row in rows]),
-        sources=draw.integers(3, size=len(rows)),
-    )
-
-
-def gradients(model):
-    return {name: parameter.grad for name, parameter in model.named_parameters()}
-
-
-def assert_matches_stock(model, stock, paths):
-    batch = make_batch([[10], [100, 2, 17], [30, 30, 30, 9, 1], [120]])
-    objective = Objective(model, paths, torch.float32).train()
-    total = 0
-    micro_batches = Splitter(World(), paths.packed, 256, None).split(batch)
-    assert any(any(each.prefix_lengths) for each in micro_batches) == paths.packed
-    for each in micro_batches:
-        loss, _ = objective(each, 1 / batch.supervised.sum())
-        loss.backward()
-        total += loss.item()
-    expected = stock_loss(stock.train(), pieces_of(batch))
-    expected.backward()
-    assert total == pytest.approx(expected.item(), abs=1e-5)
-    torch.testing.assert_close(gradients(model), gradients(stock), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gpt_neox", "mistral", "granite", "cohere", "gemma2"])
@@ -69,7 +29,7 @@ def test_fast_paths_give_the_stock_loss_and_gradients(tiny_models, name):
     assert_matches_stock(model, stock, paths)
 
 
-@pytest.mark.parametrize("name", ["bloom", "mamba", "lfm2"])
+@pytest.mark.parametrize("name", ["bloom", "mamba"])
 def test_an_architecture_that_leaks_is_found_and_trained_unpacked(tiny_models, name):
     model, stock = (
         AutoModelForCausalLM.from_pretrained(tiny_models(name), use_kernels=False) for _ in range(2)

@@ -1,4 +1,4 @@
-"""Every objective gives one curve: on one process, and on FSDP that is stopped and goes on under ZeRO-3."""
+"""Every objective gives one curve: on one process, and stopped on DDP and on FSDP to go on under ZeRO-3."""
 
 import json
 import signal
@@ -26,11 +26,14 @@ def test_sharded_backends_and_a_stop_change_nothing(mixtune, tiny_models, tmp_pa
     command += ["train.steps=30", "train.lr=5e-4", "train.eval_every=10", *OWN[kind]]
     mixtune(*command, "backend=single", "hydra.run.dir=one", "cache_dir=elsewhere")
     command += ["backend.processes=2", "hydra.run.dir=two"]
-    with mixtune.start(*command, "backend=fsdp") as process:
-        wait_for_step(process, tmp_path / "two", 5)
-        process.send_signal(signal.SIGTERM)
-        output, _ = process.communicate(timeout=120)
-    assert process.returncode == 130, output
+    done = 0
+    for backend in ("ddp", "fsdp"):
+        with mixtune.start(*command, f"backend={backend}") as process:
+            wait_for_step(process, tmp_path / "two", done + 3)
+            process.send_signal(signal.SIGTERM)
+            output, _ = process.communicate(timeout=120)
+        assert process.returncode == 130, output
+        done = read_jsonl(tmp_path / "two/metrics.jsonl")[-1]["step"]
     assert "continuing after step" in mixtune(*command, "backend=deepspeed", "backend.stage=3")
     assert_same_curve(tmp_path / "two", tmp_path / "one")
     ours, theirs = (read_jsonl(tmp_path / each / "metrics.jsonl")[-1] for each in ("two", "one"))

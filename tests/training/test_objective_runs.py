@@ -30,7 +30,7 @@ def scored(tmp_path, monkeypatch):
     """Overrides that score these records after training, in this process."""
     from mixtune.inference.targets import local
 
-    monkeypatch.setattr(local, "run_ranks", lambda _, payload, __: local.worker(payload))
+    monkeypatch.setattr(local, "run_ranks", lambda _, payload, __, **___: local.worker(payload))
 
     def scored(data, label=None):
         file = write_jsonl(tmp_path / "test.jsonl", data)
@@ -229,6 +229,14 @@ def test_an_inference_that_cannot_work_is_refused_before_training(run, scored, t
 def test_a_model_that_does_not_suit_is_refused_before_tokenizing(run, tmp_path, kind, model, message):
     with pytest.raises(UserError, match=message):
         run(kind, model=model)
+    assert not (tmp_path / "cache/sources").exists()
+
+
+def test_a_decoder_with_no_first_token_is_refused_before_tokenizing(run, tmp_path, tiny_models):
+    config = shutil.copytree(tiny_models("t5"), tmp_path / "base") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"decoder_start_token_id": None}))
+    with pytest.raises(UserError, match="has no decoder_start_token_id"):
+        run("seq2seq", f"model.name={config.parent}")
     assert not (tmp_path / "cache/sources").exists()
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from objective_runs import TEMPLATE, records
+from packed_batches import Plain
 from support import write_jsonl
 from transformers import AutoTokenizer
 
@@ -14,30 +15,12 @@ from mixtune.config.schema import Config
 from mixtune.data.prepare import prepare
 from mixtune.data.tokenizer import load_tokenizer
 from mixtune.mixing.batches import gather
-from mixtune.models import head, load
+from mixtune.models import head, lazy, load
 from mixtune.models.trials import FastPaths
 from mixtune.training import objectives
 from mixtune.training.accumulation import Accumulator
 from mixtune.training.references import References
 from mixtune.training.world import World
-
-
-class Plain:
-    """The least of a backend, so that gradients stay where they can be read."""
-
-    world = World()
-
-    def __init__(self, objective):
-        self.objective = self.module = objective
-
-    def accumulate(self, batch, weight, last):
-        loss, terms = self.objective(batch, weight)
-        loss.backward()
-        return terms
-
-    @torch.no_grad()
-    def evaluate(self, batch, last):
-        return self.objective(batch)[1]
 
 
 @pytest.fixture
@@ -60,7 +43,7 @@ def case(usual, tmp_path, tiny_models):
             config = Config.from_dict(values)
             prepared, tokenizer = prepare(config), load_tokenizer(config.model)
             self.spec, self.tokenizer = load.Spec.of(config, prepared), tokenizer.hf
-            self.model = load.build(self.spec, tokenizer.vocab_size)
+            self.model = lazy.settle(load.build(self.spec, tokenizer.vocab_size))
             self.stock, chosen = copy.deepcopy(self.model), objectives.find(kind)
             setup = objectives.Setup.of(self.spec, load.embeddings_of(self.model, self.spec, tokenizer))
             self.found, self.notes = chosen.probe(self.model, setup)

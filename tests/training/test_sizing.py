@@ -48,9 +48,9 @@ def planned(tmp_path_factory):
 @pytest.mark.parametrize(
     ("sizes", "overrides"),
     [
-        # Soft-capped, so it is unpacked and keeps every score. These are most of its memory.
+        # Soft-capped, so its scores are written out.
         (
-            simulation.architecture("gemma2", 5, 256, 512, 8, 4, 2000, True, head_dim=32),
+            simulation.architecture("gemma2", 5, 256, 512, 8, 4, 500, True, head_dim=32),
             ["adapter=lora", "train.batch_size=2", "train.micro_batch_size=1"],
         ),
         (
@@ -186,7 +186,8 @@ def test_planning_for_other_devices_needs_no_weights(mixtune, tiny_model, tmp_pa
     assert plan["setup"].items() >= {"device": "t4", "precision": "fp16", "world_size": 8}.items()
     assert (plan["memory"]["weights_gb"], plan["memory"]["optimizer_gb"]) == (model, 2 * model)
     assert not plan["memory"]["fits"] and plan["advice"][0]["overrides"] == ["backend=fsdp"]
-    assert plan["host_memory"]["rank_0_gb"] - plan["host_memory"]["other_rank_gb"] == pytest.approx(model)
+    host, embedding = plan["host_memory"], 4 * 32000 * 4096 / GB
+    assert host["rank_0_gb"] - host["other_rank_gb"] == pytest.approx(2 * embedding)
     disk = plan["disk"]
     assert (disk["export_gb"], disk["checkpoints_gb"]) == (model, 2 * 3 * model)
     assert disk["total_gb"] == pytest.approx(3 * 3 * model + disk["token_cache_gb"])
@@ -201,3 +202,14 @@ def test_a_training_says_that_it_ignores_the_device_and_records_its_estimate(mix
     assert summary["precision"] != "fp16" and summary["micro_batch_tokens"] > 0
     assert 0.3 < summary["estimated_memory_gb"] / summary["metrics"]["peak_memory_gb"] < 3
     assert "already finished" in mixtune(*arguments, "backend.device=h100")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "device"), [("qlora_t4", "t4"), ("lora_h100", "h100"), ("full_8xh100", "h100")]
+)
+def test_the_recipes_for_an_8b_model_fit(mixtune, tiny_model, tmp_path, recipe, device):
+    AutoConfig.for_model(**simulation.MODELS["Qwen3-8B"]).save_pretrained(tmp_path / "8b")
+    arguments = [f"experiment=8b_{recipe}", "model.name=8b", f"model.tokenizer.name={tiny_model}"]
+    mixtune(*arguments, "task=plan", f"backend.device={device}", "hydra.run.dir=run")
+    plan = json.loads((tmp_path / "run" / "plan.json").read_text())
+    assert plan["memory"]["fits"] and plan["host_memory"]["rank_0_gb"] < 12 and not plan["memory"]["notes"]

@@ -20,6 +20,14 @@ SAME_AS = {
     "adapter.alpha": "lora_alpha",
     "adapter.dropout": "lora_dropout",
     "adapter.targets": "lora_target_modules target_modules",
+    "adapter.dora": "use_dora peft_use_dora",
+    "adapter.rslora": "use_rslora peft_use_rslora",
+    "model.add_tokens": "tokens",
+    "optimizer.eps": "adam_epsilon",
+    "train.decay": "num_decay_steps",
+    "train.patience": "early_stopping_patience",
+    "export.hub": "hub_model_id",
+    "export.private": "hub_private_repo",
     "train.lr": "learning_rate",
     "train.epochs": "num_train_epochs num_epochs",
     "train.steps": "max_steps",
@@ -58,15 +66,21 @@ INSTEAD = {
     "per forward pass, and is chosen to fit when unset.",
     "bf16 fp16 tf32 dtype torch_dtype mixed_precision": "Set train.precision=bf16, fp16 or fp32.",
     "use_peft lora lora_target_linear": "Set adapter=lora, which adapts all linear layers by default.",
-    "load_in_4bit load_in_8bit bnb_4bit_quant_type use_bnb_nested_quant": "mixtune does not quantise. To "
-    "save memory, set adapter=lora, train.activation_checkpointing=true or backend=fsdp.",
-    "optim optimizer adam_beta1 adam_beta2 adam_epsilon": "The optimizer is always AdamW, with train.lr and "
-    "train.weight_decay.",
+    "load_in_4bit load_in_8bit bnb_4bit_quant_type use_bnb_nested_quant": "Set adapter=lora, and "
+    "model.quantize=nf4 or int8.",
+    "optim": "Set optimizer=adamw, adamw_8bit or muon, or name any class in optimizer._target_.",
+    "optim_args": "Set optimizer.args, beside optimizer._target_.",
+    "adam_beta1 adam_beta2": "Set both in optimizer.betas, such as [0.9,0.95].",
+    "lr_scheduler_kwargs cosine_min_lr_ratio": "Set train.min_lr to the last rate itself. For "
+    "warmup_stable_decay, set train.schedule=wsd and train.decay.",
+    "metric_for_best_model greater_is_better": "Set train.select_by, such as eval/loss, and if need be "
+    "train.select_goal to min or max.",
+    "predict_with_generate": "Set train.score_every, which scores the inference's records during training.",
     "fsdp fsdp_config fsdp_version": "Set backend=fsdp.",
     "deepspeed": "Set backend=deepspeed and backend.stage; further settings go in backend.deepspeed.",
     "eval_strategy evaluation_strategy evals_per_epoch do_eval": "Set train.eval_every, in steps.",
     "save_strategy saves_per_epoch": "Set train.checkpoint_every, in steps.",
-    "load_best_model_at_end": "train.keep_best=1 keeps the checkpoint with the lowest held-out loss.",
+    "load_best_model_at_end": "Set train.select=best.",
     "resume_from_checkpoint auto_resume_from_checkpoints": "A run continues when the same command is given "
     "the same hydra.run.dir.",
     "logging_steps logging_strategy": "Every step is logged.",
@@ -79,7 +93,7 @@ INSTEAD = {
     "dataset datasets train_file": f"Data goes in {_SOURCE}.path or {_SOURCE}.hub. For one file, set "
     "mixture=file and mixture.sources.data.path.",
     "dataset_text_field": f"Set {_SOURCE}.text to a template, such as '{{body}}'.",
-    "push_to_hub hub_model_id": "mixtune uploads nothing to the hub. The result is model/ in the run folder.",
+    "push_to_hub": "After training, run task=export with export.hub.",
 }
 _SAME_AS = {name: ours for ours, names in SAME_AS.items() for name in names.split()}
 _INSTEAD = {name: advice for names, advice in INSTEAD.items() for name in names.split()}

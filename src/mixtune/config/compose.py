@@ -82,6 +82,14 @@ def compose(arguments: Sequence[str] = (), config_dir: str | Path | None = None)
         return resolve(hydra.compose(PRIMARY, cleaned))
 
 
+def chosen(group: str, arguments: Sequence[str], config_dir: str | Path | None) -> str:
+    """The option of `group` under these overrides, one of which may be an experiment that chooses it."""
+    folders = search_folders(config_dir)
+    cleaned = clean(arguments, folders)
+    with readable_errors(), hydra.initialize_config_dir(str(folders[0]), version_base="1.3"):
+        return hydra.compose(PRIMARY, cleaned, return_hydra_config=True).hydra.runtime.choices[group]
+
+
 def resolve(composed: DictConfig) -> Config:
     with readable_errors():
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)

@@ -18,9 +18,13 @@ class Report(Section):
 
     @property
     def minimise(self) -> bool:
-        if self.goal:
-            return self.goal == "min"
-        return bool(re.search(r"(^|[/_])(loss|errors?|unreadable|perplexity|memory)($|[/_])", self.metric))
+        return is_minimised(self.metric, self.goal)
+
+
+def is_minimised(metric: str, goal: str | None) -> bool:
+    if goal:
+        return goal == "min"
+    return bool(re.search(r"(^|[/_])(loss|errors?|unreadable|perplexity|memory)($|[/_])", metric))
 
 
 @dataclass

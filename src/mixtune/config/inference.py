@@ -15,20 +15,39 @@ _PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}")
 # metrics.jsonl is training's, and so are the metrics under the others.
 _TAKEN = ("metrics", "eval", "loss", "rows", "system")
 
+_VLLM_CONFLICTS = {
+    "model": "inference.model",
+    "revision": "model.revision",
+    "dtype": "inference.precision",
+    "trust_remote_code": "model.trust_remote_code",
+    "tensor_parallel_size": "inference.tensor_parallel",
+    "data_parallel_size": "inference.processes",
+}
 _LOCAL, _SERVER, _SAGEMAKER = ("local",), ("server",), ("sagemaker",)
 _REMOTE = _SERVER + _SAGEMAKER
 # Fields of a request on which reading its answer depends, and the one value that each may be given.
 _OWN_FIELDS = {"stream": False, "echo": False, "n": 1} | dict.fromkeys(("messages", "prompt", "inputs"), ...)
+# The dash in "5-3" or "pages 2-4" is no sign.
+_LAST_NUMBER = r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 
 
 @dataclass
 class Scoring(Section):
     classes: list[str] | None = key(None, "The possible answers; else `choices`, else the labels found.")
     pattern: str | None = key(None, "A regular expression whose last match (its group 1) is the answer.")
+    last_number: bool = key(False, "The answer is the last number, in the output and in the label.")
+    text: list[str] = key([], "Scores of free text against the label.", choices=("chrf", "bleu", "rouge"))
+    bleu_tokenizer: str = key("13a", "How BLEU finds words.", choices=("13a", "intl", "zh", "char", "none"))
     _target_: str | None = key(None, "Your function of (output, label), giving a number or a dict of them.")
     args: dict[str, Any] = key({}, "Keyword arguments of `_target_`.")
 
+    @property
+    def expression(self) -> str | None:
+        return _LAST_NUMBER if self.last_number else self.pattern
+
     def check(self, where: str) -> None:
+        if self.last_number and self.pattern:
+            raise UserError(f"{where}.last_number and {where}.pattern each find the answer. Choose one.")
         try:
             re.compile(self.pattern or "")
         except re.error as error:
@@ -43,7 +62,9 @@ class Inference(Section):
     name: str = key("predictions", "Names the output file and the metrics, so a run can score several sets.")
     # Free because a rerun compares the model's content instead.
     model: str | None = key(
-        None, "A model, adapter or run to score; else this run's model/, else `model.name`.", free=True
+        None,
+        "A model, adapter, run or checkpoint to score; else this run's model/, else `model.name`.",
+        free=True,
     )
     data: InferenceData = key(InferenceData(), "The records to score.")
     scoring: Scoring = key(Scoring(), "How outputs are compared with labels.", free=True)
@@ -52,6 +73,11 @@ class Inference(Section):
     max_new_tokens: int = key(64, "The longest output.", minimum=1)
     temperature: float = key(0.0, "0 is greedy; above it, tokens are sampled from `seed`.", minimum=0)
     top_p: float = key(1.0, "Sample from the likeliest tokens that make up this share.", above=0, maximum=1)
+    samples: int = key(1, "Outputs for each record, for pass@k and a majority vote.", minimum=1, maximum=1024)
+    # Free because a rerun compares the file's content instead.
+    json_schema: str | None = key(
+        None, "A file with a JSON Schema that every output must fit.", path=True, free=True
+    )
     stop: list[str] = key([], "The output ends before the first of these strings.")
     choices: list[str] | None = key(None, "Pick the likeliest of these answers instead of generating.")
     precision: str = key(
@@ -67,7 +93,20 @@ class Inference(Section):
     max_errors: int = key(0, "Records that may end in an error before the job fails.", minimum=0, free=True)
     retry_errors: bool = key(False, "Run the records that ended in an error again.", free=True)
 
-    processes: int | None = key(None, "Workers; else one per GPU.", minimum=1, used_by=_LOCAL, free=True)
+    engine: str = key(
+        "auto",
+        "`auto` is vLLM on a GPU where it is installed and can do the job.",
+        choices=("auto", "native", "vllm"),
+        used_by=_LOCAL,
+        free=True,
+    )
+    tensor_parallel: int = key(
+        1, "GPUs over which vLLM spreads one model.", minimum=1, used_by=_LOCAL, free=True
+    )
+    vllm: dict[str, Any] = key({}, "Further arguments of `vllm.LLM`.", used_by=_LOCAL, free=True)
+    processes: int | None = key(
+        None, "Workers; else as many as the GPUs allow.", minimum=1, used_by=_LOCAL, free=True
+    )
     batch_tokens: int | None = key(
         None, "Tokens that one worker holds at once; else what fits.", minimum=1, used_by=_LOCAL, free=True
     )
@@ -144,12 +183,37 @@ class Inference(Section):
                 raise UserError(
                     f"{where}.{name} must look like http://host:8000, not {getattr(self, name)!r}."
                 )
+        self._check_generating(where)
+        self._check_engine(where)
         if self.extra_body and self.kind != "none":
             self._check_extra_body(where)
         if self.kind == "server":
             self._check_server(where)
         if self.kind == "sagemaker":
             self._check_sagemaker(where)
+
+    def _check_generating(self, where: str) -> None:
+        for name in ("samples", "json_schema") if self.choices else ():
+            if getattr(self, name) not in (1, None):
+                raise UserError(f"{where}.choices generates nothing, so it cannot take {where}.{name}.")
+        if self.samples > 1 and not self.temperature:
+            raise UserError(f"{where}.samples would all be the same greedy output. Set {where}.temperature.")
+        if self.json_schema and self.stop:
+            raise UserError(f"{where}.stop could cut an output that must fit {where}.json_schema. Remove it.")
+        if self.json_schema and self.kind == "sagemaker" and self.container not in ("vllm", "tgi"):
+            raise UserError(f"{where}.json_schema needs {where}.container=vllm or tgi on SageMaker.")
+        if self.scoring.text and self.data.location and not self.data.label:
+            raise UserError(f"{where}.scoring.text compares with a label. Set {where}.data.label.")
+
+    def _check_engine(self, where: str) -> None:
+        if self.engine == "native" and self.asks_for_vllm:
+            raise UserError(f"{where}.tensor_parallel and {where}.vllm are vLLM's. Set {where}.engine=vllm.")
+        for name in self.vllm.keys() & _VLLM_CONFLICTS:
+            raise UserError(f"{where}.vllm.{name} conflicts with mixtune's own. Set {_VLLM_CONFLICTS[name]}.")
+
+    @property
+    def asks_for_vllm(self) -> bool:
+        return self.engine == "vllm" or self.tensor_parallel > 1 or bool(self.vllm)
 
     def _check_extra_body(self, where: str) -> None:
         if self.kind == "local" or (self.kind == "sagemaker" and self.container == "handler"):

@@ -33,6 +33,12 @@ class Objective(Section):
     desirable_weight: float = key(1.0, "A factor on the loss of good replies.", above=0, used_by=("kto",))
     undesirable_weight: float = key(1.0, "A factor on the loss of bad replies.", above=0, used_by=("kto",))
     mask_rate: float = key(0.15, "The share of tokens to predict.", above=0, maximum=1, used_by=("masked",))
+    router_loss: float = key(
+        0.0,
+        "A factor on the loss that evens the load of a mixture of experts.",
+        minimum=0,
+        used_by=("causal",),
+    )
 
     @property
     def measures(self) -> tuple[str, ...]:

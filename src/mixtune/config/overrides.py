@@ -1,11 +1,12 @@
 """Check command-line overrides before Hydra writes them anywhere, and quote the text in them."""
 
+import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -102,7 +103,7 @@ def _top_level(key: str, folders: Sequence[Path]) -> Any:
 
 def escaped(name: str) -> str:
     """Hydra's keys are ASCII identifiers, and a source may be called `c++` or `français`."""
-    is_plain = re.fullmatch(r"[A-Za-z_][\w-]*|0|[1-9]\d*", name, re.ASCII)
+    is_plain = re.fullmatch(r"(?!(?i:null|true|false|-?inf|nan)$)[A-Za-z_][\w-]*|0|[1-9]\d*", name, re.ASCII)
     return name if is_plain else f"__{os.fsencode(name).hex()}__"
 
 
@@ -130,6 +131,49 @@ def last_wins(overrides: Sequence[str]) -> list[str]:
 
 def quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def override(key: str, value: Any) -> str:
+    """An override that Hydra reads back as `value`."""
+    return f"{key}={_typed(value)}"
+
+
+def _typed(value: Any) -> str:
+    if isinstance(value, keys.Section):
+        return _typed(vars(value))
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{escaped(name)}:{_typed(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_typed, value))}]"
+    if not isinstance(value, Path | str):
+        return json.dumps(value)
+    # Hydra would read `null`, `true` and `007` as other things than text, and `${` as an interpolation.
+    is_plain = re.fullmatch(r"[\w./-]+", str(value), re.ASCII) and value_of(str(value)) == str(value)
+    return str(value) if is_plain else quote(re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value)))
+
+
+def from_values(values: Mapping[str, Any], known_groups: Sequence[str], where: str = "") -> Iterator[str]:
+    """The overrides for values by key. A mapping in the place of a section sets only the keys that it has."""
+    for name, value in values.items():
+        key = keys.join(where, name)
+        if key in known_groups and isinstance(value, str):
+            yield f"{key}={value}"
+        elif isinstance(value, dict) and value and _holds_keys(key):
+            yield from from_values(value, known_groups, key)
+        else:
+            yield override(key, value)
+
+
+def _holds_keys(key: str) -> bool:
+    if key.partition(".")[0] == "hydra":
+        return True
+    annotation = keys.annotation_of(Config, key)
+    return keys.is_section(annotation) or any(map(keys.is_section, get_args(annotation)))
+
+
+def value_of(typed: str) -> Any:
+    """What Hydra makes of one typed value."""
+    return _parse(typed).value() if _is_one_value(typed) else typed
 
 
 def _parse(value: str) -> Any:

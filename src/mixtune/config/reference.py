@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from mixtune.config import keys, overrides
+from mixtune.config import advice, keys, overrides
 from mixtune.config.compose import CONF
 from mixtune.config.schema import Config
 from mixtune.errors import UserError, suggest
@@ -24,6 +25,7 @@ Usage: mixtune [group=option ...] [key=value ...] [flags]
   mixtune --config-dir conf mixture=mine task=plan         preview conf/mixture/mine.yaml
   mixtune ... model.name=HUB_ID_OR_FOLDER                  start from any other model
   mixtune ... inference.data.path=test.jsonl               score the result; see --help inference
+  mixtune task=export hydra.run.dir=DIR export.format=gguf write a run's model for serving
   mixtune -m sampler=temperature sampler.alpha=0.3,0.5,1   sweep
   mixtune ... hydra.run.dir=DIR                            name the run folder, or continue it
 
@@ -107,6 +109,10 @@ value than the default shown here: `mixtune --cfg job` prints the result.
 
 | Group | Options (default first) |
 |---|---|"""
+_PORTING = """\
+`weight_decay`, `max_grad_norm`, `min_lr`, `seed` and `beta` keep their names, under `train.` or
+`objective.` where they have a section. Giving any key below prints its line.
+[Recipes](recipes.md) ports a whole one."""
 
 
 def markdown() -> str:
@@ -129,7 +135,20 @@ def markdown() -> str:
             if not repeated and not dotted.startswith("mixture.score."):
                 meaning = _meaning(field).replace("|", "\\|")
                 lines.append(f"| `{dotted}` | `{_default(field)}` | {meaning} |")
-    return "\n".join(lines)
+    return "\n".join([*lines, *_porting()])
+
+
+def _porting() -> list[str]:
+    def row(names: str, ours: str) -> str:
+        return f"| `{'`, `'.join(names.split())}` | {ours} |"
+
+    def plain(text: str) -> str:
+        text = re.sub(r"Did you mean '(.*?)'\?", r"Set \1.", text)
+        return re.sub(r"\b[a-z]+(\.[\w<>]+)+(=\w+)?|\b[a-z]+=\w+", r"`\g<0>`", text)
+
+    lines = ["", "## Keys of TRL and axolotl", "", _PORTING, "", "| Theirs | Ours |", "|---|---|"]
+    lines += [row(names, f"`{ours}`") for ours, names in sorted(advice.SAME_AS.items())]
+    return lines + [row(names, plain(text)) for names, text in advice.INSTEAD.items()]
 
 
 if __name__ == "__main__":

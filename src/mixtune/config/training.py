@@ -1,10 +1,12 @@
 """Keys that say what is trained, how, and where."""
 
+import math
 import os
 from dataclasses import dataclass
 from typing import Any
 
 from mixtune.config import gpus
+from mixtune.config.experiments import is_minimised
 from mixtune.config.keys import Section, key
 from mixtune.errors import UserError
 
@@ -23,6 +25,10 @@ class Model(Section):
     init: str = key("pretrained", "Where the first weights come from.", choices=("pretrained", "random"))
     chat_template: str | None = key(None, "A Jinja chat template, or a file with one; else the model's own.")
     chat_template_args: dict[str, Any] = key({}, "Its variables, such as `{enable_thinking: false}`.")
+    add_tokens: list[str] = key([], "Texts that become one new token each.")
+    quantize: str | None = key(
+        None, "QLoRA: the format of the layers' frozen matrices while training.", choices=("nf4", "int8")
+    )
     trust_remote_code: bool = key(False, "Run code that ships with the model.", free=True)
     tokenizer: TokenizerConfig = key(TokenizerConfig(), "The tokenizer.")
 
@@ -36,6 +42,10 @@ class Model(Section):
     def check(self, where: str) -> None:
         if not self.name:
             raise UserError(f"{where}.name is empty. Set it to a hub id or a folder.")
+        if self.add_tokens and self.tokenizer._target_:
+            raise UserError(f"{where}.add_tokens cannot change your own tokenizer. Add them in its code.")
+        if not all(token.strip() for token in self.add_tokens):
+            raise UserError(f"{where}.add_tokens has an empty token. Remove it.")
         for dotted, name in (("name", self.name), ("tokenizer.name", self.tokenizer.name or "")):
             if (name.startswith(("/", ".", "~")) or name.count("/") > 1) and not os.path.isdir(name):
                 raise UserError(f"{where}.{dotted}: there is no folder {name}. Give a folder or a hub id.")
@@ -54,6 +64,8 @@ class Adapter(Section):
     alpha: float = key(32.0, "The update is scaled by alpha / rank.", above=0, used_by=("lora",))
     dropout: float = key(0.0, "Dropout on the adapter's input.", minimum=0, maximum=1, used_by=("lora",))
     targets: list[str] = key(["all-linear"], "Names of the modules to adapt.", used_by=("lora",))
+    dora: bool = key(False, "DoRA: also train the length of each output's weights.", used_by=("lora",))
+    rslora: bool = key(False, "rsLoRA: scale the update by alpha / sqrt(rank).", used_by=("lora",))
 
 
 @dataclass
@@ -72,8 +84,10 @@ class Train(Section):
     )
     seq_len: int = key(2048, "Tokens per row.", minimum=2)
     packing: bool = key(True, "Fill each row with several examples of one source.")
-    lr: float = key(2e-5, "The peak learning rate of AdamW.", minimum=0)
-    schedule: str = key("cosine", "Its decay after warm-up.", choices=("cosine", "linear", "constant"))
+    lr: float = key(2e-5, "The peak learning rate.", minimum=0)
+    schedule: str = key("cosine", "Its decay after warm-up.", choices=("cosine", "linear", "constant", "wsd"))
+    min_lr: float = key(0.0, "The rate at which the decay ends.", minimum=0)
+    decay: float = key(0.2, "The decay of `wsd`: below 1 a fraction of the run, else steps.", above=0)
     warmup: float = key(0.03, "Below 1 a fraction of the run, else steps.", minimum=0)
     weight_decay: float = key(0.0, "Applied to matrices, not to biases or norms.", minimum=0)
     max_grad_norm: float = key(1.0, "Clip gradients to this norm; 0 turns clipping off.", minimum=0)
@@ -91,6 +105,18 @@ class Train(Section):
     eval_every: int = key(100, "Steps between evaluations; 0 keeps the first and last.", minimum=0, free=True)
     eval_sources: list[str] | None = key(None, "The sources averaged in `eval/loss`; else all held out.")
     eval_part: str = key("all", "Which held-out rows are evaluated.", choices=("all", "even", "odd"))
+    score_every: int | None = key(None, "Steps between scorings of `inference.data`; else none.", minimum=1)
+    select: str = key("last", "Which step becomes model/.", choices=("last", "best"))
+    select_by: str = key(
+        "eval/loss", "What `select=best` and `patience` go by, such as predictions/accuracy."
+    )
+    select_goal: str | None = key(
+        None, "Which end of it is best; else `min` for a loss or an error.", choices=("min", "max")
+    )
+    patience: int | None = key(None, "Stop after so many evaluations without a new best.", minimum=1)
+    extend: str | None = key(
+        None, "A run to go on from, with its optimizer state and its place in the data.", path=True
+    )
     checkpoint_every: int = key(500, "Steps between checkpoints; 0 keeps the last.", minimum=0, free=True)
     keep_last: int = key(2, "How many of the newest checkpoints stay.", minimum=1, free=True)
     keep_best: int = key(
@@ -100,6 +126,50 @@ class Train(Section):
         None, "A folder or URL (s3://...) for checkpoints; else the run folder.", path=True
     )
     profile: bool = key(False, "Write a profiler trace of one step to profile/.", free=True)
+
+    def check(self, where: str) -> None:
+        if self.min_lr > self.lr:
+            raise UserError(f"{where}.min_lr={self.min_lr:g} is above {where}.lr={self.lr:g}.")
+
+    @property
+    def judges(self) -> bool:
+        """Whether steps are compared by `select_by`."""
+        return self.select == "best" or self.patience is not None
+
+    @property
+    def minimises(self) -> bool:
+        return is_minimised(self.select_by, self.select_goal)
+
+    @property
+    def judged_every(self) -> int:
+        """0 if only the last step is."""
+        periods = [self.score_every, self.eval_every if self.select_by.startswith("eval/") else None]
+        return min(filter(None, periods), default=0)
+
+    @property
+    def most_checkpoints(self) -> int:
+        """That are kept at one time."""
+        return self.keep_last + self.keep_best + (self.select == "best") + (self.schedule == "wsd")
+
+    def sure_checkpoints(self, done: int, steps: int) -> int:
+        """How many are saved after step `done` and before the last, however the evaluations go."""
+        periods = range(self.checkpoint_every, steps, self.checkpoint_every) if self.checkpoint_every else ()
+        others = {self.steady_steps(steps)} if self.schedule == "wsd" else set()
+        others |= {self.judged_every} if self.select == "best" else set()
+        regular = max(0, len(periods) - done // (self.checkpoint_every or 1))
+        return regular + sum(done < step < steps and step not in periods for step in others)
+
+    def warmup_steps(self, steps: int) -> int:
+        return _in_steps(self.warmup, steps)
+
+    def steady_steps(self, steps: int) -> int:
+        """The last step before the decay."""
+        decaying = {"constant": 0, "wsd": _in_steps(self.decay, steps)}.get(self.schedule, steps)
+        return max(self.warmup_steps(steps), steps - decaying)
+
+
+def _in_steps(length: float, steps: int) -> int:
+    return math.ceil(round(length * steps, 9) if length < 1 else length)
 
 
 _PARALLEL = ("auto", "ddp", "fsdp", "deepspeed")
@@ -144,7 +214,7 @@ _DEEPSPEED_CONFLICTS = {
     "gradient_accumulation_steps": "train.micro_batch_size",
     "managed_gradient_accumulation": "train.micro_batch_size",
     "gradient_clipping": "train.max_grad_norm",
-    "optimizer": "train.lr and train.weight_decay",
+    "optimizer": "optimizer.betas, optimizer.eps or optimizer._target_",
     "scheduler": "train.schedule and train.warmup",
     "fp16.enabled": "train.precision",
     "bf16.enabled": "train.precision",

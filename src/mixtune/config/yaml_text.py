@@ -13,7 +13,7 @@ from hydra.plugins.config_source import ConfigSource
 from omegaconf import _utils
 
 TEXT_KEYS = ("text", "system", "prompt", "response", "chat_template", "pattern")
-LABEL_KEYS = ("values", "choices", "columns", "sheet", "stop")
+LABEL_KEYS = ("values", "choices", "columns", "sheet", "stop", "add_tokens")
 
 _TAG = "tag:yaml.org,2002:"
 _SURPRISES = re.compile(r"(?i)yes|no|on|off|[-+]?0\d+|[-+]?\d+(:\d+)+(\.\d*)?")

@@ -6,14 +6,11 @@ import re
 import shlex
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
-from pathlib import Path
-from typing import Any
 
 import filelock
 
 from mixtune import console
-from mixtune.config import keys
-from mixtune.config.overrides import escaped, quote
+from mixtune.config.overrides import override
 from mixtune.config.schema import Config
 from mixtune.config.tracking import Tracking
 from mixtune.errors import JobFailed, UserError, explain
@@ -117,7 +114,7 @@ def _is_finished(config: Config, folder: RunFolder) -> bool:
     from mixtune.tasks import job
 
     summary, inference = folder.summary(), config.inference
-    needed = [folder.config_file] if config.task == "infer" else [folder.config_file, folder.plan_file]
+    needed = [folder.config_file] if config.only_scores else [folder.config_file, folder.plan_file]
     if summary["status"] != "finished" or not all(path.exists() for path in needed):
         return False
     allowed = 0 if inference.retry_errors else inference.max_errors
@@ -127,12 +124,13 @@ def _is_finished(config: Config, folder: RunFolder) -> bool:
 
 def _check_data(config: Config, folder: RunFolder) -> None:
     from mixtune.runs import continuing
-    from mixtune.tasks import infer, job
+    from mixtune.tasks import infer, job, snapshots
 
     try:
-        if config.task != "infer":
+        if not config.only_scores:
             continuing.check(config, folder)
-        if job.scores(config):
+        # A checkpoint never changes, and reading one takes long.
+        if job.scores(config) and snapshots.step_of(config.inference.model) is None:
             infer.job(config, folder).check_unchanged()
     except UserError as error:
         # Its config is the same, so the reason is its data; the advice that follows is for a single run.
@@ -149,20 +147,3 @@ def refuse_child(parent: RunFolder, name: str, command: list[str], error: UserEr
 def _record_failure(folder: RunFolder, name: str, command: list[str], error: Exception) -> None:
     console.error(f"{name}: {explain(error)}")
     folder.update_summary(status="failed", command=command, error=redact(str(error) or repr(error)))
-
-
-def override(key: str, value: Any) -> str:
-    """An override that Hydra reads back as `value`."""
-    return f"{key}={_typed(value)}"
-
-
-def _typed(value: Any) -> str:
-    if isinstance(value, keys.Section):
-        return _typed(vars(value))
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{escaped(name)}:{_typed(item)}" for name, item in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{','.join(map(_typed, value))}]"
-    if not isinstance(value, Path | str):
-        return json.dumps(value)
-    return str(value) if re.fullmatch(r"[\w./-]+", str(value), re.ASCII) else quote(str(value))

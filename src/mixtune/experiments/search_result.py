@@ -97,7 +97,12 @@ def write(mixture: Mixture, metric: str, folder: RunFolder, steps: int, found: F
     ]
     console.table(["share of rows", *distinct], shares)
     console.say()
-    output.show(Comparison(metric, True, list(distinct.values()), []), folder, verdict(result))
+    output.show(
+        Comparison(metric, True, list(distinct.values()), []),
+        folder,
+        verdict(result),
+        [Group(groups[ranked[0]].runs, {"mixture": ranked[0]})],
+    )
     use = shlex.join(["--config-dir", str(folder.path), "mixture=best"])
     console.say(f"The winner, {ranked[0]}, is in {best_file}. Train on it with: {use}")
 

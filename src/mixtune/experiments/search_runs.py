@@ -9,6 +9,7 @@ from typing import Any
 
 from mixtune import console
 from mixtune.config.experiments import Search
+from mixtune.config.overrides import override
 from mixtune.config.sampler import Sampler
 from mixtune.config.schema import Config
 from mixtune.config.training import absolute_if_local
@@ -106,4 +107,4 @@ class SearchRuns:
         typed = settings.parse_overrides(self.command)
         dropped = [key for key in typed if key in keys or key.startswith(("search.", "hydra.run.dir"))]
         kept = [word for word in self.command if word.lstrip("+").partition("=")[0] not in dropped]
-        return kept + [children.override(key, value) for key, value in keys.items()]
+        return kept + [override(key, value) for key, value in keys.items()]

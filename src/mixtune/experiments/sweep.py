@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from mixtune import console
 from mixtune.config import compose, keys
-from mixtune.config.overrides import unescaped
+from mixtune.config.overrides import override, unescaped
 from mixtune.config.schema import Config
 from mixtune.errors import JobFailed, UserError, suggest
 from mixtune.experiments import children
@@ -22,11 +22,11 @@ from mixtune.launch import stop
 from mixtune.runs import settings
 from mixtune.runs.folder import RunFolder
 
-_TASKS = ("run", "train", "infer", "plan", "prepare")
+_TASKS = ("run", "train", "infer", "benchmark", "plan", "prepare")
 
 
-def run(overrides: Sequence[str], config_dir: str | Path | None = None) -> None:
-    """Run the sweep that the cleaned `overrides` describe, or what is left of it."""
+def run(overrides: Sequence[str], config_dir: str | Path | None = None) -> Path:
+    """Run the sweep that the cleaned `overrides` describe, or what is left of it. Returns its folder."""
     folders = compose.search_folders(config_dir)
     program = ["mixtune", *(["--config-dir", str(folders[0])] if config_dir else [])]
     with compose.readable_errors(), hydra.initialize_config_dir(str(folders[0]), version_base="1.3"):
@@ -37,7 +37,7 @@ def run(overrides: Sequence[str], config_dir: str | Path | None = None) -> None:
         shared = _shared_config(master, swept)
         folder = RunFolder(Path(master.hydra.sweep.dir).expanduser())
         pinned = [override for override in overrides if not override.lstrip("+").startswith("hydra.sweep.")]
-        pinned.append(children.override("hydra.sweep.dir", folder.path))
+        pinned.append(override("hydra.sweep.dir", folder.path))
         optimises = not master.hydra.sweeper._target_.endswith(".BasicSweeper")
         job = _Job(folder.path, shared, swept, program, optimises)
         with children.parent_run(shared.tracking, folder, "sweep", [*program, "--multirun", *pinned]):
@@ -48,6 +48,7 @@ def run(overrides: Sequence[str], config_dir: str | Path | None = None) -> None:
                 if not _failed(folder) or len(_failed(folder)) < len(children.jobs(folder)):
                     raise
             _finish(shared, folder)
+    return folder.path
 
 
 def _swept_keys(master: DictConfig) -> list[str]:

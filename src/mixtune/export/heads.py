@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -12,7 +12,7 @@ import safetensors.torch
 from mixtune import files
 from mixtune.data.labels import Head
 from mixtune.export import portable
-from mixtune.models import classifier
+from mixtune.models import classifier, lazy
 
 _HEAD_FILE, _INDEX = "head.safetensors", "model.safetensors.index.json"
 
@@ -23,12 +23,12 @@ def folder_name(head: Head) -> str:
 
 
 def save(
-    model: Any, heads: Sequence[Head], folder: Path, save_trunk: Callable[[dict[str, Any]], None]
+    model: Any, heads: Sequence[Head], folder: Path, save_trunk: Callable[[Collection[str]], None]
 ) -> None:
     """Into `folder` the first task, and into `folder/heads/` each. `save_trunk` writes all else."""
     place, layer = classifier.last_layer(model)
-    own = {f"{place}.{name}": value.detach() for name, value in layer.named_parameters()}
-    save_trunk({name: value for name, value in model.state_dict().items() if name not in own})
+    own = {f"{place}.{name}": lazy.read(value) for name, value in layer.named_parameters()}
+    save_trunk(own)
     if (single := folder / "model.safetensors").exists():  # A loader would take it for the whole.
         single.rename(folder / "trunk.safetensors")
     located = dict.fromkeys(own, _HEAD_FILE)

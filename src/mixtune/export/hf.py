@@ -1,8 +1,8 @@
-"""Write model/, and adapter/ under LoRA, so that every loader gets the model of the last step."""
+"""Write model/, and adapter/ under LoRA, so that every loader gets the model that was trained."""
 
 import contextlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,16 +19,15 @@ from mixtune.data.chat.jinja import PLAIN_TEMPLATE
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.data.tokenizer.description import source_of
 from mixtune.errors import JobFailed
-from mixtune.export import heads, portable
-from mixtune.models import adapters, classifier, load, lora
+from mixtune.export import heads, portable, weights
+from mixtune.models import classifier, lazy, load, lora, quantize, tensor_files
 from mixtune.models.head import plain_layer
 from mixtune.runs import base
 from mixtune.runs.folder import RunFolder
 
-_SHARD_SIZE = "4GB"  # A host maps a whole file at once.
 # What other tools read from a model's folder, and transformers does not write.
 _TOKENIZER_FILES = ("tokenizer.model",)
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 @dataclass
@@ -36,39 +35,52 @@ class Trained:
     """What the ranks hand over."""
 
     embeddings: load.Embeddings
-    parameters: dict[str, torch.Tensor]  # Every trainable tensor, whole and in fp32.
+    parameters: dict[str, torch.Tensor]  # Every trainable tensor, whole and in fp32. It may be lazy.
     buffers: dict[str, torch.Tensor]
+    device: torch.device = torch.device("cpu")  # Where the base was quantised, which may decide a few codes.
+
+
+def buffers_of(model: Any) -> dict[str, torch.Tensor]:
+    return {name: buffer.cpu() for name, buffer in model.named_buffers(remove_duplicate=False)}
 
 
 def export(
-    spec: load.Spec, folder: RunFolder, tokenizer: Tokenizer, trained: Trained, cache_dir: str
+    spec: load.Spec,
+    folder: RunFolder,
+    tokenizer: Tokenizer,
+    trained: Trained,
+    cache_dir: str,
+    preview: Path | None = None,
 ) -> None:
-    if not all(value.sum().isfinite() for value in trained.parameters.values()):
-        raise JobFailed("the weights are not finite after the last step. Lower train.lr.")
-    for leftover in folder.path.glob(".*.partial"):
+    """With `preview`, only what model/ would hold is written, there, and the run's folder stays as it is."""
+    for leftover in () if preview else folder.path.glob(".*.partial"):
         shutil.rmtree(leftover, ignore_errors=True)
     if spec.adapter.kind == "lora":
-        model = _export_adapter(spec, folder, tokenizer, trained, cache_dir)
+        model = _export_adapter(spec, folder, tokenizer, trained, cache_dir, writes=not preview)
     else:
         model = load.build(spec, trained.embeddings.rows, empty_init=True, tied=trained.embeddings.tied)
-        _fill(model, trained)
+        _fill(model, trained, lazy.defer)
     _set_padding(spec, model, trained.embeddings)
     generation = (
-        _generation_config(spec.model, model, tokenizer, trained.embeddings) if model.can_generate() else None
+        generation_config(spec.model, model, tokenizer, trained.embeddings.new_ids)
+        if model.can_generate()
+        else None
     )
     # Last, because model/ is the sign that training is finished.
-    with _writing(folder.model) as scratch:
+    with writing(preview or folder.model) as scratch:
 
-        def save(state: dict[str, Any] | None = None) -> None:
-            _save_model(model, generation, scratch, state)
+        def save(without: Collection[str] = ()) -> None:
+            save_model(model, generation, scratch, without)
             _save_tokenizer(spec, tokenizer, scratch)
             found = load.locate(spec.model)
-            _copy(_PROCESSOR_FILES, found.weights, found.commit, scratch)
+            copy(PROCESSOR_FILES, found.weights, found.commit, scratch)
 
         if len(spec.heads) > 1:
             heads.save(model, spec.heads, scratch, save)
         else:
             save()
+    if preview:
+        return
     if len(spec.heads) > 1:
         console.notice(
             f"model/ has the head '{spec.heads[0].name}'. Each head is a model in {folder.model / 'heads'}."
@@ -77,53 +89,63 @@ def export(
 
 
 def _export_adapter(
-    spec: load.Spec, folder: RunFolder, tokenizer: Tokenizer, trained: Trained, cache_dir: str
+    spec: load.Spec, folder: RunFolder, tokenizer: Tokenizer, trained: Trained, cache_dir: str, writes: bool
 ) -> Any:
-    """Write adapter/, and return the merged model."""
+    """Write adapter/ if it `writes`, and return the merged model."""
     model, is_stored = load.load(spec, tokenizer.vocab_size)
     # The frozen weights were just read a second time.
     base.check(spec.model, spec.adapter, spec.objective, cache_dir, folder)
     found = load.locate(spec.model)
     name, commit = found.weights, found.commit
-    if not is_stored:
+    if writes and not is_stored:
         name, commit = str(folder.path / "base"), None
         console.notice(f"the adapter's base has new random weights, so it is saved too: {name}")
-        with _writing(Path(name)) as scratch:
+        with writing(Path(name)) as scratch:
             _set_padding(spec, model, trained.embeddings)
-            _save_model(model, model.generation_config if model.can_generate() else None, scratch)
+            save_model(model, model.generation_config if model.can_generate() else None, scratch)
+    if kind := spec.model.quantize:  # model/ is to compute what was trained.
+        for each in quantize.choose(model, load.layers(model), kind):
+            quantize.mark(model.get_submodule(each), kind, trained.device, rounds=True)
     wrapper = lora.add(model, spec, trained.embeddings.new_ids)
-    _fill(model, trained)
+    _fill(model, trained, lazy.read)
+    if not writes:
+        return load.merged(wrapper)
     settings = wrapper.peft_config["default"]
     settings.base_model_name_or_path, settings.revision = name, commit
     # Trainable rows replace whatever a loader puts in their place, but LoRA and a bias add to it.
     grown = trained.embeddings.rows > load.load_architecture(spec).get_text_config().vocab_size
+    grown = grown or bool(spec.model.add_tokens)  # These may have taken spare rows.
     has_bias = getattr(plain_layer(model.get_output_embeddings()), "bias", None) is not None
     whole = is_stored and grown and (has_bias or not settings.trainable_token_indices)
-    with _writing(folder.adapter) as scratch:
+    with writing(folder.adapter) as scratch:
+        for end in (model.get_input_embeddings(), model.get_output_embeddings()) if whole else ():
+            if end is not None:
+                lazy.settle(end)
         wrapper.save_pretrained(scratch, save_embedding_layers=whole)
         (scratch / "README.md").unlink(missing_ok=True)  # An empty model card.
         _save_tokenizer(spec, tokenizer, scratch)
-    return adapters.merge(wrapper)
+    return load.merged(wrapper)
 
 
-def _fill(model: Any, trained: Trained) -> None:
+def _fill(model: Any, trained: Trained, taken: Callable[[torch.Tensor], torch.Tensor]) -> None:
     wanted = {name: value for name, value in model.named_parameters() if value.requires_grad}
     if odd := wanted.keys() ^ trained.parameters.keys():
         raise JobFailed(
             f"cannot export {', '.join(sorted(odd))}: the model's config and its weights disagree."
         )
     for name, parameter in wanted.items():
-        parameter.data = trained.parameters[name]
+        lazy.assign(parameter, taken(tensor_files.finite(trained.parameters[name], "after the last step")))
     for name, buffer in model.named_buffers(remove_duplicate=False):
         buffer.data = trained.buffers[name].to(buffer.dtype)
 
 
 @contextlib.contextmanager
-def _writing(path: Path) -> Iterator[Path]:
+def writing(path: Path) -> Iterator[Path]:
     try:
         with files.atomic(path) as scratch:
             yield scratch
-            files.follow_umask(scratch)
+            if scratch.is_dir():
+                files.follow_umask(scratch)
     except (OSError, safetensors.SafetensorError) as error:
         raise JobFailed(f"cannot write {path}: {error}. The checkpoints are untouched.") from None
 
@@ -134,11 +156,11 @@ def _set_padding(spec: load.Spec, model: Any, embeddings: load.Embeddings) -> No
         model.config.pad_token_id = model.config.get_text_config().pad_token_id = embeddings.frame.pad
 
 
-def _save_model(model: Any, generation: Any, folder: Path, state: dict[str, Any] | None = None) -> None:
+def save_model(model: Any, generation: Any, folder: Path, without: Collection[str] = ()) -> None:
     # transformers loads settings that it then refuses to save, such as a temperature without sampling.
     model.generation_config = generation and GenerationConfig()
     portable.use_old_names(model)
-    model.save_pretrained(folder, state_dict=state, max_shard_size=_SHARD_SIZE)
+    weights.save(model, folder, without)
     model.generation_config = generation
     if generation:
         generation.to_json_file(folder / "generation_config.json")
@@ -155,10 +177,10 @@ def _save_tokenizer(spec: load.Spec, tokenizer: Tokenizer, folder: Path) -> None
     if tokenizer.hf is not None:
         portable.rewrite_tokenizer(folder, tokenizer.hf)
         if not settings.tokenizer._target_:
-            _copy(_TOKENIZER_FILES, *source_of(settings), folder)
+            copy(_TOKENIZER_FILES, *source_of(settings), folder)
 
 
-def _copy(names: tuple[str, ...], source: str, revision: str | None, folder: Path) -> None:
+def copy(names: tuple[str, ...], source: str, revision: str | None, folder: Path) -> None:
     for name in names:
         try:
             path = cached_file(source, name, revision=revision, _raise_exceptions_for_missing_entries=False)
@@ -169,14 +191,14 @@ def _copy(names: tuple[str, ...], source: str, revision: str | None, folder: Pat
             shutil.copyfile(path, folder / name)
 
 
-def _generation_config(settings: Model, model: Any, tokenizer: Tokenizer, embeddings: load.Embeddings) -> Any:
+def generation_config(settings: Model, model: Any, tokenizer: Tokenizer, new_ids: list[int]) -> Any:
     """The base's, which also stops where training taught the model to."""
     found, generation = load.locate(settings), model.generation_config
     with contextlib.suppress(OSError):  # Many models have none.
         generation = GenerationConfig.from_pretrained(found.weights, revision=found.commit)
 
     def means_the_same(id: int) -> bool:
-        return tokenizer.hf is not None and id < tokenizer.vocab_size and id not in embeddings.new_ids
+        return tokenizer.hf is not None and id < tokenizer.vocab_size and id not in new_ids
 
     stops = list(dict.fromkeys([*filter(means_the_same, found.end_ids), *tokenizer.stop_ids]))
     generation.eos_token_id = stops[0] if len(stops) == 1 else stops

@@ -11,6 +11,7 @@ from mixtune.config.changes import changes
 from mixtune.config.inference import Inference
 from mixtune.config.training import Model
 from mixtune.errors import UserError
+from mixtune.inference import json_schema
 from mixtune.inference.ledger import PENDING, Ledger
 from mixtune.models.locate import ModelInfo
 
@@ -27,6 +28,8 @@ def describe(
         "inference": dataclasses.asdict(inference),
         "seed": seed if inference.temperature else None,
         "data": data,
+        # As text, since the order of its properties is the order in which they are written.
+        "json_schema": inference.json_schema and json.dumps(json_schema.read(inference.json_schema)),
         "chat_template_args": model.chat_template_args,
         "model": info and {"name": info.name, "identity": info.identity, "tokenizing": tokenizing},
     }
@@ -50,6 +53,8 @@ def refuse_changes(path: Path, now: dict[str, Any], will_train: bool = False) ->
     if not found and before.extra_body != after.extra_body:
         found = changes(json.dumps(before.extra_body), json.dumps(after.extra_body), "inference.extra_body")
     found += changes(old.get("chat_template_args", {}), now["chat_template_args"], "model.chat_template_args")
+    if old.get("json_schema") != now["json_schema"]:
+        found.append("inference.json_schema: the schema changed")
     if not found:
         found = changes(old["seed"], now["seed"], "seed")
     if old["data"] != now["data"] and not any(line.startswith("inference.data.") for line in found):

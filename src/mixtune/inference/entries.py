@@ -12,7 +12,7 @@ from mixtune.data.examples.records import Record, read_records
 from mixtune.data.examples.shapes import Shaper
 from mixtune.data.readers.fields import as_text
 from mixtune.errors import UserError
-from mixtune.inference.ledger import Chat, Entry, Ledger
+from mixtune.inference.ledger import Chat, Counts, Entry, Ledger
 from mixtune.inference.scoring import Scorer
 
 _WHERE = "inference.data"
@@ -27,8 +27,8 @@ def fill(ledger: Ledger, inference: Inference, before_training: bool) -> str:
             digest.update(json.dumps([entry.id, entry.prompt, entry.label]).encode())
             yield entry
 
-    ledger.fill(digested(read_entries(inference.data)))
-    counts = ledger.counts()
+    ledger.fill(digested(read_entries(inference.data)), inference.samples)
+    counts = Counts(*(each // inference.samples for each in ledger.counts()))
     if not counts.records:
         raise UserError(f"inference.data: {inference.data.location} has no records.")
     # After training, a bad record costs no other. Before it, there is still time to fix the data.

@@ -1,14 +1,14 @@
 """The job around every target: choose the model, have the owed records answered, and record the scores."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from mixtune import console, files
 from mixtune.config.inference import Inference
 from mixtune.config.training import Model
-from mixtune.errors import UserError
-from mixtune.inference import continuing, entries, predictions, suiting, targets
+from mixtune.errors import JobFailed, UserError
+from mixtune.inference import continuing, entries, json_schema, predictions, suiting, targets
 from mixtune.inference.ledger import PENDING, Ledger
 from mixtune.inference.work import Work
 from mixtune.models import locate
@@ -30,6 +30,7 @@ class Job:
     folder: RunFolder
     trains: bool = False
     objective: str = "causal"  # Of that training.
+    checkpoint: str | None = None  # What `inference.model` was made of for this command.
 
     def __post_init__(self) -> None:
         self._ledger_file = ledger_file(self.folder, self.inference.name)
@@ -46,6 +47,7 @@ class Job:
             raise UserError("task=infer needs records to score. Set inference.data.path, .hub or ._target_.")
         if self.will_train:
             suiting.check_objective(inference, self.objective)
+        json_schema.read(inference.json_schema)
         targets.find(inference.kind).check(inference, self.model, self.trains)
         if output.exists() and not (
             self._ledger_file.exists() or inference.name in self.folder.summary()["inference"]
@@ -57,7 +59,7 @@ class Job:
         """Read the records, find the model, and refuse them if the folder has outputs of others."""
         will_train = self.will_train
         data = entries.read_through(self.inference, self.trains)
-        model, info = (self.model, None) if will_train else self._choose_model(None)
+        model, info = (self.model, None) if will_train else self.choose_model(None)
         if info and info.classes:
             self.check_labels(info.classes, Path(info.name, "heads").is_dir())
         if continuing.has_work_to_protect(self._ledger_file):
@@ -71,28 +73,25 @@ class Job:
 
     def check_labels(self, classes: Sequence[str], several_heads: bool) -> None:
         """Refuse records whose labels a classifier could never give."""
-        if not (self.inference.scoring.classes or self.inference.scoring.pattern):
+        if not (self.inference.scoring.classes or self.inference.scoring.expression):
             with Ledger("") as scratch:
                 entries.fill(scratch, self.inference, self.trains)
                 suiting.check_labels(scratch.labels(2 * len(classes) + 1), classes, several_heads)
 
     def run(self, model_name: str | None = None) -> dict[str, float]:
         """Do what is still owed, then record and return the metrics. `model_name` overrules the config."""
-        inference = self.inference
-        model, info = self._choose_model(model_name)
-        if info and info.classes and not inference.scoring.classes:
-            self.check_labels(info.classes, Path(info.name, "heads").is_dir())
-            scoring = dataclasses.replace(inference.scoring, classes=info.classes)
-            inference = dataclasses.replace(inference, scoring=scoring)
+        model, info = self.choose_model(model_name)
+        inference, name = self._with_classes(info), self.checkpoint or (info and info.name)
         with self.open_ledger(model, info) as ledger:
             if inference.retry_errors and not (ledger.get(PENDING) or inference.dry_run):
                 ledger.forget_errors()
             counts = ledger.counts()
             if counts.outputs:
-                console.notice(f"{inference.name}: {counts.owed} of {counts.records} records are still owed.")
+                unit = "records" if inference.samples == 1 else "samples"
+                console.notice(f"{inference.name}: {counts.owed} of {counts.records} {unit} are still owed.")
             if counts.owed and info:
                 role = "tokenizing as" if inference.kind == "server" else "scoring"
-                console.say(f"\n{inference.name}: {role} {info.name}")
+                console.say(f"\n{inference.name}: {role} {name}")
             if counts.owed or ledger.get(PENDING):
                 targets.find(inference.kind).run(Work(inference, model, self.seed, info, ledger))
             if inference.dry_run:
@@ -100,11 +99,33 @@ class Job:
             outcome = predictions.write(ledger, inference, self._predictions_file)
             scored = f"{ledger.get('served_model')} at {inference.url}" if inference.url else None
         failure = predictions.failure(outcome, inference, self._predictions_file)
-        metrics = self._record(outcome, scored or (info.name if info else None), is_done=not failure)
+        metrics = self._record(outcome, scored or name or None, is_done=not failure)
         if failure:
             raise failure
         predictions.show(inference.name, outcome, self._predictions_file)
         return metrics
+
+    def scores(self, answer: Callable[[Work], None]) -> dict[str, float]:
+        """The metrics alone, with `answer` in the target's place. It prints and records nothing."""
+        model, info = self.choose_model(None)
+        inference = self._with_classes(info)
+        with self.open_ledger(model, info) as ledger:
+            answer(Work(inference, model, self.seed, info, ledger))
+            outcome = predictions.write(ledger, inference, self._predictions_file)
+        if predictions.failure(outcome, inference, self._predictions_file):
+            raise JobFailed(
+                f"{outcome.errors + outcome.owed} of {outcome.records} records ended in an error, such as "
+                f"{'; '.join(outcome.problems)} Mend them, or raise inference.max_errors."
+            )
+        return {f"{inference.name}/{name}": value for name, value in outcome.scores.items()}
+
+    def _with_classes(self, info: ModelInfo | None) -> Inference:
+        inference = self.inference
+        if not (info and info.classes) or inference.scoring.classes:
+            return inference
+        self.check_labels(info.classes, Path(info.name, "heads").is_dir())
+        scoring = dataclasses.replace(inference.scoring, classes=info.classes)
+        return dataclasses.replace(inference, scoring=scoring)
 
     def open_ledger(self, model: Model, info: ModelInfo | None) -> Ledger:
         """The ledger that this command continues, or a new one."""
@@ -125,7 +146,7 @@ class Job:
                 ledger.set("job", fill(ledger))
         return Ledger(path)
 
-    def _choose_model(self, name: str | None) -> tuple[Model, ModelInfo | None]:
+    def choose_model(self, name: str | None) -> tuple[Model, ModelInfo | None]:
         """The `model` section that goes with the model to score, and where that model is."""
         inference, model, folder = self.inference, self.model, self.folder
         trained = folder.training_config()
@@ -152,7 +173,8 @@ class Job:
         if trained and info.name == str(folder.model):
             # The template was exported with the model.
             model = dataclasses.replace(trained.model, chat_template=None, chat_template_args=variables)
-        return model, info
+        # A model that was trained with them has them in its own tokenizer, and no other has rows for them.
+        return dataclasses.replace(model, add_tokens=[]), info
 
     def _record(self, outcome: predictions.Outcome, scored: str | None, is_done: bool) -> dict[str, float]:
         """Put the outcome in summary.json. Only an inference that is done has metrics."""

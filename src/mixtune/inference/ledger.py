@@ -55,7 +55,10 @@ class Counts(NamedTuple):
 
 
 class Ledger:
-    """Records are known by position here and to targets; the user's ids only reach the predictions."""
+    """Records are known by position here and to targets; the user's ids only reach the predictions.
+
+    A record that is to have several samples takes as many positions in a row, each with a result of its own.
+    """
 
     def __init__(self, path: Path | str, shown: Path | None = None) -> None:
         """`shown` is the path that messages name, where `path` is a scratch file."""
@@ -139,11 +142,12 @@ class Ledger:
         """Unset every name that starts so."""
         self._write("delete from state where instr(name, ?) = 1", [(start,) for start in starts])
 
-    def fill(self, entries: Iterable[Entry]) -> None:
+    def fill(self, entries: Iterable[Entry], samples: int = 1) -> None:
         with self._explained(), self._db:
-            for position, entry in enumerate(entries):
+            for position, entry in enumerate(each for each in entries for _ in range(samples)):
                 # 7 and "7" are one id to most programs that will read the predictions.
-                key, prompt = json.dumps(str(entry.id)), None if entry.error else entry.prompt
+                key = json.dumps(str(entry.id)) + str(position % samples or "")
+                prompt = None if entry.error else entry.prompt
                 row = (position, key, *map(json.dumps, (entry.id, entry.place, prompt, entry.label)))
                 try:
                     self._db.execute("insert into records values (?, ?, ?, ?, ?, ?, null, null)", row)
@@ -234,7 +238,7 @@ class Ledger:
         return [self._load(label) for (label,) in self._rows(query, limit)]
 
     def lines(self) -> Iterator[dict[str, Any]]:
-        """Every record's prediction, in input order. An owed one says so as its error."""
+        """Every position's prediction, in input order. An owed one says so as its error."""
         query = (
             "select id, label, truncated, failure, value from records left join results using (position) "
             "order by position"

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from mixtune.config.inference import Inference
 from mixtune.data.examples import reasoning
+from mixtune.inference import json_schema
 from mixtune.inference.ledger import Result
 
 if TYPE_CHECKING:
@@ -16,6 +17,8 @@ class OutputReader:
 
     def __init__(self, inference: Inference, tokenizer: "Tokenizer | None", chats: bool = True) -> None:
         self._inference, self._tokenizer = inference, tokenizer
+        self.schema = json_schema.read(inference.json_schema)
+        self._misfit = None if self.schema is None else json_schema.judge(self.schema)
         # Special tokens are left out of outputs, as servers do, unless the data itself uses them.
         self._keeps_special = inference.data.special_tokens == "control"
         # Only a template that rendered the prompt here can say how the reply goes on from it.
@@ -48,6 +51,8 @@ class OutputReader:
         return self._read_ids(ids, finished=False)[1]
 
     def from_ids(self, ids: list[int], finish: str | None) -> Result:
+        if self._misfit and self._tokenizer:  # All of it is the JSON, whatever tags its strings hold.
+            return self._result(None, self._tokenizer.decode(ids), finish)
         return self._result(*self._read_ids(ids, finish != "length"), finish)
 
     def from_text(self, text: str, finish: str | None, thought: str | None = None) -> Result:
@@ -56,6 +61,8 @@ class OutputReader:
             raise TypeError(f"{text!r:.80} is not text")
         if thought is not None:
             return self._result(thought.strip(), text.lstrip(), finish)
+        if self._misfit and not self._misfit(text):
+            return self._result(None, text, finish)
         parts = self._split(text, finish != "length")
         return self._result(*self._without_special(*parts) if self.reasons else parts, finish)
 
@@ -82,6 +89,8 @@ class OutputReader:
         # Servers differ in whether they return a stop string, so it is cut here for all.
         ends = [text.index(stop) for stop in self._inference.stop if stop in text]
         result: Result = {"output": text[: min(ends, default=None)]}
+        if self._misfit and finish != "length" and (problem := self._misfit(text)):
+            return {"error": f"the output does not fit inference.json_schema, as {problem}: {text!r:.200}"}
         if thought:
             result["reasoning"] = thought
         return result | {"unfinished": True} if finish == "length" and not ends else result

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,15 +32,16 @@ class Outcome:
 def write(ledger: Ledger, inference: Inference, path: Path) -> Outcome:
     """Write one line per record."""
     scoring = Scorer.for_ledger(inference, ledger)
-    counts = ledger.counts()
-    truncated = unfinished = empty = only_reasoned = 0
+    records = errors = owed = truncated = unfinished = empty = only_reasoned = 0
     problems: dict[bool, dict[str, Any]] = {True: {}, False: {}}  # A few reasons of owed ids, and of errors.
     with (
         files.atomic(path) as partial,
         partial.open("w", encoding="utf-8", errors="backslashreplace") as file,
     ):
-        for line in ledger.lines():
+        for line in _lines(ledger, inference.samples):
             scoring.add(line)
+            records, owed = records + 1, owed + ("owed" in line)
+            errors += "error" in line and "owed" not in line
             truncated += "truncated" in line
             unfinished += "unfinished" in line
             only_reasoned += "unfinished" in line and "reasoning" in line and not line["output"].strip()
@@ -48,17 +50,34 @@ def write(ledger: Ledger, inference: Inference, path: Path) -> Outcome:
                 reasons.setdefault(line["error"], line["id"])
             file.write(_one_line(line) + "\n")
     return Outcome(
-        records=counts.records,
-        errors=counts.errors,
-        owed=counts.owed,
+        records=records,
+        errors=errors,
+        owed=owed,
         truncated=truncated,
         unfinished=unfinished,
         empty=empty,
         only_reasoned=only_reasoned,
         scores=scoring.metrics(),
         confusion=scoring.confusion(),
-        problems=[f"id {id_!r}: {reason}" for reason, id_ in problems[counts.owed > 0].items()],
+        problems=[f"id {id_!r}: {reason}" for reason, id_ in problems[owed > 0].items()],
     )
+
+
+def _lines(ledger: Ledger, count: int) -> Iterator[dict[str, Any]]:
+    """One for each record, of its `count` samples. It has outputs only once all of them have."""
+    if count == 1:
+        yield from ledger.lines()
+        return
+    for samples in zip(*[ledger.lines()] * count, strict=True):
+        if failed := [each for each in samples if "error" in each]:
+            yield max(failed, key=lambda each: ("owed" in each, each["error"] != NOT_RUN))
+            continue
+        line = samples[0] | {"outputs": [each["output"] for each in samples]}
+        if any("reasoning" in each for each in samples):
+            line["reasonings"] = [each.get("reasoning") for each in samples]
+        if cut := [index for index, each in enumerate(samples) if "unfinished" in each]:
+            line |= {"unfinished": True, "unfinished_outputs": cut}
+        yield line
 
 
 def _one_line(value: Any) -> str:

@@ -15,6 +15,7 @@ from mixtune.config.inference import Inference
 from mixtune.errors import UserError
 from mixtune.imports import load_target
 from mixtune.inference.ledger import Ledger
+from mixtune.inference.text_scores import TextScores
 from mixtune.runs.text import as_text
 
 # With more different labels than this, they are free text rather than classes.
@@ -45,14 +46,25 @@ def wilson(right: int, total: int) -> tuple[float, float]:
     return max(0.0, (centre - spread) / (total + _Z**2)), min(1.0, (centre + spread) / (total + _Z**2))
 
 
+def tries(samples: int) -> list[int]:
+    """The k of each pass@k that is reported."""
+    return sorted({k for k in (1, 2, 4, 5, 8, 10, 16, 32, 64, 100, 128, 256, 512, samples) if k <= samples})
+
+
+def pass_at(k: int, samples: int, right: int) -> float:
+    """The chance that k of the samples include a right one (Chen et al., 2021)."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
 class Scorer:
     """Sees each prediction once, and keeps only counts. `labels` are the different ones in the data."""
 
     def __init__(self, inference: Inference, labels: Sequence[Any]) -> None:
         scoring = inference.scoring
-        self._pattern = re.compile(scoring.pattern) if scoring.pattern else None
+        self._pattern = re.compile(scoring.expression) if scoring.expression else None
         self._function = scoring._target_ and load_target(scoring._target_, "inference.scoring._target_")
-        self._args = scoring.args
+        self._args, self._samples = scoring.args, inference.samples
+        self._text = TextScores(scoring) if scoring.text else None
         self.classes: dict[str, str] = {}  # By their normal form.
         names = [as_text(label) for label in labels]
         if stated := scoring.classes or inference.choices:
@@ -66,13 +78,16 @@ class Scorer:
                         f"the label {name!r} is not among {key} ({', '.join(stated)}). Add it there, or map "
                         "the labels with inference.data.values."
                     )
-        elif not self._pattern and 0 < len(names) <= MAX_CLASSES:
+        elif not (self._pattern or self._text) and 0 < len(names) <= MAX_CLASSES:
             mapped = inference.data.values.get(inference.data.label or "", {}).values()
             self.classes = {normalise(name): name for name in sorted({*names, *mapped}) if name.strip()}
         self._mentions = _mentions(list(self.classes.values()))
         self._pairs: Counter[tuple[str, str]] = Counter()
         self._sums: dict[str, float] = {}
-        self._seen = self._labelled = self._right = self._unreadable = 0
+        sampled = ["majority_accuracy", *(f"pass_at_{k}" for k in tries(self._samples))] * (self._samples > 1)
+        self._taken = {*_OWN_METRICS, *sampled, *(self._text.names if self._text else ())}
+        self._times_right: Counter[int] = Counter()  # Records, by how many of their samples are right.
+        self._right_by_vote = self._seen = self._labelled = self._right = self._unreadable = 0
 
     @staticmethod
     def for_ledger(inference: Inference, ledger: Ledger) -> "Scorer":
@@ -110,14 +125,41 @@ class Scorer:
         self._labelled += 1
         self._right += correct
         self._unreadable += answer is None and "error" not in line
+        if self._text:
+            line["scores"] = line.get("scores", {}) | self._text.add(self._outputs(line), label)
+        if self._samples > 1:
+            self._add_samples(line, expected)
         if self.classes:
             self._pairs[self.classes.get(expected, label), answer or UNREADABLE] += 1
 
+    def _outputs(self, line: dict[str, Any]) -> list[str]:
+        return line.get("outputs") or [line["output"] or ""] * self._samples
+
+    def _add_samples(self, line: dict[str, Any], expected: str) -> None:
+        """Unreadable outputs have no vote, and of answers that tie the earliest wins."""
+        answers = [self.read(output) for output in self._outputs(line)]
+        votes = Counter(normalise(answer) for answer in answers if answer is not None)
+        winner = max(votes, key=votes.__getitem__, default=None)
+        majority = next((each for each in answers if each is not None and normalise(each) == winner), None)
+        line |= {"answers": answers, "times_correct": votes[expected]}
+        line |= {"majority": majority, "majority_correct": winner == expected}
+        self._times_right[votes[expected]] += 1
+        self._right_by_vote += winner == expected
+
     def _add_own(self, line: dict[str, Any]) -> None:
+        scores: dict[str, float] = {}
+        for output in self._outputs(line):
+            for name, number in self._own(output, line).items():
+                scores[name] = scores.get(name, 0.0) + number / self._samples
+        for name, number in scores.items():
+            self._sums[name] = self._sums.get(name, 0.0) + number
+        line["scores"] = scores
+
+    def _own(self, output: str, line: dict[str, Any]) -> dict[str, float]:
         assert self._function
         where = f"inference.scoring._target_, on id {line['id']!r},"
         try:
-            value = self._function(line["output"], line.get("label"), **self._args)
+            value = self._function(output, line.get("label"), **self._args)
             given = value if isinstance(value, Mapping) else {"score": value}
             scores = {name: float(number) for name, number in given.items()}
         except Exception as error:
@@ -125,14 +167,13 @@ class Scorer:
                 f"{where} failed or gave no number: {error!r}. Fix it and run again; the outputs are kept."
             ) from None
         for name, number in scores.items():
-            if not (isinstance(name, str) and _METRIC_NAME.fullmatch(name)) or name in _OWN_METRICS:
+            if not (isinstance(name, str) and _METRIC_NAME.fullmatch(name)) or name in self._taken:
                 raise UserError(
                     f"{where} gave a score named {name!r}, which is taken or not plain. Rename it."
                 )
             if not math.isfinite(number):
                 raise UserError(f"{where} gave {name} = {number}. Return a finite number.")
-            self._sums[name] = self._sums.get(name, 0.0) + number
-        line["scores"] = scores
+        return scores
 
     def metrics(self) -> dict[str, float]:
         metrics = {name: total / self._seen for name, total in self._sums.items()}
@@ -140,6 +181,14 @@ class Scorer:
             low, high = wilson(self._right, self._labelled)
             metrics |= {"accuracy": self._right / self._labelled, "accuracy_low": low, "accuracy_high": high}
             metrics["unreadable"] = self._unreadable / self._labelled
+            metrics |= self._text.metrics() if self._text else {}
+        if self._times_right:
+            metrics["majority_accuracy"] = self._right_by_vote / self._labelled
+            for k in tries(self._samples):
+                passed = (
+                    pass_at(k, self._samples, right) * count for right, count in self._times_right.items()
+                )
+                metrics[f"pass_at_{k}"] = sum(passed) / self._labelled
         if self._pairs:
             sizes: Counter[str] = Counter()
             for (label, answer), count in self._pairs.items():

@@ -37,6 +37,10 @@ def _check(inference: Inference, kind: str, subject: str) -> None:
             f"{subject} is {kind if kind == _CLASSIFIER else families.describe(kind)}, and "
             f"inference={inference.kind} runs only causal language models. Use inference=local."
         )
+    if kind in (families.SEQ2SEQ, _CLASSIFIER) and (inference.json_schema or inference.asks_for_vllm):
+        raise UserError(f"{subject} is no causal language model, which vLLM and inference.json_schema need.")
+    if kind == _CLASSIFIER and inference.samples > 1:
+        raise UserError(f"{subject} is a classifier, which samples nothing. Remove inference.samples.")
     if kind == _CLASSIFIER and inference.choices:
         raise UserError(f"{subject} is a classifier, which has its own classes. Remove inference.choices.")
 

@@ -13,6 +13,7 @@ from mixtune.config.inference import Inference
 from mixtune.config.training import Model
 from mixtune.inference.engines.native.prompts import Reply, Settings
 from mixtune.inference.inputs import PlainEncoder, PromptEncoder
+from mixtune.inference.json_schema import Grammar
 from mixtune.inference.ledger import Ledger, Result
 from mixtune.inference.outputs import OutputReader
 from mixtune.models import families
@@ -95,7 +96,7 @@ class Work:
 
     def settings(self, remote: bool = False) -> Settings:
         """A `remote` engine cannot tell reasoning from an answer."""
-        inference = self.inference
+        inference, schema = self.inference, self.outputs.schema
         return Settings(
             max_new_tokens=inference.max_new_tokens,
             stop_ids=self.stop_ids,
@@ -103,6 +104,7 @@ class Work:
             temperature=inference.temperature,
             top_p=inference.top_p,
             seed=self.seed,
+            grammar=None if remote or schema is None else Grammar(schema, self.tokenizer.hf, self.stop_ids),
         )
 
     @contextlib.contextmanager
@@ -110,7 +112,8 @@ class Work:
         """A bar over all records. Call what it yields, with any status to show, after saving results."""
         counts, before = self.ledger.counts(), self.ledger.saved()
         name, done = self.inference.name, counts.records - counts.owed
-        with console.progress(name, counts.records, "record", initial=done, disable=not shown) as bar:
+        unit = "record" if self.inference.samples == 1 else "sample"
+        with console.progress(name, counts.records, unit, initial=done, disable=not shown) as bar:
 
             def refresh(status: str = "") -> None:
                 bar.set_postfix_str(status, refresh=False)

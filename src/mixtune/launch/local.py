@@ -34,7 +34,9 @@ def preload(modules: Sequence[str]) -> None:
     _server().preload(modules)
 
 
-def run_ranks(target: str, payload: Any, processes: int = 1, use_gpus: bool = True) -> Any:
+def run_ranks(
+    target: str, payload: Any, processes: int = 1, use_gpus: bool = True, gpus_each: int = 1
+) -> Any:
     """Call `target` ("module:function") with `payload` in each process, and return rank 0's result.
 
     The first failure is raised here, and no process outlives this call or this process.
@@ -47,7 +49,7 @@ def run_ranks(target: str, payload: Any, processes: int = 1, use_gpus: bool = Tr
         (folder / "job.json").write_text(json.dumps({"target": target, "payload": payload}))
         environment = _environment(folder, processes)
         if gpus:
-            claimed = stack.enter_context(devices.claim_gpus(gpus, processes))
+            claimed = stack.enter_context(devices.claim_gpus(gpus, processes * gpus_each))
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(claimed)
         lifeline, held = os.pipe()
         stack.callback(os.close, lifeline)

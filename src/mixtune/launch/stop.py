@@ -23,11 +23,21 @@ def install() -> None:
 
 
 @contextmanager
-def deferred() -> Iterator[None]:
-    """Within this block a signal only sets `requested`."""
+def deferred(deferring: bool = True) -> Iterator[None]:
+    """Within this block a signal only sets `requested`. With False, it raises again."""
     global _deferring
-    _deferring = True
+    outer, _deferring = _deferring, deferring
     try:
         yield
     finally:
-        _deferring = False
+        _deferring = outer
+
+
+@contextmanager
+def postponed() -> Iterator[None]:
+    """A signal that would raise within this block does so at its end."""
+    before = requested.is_set()
+    with deferred():
+        yield
+    if requested.is_set() and not (before or _deferring):
+        raise Interrupted()

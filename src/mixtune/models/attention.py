@@ -7,7 +7,7 @@ start. This file is shipped to SageMaker, so it must run on torch 2.6 and transf
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -23,11 +23,44 @@ class Unsupported(Exception):
     """The model's attention does something that this one does not."""
 
 
+class Scoring(NamedTuple):
+    """What a layer does to its scores that no fused kernel of torch's does."""
+
+    cap: float | None  # Gemma 2 squeezes them below this.
+    sinks: Tensor | None  # [heads]. gpt-oss gives each head one more score, which has no value.
+
+    def weights(self, scores: Tensor, seen: Tensor) -> Tensor:
+        """From scaled scores in fp32, [_, heads, queries, keys], and which of them count."""
+        if self.cap:
+            scores = self.cap * torch.tanh(scores / self.cap)
+        scores = scores.masked_fill(~seen, -torch.inf)
+        if self.sinks is None:
+            return scores.softmax(-1)
+        return scores.softmax(-1) * torch.sigmoid(
+            scores.logsumexp(-1, keepdim=True) - self.sinks[:, None, None]
+        )
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, seen: Tensor, scale: float, dropout: float = 0.0
+    ) -> Tensor:
+        """As SDPA, on [_, heads, tokens, dim]."""
+        key, value = (repeat_kv(each, query.shape[1]) for each in (key, value))
+        weights = self.weights(((query * scale) @ key.mT).float(), seen)
+        return torch.nn.functional.dropout(weights, dropout).to(value.dtype) @ value
+
+
 class Layout(Protocol):
     """Where the sequences of one forward pass lie, and how to attend within each."""
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, window: int | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        dropout: float,
+        window: int | None,
+        scoring: Scoring | None = None,
     ) -> Tensor:
         """All four tensors are [tokens, heads, dim]. Keys and values may have fewer heads."""
 
@@ -43,6 +76,8 @@ def attend(
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, dim] and returns [1, tokens, heads, dim], as transformers expects.
@@ -54,13 +89,20 @@ def attend(
     layout = packed_layout if packed_layout is not None else _current.get(None)
     if layout is None:
         raise Unsupported("its layers do not pass their arguments on to attention")
-    return layout.attend(*by_token(query, key, value, scaling), dropout, sliding_window)[None], None
+    scoring = Scoring(softcap, s_aux) if softcap or s_aux is not None else None
+    return layout.attend(*by_token(query, key, value, scaling), dropout, sliding_window, scoring)[None], None
 
 
 def refuse_extras(mask: Tensor | None, options: dict[str, Any], also: str) -> None:
     extras = [name for name in ("softcap", "s_aux", also) if options.get(name) is not None]
     if extras or mask is not None:
         raise Unsupported(f"its attention uses {', '.join(extras) or 'a mask of its own'}")
+
+
+def has_window(text: Any) -> bool:
+    """Whether any layer of the model with this config sees only the last tokens."""
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"]
+    return bool(getattr(text, "sliding_window", None)) and "sliding_attention" in kinds
 
 
 def by_token(

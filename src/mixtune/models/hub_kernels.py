@@ -1,20 +1,27 @@
-"""Keep transformers from fetching GPU kernels from the hub, which it does by default.
+"""Keep transformers and bitsandbytes from fetching kernels from the hub, which they do by default.
 
 They are remote code. A model that has them also resets its forward passes at each `train()` and `eval()`.
 """
 
+import logging
+import sys
 from typing import Any, NoReturn
 
 from transformers.integrations import hub_kernels
 
 # A model's config.json may name a kernel for these. None lets transformers choose among its own.
 OWN_IMPLEMENTATIONS = {"attn_implementation": None, "experts_implementation": None}
+_NEEDS_TRUST = "needs trust_remote_code"
 _fetch = getattr(hub_kernels, "get_kernel_hub", None)
 
 
 def allow(trusted: bool) -> None:
     """Quantised checkpoints and a few architectures fetch kernels whatever `from_pretrained` is told."""
     hub_kernels.get_kernel_hub = _fetch if trusted else _refuse
+    # On a CPU with bf16 instructions, importing bitsandbytes fetches one that mixtune never calls.
+    if _fetch and (kernels := sys.modules.get("kernels")):
+        vars(kernels)["get_kernel"] = hub_kernels.get_kernel_hub
+        logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(_is_not_our_refusal)
 
 
 def keep_soft_cap(model: Any) -> None:
@@ -24,4 +31,8 @@ def keep_soft_cap(model: Any) -> None:
 
 
 def _refuse(name: str, *_: Any, **__: Any) -> NoReturn:
-    raise ValueError(f"it would run the kernel {name} from the hub, which needs trust_remote_code.")
+    raise ValueError(f"it would run the kernel {name} from the hub, which {_NEEDS_TRUST}.")
+
+
+def _is_not_our_refusal(record: logging.LogRecord) -> bool:
+    return _NEEDS_TRUST not in record.getMessage()

@@ -1,7 +1,7 @@
-"""Build the model: real weights on rank 0, and only their shapes on the other ranks."""
+"""Build the model: lazy weights on rank 0, and only their shapes on the other ranks."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import safetensors
 import torch
 import transformers
-from transformers import AutoConfig
+from transformers import AutoConfig, GenerationConfig
 from transformers.initialization import no_init_weights
 
 from mixtune import files
@@ -21,9 +21,9 @@ from mixtune.data.form import Frame
 from mixtune.data.prepared import PreparedSource
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.errors import UserError
-from mixtune.models import adapters, classifier, families, hub_kernels
+from mixtune.models import adapters, classifier, families, hub_kernels, lazy, stored
 from mixtune.models import locate as models
-from mixtune.models.vocabulary import changed_ids
+from mixtune.models.vocabulary import changed_ids, start_added_tokens
 
 # For an objective: the class of its model, peft's name for the task, and ours.
 _TASKS = {
@@ -101,10 +101,17 @@ def load_architecture(spec: Spec) -> Any:
         architecture = AutoConfig.from_pretrained(**options)
     for name, value in hub_kernels.OWN_IMPLEMENTATIONS.items():
         setattr(architecture, f"_{name}", value)
+    if _quantizer(architecture) == "bitsandbytes":  # `stored` widens these matrices.
+        del architecture.quantization_config
     limit = getattr(architecture.get_text_config(), "max_position_embeddings", None)
     found = locate(spec.model)
     found.check_length(spec.seq_len, found.context if found.family == families.ENCODER else limit)
     return architecture
+
+
+def _quantizer(architecture: Any) -> str | None:
+    settings = getattr(architecture, "quantization_config", None)
+    return settings and settings.get("quant_method", "bitsandbytes")
 
 
 def _from_config(spec: Spec, rows: int, tied: bool | None = None) -> Any:
@@ -125,7 +132,7 @@ def _from_config(spec: Spec, rows: int, tied: bool | None = None) -> Any:
 
 
 def build(spec: Spec, vocab_size: int, empty_init: bool = False, tied: bool | None = None) -> Any:
-    """The model on the CPU in fp32, before any LoRA.
+    """The model on the CPU in fp32, before any LoRA. Its matrices are lazy; see `load`.
 
     With `empty_init` the weights are allocated but never touched, so they take no real memory; under
     `torch.device("meta")` they are not even allocated. Such a model cannot see whether the checkpoint's head
@@ -147,7 +154,7 @@ def build(spec: Spec, vocab_size: int, empty_init: bool = False, tied: bool | No
 def load(spec: Spec, vocab_size: int) -> tuple[Any, bool]:
     """The model with its weights, and whether its checkpoint held all of its layers.
 
-    For full tuning, an adapter in `model.name` is merged in.
+    Matrices that lie in safetensors files are lazy. For full tuning, an adapter in `model.name` is merged in.
     """
     transformers.logging.disable_progress_bar()
     if spec.model.init == "random":
@@ -157,21 +164,52 @@ def load(spec: Spec, vocab_size: int) -> tuple[Any, bool]:
     new_head = bool(spec.heads) and found.classes != classifier.column_names(spec.heads)
     if adapter:
         _check_adapter(spec, adapter, new_head and spec.adapter.kind == "lora")
-    torch.manual_seed(spec.seed)
     with _loading(spec) as options:
-        options |= {"use_kernels": False, "weights_only": True, "output_loading_info": True}
-        model, report = spec.auto_class.from_pretrained(config=architecture, dtype=torch.float32, **options)
+        model, report = _pretrained(spec, architecture, found, options)
         adapters.note_untied(model)
         if adapter and spec.adapter.kind != "lora":
-            model = adapters.merge(adapters.load(model, adapter))
+            model = merged(adapters.load(model, adapter))
         elif adapter:
             vocab_size = max(vocab_size, adapters.rows_needed(model, adapter))
         if len(model.get_input_embeddings().weight) < vocab_size:
             model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    start_added_tokens(model, spec.model)
     if new_head:
         classifier.fit(model, spec.heads, found.classes)
     hub_kernels.keep_soft_cap(model)
     return model.requires_grad_(True), not (report["missing_keys"] or new_head)
+
+
+def _pretrained(spec: Spec, architecture: Any, found: models.ModelInfo, where: dict[str, Any]) -> Any:
+    options = {
+        "dtype": torch.float32,
+        "use_kernels": False,
+        "weights_only": True,
+        "output_loading_info": True,
+    }
+    # These load in ways of their own.
+    is_own = _quantizer(architecture) or hasattr(architecture, "transformers_weights")
+    is_own = is_own or (spec.model.trust_remote_code and hasattr(architecture, "auto_map"))
+    if is_own or (state := stored.tensors(found.weights, found.commit)) is None:
+        torch.manual_seed(spec.seed)
+        return spec.auto_class.from_pretrained(config=architecture, **where, **options)
+    with torch.device("meta"):
+        skeleton = spec.auto_class.from_config(architecture, trust_remote_code=False)
+    torch.manual_seed(spec.seed)
+    model, report = stored.model(skeleton, state, **options)
+    if model.can_generate():
+        with suppress(OSError):  # Many models have none.
+            model.generation_config = GenerationConfig.from_pretrained(found.weights, revision=found.commit)
+    return model, report
+
+
+def merged(wrapper: Any) -> Any:
+    """The plain model of peft's `wrapper`. Each matrix is merged only when it is read."""
+    for value in wrapper.parameters():
+        lazy.assign(value, lazy.defer(value))
+    model = adapters.merge(wrapper)
+    stored.read_vectors(model)
+    return model
 
 
 def _check_adapter(spec: Spec, folder: str, lacks_classes: bool) -> None:
@@ -198,7 +236,7 @@ def embeddings_of(model: Any, spec: Spec, tokenizer: Tokenizer) -> Embeddings:
 def cast_frozen(model: Any, dtype: torch.dtype, empty_init: bool) -> None:
     """Frozen weights need no fp32 copy."""
     for value in model.parameters():
-        if not value.requires_grad:
+        if not value.requires_grad and value.is_floating_point():
             cast(value, dtype, empty_init)
 
 
@@ -212,7 +250,10 @@ def layers(model: Any) -> list[torch.nn.Module]:
     # accelerate reads the same private list, which has no public form.
     # BERT's names its embeddings too, which may share their matrix with the head.
     names = [name for name in model._no_split_modules or () if not name.endswith("Embeddings")]
-    named = [module for module in model.modules() if type(module).__name__ in names]
+    # FSDP gives each a subclass of another name.
+    named = [
+        module for module in model.modules() if any(kind.__name__ in names for kind in type(module).__mro__)
+    ]
     lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
     return named or list(max(lists, key=len, default=()))
 

@@ -32,10 +32,16 @@ class ModelInfo:
     revision: str | None = None  # The commit of `name` itself, on the hub.
     family: str = families.CAUSAL
     classes: list[str] = dataclasses.field(default_factory=list)  # Of a classifier.
+    start_id: int | None = None  # The first input of an encoder-decoder's decoder.
 
     def check_suits(self, objective: str) -> None:
         if problem := families.misfit(self.family, objective):
             raise UserError(f"model.name: {self.name} {problem}")
+        if objective == "seq2seq" and self.start_id is None:
+            raise UserError(
+                f"model.name: {self.name} has no decoder_start_token_id in its config.json, and "
+                "objective=seq2seq needs one, as T5 and BART have."
+            )
 
     def check_length(self, seq_len: int, limit: int | None) -> None:
         if limit and 0 < limit < seq_len:
@@ -90,7 +96,8 @@ def _find(name: str, revision: str | None, key: str, digest: Callable[[Path], st
     ends = next((each["eos_token_id"] for each in stated if each.get("eos_token_id") is not None), None)
     ends = [ends] if isinstance(ends, int) else ends or []
     context, family, classes = families.context(config), families.family(config), families.classes(config)
-    return ModelInfo(name, identity, name, commit, None, True, context, ends, commit, family, classes)
+    start = config.get("decoder_start_token_id")
+    return ModelInfo(name, identity, name, commit, None, True, context, ends, commit, family, classes, start)
 
 
 def _locate(name: str, revision: str | None, key: str) -> tuple[Path, str | None]:

@@ -89,6 +89,8 @@ def _settings(model: Any, spec: load.Spec, new_ids: list[int]) -> Any:
         r=adapter.rank,
         lora_alpha=adapter.alpha,
         lora_dropout=adapter.dropout,
+        use_dora=adapter.dora,
+        use_rslora=adapter.rslora,
         target_modules=targets or _ALL,
         target_parameters=stacks or None,
         trainable_token_indices=tokens,
@@ -130,6 +132,11 @@ def _continued(model: Any, spec: load.Spec, folder: str, new_ids: Sequence[int],
         for target in asked.targets
         if target != _ALL and not {*_leaves([target, _stacked_name(target)])} & {*_leaves(held)}
     ]
+    differences += [
+        f"it was not made with adapter.{name}=true"
+        for name in ("dora", "rslora")
+        if getattr(asked, name) and not getattr(settings, f"use_{name}")
+    ]
     differences += [f"it lacks {len(new_ids)} of the tokenizer's tokens"] * bool(new_ids)
     if differences:
         raise UserError(
@@ -146,4 +153,5 @@ def _continued(model: Any, spec: load.Spec, folder: str, new_ids: Sequence[int],
 def describe(wrapper: Any) -> str:
     settings = wrapper.peft_config["default"]
     names = sorted(_leaves([*settings.target_modules, *(settings.target_parameters or ())]))
-    return f"LoRA of rank {settings.r} and alpha {settings.lora_alpha:g} on {', '.join(names)}"
+    kind = "rs" * settings.use_rslora + ("DoRA" if settings.use_dora else "LoRA")
+    return f"{kind} of rank {settings.r} and alpha {settings.lora_alpha:g} on {', '.join(names)}"

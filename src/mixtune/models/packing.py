@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
-from mixtune.models.attention import repeat_kv
+from mixtune.models.attention import Scoring, repeat_kv
 from mixtune.models.tiles import Tile, TiledAttention
 
 Tensor = torch.Tensor
@@ -21,6 +22,8 @@ Tensor = torch.Tensor
 _MOST_KEYS_KEPT = 1024
 _TILE = 128  # The most queries in one.
 _WIDEST_FLASH_HEAD = 256
+_LONGEST_TILE = 512  # Where the scores are written out.
+_LEAST_FILLED = 0.7  # Of a stack's width, by each of its pieces.
 
 
 def flash_takes(query_size: int, value_size: int) -> bool:
@@ -53,11 +56,20 @@ class PackedLayout:
 
     @torch.compiler.disable
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, window: int | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        dropout: float,
+        window: int | None,
+        scoring: Scoring | None = None,
     ) -> Tensor:
         """All four tensors are [tokens, heads, dim]."""
         if self.key_index is not None:
             key, value = key.index_select(0, self.key_index), value.index_select(0, self.key_index)
+        if scoring:
+            return self._scored(query, key, value, scale, dropout, window, scoring)
         if self.varlen and not dropout and flash_takes(query.shape[-1], value.shape[-1]):
             return self._flash(query, key, value, scale, window)
         if self.device.type == "cpu" and value.dtype is torch.bfloat16 and not dropout:
@@ -68,6 +80,70 @@ class PackedLayout:
         masks = self.masks(window, value.dtype)
         parts = zip(query.split(queries), key.split(keys), value.split(keys), masks, strict=True)
         return torch.cat([_block(*part, scale, dropout) for part in parts])
+
+    def _scored(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        dropout: float,
+        window: int | None,
+        scoring: Scoring,
+    ) -> Tensor:
+        """A few queries at a time, whose scores the backward pass computes again."""
+
+        def part(
+            query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, span: Tensor, start: int
+        ) -> Tensor:
+            columns = torch.arange(start, start + len(key), device=self.device)
+            seen = (span[0, :, None] <= columns) & (columns <= span[1, :, None])
+            query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
+            return (
+                Scoring(scoring.cap, sinks)
+                .attend(query, key, value, seen, scale, dropout)
+                .squeeze(0)
+                .transpose(0, 1)
+            )
+
+        # A tile that spans several pieces scores pairs that cannot see each other.
+        size = int(np.clip(len(query) // len(self.queries) // 2, _TILE, _LONGEST_TILE))
+        spans, outputs = self._spans(window), []
+        on_device = self._on_device(spans).split(size, 1)
+        for at, (own, span) in enumerate(zip(query.split(size), on_device, strict=True)):
+            first, last = spans[:, at * size : (at + 1) * size]
+            keys = slice(int(first.min()), int(last.max()) + 1)
+            arguments = (own, key[keys], value[keys], scoring.sinks, span, keys.start)
+            outputs.append(
+                checkpoint(part, *arguments, use_reentrant=False, preserve_rng_state=bool(dropout))
+            )
+        return torch.cat(outputs)
+
+    def _spans(self, window: int | None) -> np.ndarray:
+        """[2, queries]: the first key that each sees, and its own."""
+        ends = np.cumsum(self.keys)
+        last = np.concatenate([np.arange(end - n, end) for end, n in zip(ends, self.queries, strict=True)])
+        return np.stack(
+            [np.maximum(np.repeat(ends - self.keys, self.queries), last + 1 - (window or ends[-1])), last]
+        )
+
+    @functools.cached_property
+    def stacks(self) -> tuple[list[tuple[int, int]], Tensor, Tensor]:
+        """The whole pieces, padded in stacks: their shapes, their tokens, and where each token went."""
+        lengths, starts = np.array(self.keys), np.cumsum(self.keys) - self.keys
+        left, shapes, keys = np.argsort(-lengths, kind="stable"), [], list[np.ndarray]()
+        where = np.empty(lengths.sum(), np.int64)  # Of each key.
+        while len(left):
+            steps = np.arange(lengths[left[0]])
+            stack, left = np.split(left, [np.count_nonzero(lengths[left] >= _LEAST_FILLED * len(steps))])
+            real = (steps < lengths[stack, None]).ravel()
+            picked = (starts[stack, None] + np.minimum(steps, lengths[stack, None] - 1)).ravel()
+            where[picked[real]] = sum(len(each) for each in keys) + np.flatnonzero(real)
+            shapes.append((len(stack), len(steps)))
+            keys.append(picked)
+        gathered = self._on_device(np.concatenate(keys))
+        gathered = gathered if self.key_index is None else self.key_index.index_select(0, gathered)
+        return shapes, gathered, self._on_device(where[self._spans(None)[1]])
 
     def _flash(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn
@@ -116,12 +192,7 @@ class PackedLayout:
     def tiles(self, window: int | None) -> list[Tile]:
         """The blocks, with long ones cut into equal parts."""
         if window not in self._tiles:
-            # For each query, its own key and the first that it sees.
-            ends = np.cumsum(self.keys)
-            last = np.concatenate(
-                [np.arange(end - n, end) for end, n in zip(ends, self.queries, strict=True)]
-            )
-            first = np.maximum(np.repeat(ends - self.keys, self.queries), last + 1 - (window or ends[-1]))
+            first, last = self._spans(window)
             tiles, done = [], 0
             for block in self.blocks:
                 count, kept = sum(self.queries[block]), sum(self.keys[block]) <= _MOST_KEYS_KEPT

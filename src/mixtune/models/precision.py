@@ -33,27 +33,33 @@ def is_emulated(device: torch.device, precision: str) -> bool:
 
 
 @torch.no_grad()
+def predictions(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    """Log-probabilities, from a model of any kind."""
+    reply = {"decoder_input_ids": ids[None]} if model.config.is_encoder_decoder else {}
+    return model.eval()(input_ids=ids[None], use_cache=False, **reply).logits[0].log_softmax(-1)
+
+
+def divergence(exact: torch.Tensor, other: torch.Tensor) -> float:
+    """The mean KL of two `predictions`, in nats."""
+    return (exact.exp() * (exact - other)).sum(-1).mean().nan_to_num(torch.inf).item()
+
+
 def rounding_error(model: Any, ids: torch.Tensor, precision: str, also: Sequence[Any] = ()) -> float:
     """How far (KL) an fp32 model's predictions move when its products and norms are rounded, and `also`."""
     if precision == "fp32":
         return 0.0
 
-    def predict() -> torch.Tensor:
-        reply = {"decoder_input_ids": ids[None]} if model.config.is_encoder_decoder else {}
-        return model.eval()(input_ids=ids[None], use_cache=False, **reply).logits[0].log_softmax(-1)
-
     def rounded(module: Any, inputs: Any, output: Any) -> Any:
         return output.to(DTYPES[precision]).float() if torch.is_tensor(output) else output
 
-    exact = predict()
+    exact = predictions(model, ids)
     with ExitStack() as hooks:
         # Rounding in fp32 is as quick on a host that lacks the precision as on one that has it.
         for module in model.modules():
             product = isinstance(module, torch.nn.Linear | Conv1D) or _is_experts(module)
             if product or type(module).__name__.endswith("RMSNorm") or module in also:
                 hooks.enter_context(module.register_forward_hook(rounded))
-        error = (exact.exp() * (exact - predict())).sum(-1).mean()
-    return error.nan_to_num(torch.inf).item()
+        return divergence(exact, predictions(model, ids))
 
 
 def choose(asked: str, device: torch.device, model: Any, ids: torch.Tensor) -> tuple[str, list[str]]:

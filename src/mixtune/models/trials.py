@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from mixtune.config.training import Train
+from mixtune.config.training import Backend, Train
 from mixtune.errors import UserError
-from mixtune.models import attention, compiler, load, precision
+from mixtune.models import attention, compiler, load, mixers, precision
 from mixtune.models.compiler import differ
 from mixtune.models.fused import norms
 from mixtune.models.head import LogitRule, plain_layer
@@ -43,11 +43,19 @@ class _Observed(PackedLayout):
         self.windowed = False
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, window: int | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        dropout: float,
+        window: int | None,
+        scoring: attention.Scoring | None = None,
     ) -> Tensor:
-        self.heads.add((query.shape[1], key.shape[1], query.shape[2], value.shape[2]))
+        if not scoring:  # FlashAttention is not asked for such a layer.
+            self.heads.add((query.shape[1], key.shape[1], query.shape[2], value.shape[2]))
         self.windowed |= window is not None
-        return super().attend(query, key, value, scale, dropout, window)
+        return super().attend(query, key, value, scale, dropout, window, scoring)
 
 
 Probe = Callable[[Any], tuple[FastPaths, list[str]]]
@@ -84,6 +92,15 @@ def probe(model: Any) -> tuple[FastPaths, list[str]]:
     if chunked and (head := _head_problem(model, stock, alone)):
         chunked, notes = False, [*notes, full_logits(head)]
     return FastPaths(packed=not packing, chunked_head=chunked, heads=frozenset(layout.heads)), notes
+
+
+def for_backend(paths: FastPaths, model: Any, backend: Backend) -> tuple[FastPaths, list[str]]:
+    if paths.packed and (backend.kind, backend.stage) == ("deepspeed", 3) and mixers.of(model):
+        problem = (
+            "ZeRO-3 needs all ranks to call its recurrent layers equally often, and backend=fsdp does not"
+        )
+        return dataclasses.replace(paths, packed=False), [unpacked(model, problem)]
+    return paths, []
 
 
 def unpacked(model: Any, problem: str) -> str:
@@ -150,23 +167,26 @@ def _check_causal(model: Any, ids: Tensor, logits: Tensor) -> None:
         )
 
 
+def takes_our_attention(model: Any) -> bool:
+    """Hybrids do not say that they do, as servers would need more of them than their attention."""
+    is_hybrid = mixers.of(model) and any(hasattr(module, "is_causal") for module in model.modules())
+    return model.is_backend_compatible() or bool(is_hybrid and model._can_set_attn_implementation())
+
+
 def _packing_problem(model: Any, stock: Tensor, rows: list[Tensor], layout: _Observed) -> str | None:
     """Each of `rows` is two examples, of which the second has the logits `stock` when it is alone."""
     text = model.config.get_text_config()
-    if not model.is_backend_compatible():
+    if not takes_our_attention(model):
         return "its attention cannot be replaced"
     if getattr(text, "attention_chunk_size", None):
         return "its attention is chunked"
     inputs = {"position_ids": layout.positions[None], "packed_layout": layout, "use_cache": False}
     try:
-        with attention.selected(model):
+        with attention.selected(model), mixers.keep_apart(model):
             after = [model(input_ids=row[None], **inputs)[0][0, -len(stock) :] for row in rows]
     except (attention.Unsupported, NotImplementedError, TypeError) as error:
         return str(error)
-    slides = getattr(text, "sliding_window", None) and "sliding_attention" in (
-        getattr(text, "layer_types", None) or ["sliding_attention"]
-    )
-    if slides and not layout.windowed:  # The window is longer than the tokens tried here.
+    if attention.has_window(text) and not layout.windowed:  # The window is longer than the tokens tried here.
         return "its sliding window exists only in its mask"
     if differ(after[0], after[1], 2e-6):
         return "one example changes the next one's logits"

@@ -74,12 +74,10 @@ def _notes(budget: Budget, choice: Choice) -> list[str]:
 
 
 def _host(budget: Budget, choice: Choice) -> dict[str, Any]:
-    """Rank 0 holds the whole model in fp32 when it loads it, and again when it exports it."""
-    whole = 4 * budget.model.shape.parameters
     if not budget.device.is_gpu:
-        return _gigabytes(rank_0=max(choice.memory.total, LIBRARIES + whole), other_rank=choice.memory.total)
+        return _gigabytes(rank_0=choice.memory.total, other_rank=choice.memory.total)
     each = LIBRARIES + budget.layout(choice.backend).offloaded()
-    return _gigabytes(rank_0=each + whole, other_rank=each)
+    return _gigabytes(rank_0=each + budget.model.loading, other_rank=each)
 
 
 def _disk(shape: Shape, budget: Budget, sources: dict[str, PreparedSource], steps: int) -> dict[str, Any]:
@@ -87,10 +85,10 @@ def _disk(shape: Shape, budget: Budget, sources: dict[str, PreparedSource], step
     rows = [part.to_dict() for source in sources.values() for part in (source.train, source.holdout)]
     paths = {path for part in rows for name in ("shards", "index") for path in Path(part[name]).iterdir()}
     cache = sum(path.stat().st_size for path in paths if path.is_file())
-    saves = 1 + ((steps - 1) // train.checkpoint_every if train.checkpoint_every else 0)
+    saves = 1 + train.sure_checkpoints(0, steps)
     if train.keep_best and train.eval_every:  # A best evaluation is saved too.
         saves += (steps - 1) // train.eval_every
-    one, limit = 12 * shape.trainable, train.keep_last + train.keep_best
+    one, limit = 4 * shape.trainable + budget.model.moments, train.most_checkpoints
     export = 4 * shape.parameters + 4 * shape.trainable * is_lora
     kept = min(saves, limit)
     # The oldest checkpoint is removed only once a new one is whole.

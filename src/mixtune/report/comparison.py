@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from mixtune import console
 from mixtune.config.experiments import Report
 from mixtune.errors import UserError, suggest
+from mixtune.report import pairs
 from mixtune.report.groups import Group, group_runs
 from mixtune.report.runs import Run
 
@@ -35,6 +36,7 @@ class Comparison:
     minimise: bool
     groups: list[Group]  # The best first.
     unfinished: list[Run]
+    _records: dict[tuple[int, str], pairs.Values | None] = dataclasses.field(default_factory=dict)
 
     @property
     def runs(self) -> list[Run]:
@@ -68,6 +70,13 @@ class Comparison:
         """None if that cannot be told for some group that is best."""
         answers = [differ(other.values(self.metric), group.values(self.metric)) for other in self.best]
         return None if None in answers else all(answers)
+
+    def paired(self, group: Group, metric: str) -> pairs.Paired | None:
+        """`group` beside the first, on the records that both scored."""
+        for each in (self.groups[0], group):
+            if (id(each), metric) not in self._records:
+                self._records[id(each), metric] = pairs.of_group(each, metric)
+        return pairs.compare(self._records[id(self.groups[0]), metric], self._records[id(group), metric])
 
 
 def compare(runs: Sequence[Run], report: Report) -> Comparison:

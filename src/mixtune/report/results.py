@@ -4,7 +4,7 @@ from typing import Any
 
 from mixtune import console
 from mixtune.config.inference import Inference
-from mixtune.report import mixture
+from mixtune.report import baselines, mixture
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.stored import Damaged
 
@@ -13,9 +13,8 @@ _HEADINGS = {"loss": "held-out loss", **_ACCURACIES}
 
 
 def show(folder: RunFolder, inference: Inference, tracking_uri: str) -> None:
-    summary = folder.summary()
+    summary, first = folder.summary(), folder.before_training()
     if folder.model.exists() and (plan := _plan(folder)):
-        first = next((record for record in folder.metrics() if record["step"] == 0), {})
         columns = {"loss": ".3f"} | {name: ".1%" for name in _ACCURACIES if f"eval/{name}" in first}
         console.say()
         console.table(
@@ -34,17 +33,21 @@ def show(folder: RunFolder, inference: Inference, tracking_uri: str) -> None:
         if lines := mixture.findings(plan):
             console.say("\n".join(["", *lines, f"A sampler that replays the run is {folder.replay_file}"]))
     name = inference.name
-    old, new = (summary["metrics"].get(f"{each}/accuracy") for each in (inference.baseline_name, name))
+    old, new, usual = (
+        each.get(f"{name}/accuracy") for each in (first, summary["metrics"], baselines.majority(summary))
+    )
     if new is not None:
         console.say()
-        console.table(
-            ["inference", "accuracy before", "after"], [[name, _cell(old, ".1%"), _cell(new, ".1%")]]
+        cells = {"accuracy before": old, "after": new} | (
+            {} if usual is None else {baselines.MAJORITY: usual}
         )
+        console.table(["inference", *cells], [[name, *(_cell(each, ".1%") for each in cells.values())]])
         if old is None and folder.model.exists() and "eval/accuracy" not in summary["metrics"]:
             console.say("inference.baseline=true also scores the model before training.")
     console.say(f"\nResults: {folder.path}")
     if folder.model.exists():
-        console.say(f"Model:   {folder.model}")
+        step = f", from step {summary['selected_step']}" if "selected_step" in summary else ""
+        console.say(f"Model:   {folder.model}{step}")
         if size := sum(file.stat().st_size for file in folder.checkpoints.glob("*/*")):
             console.say(
                 f"         It does not need checkpoints/ beside it, which takes {size / 2**30:.2f} GB."

@@ -43,7 +43,7 @@ class Run:
         statuses = {name: stage["status"] for name, stage in (self.summary.get("stages") or {}).items()}
         if TRAIN in statuses:
             return statuses[TRAIN] == "finished"
-        if self.config and self.config.task == "infer" and "finished" in statuses.values():
+        if self.config and self.config.only_scores and "finished" in statuses.values():
             return True
         # Before stages had a status, only a finished training put its last step among the metrics.
         return self.summary["status"] == "finished" or "step" in self.metrics
@@ -62,6 +62,11 @@ class Run:
                 ):
                     curves[name][record["step"]] = value
         return dict(curves), rows
+
+    @functools.cached_property
+    def before(self) -> dict[str, float]:
+        """The metrics of the model that it started from, under the names of its own."""
+        return self.folder.before_training()
 
     def curve(self, name: str) -> dict[int, float]:
         return self._history[0].get(name, {})

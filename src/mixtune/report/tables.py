@@ -5,13 +5,16 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from mixtune.report.comparison import Comparison
+from mixtune.report import baselines
+from mixtune.report.comparison import SIGNIFICANCE, Comparison
 from mixtune.report.groups import Group
 from mixtune.report.runs import Run
-from mixtune.runs import settings
+from mixtune.runs import benchmarks, settings
 
 _MOST_SOURCE_COLUMNS = 6
 _LONGEST_CELL = 48
+_SCORES = ("/accuracy", "/exact_match", "/majority_accuracy", "/pass_at_1", "/chrf", "/bleu", "/rougeL")
+_NOTICEABLE = 0.01  # A rise in a loss, as a share of it.
 
 
 def number(value: float) -> str:
@@ -32,7 +35,10 @@ def _gap(comparison: Comparison, group: Group) -> str:
         return "-"
     if comparison.rank(group) == 1:
         return "best" if len(comparison.best) == 1 else "tied for best"
-    noise = " within noise" if comparison.differs_from_best(group) is False else ""
+    differs = comparison.differs_from_best(group)
+    if differs is None and (paired := comparison.paired(group, comparison.metric)):
+        differs = paired.p < SIGNIFICANCE
+    noise = " within noise" if differs is False else ""
     return f"{'-' if gap < 0 else '+'}{number(abs(gap))}{noise}"
 
 
@@ -42,11 +48,20 @@ def _cell(value: Any) -> str:
     return text if len(text) <= _LONGEST_CELL else f"...{text[3 - _LONGEST_CELL :]}"
 
 
+def _scores(comparison: Comparison) -> list[str]:
+    """The metrics of inferences and benchmarks that have a column. The CSV has all."""
+    scores = [name for name in comparison.metrics if name.endswith(_SCORES)]
+    standard = [name for name in comparison.metrics if name.startswith(f"{benchmarks.NAME}/")]
+    standard = [name for name in standard if not name.endswith("_stderr")]
+    scores = [name for name in scores if name not in standard] + standard[:_MOST_SOURCE_COLUMNS]
+    # What was scored before training has a row of its own.
+    return [name for name in scores if not name.partition("/")[0].endswith("_before")]
+
+
 def ranking(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
-    """The header and one row a group."""
+    """The header, one row a group, and then the baselines."""
     losses = [name for name in comparison.metrics if name.startswith("eval/loss")]
-    scores = [name for name in comparison.metrics if name.endswith(("/accuracy", "/exact_match"))]
-    others = losses[: 1 if len(losses) > _MOST_SOURCE_COLUMNS + 1 else None] + scores
+    others = losses[: 1 if len(losses) > _MOST_SOURCE_COLUMNS + 1 else None] + _scores(comparison)
     others = [name for name in others if name != comparison.metric]
     header = [
         "#",
@@ -66,6 +81,11 @@ def ranking(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
         ]
         for group in comparison.groups
     ]
+    for baseline in baselines.of(comparison.groups):
+        first, *rest = (number(baseline.metrics.get(name, math.nan)) for name in (comparison.metric, *others))
+        if {first, *rest} != {"-"}:
+            # Its name takes the first column that describes a group, as those of a group do.
+            rows.append(["", _cell(baseline.name), *[""] * (len(header) - 4), first, "", *rest])
     return header + [name.removeprefix("eval/loss/") for name in others], rows
 
 
@@ -87,7 +107,8 @@ def verdict(comparison: Comparison) -> list[str]:
     if close := answers.count(False):
         which = "every other" if close == len(others) else f"{close} of the {len(others)} others"
         lines.append(f"{whose} lead over {which} is within the noise of seeds.")
-    if None in answers:
+    unseeded = [group for group, answer in zip(others, answers, strict=True) if answer is None]
+    if not all(comparison.paired(group, metric) for group in unseeded):
         lines.append("One seed cannot tell a difference from noise: add seed=0,1,2 to the sweep.")
     if answers and all(answers):
         lines.append(f"{whose} lead over every other is beyond the noise of seeds.")
@@ -96,7 +117,43 @@ def verdict(comparison: Comparison) -> list[str]:
             "These runs were not all evaluated on the same held-out tokens (their sources, holdouts, row "
             f"length or tokenizer differ), so {metric} is not comparable between them."
         )
-    return lines
+    return lines + _paired(comparison)
+
+
+def _paired(comparison: Comparison) -> list[str]:
+    lines, (first, *others) = [], comparison.groups
+    for metric in dict.fromkeys([comparison.metric, *_scores(comparison)]):
+        tests = [(group, paired) for group in others if (paired := comparison.paired(group, metric))]
+        for is_beyond in (True, False):
+            names = [
+                f"{group.name} (p = {paired.p:.2g})"
+                for group, paired in tests
+                if (paired.p < SIGNIFICANCE) is is_beyond
+            ]
+            if names:
+                listed = "; ".join(names[:_MOST_SOURCE_COLUMNS]) + "; ..." * (
+                    len(names) > _MOST_SOURCE_COLUMNS
+                )
+                lines.append(
+                    f"On the same {tests[0][1].records:,} records, the {metric} of {first.name} "
+                    f"{'differs beyond noise from' if is_beyond else 'is within noise of'} that of {listed}."
+                )
+    return lines + ["Such pairs compare these models. Another seed's may differ more."] * bool(lines)
+
+
+def forgetting(comparison: Comparison) -> list[str]:
+    """The held-out losses that the best group has made worse."""
+    group = comparison.groups[0]
+    before = next((each.metrics for each in baselines.of([group]) if each.name != baselines.MAJORITY), {})
+    risen = [
+        f"{name.removeprefix('eval/loss/')} ({number(value)} to {number(group.mean(name))})"
+        for name, value in before.items()
+        if name.startswith("eval/loss/") and group.mean(name) > value * (1 + _NOTICEABLE)
+    ]
+    listed = ", ".join(risen[:_MOST_SOURCE_COLUMNS]) + ", ..." * (len(risen) > _MOST_SOURCE_COLUMNS)
+    return [f"Under {group.name}, the held-out loss is higher than before training on {listed}."] * bool(
+        risen
+    )
 
 
 def trouble(run: Run) -> str:

@@ -1,6 +1,7 @@
 """What a run folder remembers of its training, so that only the same training continues in it."""
 
 import dataclasses
+import re
 import uuid
 from typing import Any, NoReturn
 
@@ -16,7 +17,7 @@ from mixtune.mixing.schedule import Schedule
 from mixtune.runs import base, decision
 from mixtune.runs.folder import FORMAT_VERSION, RunFolder
 
-_SHAPE_TRAINING = ("seed", "objective", "model", "adapter", "mixture", "sampler", "train")
+_SHAPE_TRAINING = ("seed", "objective", "model", "adapter", "optimizer", "mixture", "sampler", "train")
 _FIELDS = {"format_version", "id", "config", "fingerprints", "stages"}
 
 
@@ -46,8 +47,13 @@ def decided(folder: RunFolder) -> decision.Decision | None:
     return decision.read(folder) if _recorded(folder) else None
 
 
+def noted(folder: RunFolder, name: str) -> Any:
+    """A field of the training's record, or None."""
+    return (_recorded(folder) or {}).get(name)
+
+
 def record(
-    config: Config, folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule
+    config: Config, folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule, **further: Any
 ) -> tuple[str, Config]:
     """Note what this training depends on. Returns its id, and `config` with the model's commit pinned."""
     recorded = _recorded(folder) or {
@@ -57,6 +63,7 @@ def record(
         "fingerprints": {name: source.fingerprint for name, source in sources.items()},
         "tokens_version": TOKENS_VERSION,
         "stages": schedule.stages,
+        **further,
     }
     if "base" not in recorded:  # A run of the first release is held to the base that it has now.
         recorded["base"] = base.identify(config.model, config.adapter, config.objective, config.cache_dir)
@@ -66,13 +73,18 @@ def record(
 
 def pinned(config: Config, folder: RunFolder) -> Config:
     """`config` at the hub commit that this folder's training started from, wherever the branch is now."""
-    recorded = _recorded(folder)
+    recorded = _recorded(folder) or (config.train.extend and _recorded(RunFolder(config.train.extend)))
     return _pinned(config, recorded) if recorded else config
 
 
 def _pinned(config: Config, recorded: dict[str, Any]) -> Config:
     commit, model = recorded.get("base", {}).get("revision"), recorded["config"]["model"]
-    if not commit or (config.model.name, config.model.revision) != (model["name"], model["revision"]):
+    # An extension has recorded the commit in the place of the branch that its command names.
+    is_branch = not re.fullmatch("[0-9a-f]{40}", config.model.revision or "")
+    same = config.model.revision == model["revision"] or (
+        config.train.extend and is_branch and model["revision"] == commit
+    )
+    if not (commit and same and config.model.name == model["name"]):
         return config
     return dataclasses.replace(config, model=dataclasses.replace(config.model, revision=commit))
 
@@ -84,12 +96,7 @@ def check(config: Config, folder: RunFolder) -> None:
             raise UserError(f"{folder.model} exists and is not this run's. Choose another hydra.run.dir.")
         return
     old, config = _pinned(Config.from_dict(recorded["config"]), recorded), _pinned(config, recorded)
-    found = [
-        line for name in _SHAPE_TRAINING for line in changes(getattr(old, name), getattr(config, name), name)
-    ]
-    if not found and list(old.mixture.sources) != list(config.mixture.sources):
-        found = ["mixture.sources: their order changed"]
-    if found:
+    if found := differences(old, config):
         _refuse(folder, found)
     if not folder.model.exists():
         base.check(config.model, config.adapter, config.objective, config.cache_dir, folder)
@@ -107,8 +114,28 @@ def check(config: Config, folder: RunFolder) -> None:
         _refuse(folder, ["sampler._target_: it now gives other weights"])
 
 
+def check_scoring(digest: str | None, folder: RunFolder) -> None:
+    """`digest` is of the inference by which the steps are judged."""
+    if noted(folder, "scoring") not in (None, digest):
+        _refuse(folder, ["inference: its settings or its records changed, and they decide the best step"])
+
+
+def differences(old: Config, new: Config) -> list[str]:
+    """A line for each key that makes them two trainings."""
+    found = [
+        line for name in _SHAPE_TRAINING for line in changes(getattr(old, name), getattr(new, name), name)
+    ]
+    if new.train.judges and new.train.select_by.startswith("eval/"):  # It decides which steps can be best.
+        found += changes(old.train.eval_every, new.train.eval_every, "train.eval_every")
+    if not found and list(old.mixture.sources) != list(new.mixture.sources):
+        return ["mixture.sources: their order changed"]
+    return found
+
+
 def _refuse(folder: RunFolder, found: list[str]) -> NoReturn:
     onward = f" (from this one's result: model.name={folder.model})" if folder.model.exists() else ""
+    if all(line.startswith(("train.steps:", "train.epochs:")) for line in found):
+        onward += f". With train.extend={folder.path} that run takes over this one's steps"
     raise UserError(
         f"{folder.path} holds a training that this command would alter:\n  "
         + "\n  ".join(found)
@@ -118,8 +145,11 @@ def _refuse(folder: RunFolder, found: list[str]) -> NoReturn:
 
 def to_record(config: Config, folder: RunFolder) -> Config:
     """What config.yaml should say. Scoring a trained run leaves the record of its training alone."""
-    if config.task != "infer" or not folder.training_file.exists():
+    if not config.only_scores or not folder.training_file.exists():
         return config
     earlier = folder.read_config()
     tracking = earlier.tracking if config.tracking == Config().tracking else config.tracking
-    return dataclasses.replace(earlier, inference=config.inference, tracking=tracking)
+    scoring: dict[str, Any] = (
+        {"benchmark": config.benchmark} if config.benchmarks else {"inference": config.inference}
+    )
+    return dataclasses.replace(earlier, tracking=tracking, **scoring)

@@ -11,6 +11,7 @@ import yaml
 
 from mixtune import files
 from mixtune.config.schema import Config
+from mixtune.config.training import Train
 from mixtune.errors import UserError
 from mixtune.runs import stored
 
@@ -139,9 +140,33 @@ class RunFolder:
         """The backend and sizes that the ranks last reported."""
         return files.read_json(self.training_file).get("setup", {})
 
-    def write_setup(self, **setup: Any) -> None:
+    def selected(self) -> dict[str, Any] | None:
+        """The metrics of the step that `train.select=best` exported."""
+        return files.read_json(self.training_file).get("selected")
+
+    def write_training(self, **fields: Any) -> None:
         # Rank 0 writes here and not to summary.json, which the parent may be writing.
-        files.write_json(self.training_file, {**files.read_json(self.training_file), "setup": setup})
+        files.write_json(self.training_file, files.read_json(self.training_file) | fields)
+
+    def write_setup(self, **setup: Any) -> None:
+        self.write_training(setup=setup)
+
+    def checkpoint_location(self, train: Train) -> str:
+        if uri := train.checkpoint_uri:  # Under the training's id, so that runs can share one prefix.
+            return f"{uri.rstrip('/')}/{files.read_json(self.training_file)['id']}"
+        return str(self.checkpoints)
+
+    def before_training(self) -> dict[str, float]:
+        """Step 0's evaluation and the scores of `inference.baseline`, under the trained model's names."""
+        if not self.metrics_file.exists():
+            return {}
+        with self.metrics_file.open("rb") as lines:
+            first = stored.parse_line(lines.readline(), _METRICS) or {}
+        found = {name: value for name, value in first.items() if first["step"] == 0 and "/" in name}
+        for name, value in self.summary()["metrics"].items():
+            if (parts := name.partition("/"))[0].endswith("_before"):
+                found[f"{parts[0].removesuffix('_before')}/{parts[2]}"] = value
+        return {name: value for name, value in found.items() if isinstance(value, int | float)}
 
     def metrics(self) -> list[dict[str, Any]]:
         tail = MetricsTail(self.metrics_file)

@@ -9,6 +9,10 @@ from typing import Any
 from mixtune import console, files
 
 
+def _line(record: dict[str, Any]) -> str:
+    return json.dumps(record, allow_nan=False) + "\n"
+
+
 class MetricsLog:
     def __init__(self, path: Path, done: int) -> None:
         """Steps after `done` are about to be run again, so their lines go, and so does what a crash tore."""
@@ -26,9 +30,15 @@ class MetricsLog:
         if path.exists():
             files.write_text(path, "".join(kept.values()))
 
+    def complete(self, record: dict[str, Any]) -> None:
+        """Put `record` in the place of its step's line, which is the last."""
+        lines = self.path.read_text().splitlines(keepends=True) if self.path.exists() else []
+        files.write_text(self.path, "".join([*lines[: len(lines) - self.has_last], _line(record)]))
+        self.has_last = True
+
     def write(self, record: dict[str, Any], durable: bool = False) -> None:
         with self.path.open("a") as file:
-            file.write(json.dumps(record, allow_nan=False) + "\n")
+            file.write(_line(record))
             if durable:
                 file.flush()
                 os.fsync(file.fileno())

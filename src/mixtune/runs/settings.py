@@ -9,12 +9,12 @@ from mixtune.config.overrides import unescaped
 from mixtune.config.schema import Config
 from mixtune.runs.text import as_text
 
-_BOOKKEEPING = ("cache_dir", "tracking", "report", "search", "hydra")
+_BOOKKEEPING = ("cache_dir", "tracking", "report", "export", "search", "hydra")
 _PLUMBING = ("tokenization", "launcher")
 # These and every path may change while a folder's work goes on, yet two jobs that differ in one can find
 # different things.
 _MAY_ALTER = (
-    *("model.trust_remote_code", "inference.model"),
+    *("model.trust_remote_code", "inference.model", "inference.engine", "inference.vllm"),
     *("inference.image", "inference.environment", "inference.endpoint_url"),
     "inference.instance_type",  # It decides the image and the precision.
 )
@@ -43,6 +43,7 @@ def settings(config: Config) -> dict[str, Setting]:
             # A continued run may find its data at a new path, but two runs on two paths differ.
             may_change = (rules.free and field.name != "path") or key.partition(".")[0] in _PLUMBING
             is_free = may_change and not rules.path and key not in _MAY_ALTER
+            is_free = is_free and not (config.train.judges and key == "train.eval_every")
             found[key] = Setting(value, value == keys.default(field), is_free, may_change)
     return found
 

@@ -12,9 +12,9 @@ from mixtune.inference.entries import read_through
 from mixtune.models import locate
 from mixtune.planning import display
 from mixtune.report import results
-from mixtune.runs import continuing, status
+from mixtune.runs import benchmarks, continuing, status
 from mixtune.runs.folder import TRAIN, RunFolder
-from mixtune.tasks import infer, plan, preload, train
+from mixtune.tasks import benchmark, infer, plan, preload, train
 from mixtune.tasks.prepare import prepare_and_plan
 from mixtune.tracking.tracker import Tracker, tracking_uri
 
@@ -34,25 +34,28 @@ def run(
         preload.for_training(config.launcher, config.adapter)
     if scores(config) and config.inference.kind == "local":
         preload.for_inference()
-    with folder.claim():
+    with folder.claim(), infer.readable(config, folder) as (scored, checkpoint):
         # Refusals come first, so that a refused command leaves the folder as it was.
-        _check(config, folder)
+        _check(scored, folder)
         if config.task in ("plan", "prepare"):
             _plan(config, folder, command)
             return folder.summary()
         recorded = continuing.to_record(config, folder)
         folder.write_config(recorded)
-        owns = config.task != "infer" or not folder.training_file.exists()
+        owns = not config.only_scores or not folder.training_file.exists()
         with (
             Tracker(recorded.tracking, folder, parent, run_name, owns),
             status.command(folder, command, owns),
         ):
-            if config.task != "infer":
+            if not config.only_scores:
                 _train(continuing.pinned(config, folder), folder, command)
             if scores(config):
-                _infer(config, folder)
-            elif config.task == "run" and config.inference.kind != "none":
+                _infer(scored, folder, checkpoint=checkpoint)
+            elif config.task == "run" and config.inference.kind != "none" and not config.benchmarks:
                 console.notice("there is nothing to score, as inference.data.path is not set.")
+            if config.benchmarks:
+                with status.stage(folder, benchmarks.NAME):
+                    benchmark.run(scored, folder, checkpoint)
     results.show(folder, recorded.inference, tracking_uri(recorded.tracking))
     return folder.summary()
 
@@ -74,13 +77,15 @@ def _train(config: Config, folder: RunFolder, command: list[str]) -> None:
         train.run(config, folder, sources, schedule)
 
 
-def _infer(config: Config, folder: RunFolder, model: str | None = None) -> None:
+def _infer(
+    config: Config, folder: RunFolder, model: str | None = None, checkpoint: str | None = None
+) -> None:
     with (
         nullcontext()
         if config.inference.dry_run
         else status.stage(folder, f"inference/{config.inference.name}")
     ):
-        infer.job(config, folder).run(model)
+        infer.job(config, folder, checkpoint).run(model)
 
 
 def scores(config: Config) -> bool:
@@ -115,14 +120,16 @@ def _baseline(config: Config) -> Config:
 def _check(config: Config, folder: RunFolder) -> None:
     if kind := folder.summary().get("kind"):
         raise UserError(f"{folder.path} holds a {kind}, not a run. Choose another hydra.run.dir.")
-    if config.task != "infer":
+    if not config.only_scores:
         if not config.mixture.sources:
             raise UserError("mixture.sources is empty. Choose a mixture, such as mixture=file.")
         continuing.check(config, folder)
     if config.task in ("run", "train", "plan") and not folder.model.exists():
         train.check_model(continuing.pinned(config, folder))
     if config.task in ("run", "train"):
-        train.check(config)
+        train.check(config, folder)
+    if config.benchmarks:
+        benchmark.check(config, folder)
     if scores(config):
         infer.job(config, folder).check()
     elif config.task == "plan" and scores(dataclasses.replace(config, task="run")):

@@ -21,7 +21,7 @@ def run(config: Config, folder: RunFolder, sources: dict[str, PreparedSource], s
     from mixtune.planning import resources
     from mixtune.training.sizing.activations import Blueprint
 
-    model = Blueprint.of(Spec.of(config, sources), tokenizer)
+    model = Blueprint.of(Spec.of(config, sources), tokenizer, config.optimizer.kind)
     if config.train.kernels == "stock":  # The others all keep the same tensors.
         model.paths = dataclasses.replace(model.paths, kernels="stock")
     budget = resources.budget_for(model, config.train, config.backend, devices.gpu_count())

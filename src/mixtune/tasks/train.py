@@ -1,5 +1,6 @@
 """The training stage, as the parent sees it: start the ranks and follow their progress."""
 
+import dataclasses
 import shutil
 from typing import Any
 
@@ -8,17 +9,26 @@ from mixtune.config.schema import Config
 from mixtune.config.training import Launcher
 from mixtune.data.prepared import PreparedSource
 from mixtune.errors import UserError
-from mixtune.imports import require_extra
+from mixtune.imports import load_target, require_extra
 from mixtune.launch import devices, local, outside, ray_train
 from mixtune.mixing.schedule import Schedule
 from mixtune.models import families, locate
-from mixtune.runs import continuing, progress
+from mixtune.runs import continuing, extending, progress
 from mixtune.runs.folder import RunFolder
+from mixtune.tasks import interim
 
 _RANK_MAIN = "mixtune.training.rank:main"
 
 
-def check(config: Config) -> None:
+def check(config: Config, folder: RunFolder) -> None:
+    if config.train.score_every and not folder.model.exists():
+        continuing.check_scoring(interim.check(config), folder)
+    if config.optimizer._target_:
+        load_target(config.optimizer._target_, "optimizer._target_")
+    if config.model.quantize:
+        require_extra("quantize", "model.quantize")
+    if config.optimizer.kind == "adamw_8bit":
+        require_extra("quantize", "optimizer=adamw_8bit")
     if config.backend.kind == "deepspeed":
         require_extra("deepspeed", "backend=deepspeed")
     if config.launcher.kind == "ray":
@@ -46,22 +56,32 @@ def run(config: Config, folder: RunFolder, sources: dict[str, PreparedSource], s
                 raise UserError(
                     f"train.eval_sources names '{name}', which has no holdout. Raise its holdout."
                 )
-        id, config = continuing.record(config, folder, sources, schedule)
+        origin, scoring = extending.origin(config, folder, sources, schedule), interim.digest(config)
+        id, config = continuing.record(config, folder, sources, schedule, origin=origin, scoring=scoring)
+        if origin:  # As a fraction of the longer run, it would not be over yet.
+            config = dataclasses.replace(
+                config, train=dataclasses.replace(config.train, warmup=origin["warmup"])
+            )
         job = {
             "config": config.to_dict(),
             "folder": str(folder.path),
             "id": id,
             "sources": {name: source.to_dict() for name, source in sources.items()},
             "schedule": schedule.to_dict(),
+            "origin": origin,
+            "scorer": interim.SCORER,
         }
         with progress.shown(folder, schedule.steps):
             _launch(config.launcher, config.backend.ranks, folder, job)
-    last = (folder.metrics() or [{}])[-1]
+    selected = folder.selected()
+    last = selected or (folder.metrics() or [{}])[-1]
     # The summary of a finished run outlasts the end of a damaged metrics.jsonl.
     if last.get("step", 0) < folder.summary()["metrics"].get("step", 0):
         return
     folder.update_summary(
-        **folder.setup(), metrics={name: value for name, value in last.items() if name != "rows"}
+        **folder.setup(),
+        **({"selected_step": selected["step"]} if selected else {}),
+        metrics={name: value for name, value in last.items() if name != "rows"},
     )
 
 

@@ -80,10 +80,16 @@ class Mirror:
             self._read = versions
         self._set_tags({f"mixtune.{name}": summary.get(name) for name in _SUMMARY_TAGS})
         self._set_tags({"mixtune.command": shlex.join(summary.get("command", [])) or None})
+        self._set_tags({f"mixtune.winner.{name}": value for name, value in summary.get("winner", {}).items()})
         stages = summary.get("stages") or {}
         self._set_tags({f"mixtune.stage.{name}": stage["status"] for name, stage in stages.items()})
         self._send_metrics(self._step_metrics(records, ended))
         self._send_metrics(self._scores(summary["metrics"]))
+        if "selected_step" in summary:  # MLflow's tables show a curve's last point, which is not model/'s.
+            kept = {
+                name: value for name, value in summary["metrics"].items() if "/" in name or name == "step"
+            }
+            self._send_metrics(self._scores({f"selected/{name}": value for name, value in kept.items()}))
         # MLflow's plot starts with the first metric logged, which should be the loss and not the CPU's load.
         if not ended and self._tracking.system_metrics and (self._curves or self._only_infers):
             self._send_metrics(self._system_metrics())
@@ -106,7 +112,7 @@ class Mirror:
     def _send_setup(self) -> None:
         folder = self._folder
         setup = folder.config_values() if folder.config_file.exists() else {}
-        self._only_infers = setup.get("task") == "infer"
+        self._only_infers = setup.get("task") in ("infer", "benchmark")
         # A parameter cannot be changed, so shares that a pilot will replace are not sent.
         if folder.plan_file.exists() and not (plan := folder.plan()).get("provisional"):
             self._sources, self._stages = plan["sources"], plan["stages"]

@@ -60,6 +60,8 @@ class Accumulator:
     def _attempt(self, split: SplitBatch, weight: float | None, what: str) -> tuple[np.ndarray, bool] | None:
         if split.splitter is not self.splitter:
             split.micro_batches, split.splitter = self.splitter.split(split.batch), self.splitter
+        if routing := self.backend.objective.routing:
+            routing.clear()
         losses = self._run(split.micro_batches, weight, what)
         failed = split.micro_batches[len(losses)] if len(losses) < len(split.micro_batches) else None
         if failed:
@@ -80,6 +82,8 @@ class Accumulator:
         if totals[-1, 0]:
             self._shrink(failed, weight is not None, what)
             return None
+        if routing:
+            routing.reduce(self.world)
         return totals[:-2], bool(totals[-2, 0])
 
     def _run(self, micro_batches: list[MicroBatch], weight: float | None, what: str) -> list[torch.Tensor]:

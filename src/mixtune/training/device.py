@@ -12,6 +12,8 @@ import torch
 
 from mixtune.models.precision import DTYPES, is_emulated
 
+_LARGE_LAYER, _MAPPED_FROM = 2**26, 2**22
+
 
 def allow_for_varying_shapes(seq_len: int) -> None:
     """No two passes are of one size. Call this before the first tensor operation, which reads these."""
@@ -27,10 +29,17 @@ def tune(device: torch.device) -> None:
         # transformers 5.17 gets RoPE's angles from a product, in which TF32 rounds positions past 2,048.
         torch.set_float32_matmul_precision("highest")
         torch.backends.cuda.enable_cudnn_sdp(False)  # For the reason in `attention.without_cudnn`.
-    elif sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        # glibc maps each large tensor afresh and unmaps it when freed, so every step would fault in
-        # all of its activations again. Keep freed memory instead.
-        m_trim_threshold, m_mmap_max = -1, -4
+
+
+def tune_allocator(device: torch.device, layer_bytes: int) -> None:
+    """glibc maps each large tensor afresh and unmaps it when freed, so a step faults in all of its memory."""
+    if sys.platform != "linux" or not (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        return
+    m_trim_threshold, m_mmap_threshold, m_mmap_max = -1, -3, -4
+    if layer_bytes > _LARGE_LAYER:
+        # Memory that is kept fragments, to several times what such a model needs.
+        mallopt(m_mmap_threshold, _MAPPED_FROM)
+    elif device.type == "cpu":
         mallopt(m_mmap_max, 0)
         mallopt(m_trim_threshold, -1)
 

@@ -2,10 +2,10 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from mixtune.mixing.schedule import Schedule
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.metrics import MetricsLog
 from mixtune.training import device as devices
+from mixtune.training import selection
 from mixtune.training.accumulation import Accumulator, AllRanksFailed, SplitBatch
 from mixtune.training.backends import Backend
 from mixtune.training.checkpoints import Checkpoints
@@ -49,6 +50,7 @@ class Loop:
     shape: Shape
     space: DiskSpace
     references: References | None = None
+    score: Callable[[int], dict[str, float]] | None = None  # A collective, for `train.score_every`.
 
     def gather_references(self) -> None:
         """For the whole run, while the weights are still the first ones."""
@@ -59,25 +61,43 @@ class Loop:
     def _trained(self, first: int) -> Iterator[Batch]:
         return iter_batches(self.schedule, [source.train for source in self.sources], first)
 
-    def run(self, done: int) -> None:
-        """Train from the step after `done` to the last."""
+    def run(self, done: int) -> int:
+        """Train from the step after `done`, and return the last."""
         try:
-            self._run(done)
+            return self._run(done)
+        except selection.Unscored as error:
+            raise _ending(error) from None
         except AllRanksFailed:
             self.checkpoints.wait()
-            self.world.gather(None)  # No rank ends the job while rank 0 is still writing.
+            self.world.gather(None)  # No rank ends the job while rank 0 is still publishing.
             raise
 
-    def _run(self, done: int) -> None:
-        train, steps, is_main = self.train, self.schedule.steps, self.world.is_main
+    def _run(self, done: int) -> int:
+        train, steps, is_main, checkpoints = (
+            self.train,
+            self.schedule.steps,
+            self.world.is_main,
+            self.checkpoints,
+        )
+        checkpoints.before_decay = train.steady_steps(steps) if train.schedule == "wsd" else None
         if is_main:
             self.space.check(train, done, steps)
         log = MetricsLog(self.folder.metrics_file, done) if is_main else None
-        # The last step's evaluation is the run's result, so it is made again if its line was lost.
-        if done == 0 or (done == steps and not self.world.from_main(log and log.has_last)):
-            evaluation = self.evaluate(done)
+        if owed := checkpoints.standing.owed:
+            checkpoints.standing = replace(checkpoints.standing, owed=None)
+            self._judge(owed, stopping=False)
             if log:
-                log.write({"step": done, **evaluation})
+                log.complete(owed)
+        # The last step's evaluation is the run's result, so it is made again if its line was lost.
+        if done == 0 or (self._is_last(done) and not self.world.from_main(log and log.has_last)):
+            record = self.measured(done)
+            if log:
+                log.write(record)
+        if self._is_last(done):
+            return done
+        if train.judges and not 0 < train.judged_every < steps:
+            key = "train.eval_every" if train.select_by.startswith("eval/") else "train.score_every"
+            self.world.notice(f"only the last of the {steps} steps can be the best one. Lower {key}.")
         limit = devices.matmul_rate(self.world.device, train.precision)
         with stop.deferred():
             started = time.perf_counter()
@@ -85,17 +105,16 @@ class Loop:
                 with self._profiled(train.profile and step == min(done + 3, steps)):
                     record, stopping = self.step(step, split)
                 record |= self._speed(split, time.perf_counter() - started, limit)
-                saving = stopping or _is_due(step, train.checkpoint_every, steps)
-                evaluating = _is_due(step, train.eval_every, steps) or (
-                    saving and train.keep_best and not stopping
-                )
-                if evaluating:
-                    record |= self.evaluate(step)
-                saving = saving or self.checkpoints.is_among_best(record.get("eval/loss"))
+                ending: BaseException = Interrupted()
+                try:
+                    saving = self._judge(record, stopping) or stopping
+                except selection.Unscored as error:
+                    checkpoints.standing = replace(checkpoints.standing, owed=record)
+                    saving, stopping, ending = True, True, _ending(error)
                 started = time.perf_counter()
                 if log:
                     log.write(record, durable=saving)
-                if step == steps and not stopping:
+                if self._is_last(step) and not stopping:
                     self._save_last(step, record.get("eval/loss"))
                     break
                 self.checkpoints.raise_if_failed()
@@ -106,7 +125,44 @@ class Loop:
                     self.checkpoints.wait()
                     self.world.gather(None)  # torchrun ends every rank once one has exited.
                     self.world.notice(f"stopped after step {step}, which is saved.")
-                    raise Interrupted
+                    raise ending
+        if step < steps:
+            self.world.notice(
+                f"training ends after step {step} of {steps}, as {train.select_by} has had no new best in "
+                f"{train.patience} evaluation(s)."
+            )
+        return step
+
+    def measured(self, step: int) -> dict[str, Any]:
+        """The line of a step that is not trained here. It must have what steps are judged by."""
+        try:
+            record = {"step": step, **self.evaluate(step), **(self.score(step) if self.score else {})}
+        except selection.Unscored as error:
+            raise _ending(error) from None
+        selection.check(record, self.train)
+        return record
+
+    def _is_last(self, step: int) -> bool:
+        return step == self.schedule.steps or self.checkpoints.standing.is_out_of_patience(self.train)
+
+    def _judge(self, record: dict[str, Any], stopping: bool) -> bool:
+        """Add to a step's `record` what is due to be measured. Returns whether the step is to be saved."""
+        train, step, steps, checkpoints = self.train, record["step"], self.schedule.steps, self.checkpoints
+        saving = _is_due(step, train.checkpoint_every, steps) or step == checkpoints.before_decay
+        scoring = self.score and _is_due(step, train.score_every or 0, steps)
+        if scoring and stopping:
+            raise selection.Unscored("")
+        due = scoring or _is_due(step, train.eval_every, steps)
+        if due or (saving and train.keep_best and not stopping):
+            record |= self.evaluate(step)
+        if self.score and scoring:
+            record |= self.score(step)
+        if due:  # How often it is saved, and where it is stopped, must not change the choice.
+            checkpoints.standing = checkpoints.standing.after(record, train)
+        is_best = checkpoints.standing.selected(train) == step or checkpoints.is_among_best(
+            record.get("eval/loss")
+        )
+        return saving or is_best or self._is_last(step)
 
     def _save_last(self, step: int, eval_loss: float | None) -> None:
         """The model comes before this checkpoint, which is there only in case exporting fails."""
@@ -139,6 +195,7 @@ class Loop:
         objective = self.backend.objective
         rows = np.bincount(split.batch.sources, minlength=len(names)).tolist()
         record = {"step": step, "loss": loss, "lr": lr, "grad_norm": norm}
+        record |= objective.routing.metrics() if objective.routing else {}
         measured = means(names, objective.measures, sums, objective.count(split.batch, len(names)))
         for measure, values in measured.items():
             record |= {f"{measure}/{name}": value for name, value in values.items()}
@@ -154,6 +211,7 @@ class Loop:
         for _ in range(_FP16_ATTEMPTS if self.train.precision == "fp16" else 1):
             sums, stopping = self.accumulator.train(split, float(weights.max()), seed, what)
             _check_finite(loss := float(weights @ sums[:, 0]), "loss", what)
+            self.checkpoints.release()
             if math.isfinite(norm := self.backend.update(lr)):
                 break
         _check_finite(norm, "gradient", what)
@@ -184,6 +242,10 @@ class Loop:
             yield
         with files.atomic(self.folder.path / "profile" / f"rank-{self.world.rank}.json") as scratch:
             profile.export_chrome_trace(str(scratch))
+
+
+def _ending(error: selection.Unscored) -> BaseException:
+    return AllRanksFailed(str(error)) if str(error) else Interrupted()
 
 
 def _is_due(step: int, every: int, steps: int) -> bool:

@@ -5,9 +5,8 @@ that the run reports stays unseen. Every rank makes the same calls and gets the 
 """
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -15,9 +14,10 @@ import torch
 from mixtune.mixing import steering
 from mixtune.mixing.batches import Batch, gather
 from mixtune.mixing.order import Order
-from mixtune.training.backends import WEIGHT
+from mixtune.training.backends import WEIGHT, restarting
 from mixtune.training.loop import Loop
 from mixtune.training.rates import peak_share
+from mixtune.training.shards import Piece
 
 _BUDGET = 0.25  # Of the rows that the run trains on.
 _FORWARD = 1 / 3  # What evaluating a row costs, beside training on it.
@@ -166,22 +166,23 @@ class Pilot:
         return {name: total / count for name, total, count in totals if count}
 
     def _keep_start(self) -> None:
-        """On rank 0's host. The other ranks keep only the names."""
-        is_main = self.loop.world.is_main
-        for key, value in self.loop.backend.state_dict(weights_only=True):
-            self._start[key.partition("/")[2]] = value.to("cpu", copy=True) if is_main else torch.empty(0)
+        """Each rank's part of the weights, on its host. If all hold the same, only rank 0 keeps them."""
+        backend = self.loop.backend
+        for key, (_, values) in backend.pieces().items():
+            part, _, name = key.partition("/")
+            if part == WEIGHT:
+                keeps = backend.is_sharded or backend.world.is_main
+                self._start[name] = values.to("cpu", copy=True) if keeps else torch.empty(0)
 
     def _undo(self) -> None:
         backend, world = self.loop.backend, self.loop.world
 
-        def state() -> Iterator[tuple[str, torch.Tensor]]:
-            for part, (name, shape) in itertools.product(backend.parts, backend.shapes.items()):
-                if part != WEIGHT:
-                    value = torch.zeros((), device=world.device).expand(shape)
-                else:
-                    value = world.broadcast(self._start[name] if world.is_main else torch.empty(shape))
-                yield f"{part}/{name}", value
+        def put_back(name: str, own: Piece) -> None:
+            if backend.is_sharded:
+                own.values.copy_(self._start[name])
+            else:
+                own.take(world.broadcast(self._start[name] if world.is_main else own.values))
 
         if self._steps:
-            backend.load_state_dict(state(), 0)
+            backend.load(restarting(put_back), 0)
             self._steps = 0

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,11 @@ from mixtune.config.training import Train
 from mixtune.data.prepared import PreparedSource
 from mixtune.data.tokenizer import Tokenizer, load_tokenizer
 from mixtune.errors import JobFailed, UserError
-from mixtune.export.hf import Trained, export
 from mixtune.imports import hide_deepspeed
 from mixtune.mixing import steering
 from mixtune.mixing.samplers import adaptive
 from mixtune.mixing.schedule import Schedule
-from mixtune.models import classifier, load, lora, trials
+from mixtune.models import classifier, load, lora, quantize, trials
 from mixtune.models import precision as precisions
 from mixtune.runs import decision
 from mixtune.runs.folder import RunFolder
@@ -31,6 +31,7 @@ from mixtune.training.checkpoints import Checkpoints
 from mixtune.training.checkpoints.space import DiskSpace
 from mixtune.training.loop import Loop
 from mixtune.training.pilot import Pilot
+from mixtune.training.result import Result
 from mixtune.training.sizing import startup
 from mixtune.training.sizing.activations import Blueprint
 from mixtune.training.world import World, join, leave
@@ -44,20 +45,20 @@ def main(job: dict[str, Any]) -> None:
     devices.allow_for_varying_shapes(config.train.seq_len)
     if config.backend.kind != "deepspeed":
         hide_deepspeed()
+    optimizer = optim.create(config.optimizer, config.train)
+    optimizer.check_backend(config.backend.kind)
     world = join(needs_group=config.backend.kind not in ("auto", "single"))
     sources = _open_shared(job, config, folder, world)
     tokenizer = load_tokenizer(config.model) if world.is_main else None
     spec = load.Spec.of(config, {source.name: source for source in sources})
     try:
-        trained = _train(job, config, spec, folder, world, sources, tokenizer)
+        _train(job, config, spec, folder, world, sources, optimizer, tokenizer)
     except torch.OutOfMemoryError:
         raise JobFailed(
             f"rank {world.rank} ran out of device memory, where smaller micro-batches would not help. Try "
             "more devices with backend=fsdp, or adapter=lora; task=plan gives an estimate and further advice."
         ) from None
     leave(world)
-    if tokenizer is not None:
-        export(spec, folder, tokenizer, trained, config.cache_dir)
 
 
 def _train(
@@ -67,30 +68,48 @@ def _train(
     folder: RunFolder,
     world: World,
     sources: list[PreparedSource],
+    optimizer: optim.Recipe,
     tokenizer: Tokenizer | None,
-) -> Trained:
+) -> None:
     """All that is on the device is dropped when this returns."""
-    checkpoints = _checkpoints(job, config.train, folder, world)
+    checkpoints = Checkpoints(folder.checkpoint_location(config.train), config.train, world)
+    checkpoints.check_writable()
     model, embeddings, fingerprint = _model(spec, config.train, world, tokenizer)
-    loop = _assemble(job, config, spec, folder, world, sources, model, embeddings, checkpoints)
+    loop = _assemble(job, config, spec, folder, world, sources, model, embeddings, optimizer, checkpoints)
     if config.objective.kind in PREFERENCES:
         about = [fingerprint, spec.adapter.kind, loop.train.precision, world.device.type]
+        about += filter(None, [spec.model.quantize])
         loop.references = references.References(loop.accumulator, config.cache_dir, about)
     # These two need the weights as they were before the first step.
     if loop.schedule.provisional:
         _steer(config, loop)
     loop.gather_references()
     done = checkpoints.restore(loop.backend)
-    if done or (world.is_main and folder.metrics_file.exists()):
+    if not done and job["origin"]:
+        done = _take_over(job["origin"], loop)
+    elif done or (world.is_main and folder.metrics_file.exists()):
         world.notice(f"continuing after step {done}." if done else "there is no checkpoint; starting again.")
-    loop.run(done)
-    # To rank 0's CPU. No device holds more than one whole tensor.
-    state = loop.backend.state_dict(weights_only=True)
-    weights = {key.partition("/")[2]: value.cpu() for key, value in state if world.is_main}
-    world.gather(None)  # NCCL only queued those reads, and no rank may leave before they are done.
-    buffers = {name: buffer.cpu() for name, buffer in model.named_buffers(remove_duplicate=False)}
+    result = Result(config, spec, embeddings, tokenizer, loop)
+    loop.score = functools.partial(result.scores, job["scorer"]) if config.train.score_every else None
+    result.export(loop.run(done))
     loop.backend.close()
-    return Trained(embeddings, weights, buffers)
+
+
+def _take_over(origin: dict[str, Any], loop: Loop) -> int:
+    """Load the state and the metrics of the run in `train.extend`, and return the step that they are of."""
+    other, last = RunFolder(str(loop.train.extend)), origin["last"]
+    if not (done := Checkpoints(origin["checkpoints"], loop.train, loop.world).restore(loop.backend, last)):
+        raise UserError(
+            f"train.extend: {origin['checkpoints']} has no checkpoint up to step {last}, after which the "
+            "rate of one of the two runs decays. Train longer, or lower train.decay."
+        )
+    if loop.train.judges:
+        loop.measured(done)  # A wrong train.select_by shows now, and not after the training.
+    if loop.world.is_main:
+        lines = (json.dumps(record) + "\n" for record in other.metrics() if record["step"] <= done)
+        files.write_text(loop.folder.metrics_file, "".join(lines))
+    loop.world.notice(f"going on from step {done} of {other.path}.")
+    return done
 
 
 def _steer(config: Config, loop: Loop) -> None:
@@ -130,15 +149,6 @@ def _open_shared(
     return sources
 
 
-def _checkpoints(job: dict[str, Any], train: Train, folder: RunFolder, world: World) -> Checkpoints:
-    uri = train.checkpoint_uri
-    # Under the training's id, so that runs can share one prefix.
-    location = f"{uri.rstrip('/')}/{job['id']}" if uri else str(folder.checkpoints)
-    checkpoints = Checkpoints(location, train, world)
-    checkpoints.check_writable()
-    return checkpoints
-
-
 def _assemble(
     job: dict[str, Any],
     config: Config,
@@ -148,16 +158,20 @@ def _assemble(
     sources: list[PreparedSource],
     model: Any,
     embeddings: load.Embeddings,
+    optimizer: optim.Recipe,
     checkpoints: Checkpoints,
 ) -> Loop:
+    shape = sizing.Shape.of(model)
+    devices.tune_allocator(world.device, 4 * shape.layer.total)
     kind, setup = objectives.find(config.objective.kind), objectives.Setup.of(spec, embeddings)
     precision, paths = _trials(
         config.train, world, model, sources, functools.partial(kind.probe, setup=setup)
     )
+    paths, notes = trials.for_backend(paths, model, config.backend)
     dtype = precisions.DTYPES[precision]
+    quantize.apply(model, dtype, empty_init=not world.is_main)
     load.cast_frozen(model, dtype, empty_init=not world.is_main)
-    shape = sizing.Shape.of(model)
-    blueprint = Blueprint(spec, shape, paths, embeddings)
+    blueprint = Blueprint(spec, shape, paths, embeddings, config.optimizer.kind)
     choice = startup.choose(blueprint, config.train, config.backend, precision, world)
     config = dataclasses.replace(
         config,
@@ -168,9 +182,9 @@ def _assemble(
     if config.train.compile:
         load.compile_layers(model)
     objective = kind(model, paths, dtype, config.train.compile, setup)
-    for note in objective.notes:
+    for note in notes + objective.notes:
         world.notice(note)
-    backend = backends.create(objective, optim.load("adamw"), config.train, config.backend, world)
+    backend = backends.create(objective, optimizer, config.train, config.backend, world)
     devices.tune(world.device)
     if world.is_main:
         folder.write_setup(
@@ -183,12 +197,12 @@ def _assemble(
             micro_batch_tokens=tokens,
             estimated_memory_gb=choice.memory.total / sizing.GB,
         )
-        console.say(_describe(config, world, objective, tokens, reason))
+        console.say(_describe(config, world, objective, optimizer, tokens, reason))
     splitter = objective.splitter(world, tokens, config.train.micro_batch_size)
     accumulator = Accumulator(backend, splitter, len(sources))
     schedule = Schedule.from_dict(job["schedule"])
     local = Path(checkpoints.root) if checkpoints.is_local else None
-    checkpoint_bytes = 4 * len(backend.parts) * shape.trainable
+    checkpoint_bytes = backend.state_bytes
     space = DiskSpace(folder.path, local, 4 * shape.parameters + _SMALL_FILES, checkpoint_bytes)
     return Loop(
         config.train,
@@ -208,7 +222,7 @@ def _assemble(
 def _model(
     spec: load.Spec, train: Train, world: World, tokenizer: Tokenizer | None
 ) -> tuple[Any, load.Embeddings, Any]:
-    """Rank 0, which alone has the tokenizer, loads the weights. The others follow its shapes.
+    """Rank 0, which alone has the tokenizer, reads the weights. The others follow its shapes.
 
     Rank 0 of a preference run also gets a fingerprint of the model."""
     embeddings: Any = None
@@ -227,6 +241,7 @@ def _model(
         world.notice(classifier.describe(spec.heads, found.classes * (spec.model.init == "pretrained")))
     # A new adapter changes nothing yet, so runs that differ in theirs share a fingerprint.
     fingerprint: Any = is_compared and references.fingerprint(model)
+    _mark_quantized(model, spec, world)
     if spec.adapter.kind == "lora":
         wrapper = lora.add(model, spec, embeddings.new_ids, empty_init=not world.is_main)
         if found.adapter:
@@ -237,6 +252,21 @@ def _model(
     for buffer in model.buffers():
         buffer.data = world.broadcast(buffer.data).cpu()
     return model, embeddings, fingerprint
+
+
+def _mark_quantized(model: Any, spec: load.Spec, world: World) -> None:
+    if not (kind := spec.model.quantize):
+        for stored in quantize.stored_kinds(model):
+            kept = f" With adapter=lora, model.quantize={stored} keeps it so." * (stored in quantize.BYTES)
+            world.notice(f"this model is stored as {stored}, and is widened for training.{kept}")
+        return
+    names = world.from_main(quantize.choose(model, load.layers(model), kind) if world.is_main else [])
+    modules = [model.get_submodule(name) for name in names]
+    share = sum(each.weight.numel() for each in modules) / model.num_parameters()
+    world.notice(f"{share:.0%} of the weights, those of the linear layers, are kept as {kind}.")
+    for module in modules:
+        # DoRA starts from the lengths of the rows. The trials would only be slowed by rounding.
+        quantize.mark(module, kind, world.device, rounds=spec.adapter.dora and world.is_main)
 
 
 def _trials(
@@ -251,7 +281,14 @@ def _trials(
     return precision, paths
 
 
-def _describe(config: Config, world: World, objective: objectives.Objective, tokens: int, reason: str) -> str:
+def _describe(
+    config: Config,
+    world: World,
+    objective: objectives.Objective,
+    optimizer: optim.Recipe,
+    tokens: int,
+    reason: str,
+) -> str:
     backend = config.backend.kind + (
         f" (ZeRO-{config.backend.stage})" if config.backend.kind == "deepspeed" else ""
     )
@@ -259,7 +296,7 @@ def _describe(config: Config, world: World, objective: objectives.Objective, tok
         config.train.precision,
         f"up to {tokens:,} tokens a micro-batch",
         *objective.describe(config.train.precision),
-        "fused AdamW",
+        optimizer.name,
         *["compiled layers"] * config.train.compile,
     ]
     why = f", because {reason}" if reason else ""

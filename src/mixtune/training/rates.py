@@ -6,23 +6,31 @@ from collections.abc import Callable
 
 from mixtune.config.training import Train
 
-# From the share of the decay that has passed, to the share of the peak learning rate.
+
+def _cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+# From the share of the decay that has passed, to what is left of the rate above `train.min_lr`.
 DECAYS: dict[str, Callable[[float], float]] = {
-    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "cosine": _cosine,
     "linear": lambda progress: 1 - progress,
-    "constant": lambda progress: 1,
+    "wsd": _cosine,
 }
 
 
 def learning_rate(train: Train, step: int, steps: int) -> float:
-    """A linear warm-up, then a decay that would reach 0 just after the last step. Steps count from 1."""
-    warmup = math.ceil(round(train.warmup * steps, 9) if train.warmup < 1 else train.warmup)
+    """A linear warm-up, then a decay that would end just after the last step. Steps count from 1."""
+    warmup = train.warmup_steps(steps)
     if step <= warmup:
         return train.lr * step / warmup
-    return train.lr * DECAYS[train.schedule]((step - 1 - warmup) / (steps - warmup))
+    if step <= (steady := train.steady_steps(steps)):
+        return train.lr
+    left = DECAYS[train.schedule]((step - 1 - steady) / (steps - steady))
+    return train.min_lr + (train.lr - train.min_lr) * left
 
 
 def peak_share(train: Train, steps: int) -> Callable[[int], float]:
     """From a step to its learning rate, over the peak."""
-    unit = dataclasses.replace(train, lr=1.0)
+    unit = dataclasses.replace(train, lr=1.0, min_lr=train.min_lr and train.min_lr / train.lr)
     return lambda step: learning_rate(unit, step, steps)

@@ -14,6 +14,7 @@ from mixtune import console
 from mixtune.data import notes
 from mixtune.data.store import cache
 from mixtune.mixing.batches import Batch, join
+from mixtune.models import lazy
 from mixtune.training.accumulation import Accumulator, AllRanksFailed
 from mixtune.training.objectives import preference
 
@@ -24,7 +25,7 @@ def fingerprint(model: Any) -> str:
     """Of the weights and the architecture, wherever they were read from."""
     digest = xxhash.xxh3_128(model.config.to_json_string().encode())
     for value in model.parameters():
-        digest.update(value.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+        digest.update(lazy.read(value).contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

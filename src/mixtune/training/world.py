@@ -51,6 +51,10 @@ class World:
     def from_main(self, value: T) -> T:
         return self.gather(value)[0]
 
+    def side_group(self) -> Any:
+        """A collective: a group in which another thread of each rank can talk. None for one rank."""
+        return dist.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 else None
+
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         """Rank 0's `tensor`, on this rank's device."""
         tensor = tensor.to(self.device).contiguous()

@@ -145,7 +145,9 @@ def identify_tokenizer(model: Model, cache_dir: str) -> tuple[Tokenizer, str]:
         if model.chat_template_args
         else given_template(model)
     )
-    note = notes.path(cache_dir, "tokenizer", stamp, versions, template, model.trust_remote_code)
+    note = notes.path(
+        cache_dir, "tokenizer", stamp, versions, template, model.trust_remote_code, *model.add_tokens
+    )
     if stamp and (known := notes.recall(note)):
         return Tokenizer(Description(**known["description"]), model), known["key"]
     tokenizer = load_tokenizer(model)

@@ -65,11 +65,21 @@ def load(model: Model) -> Any:
             ) from None
         if len(loaded) <= len(loaded.added_tokens_decoder):  # What transformers makes of missing files.
             raise UserError(f"'{name}' holds no tokenizer. Set model.tokenizer.name.")
+    if model.add_tokens:
+        _add_tokens(loaded, model.add_tokens)
     if is_transformers(loaded):
         starts = added_ids(loaded)[0] == [loaded.bos_token_id]
         template = given_template(model) or loaded.chat_template or _plain_template(starts)
         loaded.chat_template = _with_arguments(template, model)
     return loaded
+
+
+def _add_tokens(loaded: Any, tokens: list[str]) -> None:
+    from tokenizers import AddedToken
+
+    # Adding a special token again would make it an ordinary one.
+    known = loaded.get_added_vocab()
+    loaded.add_tokens([AddedToken(each, normalized=False) for each in tokens if each not in known])
 
 
 def _with_arguments(template: Any, model: Model) -> Any:

@@ -8,7 +8,9 @@ from mixtune import console
 from mixtune.config.inference import Inference
 from mixtune.config.training import Model
 from mixtune.errors import JobFailed, UserError
-from mixtune.inference import engines
+from mixtune.imports import require_extra
+from mixtune.inference import engines, json_schema
+from mixtune.inference.engines import vllm
 from mixtune.inference.ledger import Result
 from mixtune.inference.work import Work
 from mixtune.launch import devices
@@ -21,14 +23,62 @@ _SAVE_SECONDS = 0.5
 
 
 def check(inference: Inference, model: Model, trains: bool) -> None:
-    wanted = inference.processes
-    if wanted and 0 < (gpus := devices.gpu_count()) < wanted:
-        raise UserError(f"inference.processes is {wanted}, and each needs one of the {gpus} visible GPUs.")
+    wanted, each = inference.processes or 1, inference.tensor_parallel
+    if wanted * each > 1 and 0 < (gpus := devices.gpu_count()) < wanted * each:
+        needs = "one" if each == 1 else f"inference.tensor_parallel={each}"
+        raise UserError(
+            f"inference.processes is {wanted}, and each needs {needs} of the {gpus} visible GPUs."
+        )
+    if inference.asks_for_vllm:
+        require_extra("vllm", "inference.engine=vllm")
+        _refuse(vllm.problem(inference))
+    if (schema := json_schema.read(inference.json_schema)) is not None:
+        if model.tokenizer._target_:
+            raise UserError(
+                "inference.json_schema needs a transformers tokenizer, not model.tokenizer._target_."
+            )
+        json_schema.Grammar(schema)
+
+
+def _refuse(problem: str | None) -> None:
+    if problem:
+        raise UserError(f"vLLM cannot do this inference: {problem}. Or set inference.engine=native.")
+
+
+def _engine(work: Work) -> str:
+    inference = work.inference
+    if inference.asks_for_vllm:
+        _refuse(vllm.problem(inference, work.info))
+        return "vllm"
+    if (inference.engine, work.engine) != ("auto", "native") or not (
+        vllm.is_installed() and devices.gpu_count()
+    ):
+        return work.engine
+    if problem := vllm.problem(inference, work.info):
+        console.notice(f"the native engine is used, and not vLLM: {problem}.")
+        return "native"
+    console.notice("vLLM is installed, so it is used. inference.engine=native would not use it.")
+    return "vllm"
 
 
 def run(work: Work) -> None:
-    processes = work.inference.processes or max(1, devices.gpu_count())
-    run_ranks(f"{__name__}:worker", work.to_dict(), min(processes, work.ledger.counts().owed))
+    each = work.inference.tensor_parallel
+    processes = min(
+        work.inference.processes or max(1, devices.gpu_count() // each), work.ledger.counts().owed
+    )
+    run_ranks(f"{__name__}:worker", work.to_dict() | {"engine": _engine(work)}, processes, gpus_each=each)
+
+
+def _vllm_options(work: Work) -> dict[str, Any]:
+    inference, info = work.inference, work.info
+    options: dict[str, Any] = {"tensor_parallel_size": inference.tensor_parallel}
+    if inference.max_length:
+        options["max_model_len"] = inference.max_length
+    if not inference.json_schema:
+        options["skip_tokenizer_init"] = True
+    elif name := work.model.tokenizer.name or (info.has_tokenizer and info.adapter):
+        options |= {"tokenizer": name, "tokenizer_revision": "main"}
+    return options | inference.vllm
 
 
 def load(work: Work, device: str, engine: str) -> Any:
@@ -45,12 +95,15 @@ def load(work: Work, device: str, engine: str) -> Any:
             info.adapter,
             revision=info.commit,
             trust_remote_code=work.model.trust_remote_code,
+            **(_vllm_options(work) if engine == "vllm" else {}),
         )
     except torch.OutOfMemoryError:
         raise JobFailed(
-            f"{info.name} does not fit on one GPU. Set inference.precision=bf16, or serve it over several "
-            "GPUs and use inference=server."
+            f"{info.name} does not fit on one GPU. Set inference.precision=bf16, or spread it over "
+            "several with inference.engine=vllm and inference.tensor_parallel."
         ) from None
+    except UserError:
+        raise
     except (OSError, ValueError) as error:
         raise UserError(f"cannot load the model {info.name}: {error}") from None
 
@@ -59,19 +112,27 @@ def worker(payload: dict[str, Any]) -> None:
     import torch
 
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    device = "cpu"
-    if torch.cuda.is_available():
+    work, engine, device = Work.from_dict(payload), payload["engine"], "cpu"
+    if engine == "vllm":
+        # It starts a group of its own on the GPUs that it sees, and CUDA must not be started before.
+        if gpus := os.environ.get("CUDA_VISIBLE_DEVICES"):
+            each, device = work.inference.tensor_parallel, "cuda"
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus.split(",")[rank * each :][:each])
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+            os.environ.pop(name, None)
+    elif torch.cuda.is_available():
         device = f"cuda:{rank}"
         torch.cuda.set_device(device)
-    work = Work.from_dict(payload)
     work.settings()  # A tokenizer that cannot load should say so before the weights take their time.
-    answer(work, load(work, device, work.engine), rank, ranks)
+    answer(work, load(work, device, engine), rank, ranks, engine=engine)
 
 
-def answer(work: Work, model: Any, rank: int = 0, ranks: int = 1) -> None:
+def answer(
+    work: Work, model: Any, rank: int = 0, ranks: int = 1, shown: bool = True, engine: str | None = None
+) -> None:
     """Save a result for each owed record that falls to this rank."""
     settings = work.settings()
-    engine = engines.find(work.engine).create(
+    runner = engines.find(engine or work.engine).create(
         model, work.outputs.answer, work.inference.batch_tokens, console.notice
     )
     unsaved: dict[int, Result] = {}
@@ -82,11 +143,11 @@ def answer(work: Work, model: Any, rank: int = 0, ranks: int = 1) -> None:
         refresh()
         return time.monotonic()
 
-    with work.progress(shown=rank == 0) as refresh:
+    with work.progress(shown=shown and rank == 0) as refresh:
         saved_at = 0.0
         try:
             for chats in work.ledger.owed(_WINDOW, rank, ranks):
-                for finished in engine.run(work.inputs.encode(chats), settings):
+                for finished in runner.run(work.inputs.encode(chats), settings):
                     unsaved.update({prompt.id: work.result(reply) for prompt, reply in finished})
                     if time.monotonic() - saved_at > _SAVE_SECONDS:
                         saved_at = save()

@@ -39,6 +39,14 @@ def generation(work: Work, position: int, vllm: bool) -> dict[str, Any]:
     if work.outputs.early_stops:
         # Some servers take only four. The output is cut at all of them afterwards.
         body["stop"] = work.outputs.early_stops[:4]
+    if (schema := work.outputs.schema) is not None:
+        if vllm or inference.sent_as == "messages":
+            body["response_format"] = {
+                "type": "json_schema",
+                "json_schema": {"name": "output", "schema": schema},
+            }
+        else:  # OpenAI's completions take none. This is llama.cpp's field.
+            body["json_schema"] = schema
     return body | (vllm_settings(work) if vllm else {})
 
 
@@ -127,7 +135,9 @@ def read_result(work: Work, answer: Any) -> Result:
         text = ""
     if text is None or finish == "content_filter":
         raise Rejected(f"the server gave no text (finish_reason: {finish})")
-    return work.outputs.from_text(text, finish, reasoning)
+    if "error" in (result := work.outputs.from_text(text, finish, reasoning)):
+        raise Rejected(f"{result['error']} The server may not enforce schemas.")
+    return result
 
 
 def unsupported_field(error: bytes) -> str | None:

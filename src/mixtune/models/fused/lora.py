@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from mixtune.models import quantize
 from mixtune.models.fused import trial
 
 Tensor = torch.Tensor
@@ -57,11 +58,12 @@ def _forward(module: Any, inputs: Tensor) -> Tensor:
 
 
 def is_candidate(module: Any) -> bool:
-    """Plain LoRA on a plain linear layer: not DoRA, and not quantised."""
-    lora = sys.modules.get(
-        "peft.tuners.lora"
-    )  # Not imported: that is slow, and a model with LoRA has done it.
-    if lora is None or type(module) is not lora.Linear or type(module.base_layer) is not torch.nn.Linear:
+    """Plain LoRA, not DoRA, on a linear layer that is plain or that mixtune quantised."""
+    # Not imported: that is slow, and a model with LoRA has done it.
+    lora = sys.modules.get("peft.tuners.lora")
+    if lora is None or type(module) is not lora.Linear:
+        return False
+    if type(module.base_layer) not in (torch.nn.Linear, quantize.Linear):
         return False
     plain = not module.lora_variant and all(layer.bias is None for layer in module.lora_B.values())
     return plain and len(module.lora_A) == 1 and list(module.lora_A) == module.active_adapters

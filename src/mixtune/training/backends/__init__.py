@@ -1,45 +1,61 @@
-"""A backend spreads the model over the ranks, steps it, and hands its state over as whole tensors."""
+"""A backend spreads the model over the ranks, steps it, and says which part of its state each rank holds."""
 
+import functools
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from mixtune.config import training as sections
+from mixtune.launch import stop
+from mixtune.models import lazy
 from mixtune.training.micro_batches import MicroBatch
 from mixtune.training.objectives import Objective
-from mixtune.training.optim import Optimizer
+from mixtune.training.optim import Recipe
+from mixtune.training.shards import Piece
 from mixtune.training.world import World
 
 WEIGHT = "weight"
 FIRST_LOSS_SCALE = 2.0**16
 LOSS_SCALE_WINDOW = 1000  # Steps without an overflow before the fp16 loss scale doubles.
 
+Shapes = dict[str, torch.Size]  # By the name of a parameter.
+Pieces = dict[str, Piece]  # By the keys of `Backend.layout`.
+Fill = Callable[[Pieces], None]  # Overwrites their values. All ranks call it with the same keys.
+
 
 class Backend(ABC):
-    """All ranks make the same calls in the same order, and start from rank 0's weights."""
+    """All ranks make the same calls in the same order, and start from rank 0's weights, which may be lazy."""
 
     module: Any  # The objective, wrapped.
     local_parameters: int  # How many of the model's parameters this rank keeps.
+    is_sharded = False  # Else every rank's pieces are whole.
 
     def __init__(
         self,
         objective: Objective,
-        optimizer: Optimizer,
+        optimizer: Recipe,
         train: sections.Train,
         settings: sections.Backend,
         world: World,
     ) -> None:
         self.objective, self.train, self.settings, self.world = objective, train, settings, world
         self.shapes = {name: value.shape for name, value in trainable(objective).items()}
-        self.parts = (WEIGHT, *optimizer.STATE)  # What the state has for each trainable tensor.
-        self.start(optimizer)
+        optimizer.check_backend(settings.kind)
+        kept = {WEIGHT: self.shapes, **self.start(optimizer)}
+        # The shape of each tensor of the state, by `<part>/<parameter name>`, the weights first.
+        self.layout = {f"{part}/{name}": shape for part in kept for name, shape in kept[part].items()}
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * sum(shape.numel() for shape in self.layout.values())
 
     @abstractmethod
-    def start(self, optimizer: Optimizer) -> None:
-        """Wrap the objective, and build the optimizer."""
+    def start(self, optimizer: Recipe) -> dict[str, Shapes]:
+        """Wrap the objective, and build the optimizer. Returns the shapes in each part of its state."""
 
     @abstractmethod
     def accumulate(self, batch: MicroBatch, weight: float, last: bool) -> torch.Tensor:
@@ -75,27 +91,63 @@ class Backend(ABC):
         """Give up any memory that only buys speed. Returns whether there was any."""
         return False
 
-    def state_dict(self, weights_only: bool = False) -> Iterator[tuple[str, torch.Tensor]]:
-        """Each `<part>/<parameter name>` with its whole fp32 tensor, one at a time, the weights first."""
-        for part in (WEIGHT,) if weights_only else self.parts:
-            for name in self.shapes:
-                yield f"{part}/{name}", self.full_tensor(name, part)
+    @abstractmethod
+    def pieces(self) -> Pieces:
+        """What this rank holds of the state, until the next update. The weights are the fp32 ones."""
+
+    @abstractmethod
+    def load(self, fill: Fill, step: int) -> None:
+        """Take the state that there was after `step` updates."""
 
     @abstractmethod
     def full_tensor(self, name: str, part: str) -> torch.Tensor:
-        """One entry of `state_dict`."""
+        """A collective if the state is sharded: one tensor of it, whole."""
 
-    @abstractmethod
-    def load_state_dict(self, state: Iterable[tuple[str, torch.Tensor]], step: int) -> None:
-        """Take what `state_dict` gave after `step` updates, in that order and on this rank's device."""
+    @contextmanager
+    def gathered(self) -> Iterator[dict[str, torch.Tensor]]:
+        """On rank 0 the state as lazy, whole tensors. The others send what it reads until its block ends."""
+        world, asks = self.world, self.is_sharded
+
+        def whole(key: str) -> torch.Tensor:
+            part, _, name = key.partition("/")
+            return self.full_tensor(name, part)
+
+        def read(key: str) -> torch.Tensor:
+            with stop.postponed():  # The others must not be left halfway through.
+                return whole(world.from_main(key) if asks else key).cpu().contiguous()
+
+        if not world.is_main:
+            while asks and (asked := world.from_main("")):
+                whole(asked)
+            yield {}
+            return
+        try:
+            yield {
+                key: lazy.of(self.layout[key], functools.partial(read, key), piece.values.dtype)
+                for key, piece in self.pieces().items()
+            }
+        finally:
+            if asks:
+                world.from_main("")
 
     def close(self) -> None:  # noqa: B027
         """Undo whatever would keep the model's memory alive once the backend is dropped."""
 
 
+def restarting(weight: Callable[[str, Piece], None]) -> Fill:
+    """Clears the optimizer's state, and has `weight` fill the piece of each parameter, given its name."""
+
+    def fill(pieces: Pieces) -> None:
+        for key, piece in pieces.items():
+            part, _, name = key.partition("/")
+            weight(name, piece) if part == WEIGHT else piece.values.zero_()
+
+    return fill
+
+
 def create(
     objective: Objective,
-    optimizer: Optimizer,
+    optimizer: Recipe,
     train: sections.Train,
     settings: sections.Backend,
     world: World,

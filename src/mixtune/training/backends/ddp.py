@@ -5,6 +5,7 @@ from typing import Any
 
 from accelerate import DistributedDataParallelKwargs
 
+from mixtune.models import lazy
 from mixtune.training.backends.backward import BackwardProgress
 from mixtune.training.backends.single import Single
 from mixtune.training.world import check_size
@@ -21,7 +22,7 @@ class DDP(Single):
         )
         accelerator = self.accelerator(kwargs_handlers=[settings])
         check_size(self.world, accelerator.num_processes, "accelerate")
-        module = accelerator.prepare(self.objective)
+        module = accelerator.prepare(lazy.settle(self.objective, self.world.device))
         check_size(self.world, module.process_group.size() if module is not self.objective else 1, "DDP")
         self.progress = BackwardProgress(self.objective)
         return module

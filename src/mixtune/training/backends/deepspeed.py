@@ -1,12 +1,10 @@
 """DeepSpeed ZeRO. It is started directly: through accelerate, CPU ranks would each train alone."""
 
-import itertools
 import logging
 import math
 import os
 import traceback
 import warnings
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,11 +12,12 @@ import torch
 from mixtune.config import keys
 from mixtune.config.training import Backend, Train
 from mixtune.errors import JobFailed, UserError
-from mixtune.models import load
+from mixtune.models import lazy, load
 from mixtune.training import backends, optim
 from mixtune.training.backends.backward import BackwardProgress
 from mixtune.training.micro_batches import MicroBatch
 from mixtune.training.objectives import Objective
+from mixtune.training.shards import Piece
 from mixtune.training.world import World, check_size
 
 
@@ -41,6 +40,7 @@ def _config(objective: Objective, train: Train, settings: Backend, world: World)
     ours = {
         "zero_optimization": zero,
         "zero_force_ds_cpu_optimizer": False,
+        "zero_allow_untested_optimizer": True,  # `optim/custom.py` has tested it.
         # The loop decides what a step is, and the loss is already normalised over it.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
@@ -71,7 +71,9 @@ def _import(world: World) -> Any:
 
 
 class DeepSpeed(backends.Backend):
-    def start(self, optimizer: optim.Optimizer) -> None:
+    is_sharded = True
+
+    def start(self, optimizer: optim.Recipe) -> dict[str, backends.Shapes]:
         objective, world, stage = self.objective, self.world, self.settings.stage
         deepspeed, dtype = _import(world), objective.compute_dtype
         if dtype is torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
@@ -79,7 +81,7 @@ class DeepSpeed(backends.Backend):
         self.tools = deepspeed.utils
         self.parameters = backends.trainable(objective)
         config = _config(objective, self.train, self.settings, world)
-        self.optimizer = optimizer.build(self.parameters.items(), self.train)
+        self.optimizer = optimizer.build(self.parameters, objective.model, dtype)
         deepspeed.init_distributed("nccl" if world.on_gpu else "gloo")
         # DeepSpeed makes its fp32 weights from the rounded ones, so the real ones are put back below.
         exact = {name: value.data for name, value in self.parameters.items() if value.dtype != dtype}
@@ -87,10 +89,13 @@ class DeepSpeed(backends.Backend):
             load.cast(value, dtype, empty_init=not world.is_main)
         try:
             if stage == 3:
-                # Shard tensor by tensor; `initialize` would first move the whole model to the device.
-                deepspeed.zero.Init(module=objective, config_dict_or_path=config)
+                # Shard layer by layer; `initialize` would first move the whole model to the device.
+                for part in [*load.layers(objective.model), objective]:
+                    deepspeed.zero.Init(module=lazy.settle(part, world.device), config_dict_or_path=config)
                 for buffer in objective.buffers():
                     buffer.data = buffer.data.to(world.device)
+            else:
+                lazy.settle(objective, world.device)
             self.module = deepspeed.initialize(model=objective, optimizer=self.optimizer, config=config)[0]
         except (ValueError, AssertionError) as error:
             if not self.settings.deepspeed:
@@ -100,15 +105,17 @@ class DeepSpeed(backends.Backend):
         if self.module.zero_optimization_stage() != stage:
             raise JobFailed(f"DeepSpeed did not start ZeRO stage {stage}.")
         self.progress = BackwardProgress(objective)
-        self.linked = stage == 3
+        self.has_moments = False
         self.local_parameters = sum(
             getattr(each, "ds_tensor", each).numel() for each in objective.parameters()
         )
+        self._keys = [f"{part}/{name}" for part in optimizer.state for name in self.shapes]
         if exact:
-            weights = (
-                (f"{backends.WEIGHT}/{name}", world.broadcast(exact.pop(name))) for name in list(exact)
+            self.load(
+                backends.restarting(lambda name, own: own.take(world.broadcast(lazy.read(exact.pop(name))))),
+                0,
             )
-            self.load_state_dict(weights, 0)
+        return dict.fromkeys(optimizer.state, self.shapes)
 
     def accumulate(self, batch: MicroBatch, weight: float, last: bool) -> torch.Tensor:
         self.progress.done.clear()
@@ -121,10 +128,11 @@ class DeepSpeed(backends.Backend):
     def update(self, lr: float) -> float:
         optim.set_lr(self.optimizer, lr)
         self.module.step()
-        if not self.linked and not self.module.optimizer.overflow:
+        if not self.has_moments and not self.module.optimizer.overflow:
+            self.has_moments = True
             # Stages 1 and 2 look up the moments after stepping the first group, and so miss the second's.
-            self.module.optimizer._relink_hp_params_optimizer_state()
-            self.linked = True
+            if self.settings.stage < 3:
+                self.module.optimizer._relink_hp_params_optimizer_state()
         return math.inf if self.module.optimizer.overflow else float(self.module.get_global_grad_norm())
 
     def why_no_retry(self, error: torch.OutOfMemoryError) -> str | None:
@@ -161,30 +169,35 @@ class DeepSpeed(backends.Backend):
             return self.tools.safe_get_full_fp32_param(self.parameters[name])
         return self.tools.safe_get_full_optimizer_state(self.parameters[name], part)
 
-    def load_state_dict(self, state: Iterable[tuple[str, torch.Tensor]], step: int) -> None:
-        for part, tensors in itertools.groupby(state, lambda entry: entry[0].partition("/")[0]):
-            for key, value in tensors:
-                self._set(self.parameters[key.partition("/")[2]], part, value)
-            if part == backends.WEIGHT:
-                # A step that changes nothing: only then does the optimizer's state exist, and the working
-                # copy of the weights follow the fp32 one.
-                self.accumulate(self.objective.idle_batch(), 1.0 / self.module.optimizer.loss_scale, True)
-                if not math.isfinite(self.update(0.0)):
-                    raise JobFailed("DeepSpeed could not take the weights: a step on them overflowed.")
-        optim.set_step(self.optimizer, step)
+    def pieces(self) -> backends.Pieces:
+        return {key: self._piece(key) for key in self.layout}
 
-    def _set(self, parameter: torch.Tensor, part: str, value: torch.Tensor) -> None:
-        tools = self.tools
-        set_weight, set_state = tools.safe_set_full_fp32_param, tools.safe_set_full_optimizer_state
+    def _piece(self, key: str) -> Piece:
+        # The public getters may give copies, and the setters fail on what does not divide among the ranks.
+        part, _, name = key.partition("/")
+        parameter: Any = self.parameters[name]
+        state = None if part == backends.WEIGHT else part
+        if state and not self.has_moments:
+            start, weight = self._piece(f"{backends.WEIGHT}/{name}")
+            return Piece(start, torch.zeros_like(weight))
         if self.settings.stage == 3:
-            # The setters for whole tensors fail on one that does not divide evenly among the ranks.
-            set_weight, set_state = tools.safe_set_local_fp32_param, tools.safe_set_local_optimizer_state
-            padded = torch.nn.functional.pad(value.flatten(), (0, -value.numel() % self.world.size))
-            value = padded.view(self.world.size, -1)[self.world.rank]
-        if part == backends.WEIGHT:
-            set_weight(parameter, value)
-        else:
-            set_state(parameter, value, part)
+            padded, _ = self.module.optimizer._get_fp32_opt_state_partition(parameter, False, state)
+            start = self.world.rank * len(padded)
+            return Piece(start, padded.detach()[: max(0, parameter.ds_numel - start)])
+        if (own := parameter._hp_mapping) is None:
+            return Piece(0, torch.empty(0))
+        return Piece(own.lp_fragment_address.start, own.get_hp_fragment(state).detach())
+
+    def load(self, fill: backends.Fill, step: int) -> None:
+        weights = {key: self._piece(key) for key in (f"{backends.WEIGHT}/{name}" for name in self.shapes)}
+        fill(weights)
+        # A step that changes nothing: only then does the optimizer's state exist, and the working copy of
+        # the weights follow the fp32 one.
+        self.accumulate(self.objective.idle_batch(), 1.0 / self.module.optimizer.loss_scale, True)
+        if not math.isfinite(self.update(0.0)):
+            raise JobFailed("DeepSpeed could not take the weights: a step on them overflowed.")
+        fill({key: self._piece(key) for key in self._keys})
+        optim.set_step(self.optimizer, step)
 
     def close(self) -> None:
         self.module.destroy()  # DeepSpeed keeps the model in hooks and in tables of its own.

@@ -1,4 +1,4 @@
-"""Weights, gradients and optimizer state sharded by FSDP2, through accelerate."""
+"""Weights, gradients and optimizer state sharded by FSDP2."""
 
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
@@ -6,20 +6,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate import DistributedType, FullyShardedDataParallelPlugin, ParallelismConfig
-from accelerate.utils import fsdp2_prepare_model
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from mixtune.errors import JobFailed, UserError
-from mixtune.models import load
+from mixtune.errors import UserError
+from mixtune.models import lazy, load, quantize
+from mixtune.training import shards
 from mixtune.training.backends import fsdp_replay
 from mixtune.training.backends.single import Single
 from mixtune.training.micro_batches import MicroBatch
-from mixtune.training.world import check_size
 
-_SHARDS = "dp_shard_cp"  # The name that accelerate looks up in the mesh.
 _MARGIN = 0.15  # Of a GPU's memory, for steps that need more than the first.
 
 
@@ -33,51 +29,55 @@ def spare_memory(device: torch.device) -> float:
 
 
 class FSDP(Single):
+    is_sharded = True
     # Whether whole weights, and whole gradients too, stay on each rank from a step's first micro-batch to
     # its last. That is settled after the first step, from the memory that it left.
     keeps_weights = keeps_gradients = settled = False
 
     def wrap(self) -> Any:
         world, objective = self.world, self.objective
-        shards = self.settings.shard_size or world.size
-        if world.size % shards:
-            raise UserError(f"backend.shard_size={shards} does not divide the {world.size} processes.")
-        sizes = {"dp_replicate": world.size // shards} if shards < world.size else {}
-        sizes[_SHARDS] = shards
+        group = self.settings.shard_size or world.size
+        if world.size % group:
+            raise UserError(f"backend.shard_size={group} does not divide the {world.size} processes.")
+        if torch.__version__ < "2.13" and quantize.sizes(objective):
+            raise UserError("model.quantize needs torch 2.13 under FSDP. Upgrade torch, or use backend=ddp.")
+        sizes = {"replicas": world.size // group} if group < world.size else {}
+        sizes["shards"] = group
         mesh = init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        self.shard_group = mesh.get_group(_SHARDS)
-        plugin = FullyShardedDataParallelPlugin(
-            fsdp_version=2,
-            auto_wrap_policy="transformer_based_wrap",
-            transformer_cls_names_to_wrap=sorted(
-                {type(each).__name__ for each in load.layers(objective.model)}
-            ),
-            reshard_after_forward=True,
-            mixed_precision_policy=MixedPrecisionPolicy(
-                objective.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
-            ),
-            cpu_offload=CPUOffloadPolicy(pin_memory=world.on_gpu) if self.settings.offload else False,
-            cpu_ram_efficient_loading=True,
-        )
-        accelerator = self.accelerator()
-        check_size(world, accelerator.num_processes, "accelerate")
-        _switch_to_fsdp(accelerator, plugin, mesh)
-        _expose_untied_ends(objective)
-        # accelerate 1.15 takes all of a state dict for sharded. The ranks already agree on the buffers.
-        for each in objective.modules():
-            each._non_persistent_buffers_set.update(each._buffers)
-        # This is what `prepare` calls, which before accelerate 1.16 wants an optimizer as well.
-        module = fsdp2_prepare_model(accelerator, objective)
-        if not all(isinstance(parameter, DTensor) for parameter in module.parameters()):
-            raise JobFailed("accelerate left parameters unsharded, so this would not be FSDP.")
+        self.shard_group = mesh.get_group("shards")
+        # A tensor that is detached keeps its values when its parameter is given others.
+        first = {name: value.detach() for name, value in objective.named_parameters()}
+        for value in objective.parameters():
+            lazy.assign(value, torch.empty(value.shape, dtype=value.dtype, device="meta"))
+        module = self._shard(mesh)
+        for name, value in module.named_parameters():
+            shards.piece(value).take(world.broadcast(lazy.read(first.pop(name))))
+        lazy.forget()
         self.units = [each for each in module.modules() if isinstance(each, FSDPModule)]
-        self.collectives = fsdp_replay.Collectives(self.units, hybrid=shards < world.size)
-        self.settled = shards == 1
+        self.collectives = fsdp_replay.Collectives(self.units, hybrid=group < world.size)
+        self.settled = group == 1
         return module
 
-    def local(self, tensor: torch.Tensor) -> torch.Tensor:
-        assert isinstance(tensor, DTensor)
-        return tensor._local_tensor.detach()  # `to_local` would go through autograd, for every gradient.
+    def _shard(self, mesh: Any) -> Any:
+        """The objective, whose parameters were on the meta device, with room for this rank's part of each."""
+        objective, offload = self.objective, self.settings.offload
+        options: dict[str, Any] = {
+            "mesh": mesh,
+            "mp_policy": MixedPrecisionPolicy(
+                objective.compute_dtype, torch.float32, cast_forward_inputs=False
+            ),
+            **({"offload_policy": CPUOffloadPolicy(pin_memory=self.world.on_gpu)} if offload else {}),
+        }
+        head = objective.model.get_output_embeddings()
+        for unit in [*reversed(load.layers(objective.model)), *_untied_ends(objective.model)]:
+            fully_shard(unit, reshard_after_forward=unit is not head, **options)
+        fully_shard(objective, **options)
+        buffers = [(each, dict(each.named_buffers(recurse=False))) for each in objective.modules()]
+        objective.to_empty(device="cpu" if offload else self.world.device)
+        for holder, own in buffers:
+            for name, value in own.items():
+                setattr(holder, name, value.to(self.world.device))
+        return objective
 
     def syncing(self, last: bool) -> AbstractContextManager[Any]:
         for index, unit in enumerate(self.units):
@@ -108,7 +108,7 @@ class FSDP(Single):
         if not self.settled:
             spare = min(self.world.gather(spare_memory(self.world.device)))
             width = self.objective.compute_dtype.itemsize
-            weights = width * sum(value.numel() for value in self.objective.parameters())
+            weights = sum(min(width, each.itemsize) * each.numel() for each in self.objective.parameters())
             gradients = 4 * sum(shape.numel() for shape in self.shapes.values())
             # FSDP cannot hold back the gradients of a unit that never runs, as a vision tower's layers.
             architecture = self.objective.model.config
@@ -143,39 +143,16 @@ class FSDP(Single):
         self._reset()
         super().zero_grad()
 
-    def full_tensor(self, name: str, part: str) -> torch.Tensor:
-        like: Any = self.parameters[name]
-        shard = self.local(self.state(name, part)).to(self.world.device)  # It may be offloaded.
-        return DTensor.from_local(
-            shard, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-        ).full_tensor()
 
-    def shard_like(self, whole: torch.Tensor, like: Any) -> torch.Tensor:
-        return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).to_local()
-
-
-def _expose_untied_ends(objective: Any) -> None:
-    """accelerate makes a unit of each end that it is shown, so the head is reduced beside the backward pass.
+def _untied_ends(model: Any) -> list[torch.nn.Module]:
+    """Each is a unit, so that the head is reduced beside the backward pass.
 
     A tied matrix has its gradient only when that pass ends, and stays in the root unit.
     """
-    model = objective.model
-    first, last = model.get_input_embeddings(), model.get_output_embeddings()
+    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
     held = Counter(id(value) for _, value in model.named_parameters(remove_duplicate=False))
-    if last is not None and all(held[id(value)] == 1 for end in (first, last) for value in end.parameters()):
-        objective.get_input_embeddings = model.get_input_embeddings
-        objective.get_output_embeddings = model.get_output_embeddings
-
-
-def _switch_to_fsdp(accelerator: Any, plugin: Any, mesh: Any) -> None:
-    """Given `fsdp_plugin`, accelerate runs plain DDP on CPUs. Setting its state works on every device."""
-    state = accelerator.state
-    state.distributed_type = DistributedType.FSDP
-    state.fsdp_plugin = plugin
-    state.device_mesh = mesh
-    state.parallelism_config = ParallelismConfig(
-        dp_replicate_size=mesh.size() // mesh[_SHARDS].size(), dp_shard_size=mesh[_SHARDS].size()
-    )
+    untied = ends[1] is not None and all(held[id(value)] == 1 for end in ends for value in end.parameters())
+    return ends if untied else []
 
 
 create = FSDP

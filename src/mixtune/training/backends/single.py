@@ -2,49 +2,47 @@
 
 import math
 import os
-from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 
-from mixtune.training import backends, optim
+from mixtune.models import lazy, quantize
+from mixtune.training import backends, optim, shards
 from mixtune.training.micro_batches import MicroBatch
 
 
 class Single(backends.Backend):
-    def start(self, optimizer: optim.Optimizer) -> None:
+    def start(self, optimizer: optim.Recipe) -> dict[str, backends.Shapes]:
         self.module = self.wrap()
         self.parameters = backends.trainable(self.objective)
-        self.local_parameters = sum(self.local(value).numel() for value in self.objective.parameters())
-        self.optimizer: Any = optimizer.build(self.parameters.items(), self.train)
-        self._allocate_state()
+        stands_for = quantize.sizes(self.objective)
+        self.local_parameters = sum(
+            shards.local(value).numel() * stands_for.get(value, value.numel()) // max(1, value.numel())
+            for value in self.objective.parameters()
+        )
+        self.optimizer: Any = optimizer.build(
+            self.parameters, self.objective.model, self.objective.compute_dtype
+        )
+        optim.allocate_state(self.optimizer)
         self.steps = 0
         self.scales_loss = self.objective.compute_dtype is torch.float16
         self.loss_scale = backends.FIRST_LOSS_SCALE if self.scales_loss else 1.0
-
-    def _allocate_state(self) -> None:
-        """By a step that changes nothing. A checkpoint can then be loaded, and no update needs new memory."""
-        for parameter in self.parameters.values():
-            parameter.grad = torch.zeros_like(parameter)
-        optim.set_lr(self.optimizer, 0.0)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        optim.set_step(self.optimizer, 0)
+        kept: dict[str, backends.Shapes] = {}
+        for name, parameter in self.parameters.items():
+            for part, value in optim.saved_state(self.optimizer, parameter).items():
+                kept.setdefault(part, {})[name] = value.shape
+        return kept
 
     def wrap(self) -> Any:
         os.environ.pop("LOCAL_RANK", None)  # With it, accelerate would start a process group.
-        return self.accelerator().prepare(self.objective)
+        return self.accelerator().prepare(lazy.settle(self.objective, self.world.device))
 
     def accelerator(self, **options: Any) -> Any:
         # Without cpu=True, CPU ranks would each train alone. Precision is the objective's own business,
         # since accelerate drops fp16 on a CPU without a word.
         return Accelerator(cpu=not self.world.on_gpu, mixed_precision="no", dynamo_backend="no", **options)
-
-    def local(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The part of `tensor` that this rank holds."""
-        return tensor.detach()
 
     def syncing(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -61,7 +59,7 @@ class Single(backends.Backend):
         return losses
 
     def update(self, lr: float) -> float:
-        gradients = [self.local(each.grad) for each in self.parameters.values() if each.grad is not None]
+        gradients = [shards.local(each.grad) for each in self.parameters.values() if each.grad is not None]
         norm = self.norm(gradients) / self.loss_scale
         if math.isfinite(norm):
             limit = self.train.max_grad_norm
@@ -93,20 +91,20 @@ class Single(backends.Backend):
         parameter = self.parameters[name]
         return parameter.detach() if part == backends.WEIGHT else self.optimizer.state[parameter][part]
 
-    def full_tensor(self, name: str, part: str) -> torch.Tensor:
-        return self.state(name, part)
+    @property
+    def state_bytes(self) -> int:
+        return sum(self.layout[key].numel() * own.values.itemsize for key, own in self.pieces().items())
 
-    def shard_like(self, whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-        """The part of `whole` that this rank would hold, were it laid out as `like`."""
-        return whole
+    def pieces(self) -> backends.Pieces:
+        return {key: shards.piece(self.state(*reversed(key.split("/", 1)))) for key in self.layout}
 
-    def load_state_dict(self, state: Iterable[tuple[str, torch.Tensor]], step: int) -> None:
-        for key, value in state:
-            part, _, name = key.partition("/")
-            own = self.state(name, part)
-            self.local(own).copy_(self.shard_like(value, own))
+    def load(self, fill: backends.Fill, step: int) -> None:
+        fill(self.pieces())
         self.steps = step
         optim.set_step(self.optimizer, step)
+
+    def full_tensor(self, name: str, part: str) -> torch.Tensor:
+        return shards.whole(shards.local(own := self.state(name, part)), own)
 
 
 create = Single

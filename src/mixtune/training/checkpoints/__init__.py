@@ -1,34 +1,36 @@
 """Checkpoints: one format for every backend and number of ranks.
 
-A checkpoint is a folder `step-N` of safetensors files that hold whole fp32 tensors under
-`<part>/<parameter name>`, and a `manifest.json`. Only rank 0 touches it. On disk the folder is renamed into
-place; on an object store, which has no rename, the manifest is written last.
+A checkpoint is a folder `step-N` with a `manifest.json`, and safetensors files in which each rank has put its
+pieces of the tensors `<part>/<parameter name>`. On disk the folder is renamed into place; on an object store,
+which has no rename, the manifest is written last.
 """
 
+import dataclasses
+import math
+import os
 import re
 import shutil
-import tempfile
-from collections import deque
-from collections.abc import Callable, Iterator
+import threading
+import uuid
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import fsspec
-import safetensors
-import safetensors.torch
 import torch
 
-from mixtune import console, files
 from mixtune.config.training import Train
-from mixtune.errors import JobFailed
-from mixtune.training.backends import Backend
-from mixtune.training.checkpoints import manifests
+from mixtune.errors import JobFailed, UserError
+from mixtune.training.backends import Backend, Pieces
+from mixtune.training.checkpoints import manifests, reading, writing
 from mixtune.training.device import total_memory
+from mixtune.training.selection import Standing
+from mixtune.training.shards import Piece
 from mixtune.training.world import World
 
-_FILE_BYTES = 64 * 2**20
+_ROOM_ON_CPU = 2**26  # There a copy takes from training's own memory.
 
 
 class WriteFailed(JobFailed):
@@ -47,9 +49,15 @@ class Checkpoints:
         self.location, self.train, self.world = location, train, world
         self.is_local = "://" not in location
         self.fs, self.root = fsspec.url_to_fs(location, use_listings_cache=False)
-        self._writer = ThreadPoolExecutor(1)
-        self._pending: deque[Future[None]] = deque()
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+        self._released = threading.Event()
+        self._released.set()
+        self._group: Any = None  # Of the threads that write.
+        self._all_reach = False  # Whether every rank can use the location. If not, rank 0 does for all.
         self._losses: list[float] = []  # Of the checkpoints so far. Every rank has the same.
+        self.standing = Standing()  # It is saved and restored with the tensors.
+        self.before_decay: int | None = None  # A step that stays, for `train.extend` to go on from.
 
     def _path(self, step: int) -> str:
         return f"{self.root}/step-{step:06d}"
@@ -76,37 +84,63 @@ class Checkpoints:
         )
 
     def check_writable(self) -> None:
-        """Find out now, and not at the first save."""
-        if self.world.is_main:
+        """A collective. Find out now, and not at the first save."""
+        world = self.world
+        mark = f"{self.root}/.step-{world.from_main(uuid.uuid4().hex)}"
+        if world.is_main:
             try:
                 if self.is_local:
                     Path(self.root).mkdir(parents=True, exist_ok=True)
                     for leftover in Path(self.root).glob(".step-*"):
                         _remove(leftover)
-                self.fs.pipe_file(f"{self.root}/.writable", b"")
-                self.fs.rm(f"{self.root}/.writable")
+                self.fs.pipe_file(mark, b"")
             except Exception as error:  # Each store has errors of its own.
                 raise JobFailed(f"cannot write checkpoints to {self.location}: {error!r}") from None
+        world.gather(None)
+        reaches = False
+        with suppress(Exception):
+            if self.fs.exists(mark):
+                self.fs.pipe_file(mark, b"")
+                reaches = True
+        self._all_reach = all(world.gather(reaches))
+        if world.is_main:
+            self.fs.rm(mark)
+        if self._all_reach:
+            self._group = world.side_group()
+        else:
+            world.notice(
+                f"not all ranks can write to {self.location}, so checkpoints go through rank 0 while "
+                "training waits. Shared storage is faster."
+            )
 
-    def restore(self, backend: Backend) -> int:
-        """Load the newest whole checkpoint, and return its step; 0 if there is none."""
-        manifest = self.world.from_main(self._newest_whole() if self.world.is_main else None)
-        if manifest is None:
+    def restore(self, backend: Backend, last: float = math.inf) -> int:
+        """Load the newest whole checkpoint up to step `last`, and return its step; 0 if there is none."""
+        if (manifest := self._newest_whole(last)) is None:
             return 0
-        losses = self._eval_losses(manifest["step"]) if self.world.is_main else {}
-        self._losses = [loss for loss in self.world.from_main(losses).values() if loss is not None]
-        backend.load_state_dict(self._state_dict(manifest, backend), manifest["step"])
-        return manifest["step"]
+        world, step = self.world, manifest["step"]
+        self.standing = Standing(**manifest.get("standing", {}))
+        losses = self._eval_losses(step) if world.is_main else {}
+        self._losses = [loss for loss in world.from_main(losses).values() if loss is not None]
+        reads = self._all_reach or world.is_main
+        reader: Any = reads and reading.Reader(self.fs, self._path(step), manifest)
+        names = self._stored_shapes(manifest, backend)
+        for key, shape in backend.layout.items() if reads else ():
+            if key.partition("/")[2] in names and reader.shapes.get(key) != shape:
+                problem = f"does not fit {key}" if key in reader.shapes else f"has no {key}"
+                raise JobFailed(f"the checkpoint {problem}; did the model's files change?")
 
-    def _state_dict(self, manifest: dict[str, Any], backend: Backend) -> Iterator[tuple[str, torch.Tensor]]:
-        """Rank 0 reads each tensor, and sends it to the others."""
-        tensors, shapes = self._tensors(manifest), self._stored_shapes(manifest, backend)
-        for part in backend.parts:
-            for name, shape in shapes.items():
-                value = tensors(f"{part}/{name}") if self.world.is_main else torch.empty(shape)
-                if value.shape != shape:
-                    raise JobFailed(f"the checkpoint does not fit {name}; did the model's files change?")
-                yield f"{part}/{name}", self.world.broadcast(value)
+        def fill(pieces: Pieces) -> None:
+            for key, own in pieces.items():
+                if key.partition("/")[2] not in names:
+                    continue
+                if self._all_reach:
+                    Piece(0, own.values).take(reader.stretch(key, own.start, own.values.numel()))
+                else:
+                    empty = own.values.new_empty(backend.layout[key], device="cpu")
+                    own.take(world.broadcast(reader.whole(key) if reads else empty))
+
+        backend.load(fill, step)
+        return step
 
     def _stored_shapes(self, manifest: dict[str, Any], backend: Backend) -> dict[str, torch.Size]:
         """The backend's tensors, less those that the first release left out of an adapter."""
@@ -119,46 +153,89 @@ class Checkpoints:
         )
         return {name: shape for name, shape in backend.shapes.items() if name in stored}
 
-    def _newest_whole(self) -> dict[str, Any] | None:
-        for step in self._steps():
+    def _newest_whole(self, last: float) -> manifests.Manifest | None:
+        """The ranks share the work of checking the files."""
+        world = self.world
+        readers = world.size if self._all_reach else 1
+        for step in world.from_main(
+            [step for step in self._steps() if step <= last] if world.is_main else []
+        ):
+            manifest, damage = None, ""
             try:
-                manifest = manifests.read(self.fs, self._path(step), step)
-                manifests.check_files(self.fs, self._path(step), manifest)
-                return manifest
-            except manifests.Damaged as damage:
-                console.notice(f"checkpoint {self._path(step)} is damaged ({damage}) and is passed over.")
+                if world.rank < readers:
+                    manifest = manifests.read(self.fs, self._path(step), step)
+                    own = dict(list(manifest["files"].items())[world.rank :: readers])
+                    manifests.check_files(self.fs, self._path(step), manifest, own)
+            except manifests.Damaged as error:
+                damage = str(error)
+            if not (damage := max(world.gather(damage))):
+                return world.from_main(manifest)
+            world.notice(f"checkpoint {self._path(step)} is damaged ({damage}) and is passed over.")
         return None
 
-    def _tensors(self, manifest: dict[str, Any]) -> Callable[[str], torch.Tensor]:
-        """A look-up that holds one file at a time."""
-        file_of = {key: name for name, entry in manifest["files"].items() for key in entry["tensors"]}
-        held: dict[str, torch.Tensor] = {}
-
-        def tensor(key: str) -> torch.Tensor:
-            if key not in file_of:
-                raise JobFailed(f"the checkpoint has no {key}; did the model's files change?")
-            if key not in held:
-                held.clear()
-                path = f"{self._path(manifest['step'])}/{file_of[key]}"
-                held.update(safetensors.torch.load(self.fs.cat_file(path)))
-            return held.pop(key)
-
-        return tensor
+    def weights(self, step: int) -> dict[str, torch.Tensor]:
+        """Of the best step."""
+        try:
+            return reading.weights(f"{self.location}/step-{step:06d}")
+        except (UserError, JobFailed) as error:
+            raise JobFailed(
+                f"step {step} is the best, and cannot be exported: {error} Remove the later checkpoints to "
+                "train those steps again, or take another with task=export export.model=CHECKPOINT."
+            ) from None
 
     def save(self, backend: Backend, step: int, eval_loss: float | None) -> None:
-        """Copy the state out; it is written and published while training goes on."""
-        self._write(self._gather(backend), backend, step, eval_loss)
+        """A collective. The state is written while training goes on; call `release` before it is changed."""
+        self.wait()
+        self._losses += [] if eval_loss is None else [eval_loss]
+        manifest: manifests.Manifest = {
+            "format_version": manifests.FORMAT_VERSION,
+            "step": step,
+            "eval_loss": eval_loss,
+            "shapes": {key: list(shape) for key, shape in backend.layout.items()},
+        }
+        if self.standing != Standing():
+            manifest["standing"] = dataclasses.asdict(self.standing)
+        if not self._all_reach:
+            with backend.gathered() as state:
+                if self.world.is_main:
+                    self._write(manifest, {key: Piece(0, whole) for key, whole in state.items()}, 0)
+            return
+        room, stream = _ROOM_ON_CPU, None
+        if self.world.on_gpu:
+            room = total_memory(torch.device("cpu"), int(os.environ.get("LOCAL_WORLD_SIZE", 1))) // 4
+            torch.cuda.synchronize()
+            stream = torch.cuda.Stream()  # So that the copies do not hold up training's kernels.
+        self._released.clear()
+        self._pending = self._thread.submit(self._write, manifest, backend.pieces(), room, stream)
+
+    def _write(self, manifest: manifests.Manifest, pieces: Pieces, room: int, stream: Any = None) -> None:
+        path = self._path(manifest["step"])
+        try:
+            with torch.cuda.stream(stream) if stream else nullcontext():
+                writing.Writer(self.fs, path, self.is_local, manifest, pieces, room, self._released.set).save(
+                    self._group
+                )
+            if self.world.is_main:
+                self._prune(manifest["step"], Standing(**manifest.get("standing", {})).selected(self.train))
+        except OSError as error:
+            raise WriteFailed(
+                f"cannot write a checkpoint to {self.location}: {error}. Earlier ones are untouched."
+            ) from None
+        finally:
+            self._released.set()
+
+    def release(self) -> None:
+        """Block until no save reads the state any more."""
+        self._released.wait()
 
     def save_last(self, backend: Backend, step: int, eval_loss: float | None) -> None:
         """Save and wait. A failed write only gets a notice, as the model is still to be exported."""
-        gathered = self._gather(backend)
         with self._forgiving():
-            self._write(gathered, backend, step, eval_loss)
+            self.save(backend, step, eval_loss)
             self.wait()
-        deque(gathered, maxlen=0)  # After a failure, the other ranks are still sending.
 
     def settle(self) -> None:
-        """Wait for the writes under way, once training is over."""
+        """Wait for the write under way, once training is over."""
         with self._forgiving():
             self.wait()
 
@@ -167,112 +244,31 @@ class Checkpoints:
         try:
             yield
         except WriteFailed as error:
-            self._pending.clear()
-            console.notice(f"{error} Training is over, so the model is exported all the same.")
+            self.world.notice(f"{error} Training is over, so the model is exported all the same.")
 
-    def _write(
-        self,
-        gathered: Iterator[dict[str, torch.Tensor]],
-        backend: Backend,
-        step: int,
-        eval_loss: float | None,
-    ) -> None:
-        self._losses += [] if eval_loss is None else [eval_loss]
-        self.wait()
-        manifest: manifests.Manifest = {
-            "format_version": manifests.FORMAT_VERSION,
-            "step": step,
-            "eval_loss": eval_loss,
-            "files": {},
-        }
-        self._folder = ExitStack()
-        if self.world.is_main:
-            target = files.atomic(Path(self._path(step))) if self.is_local else tempfile.TemporaryDirectory()
-            scratch = Path(self._folder.enter_context(target))  # type: ignore[arg-type]
-        # How far training may run ahead of the disk. On a CPU that memory is training's own.
-        spare = total_memory(torch.device("cpu"), 1) // 8 if self.world.on_gpu else 0
-        largest_file = _FILE_BYTES + 4 * max(shape.numel() for shape in backend.shapes.values())
-        for tensors in gathered:
-            self.wait(max(1, spare // largest_file))
-            self._submit(self._write_file, scratch, tensors, manifest)
-        if self.world.is_main:
-            self._submit(self._publish, scratch, manifest)
-
-    def _gather(self, backend: Backend) -> Iterator[dict[str, torch.Tensor]]:
-        """Rank 0 gets one file's tensors at a time; the other ranks only take part."""
-        tensors: dict[str, torch.Tensor] = {}
-        size = 0
-        for key, value in backend.state_dict():
-            if self.world.is_main:
-                tensors[key] = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-                size += value.nbytes
-            if size >= _FILE_BYTES:
-                yield tensors
-                tensors, size = {}, 0
-        if tensors:
-            yield tensors
-
-    def _submit(self, function: Callable[..., None], *arguments: Any) -> None:
-        earlier = self._pending[-1] if self._pending else None
-
-        def guarded() -> None:
-            if earlier is not None:
-                earlier.result()  # After one failure, nothing more of this checkpoint is written.
-            try:
-                with ExitStack() as failing:
-                    failing.push(self._folder)
-                    function(*arguments)
-                    failing.pop_all()
-            except (OSError, safetensors.SafetensorError) as error:
-                raise WriteFailed(
-                    f"cannot write a checkpoint to {self.location}: {error}. Earlier ones are untouched."
-                ) from None
-
-        self._pending.append(self._writer.submit(guarded))
-
-    def _write_file(self, scratch: Path, tensors: dict[str, torch.Tensor], manifest: dict[str, Any]) -> None:
-        if not all(tensor.sum().isfinite() for tensor in tensors.values()):
-            raise JobFailed(f"the weights are not finite after step {manifest['step']}. Lower train.lr.")
-        file = scratch / f"tensors-{len(manifest['files']):05d}.safetensors"
-        scratch.mkdir(exist_ok=True)
-        safetensors.torch.save_file(tensors, file)
-        with file.open("rb") as written:
-            entry = {
-                "bytes": file.stat().st_size,
-                "xxh3": manifests.digest(written),
-                "tensors": list(tensors),
-            }
-        manifest["files"][file.name] = entry
-        tensors.clear()
-        if not self.is_local:
-            self.fs.put_file(str(file), f"{self._path(manifest['step'])}/{file.name}")
-            file.unlink()
-
-    def _publish(self, scratch: Path, manifest: dict[str, Any]) -> None:
-        if self.is_local:
-            (scratch / manifests.NAME).write_bytes(manifests.encode(manifest))
-            files.follow_umask(scratch)
-            if (path := Path(self._path(manifest["step"]))).is_file():
-                path.unlink()
-        else:
-            self.fs.pipe_file(f"{self._path(manifest['step'])}/{manifests.NAME}", manifests.encode(manifest))
-        self._folder.close()
-        self._prune(manifest["step"])
-
-    def _prune(self, newest: int) -> None:
+    def _prune(self, newest: int, selected: int | None) -> None:
         losses = self._eval_losses(newest)
         best = [step for _, step in sorted((loss, step) for step, loss in losses.items() if loss is not None)]
-        keep = {*list(losses)[: self.train.keep_last], *best[: self.train.keep_best]}
+        keep = {
+            *list(losses)[: self.train.keep_last],
+            *best[: self.train.keep_best],
+            selected,
+            self.before_decay,
+        }
         for step in set(self._steps()) - keep:
             if self.is_local:
                 _remove(Path(self._path(step)).rename(f"{self.root}/.step-{step}.removed"))
             else:
                 self.fs.rm(self._path(step), recursive=True)
 
-    def wait(self, leaving: int = 0) -> None:
-        """Block until at most `leaving` writes are under way. A failed write is raised here."""
-        while self._pending and (len(self._pending) > leaving or self._pending[0].done()):
-            self._pending.popleft().result()
+    def wait(self) -> None:
+        """Block until the last save is published. A failed write is raised here."""
+        pending, self._pending = self._pending, None
+        if pending:
+            # The thread holds the state until it turns to another task, which is after the result is set.
+            self._thread.submit(lambda: None).result()
+            pending.result()
 
     def raise_if_failed(self) -> None:
-        self.wait(len(self._pending))
+        if self._pending and self._pending.done():
+            self.wait()

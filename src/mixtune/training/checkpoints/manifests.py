@@ -11,7 +11,7 @@ import xxhash
 from mixtune import files
 from mixtune.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NAME = "manifest.json"
 _OWN_HASH = "manifest_xxh3"
 
@@ -62,8 +62,9 @@ def read(fs: Any, folder: str, step: int) -> Manifest:
         manifest = json.loads(fs.cat_file(f"{folder}/{NAME}"))
         files.check_version(manifest, FORMAT_VERSION, folder)
         entries = manifest["files"].values()
+        is_unsigned = is_of_first_release(manifest) and manifest["format_version"] == 1
         if not (
-            manifest.get(_OWN_HASH, _own_hash(manifest)) == _own_hash(manifest)
+            (is_unsigned or manifest[_OWN_HASH] == _own_hash(manifest))
             and isinstance(manifest["step"], int)
             and manifest["step"] == step
             and isinstance(manifest["eval_loss"], float | None)
@@ -74,9 +75,9 @@ def read(fs: Any, folder: str, step: int) -> Manifest:
     return manifest
 
 
-def check_files(fs: Any, folder: str, manifest: Manifest) -> None:
-    """Raises `Damaged` unless each file is as it was written."""
-    for name, entry in manifest["files"].items():
+def check_files(fs: Any, folder: str, manifest: Manifest, only: dict[str, Any] | None = None) -> None:
+    """Raises `Damaged` unless each of its files, or of those in `only`, is as it was written."""
+    for name, entry in (manifest["files"] if only is None else only).items():
         with _reading(name), fs.open(f"{folder}/{name}", "rb") as file:
             if fs.size(f"{folder}/{name}") != entry["bytes"]:
                 raise Damaged(f"{name} is cut short or has grown")

@@ -30,12 +30,11 @@ class DiskSpace:
 
     def check(self, train: Train, done: int, steps: int) -> None:
         """Refuse a run that is sure to fill the disk before its model is written."""
-        every = train.checkpoint_every
-        saves = max(0, (steps - 1) // every - done // every) if every else 0
+        saves = train.sure_checkpoints(done, steps)
         kept = peak = 0
         if self.checkpoints and saves:
             held = len(list(self.checkpoints.glob("step-*")))
-            limit = train.keep_last + train.keep_best
+            limit = train.most_checkpoints
             kept = max(0, min(saves, limit - held)) * self.checkpoint_bytes
             # The oldest is removed only once the new one is whole.
             peak = max(1, min(saves, limit + 1 - held)) * self.checkpoint_bytes

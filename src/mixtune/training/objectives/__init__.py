@@ -18,6 +18,7 @@ from mixtune.models import fused, load, precision
 from mixtune.models.compiler import Compiler
 from mixtune.models.trials import FastPaths
 from mixtune.training.micro_batches import MicroBatch, Splitter
+from mixtune.training.objectives.routing import Routing
 from mixtune.training.world import World
 
 
@@ -53,10 +54,10 @@ class Objective(torch.nn.Module, ABC):
         """With `compiled_layers`, torch.compile sees whole parts of each layer, and fuses them itself."""
         super().__init__()
         self.model, self.paths, self.compute_dtype, self.setup = model, paths, dtype, setup or Setup()
-        self._places = _places(model)
         self.compiler = Compiler(console.notice) if paths.kernels == "compiled" else None
         self.fused: list[str] = []
         self.notes: list[str] = []  # For the start of the run.
+        self.routing: Routing | None = None
         if paths.kernels != "stock":
             in_layers = None if compiled_layers else self.compiler
             self.fused, self.notes = fused.apply(model, dtype, in_layers, paths.native_norm, compiled_layers)
@@ -130,21 +131,6 @@ class Objective(torch.nn.Module, ABC):
     def autocast(self, batch: MicroBatch) -> torch.autocast:
         dtype = self.compute_dtype
         return torch.autocast(batch.input_ids.device.type, dtype, enabled=dtype is not torch.float32)
-
-    def tie_weights(self) -> None:
-        """accelerate calls this after it has moved the weights. The model's own fails on peft's wrappers."""
-        for (first, name), *others in self._places:
-            for module, other_name in others:
-                setattr(module, other_name, getattr(first, name))
-
-
-def _places(model: Any) -> list[list[tuple[torch.nn.Module, str]]]:
-    """For each parameter, the modules that hold it and their names for it."""
-    places: dict[int, list[tuple[torch.nn.Module, str]]] = {}
-    for module in model.modules():
-        for name, value in module.named_parameters(recurse=False):
-            places.setdefault(id(value), []).append((module, name))
-    return list(places.values())
 
 
 def find(kind: str) -> type[Objective]:

@@ -1,20 +1,23 @@
 """Predict each supervised token from those before it."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+from mixtune.errors import UserError
 from mixtune.mixing.batches import Batch
-from mixtune.models import attention, trials
+from mixtune.models import attention, mixers, trials
 from mixtune.models.head import LogitRule, head_loss
 from mixtune.models.packing import PackedLayout
 from mixtune.models.rope import rope_switch
 from mixtune.models.trials import FastPaths
 from mixtune.training import objectives
 from mixtune.training.micro_batches import MicroBatch, Splitter
+from mixtune.training.objectives.routing import Routing
 from mixtune.training.world import World
 
 
@@ -35,6 +38,12 @@ def inputs_of(batch: MicroBatch, paths: FastPaths) -> dict[str, Any]:
         )
         inputs |= {"position_ids": batch.position_ids, "packed_layout": layout}
     return inputs
+
+
+def pack(model: Any) -> None:
+    """From now on `model` takes the `packed_layout` of `inputs_of`."""
+    model.set_attn_implementation(attention.NAME)
+    mixers.keep_apart(model)
 
 
 def predicting(outputs: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
@@ -60,13 +69,34 @@ class Objective(objectives.Objective):
 
     def adapt_model(self) -> None:
         if self.paths.packed:
-            self.model.set_attn_implementation(attention.NAME)
+            pack(self.model)
         if self.paths.chunked_head:
             # Through the head's own call, because that is when ZeRO-3 gathers its weight.
             head, rule = self.model.get_output_embeddings(), LogitRule.of(self.model.config)
             head.forward = functools.partial(
                 self.head_function, head, rule, self.compute_dtype, compiler=self.compiler
             )
+        if self.setup.settings.kind == "causal":
+            self._follow_routers()
+
+    def _follow_routers(self) -> None:
+        coefficient = self.setup.settings.router_loss
+        self.routing = Routing.of(self.model, coefficient)
+        if coefficient and not self.routing:
+            raise UserError(
+                f"objective.router_loss: {type(self.model).__name__} has no router that transformers gives "
+                "such a loss. Set it to 0."
+            )
+        usual = getattr(self.model.config.get_text_config(), "router_aux_loss_coef", None)
+        if self.routing and usual and not coefficient:
+            self.notes.append(
+                f"the router's auxiliary loss is off. The model's own is objective.router_loss={usual:g}."
+            )
+
+    def begin_step(self, batch: Batch, evaluate: Callable[[Batch], np.ndarray]) -> None:
+        if self.routing and self.routing.coefficient:
+            evaluate(batch)
+            self.routing.aim(float(batch.supervised.sum()))  # `forward` divides by this again.
 
     def describe(self, precision: str) -> list[str]:
         return [describe_attention(self.paths), describe_head(self.paths), *super().describe(precision)]
@@ -83,11 +113,14 @@ class Objective(objectives.Objective):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """`weight` times the summed loss, and each supervised token's loss."""
         with self.autocast(batch):
-            inputs = inputs_of(batch, self.paths)
+            inputs = inputs_of(batch, self.paths) | ({"output_router_logits": True} if self.routing else {})
+            outputs = (self.model.base_model if self.paths.chunked_head else self.model)(**inputs)
             if self.paths.chunked_head:
-                hidden = predicting(self.model.base_model(**inputs)[0], batch)
+                hidden = predicting(outputs[0], batch)
                 total, losses = self.model.get_output_embeddings()(hidden, batch.targets, weight * loss_scale)
             else:
-                losses = token_losses(predicting(self.model(**inputs).logits, batch), batch.targets)
+                losses = token_losses(predicting(outputs.logits, batch), batch.targets)
                 total = losses.sum()
+        if self.routing:
+            total = total + self.routing.add(outputs.router_logits, batch)
         return total * (0.0 if batch.idle else weight), losses.detach()

@@ -11,7 +11,7 @@ import torch
 from mixtune.data.form import class_tag
 from mixtune.data.store.rows import ranges
 from mixtune.mixing.batches import Batch
-from mixtune.models import attention, classifier, trials
+from mixtune.models import classifier, trials
 from mixtune.models.rope import rope_switch
 from mixtune.models.trials import FastPaths
 from mixtune.training import objectives
@@ -70,7 +70,7 @@ class Objective(encoders.Objective):
         if not classifier.is_decoder(self.model):
             super().adapt_model()
         elif self.paths.packed:
-            self.model.set_attn_implementation(attention.NAME)
+            causal.pack(self.model)
         classes = [
             (index, head, name) for index, head in enumerate(self.setup.heads) for name in head.classes
         ]

@@ -23,17 +23,16 @@ class MaskingSplitter(Splitter):
     setup: objectives.Setup = field(default_factory=objectives.Setup)
     vocabulary: int = 1
 
-    def _eligible(self, batch: Batch) -> np.ndarray:
-        """Per token. A piece's two ends hold its frame."""
-        eligible, starts = ~np.isin(batch.ids, self.setup.frame.specials), batch.starts
-        eligible[starts] = eligible[starts + batch.lengths - 1] = False
-        return eligible
+    def _choice(self, ids: np.ndarray, lengths: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """Which tokens of these pieces may be targets, and how many targets each piece has."""
+        eligible, starts = ~np.isin(ids, self.setup.frame.specials), np.cumsum(lengths) - lengths
+        eligible[starts] = eligible[starts + lengths - 1] = False  # These hold its frame.
+        most = np.add.reduceat(eligible, starts, dtype=np.int64)
+        rate = self.setup.settings.mask_rate if step else _EVALUATED_RATE
+        return eligible, np.clip(np.rint(rate * most).astype(np.int64), np.minimum(1, most), most)
 
     def targets(self, batch: Batch) -> np.ndarray:
-        """How many each piece has."""
-        eligible = np.add.reduceat(self._eligible(batch), batch.starts, dtype=np.int64)
-        rate = self.setup.settings.mask_rate if batch.step else _EVALUATED_RATE
-        return np.clip(np.rint(rate * eligible).astype(np.int64), np.minimum(1, eligible), eligible)
+        return self._choice(batch.ids, batch.lengths, batch.step)[1]
 
     def sizes(self, batch: Batch) -> np.ndarray:
         return batch.lengths * (self.targets(batch) > 0)
@@ -59,12 +58,13 @@ class MaskingSplitter(Splitter):
         return sample_keys(np.repeat(np.array(keys, np.uint64), lengths) + positions)
 
     def collate(self, batch: Batch, group: np.ndarray) -> MicroBatch:
-        frame, lengths, wanted = self.setup.frame, batch.lengths[group], self.targets(batch)[group]
+        frame, lengths = self.setup.frame, batch.lengths[group]
         tokens, firsts = ranges(batch.starts[group], lengths), np.cumsum(lengths) - lengths
         ids, draws = batch.ids[tokens].astype(np.int64), self._draws(batch, group)
+        eligible, wanted = self._choice(ids, lengths, batch.step)
         ids[firsts], ids[firsts + lengths - 1] = frame.start[0], frame.end[0]
         # Within each piece, the eligible tokens in the order of their draws.
-        order = np.lexsort((draws, ~self._eligible(batch)[tokens], np.repeat(firsts, lengths)))
+        order = np.lexsort((draws, ~eligible, np.repeat(firsts, lengths)))
         at = np.sort(order[ranges(firsts, wanted)])
         targets, fates, mask = ids[at], sample_keys(draws[at]), np.full(len(at), frame.mask)
         others = (sample_keys(fates) % np.uint64(self.vocabulary)).astype(np.int64)

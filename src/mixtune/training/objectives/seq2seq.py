@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from mixtune.data.store.rows import ranges
-from mixtune.errors import UserError
 from mixtune.mixing.batches import Batch
 from mixtune.models import spans
 from mixtune.training.micro_batches import MicroBatch, Splitter
@@ -42,11 +41,7 @@ class ExchangeSplitter(Splitter):
 
 class Objective(encoders.Objective):
     def splitter(self, world: World, tokens: int, rows: int | None) -> Splitter:
-        if (start := getattr(self.model.config, "decoder_start_token_id", None)) is None:
-            raise UserError(
-                f"model.name: this {type(self.model).__name__} has no decoder_start_token_id in its "
-                "config.json, and objective=seq2seq needs one, as T5 and BART have."
-            )
+        start = self.model.config.decoder_start_token_id
         return ExchangeSplitter(world, self.paths.packed, tokens, rows, None, start, self.setup.frame.pad)
 
     def count(self, batch: Batch, sources: int) -> np.ndarray:

@@ -1,20 +1,26 @@
 """AdamW (Loshchilov and Hutter, 2019), with torch's fused kernel."""
 
+from typing import Any
+
 import torch
 
-from mixtune.config.training import Train
-from mixtune.training.optim import NamedParameters
-
-STATE = ("exp_avg", "exp_avg_sq")
+from mixtune.training import optim
 
 
-def build(named_parameters: NamedParameters, train: Train) -> torch.optim.Optimizer:
-    """Biases and norms get no weight decay."""
-    parameters = [value for _, value in named_parameters]
-    groups = [
-        {"params": [each for each in parameters if each.ndim > 1], "weight_decay": train.weight_decay},
-        {"params": [each for each in parameters if each.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(
-        [group for group in groups if group["params"]], train.lr, betas=(0.9, 0.999), eps=1e-8, fused=True
-    )
+class Recipe(optim.Recipe):
+    name, state = "fused AdamW", ("exp_avg", "exp_avg_sq")
+
+    def build(self, parameters: optim.Parameters, model: Any, dtype: torch.dtype) -> torch.optim.Optimizer:
+        (first, second), eps = self.settings.betas, self.settings.eps
+        return torch.optim.AdamW(
+            self.groups(parameters.values()), self.train.lr, (first, second), eps, fused=True
+        )
+
+    def divide(
+        self, parameters: optim.Parameters, matrices: list[Any], model: Any, dtype: torch.dtype
+    ) -> tuple[dict[str, Any], torch.optim.Optimizer | None]:
+        """For an `optim.Partial`: the group of the `matrices`, and AdamW for the other parameters."""
+        taken = set(matrices)
+        others = {name: value for name, value in parameters.items() if value not in taken}
+        group = {"params": matrices, "weight_decay": self.train.weight_decay, "lr": self.train.lr}
+        return group, Recipe.build(self, others, model, dtype) if others else None

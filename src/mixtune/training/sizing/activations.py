@@ -10,10 +10,10 @@ from mixtune.data.tokenizer import Tokenizer
 from mixtune.models import attention, load, lora
 from mixtune.models.head import plain_layer
 from mixtune.models.precision import DTYPES
-from mixtune.models.trials import FastPaths
+from mixtune.models.trials import FastPaths, takes_our_attention
 from mixtune.training import objectives
 from mixtune.training.sizing import tracing
-from mixtune.training.sizing.shape import Shape, text_layers
+from mixtune.training.sizing.shape import Shape
 from mixtune.training.sizing.tracing import Peaks
 
 # Tracing takes a second, which a toy job would notice. Below this, the formula's error is of no account.
@@ -54,11 +54,12 @@ class Blueprint:
     shape: Shape
     paths: FastPaths
     embeddings: load.Embeddings
+    optimizer: str = "adamw"
     tried: bool = True  # Whether start-up trials on the weights found `paths`. If not, they are foreseen.
     _usages: dict[Conditions, Usage] = field(default_factory=dict)
 
     @staticmethod
-    def of(spec: load.Spec, tokenizer: Tokenizer | None = None) -> "Blueprint":
+    def of(spec: load.Spec, tokenizer: Tokenizer | None = None, optimizer: str = "adamw") -> "Blueprint":
         """From the model's config. A `tokenizer` may add rows to the embedding."""
         with torch.device("meta"):
             base = load.build(spec, tokenizer.vocab_size if tokenizer else 0, empty_init=True)
@@ -67,13 +68,23 @@ class Blueprint:
         if tokenizer:
             embeddings = load.embeddings_of(base, spec, tokenizer)
         model = _on_meta(spec, embeddings) if spec.adapter.kind == "lora" else base
-        return Blueprint(spec, Shape.of(model), _foreseen(model), embeddings, tried=False)
+        return Blueprint(spec, Shape.of(model), _foreseen(model), embeddings, optimizer, tried=False)
 
     def having(self, **changes: Any) -> "Blueprint":
-        """With another adapter or `seq_len`."""
+        """With other fields of its `spec`."""
         spec = dataclasses.replace(self.spec, **changes)
         shape = self.shape if spec.adapter == self.spec.adapter else Shape.of(_on_meta(spec, self.embeddings))
         return dataclasses.replace(self, spec=spec, shape=shape, _usages={})
+
+    @property
+    def moments(self) -> int:
+        """The bytes of the optimizer's state."""
+        return 8 * self.shape.trainable - self.shape.saved_in_8_bits * (self.optimizer == "adamw_8bit")
+
+    @property
+    def loading(self) -> int:
+        """The bytes of rank 0's host that loading and exporting take: a tensor, and what is made of it."""
+        return 4 * (self.shape.parameters if self.spec.model.init == "random" else 2 * self.shape.largest)
 
     def usage(self, conditions: Conditions) -> Usage:
         if conditions not in self._usages:
@@ -144,12 +155,8 @@ def _on_meta(spec: load.Spec, embeddings: load.Embeddings) -> Any:
 
 def _foreseen(model: Any) -> FastPaths:
     """What the start-up trials will find, as far as a model's structure tells."""
-    modules = [module for layer in text_layers(model) for module in layer.modules()]
-    packed = (
-        (model.is_backend_compatible() or model.config.is_encoder_decoder)
-        and not getattr(model.config.get_text_config(), "attention_chunk_size", None)
-        # As in Mamba's layers, it would carry one example into the next.
-        and not any(isinstance(module, torch.nn.Conv1d) for module in modules)
+    packed = (takes_our_attention(model) or model.config.is_encoder_decoder) and not getattr(
+        model.config.get_text_config(), "attention_chunk_size", None
     )
     head = plain_layer(model.get_output_embeddings())
     has_trunk = model.base_model is not model or model.config.is_encoder_decoder

@@ -43,6 +43,8 @@ def advise(budget: Budget, other_devices: bool = False) -> list[Advice]:
         search.first(_lora(budget), "trains only an adapter"),
         search.first(_shorter(budget), "cuts longer examples"),
     ]
+    if not ways[-2]:
+        ways.insert(-1, search.first(_quantized(budget), "trains only an adapter, on weights in 4 bits"))
     if not any(ways[-2:]):
         both = ({**lora, **shorter} for lora in _lora(budget) for shorter in _shorter(budget))
         ways.append(search.first(both, "trains only an adapter, and cuts longer examples"))
@@ -113,7 +115,11 @@ class _Search:
             device = Device.named(gpus.find(overrides["backend.device"]))
         elif not device.is_gpu:  # Its ranks share the host's memory.
             device = dataclasses.replace(device, memory=device.memory * budget.processes // processes)
-        return Budget(self._models[adapter.kind, train.seq_len], train, backend, processes, device)
+        model = self._models[adapter.kind, train.seq_len]
+        if changes := section("model"):  # No change of these needs a new trace.
+            spec = dataclasses.replace(model.spec, model=dataclasses.replace(model.spec.model, **changes))
+            model = dataclasses.replace(model, spec=spec)
+        return Budget(model, train, backend, processes, device)
 
 
 def _typed(value: Any) -> str:
@@ -157,6 +163,11 @@ def _narrower(budget: Budget) -> Iterator[Overrides]:
 def _lora(budget: Budget) -> Iterator[Overrides]:
     if budget.model.spec.adapter.kind != "lora":
         yield {"adapter": "lora"}
+
+
+def _quantized(budget: Budget) -> Iterator[Overrides]:
+    if budget.model.spec.model.quantize != "nf4" and budget.backend.kind != "deepspeed":
+        yield {**next(_lora(budget), {}), "model.quantize": "nf4"}
 
 
 def _shorter(budget: Budget) -> Iterator[Overrides]:

@@ -57,7 +57,9 @@ class Budget:
 
     def layout(self, kind: str) -> Layout:
         backend, width = dataclasses.replace(self.backend, kind=kind), DTYPES[self.precision].itemsize
-        return Layout(self.model.shape, backend, self.processes, width, self.device.is_gpu)
+        model = self.model
+        kept = (model.moments, model.loading, model.spec.model.quantize)
+        return Layout(model.shape, backend, self.processes, width, self.device.is_gpu, *kept)
 
     def usage(self, kind: str) -> Usage:
         cast = kind in ("fsdp", "deepspeed") and self.precision != "fp32"

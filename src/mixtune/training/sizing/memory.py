@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mixtune.config.training import Backend
+from mixtune.models import quantize
 from mixtune.training.sizing.activations import Usage
 from mixtune.training.sizing.shape import GB, Count, Shape
 from mixtune.training.sizing.tracing import Peaks
@@ -19,7 +20,7 @@ class Memory(NamedTuple):
     optimizer: float
     activations: float  # All that grows with the micro-batch.
     buffers: float  # Narrow copies of weights, gathered layers, and gradients on their way.
-    process: float  # When the device is the CPU: the libraries, and the model that rank 0 loads.
+    process: float  # When the device is the CPU: the libraries, and what rank 0 reads the weights with.
     total: float  # Less than the parts if a step has one micro-batch: gradients then replace activations.
 
 
@@ -42,6 +43,9 @@ class Layout:
     processes: int
     width: int  # Bytes of a number in the compute precision.
     on_gpu: bool
+    moments: int  # Bytes, of all ranks.
+    loading: int
+    quantize: str | None
 
     def memory(self, usage: Usage, rows: int, seq_len: int, accumulates: bool) -> Memory:
         """At the peak of a step. It `accumulates` if it has more than one micro-batch of `rows`."""
@@ -58,14 +62,8 @@ class Layout:
         peak = max(state.gradients, *(a + b for a, b in zip(working, gradients, strict=True)))
         activations = min(max(working), max(0, max(traced) - usage.at(0)[traced.index(max(traced))]))
         total = state.weights + state.optimizer + peak
-        process = 0.0 if self.on_gpu else self._process(total)
+        process = 0.0 if self.on_gpu else LIBRARIES + max(0, self.loading - max(working) - state.gradients)
         return Memory(*state[:3], activations, max(working) - activations, process, total + process)
-
-    def _process(self, training: float) -> float:
-        """On a CPU, rank 0 loads the model into the memory that it trains in."""
-        whole = 4 * self.shape.parameters
-        loading = 1.5 * whole  # Beside the 16-bit file that it is read from.
-        return LIBRARIES + max(whole * (self.backend.kind == "fsdp"), loading - training)
 
     def kept(self) -> float:
         """The weights, gradients and optimizer state alone."""
@@ -76,12 +74,12 @@ class Layout:
         if not (self.backend.offload and self.on_gpu):
             return 0
         if self.backend.kind == "fsdp":
-            return (16 * self.shape.trainable + self._frozen) / self._shards
+            return (8 * self.shape.trainable + self.moments + self._frozen) / self._shards
         return 16 * self.shape.trainable / self.processes
 
     @property
     def _frozen(self) -> float:
-        return (self.shape.parameters - self.shape.trainable) * self.width
+        return self._gathered(Count(self.shape.parameters - self.shape.trainable, 0, self.shape.linear))
 
     @property
     def _shards(self) -> int:
@@ -101,11 +99,19 @@ class Layout:
             return self._deepspeed()
         trained, is_ddp = self.shape.trainable, self.backend.kind == "ddp" and self.processes > 1
         # DDP's buckets stay, and gradients move into them only in a step's last micro-batch.
-        buckets = 4 * trained * (is_ddp and accumulates)
-        return _State(4 * trained + self._frozen, 4 * trained, 8 * trained, Peaks(*[buckets] * 4), not is_ddp)
+        buckets = 4 * trained * (is_ddp and accumulates) + self._widened
+        return _State(
+            4 * trained + self._frozen, 4 * trained, self.moments, Peaks(*[buckets] * 4), not is_ddp
+        )
 
     def _gathered(self, count: Count) -> float:
-        return self.width * count.total
+        saved = self.width - quantize.BYTES[self.quantize] if self.quantize else 0
+        return self.width * count.total - saved * count.linear
+
+    @property
+    def _widened(self) -> float:
+        """One quantised matrix in the compute precision. A layer's largest is about a third of it."""
+        return self.width * self.shape.layer.linear / 3 if self.quantize else 0
 
     def _fsdp(self) -> _State:
         shape, trained = self.shape, self.shape.trainable
@@ -116,7 +122,7 @@ class Layout:
             not shape.tied
         )
         # A layer runs while the next is gathered, and while the gradients before its own are reduced in fp32.
-        running = root + 2 * layer + self.width * shape.layer.trainable
+        running = root + 2 * layer + self._widened + self.width * shape.layer.trainable
         reducing = 4 * max(shape.layer.trainable, shape.head.trainable * (not shape.tied))
         buffers = Peaks(
             forward=root + max(2 * head, layer),  # The last all-gather's output is still held.
@@ -124,7 +130,9 @@ class Layout:
             layers=running + reducing,
             end=max(running + 4 * shape.layer.trainable, 4 * shape.embedding.trainable * (1 + share)),
         )
-        return _State((4 * trained + self._frozen) * share, 4 * trained * share, 8 * trained * share, buffers)
+        return _State(
+            (4 * trained + self._frozen) * share, 4 * trained * share, self.moments * share, buffers
+        )
 
     def _deepspeed(self) -> _State:
         shape, stage, trained = self.shape, self.backend.stage, self.shape.trainable

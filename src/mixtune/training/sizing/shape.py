@@ -1,13 +1,14 @@
 """The sizes of a model that its memory and FLOPs follow from."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from mixtune.models import classifier, load
+from mixtune.models import classifier, load, quantize
 from mixtune.training.micro_batches import MicroBatch
+from mixtune.training.optim import adamw_8bit
 
 GB = 2**30
 # What architectures call these two numbers, in their modules or their config.
@@ -21,11 +22,16 @@ class Count:
 
     total: int
     trainable: int
+    linear: int = 0  # Those that `model.quantize` would pack.
 
     @staticmethod
-    def of(parameters: Iterable[torch.Tensor]) -> "Count":
-        sizes = [(value.numel(), value.requires_grad) for value in parameters]
-        return Count(sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained))
+    def of(parameters: Iterable[torch.Tensor], linear: Container[torch.Tensor] = frozenset()) -> "Count":
+        values = list(parameters)
+        return Count(
+            sum(each.numel() for each in values),
+            sum(each.numel() for each in values if each.requires_grad),
+            sum(each.numel() for each in values if each in linear),
+        )
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,9 @@ class Shape:
     outputs: int  # The head's: tokens, or classes.
     reading: int  # Those of `active` that are an encoder's in front of a decoder.
     is_causal: bool
+    linear: int  # As in `Count`.
+    largest: int  # The values in one tensor.
+    saved_in_8_bits: int  # The bytes of state that `optimizer=adamw_8bit` saves.
 
     @staticmethod
     def of(model: Any) -> "Shape":
@@ -61,14 +70,18 @@ class Shape:
             head = classifier.last_layer(model)[1]
             outputs = head.out_features
         heads = _number([text], ["num_attention_heads"]) or 0
-        whole = Count.of(model.parameters())
+        linear = {each.weight for each in quantize.candidates(load.layers(model))}
+        whole = Count.of(model.parameters(), linear)
+        narrowed = adamw_8bit.narrowed((each for each in model.parameters() if each.requires_grad), model)
         inside = {value for layer in load.layers(model) for value in layer.parameters()}
         return Shape(
             parameters=whole.total,
             trainable=whole.trainable,
             active=sum(_active(layer, text) for layer in layers),
             layers=len(layers),
-            layer=max((Count.of(layer.parameters()) for layer in layers), key=lambda count: count.total),
+            layer=max(
+                (Count.of(layer.parameters(), linear) for layer in layers), key=lambda count: count.total
+            ),
             outside_layers=Count.of(value for value in model.parameters() if value not in inside),
             embedding=Count.of(embedding.parameters()),
             head=Count.of(head.parameters()),
@@ -79,6 +92,9 @@ class Shape:
             head_size=_number([text], ["head_dim"]) or hidden // max(1, heads),
             can_checkpoint=model.supports_gradient_checkpointing,
             outputs=outputs,
+            linear=whole.linear,
+            largest=max(each.numel() for each in model.parameters()),
+            saved_in_8_bits=sum(8 * each.numel() - adamw_8bit.state_bytes(each) for each in narrowed),
             reading=sum(_active(layer, text) for layer in layers if layer in encoder),
             is_causal=any(
                 [each.is_causal for each in layers[-1].modules() if hasattr(each, "is_causal")] or [True]
@@ -105,6 +121,16 @@ def text_layers(model: Any) -> list[torch.nn.Module]:
         return load.layers(model)
     layers, decoder = load.layers(model), set(model.get_decoder().modules())
     return [layer for layer in layers if layer in decoder] or layers
+
+
+def chosen_experts(model: Any) -> int | None:
+    """How many take each token, if the model has experts."""
+    layers = text_layers(model)
+    if not any("expert" in name for layer in layers for name, _ in layer.named_parameters()):
+        return None
+    return _number(
+        [*(each for layer in layers for each in layer.modules()), model.config.get_text_config()], _CHOSEN
+    )
 
 
 def _active(layer: torch.nn.Module, text: Any) -> int:

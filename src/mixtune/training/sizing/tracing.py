@@ -9,11 +9,11 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mixtune.models.attention import repeat_kv
@@ -36,7 +36,7 @@ def trace(objective: Objective, seq_len: int, row_counts: Sequence[int], for_gpu
 
     A chunked loss gets one target, as its chunks would take long and their size depends on the device."""
     batches = [_batch(objective, seq_len, rows) for rows in row_counts]
-    with _quiet(), FakeTensorMode(allow_non_fake_inputs=True), _Kernels(for_gpu):
+    with _quiet(), FakeTensorMode(allow_non_fake_inputs=True), _attention(for_gpu):
         layers = _Layers(objective.model)
         tensors = _make_fake(objective)
         return [layers.run(objective, batch, _Allocations(tensors)) for batch in batches]
@@ -94,21 +94,20 @@ class _Allocations(TorchDispatchMode):
         return peak
 
 
-class _Kernels(TorchFunctionMode):
+@contextmanager
+def _attention(for_gpu: bool) -> Iterator[None]:
     """A GPU's fused attention takes dropout, but no grouped heads beside a mask. A CPU's is the reverse."""
+    usual = F.scaled_dot_product_attention
 
-    def __init__(self, for_gpu: bool) -> None:
-        super().__init__()
-        self.for_gpu = for_gpu
+    def as_on_a_gpu(*args: Any, dropout_p: float = 0.0, **kwargs: Any) -> Any:
+        args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
+        if kwargs.get("enable_gqa"):
+            args = (args[0], *(repeat_kv(each, args[0].shape[1]) for each in args[1:3]), *args[3:])
+        return usual(*args, **kwargs)
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.for_gpu and function is F.scaled_dot_product_attention:
-            args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
-            kwargs = {name: value for name, value in kwargs.items() if name != "dropout_p"}
-            if kwargs.get("enable_gqa"):
-                args = (args[0], *(repeat_kv(each, args[0].shape[1]) for each in args[1:3]), *args[3:])
-        return function(*args, **kwargs)
+    # A TorchFunctionMode would miss the pass that activation checkpointing repeats.
+    with mock.patch.object(F, "scaled_dot_product_attention", as_on_a_gpu if for_gpu else usual):
+        yield
 
 
 class _Layers:

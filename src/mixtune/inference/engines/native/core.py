@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from mixtune.inference.engines.native import cpu
 from mixtune.inference.engines.native.attention import Prefill
 from mixtune.inference.engines.native.decoding import Decode
 from mixtune.inference.engines.native.packed import Finished, Packed
 from mixtune.inference.engines.native.plain import Plain
 from mixtune.inference.engines.native.prompts import Prompt, Settings
 from mixtune.models import adapters, hub_kernels
-from mixtune.models.attention import Unsupported
+from mixtune.models.attention import Unsupported, has_window
 from mixtune.models.rope import rope_switch
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -85,9 +86,9 @@ class Engine:
         masks = "attention_mask" in inspect.signature(model.forward).parameters
         self._plain = Plain(model, masks and not stateful and not rope_limit, rope_limit)
         self._packed = Packed(model)
-        # Up to this length a window hides nothing, and rotary frequencies do not depend on the batch.
-        limits = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
-        self.fast_length: float = min(filter(None, [*limits, rope_limit]), default=float("inf"))
+        # Up to this length a chunk hides nothing, and rotary frequencies do not depend on the batch.
+        limits = [getattr(config, "attention_chunk_size", None), rope_limit]
+        self.fast_length: float = min(filter(None, limits), default=float("inf"))
         self._said_plain = False
         try:
             if stateful:
@@ -121,7 +122,13 @@ class Engine:
         if len(prefix) < config.num_hidden_layers:
             raise Unsupported("its layers do not use transformers' attention interface")
         # The second sequence must see the prefix, and nothing of the first.
-        ours = Prefill(prefix, [3, 2], model.device).run(model, tokens[2:], [2, 3, 4, 2, 3], [3, 4]).float()
+        prefill = Prefill(prefix, [2, 2], model.device)
+        with cpu.turned(self._packed.linears):
+            ours = prefill.run(model, tokens[3:], [2, 3, 2, 3], [2, 3]).float()
+        if (
+            has_window(config) and not prefill.windowed
+        ):  # It exists only in the mask that the model would make.
+            self.fast_length = min(self.fast_length, config.sliding_window)
         alone = torch.tensor([tokens[:2] + tokens[5:]], device=model.device)
         theirs = model(input_ids=alone, use_cache=False).logits[0, 2:].float()
         tolerance = 1e-3 if model.dtype == torch.float32 else 0.15

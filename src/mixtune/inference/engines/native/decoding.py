@@ -22,6 +22,7 @@ class Draft:
         self.reply: Reply | None = None
         # Its own stream, so that a sample does not depend on the batch that it lands in.
         self.random = random.Random(f"{settings.seed}/{prompt.id}") if settings.temperature else None
+        self.matcher = settings.grammar and settings.grammar.start()
         self._settings = settings
         self._decode = decode
 
@@ -31,6 +32,8 @@ class Draft:
             return
         if token not in self._settings.stop_ids:
             self.tokens.append(token)
+            if self.matcher:
+                self.matcher.consume_token(token)
         if token in self._settings.stop_ids or self._has_stop_string():
             self.reply = {"tokens": self.tokens, "finish": "stop"}
         elif len(self.tokens) == self._settings.max_new_tokens:
@@ -47,6 +50,8 @@ class Draft:
 
 def advance(drafts: Sequence[Draft], logits: torch.Tensor, settings: Settings) -> list[int]:
     """Give each unfinished draft its next token, from its row of `logits`. Returns the tokens."""
+    if settings.grammar:
+        logits = logits.masked_fill(_forbidden(drafts, logits), -torch.inf)
     highest, tokens = logits.max(dim=-1)
     if settings.temperature:
         draws = [draft.random.random() for draft in drafts if draft.random]
@@ -56,6 +61,15 @@ def advance(drafts: Sequence[Draft], logits: torch.Tensor, settings: Settings) -
         if draft.reply is None:
             draft.add(token)
     return chosen
+
+
+def _forbidden(drafts: Sequence[Draft], logits: torch.Tensor) -> torch.Tensor:
+    allowed = torch.zeros(logits.shape, dtype=torch.uint8)
+    for row, draft in zip(allowed, drafts, strict=True):
+        # A model may have more rows than its tokenizer has tokens, or fewer.
+        own = torch.frombuffer(bytearray(draft.matcher.compute_logit_bias()), dtype=torch.uint8)[: len(row)]
+        row[: len(own)] = own
+    return allowed.to(logits.device) == 0
 
 
 def _sample(logits: torch.Tensor, draws: torch.Tensor, settings: Settings) -> torch.Tensor:

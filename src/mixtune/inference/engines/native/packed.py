@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from mixtune.inference.engines.native import cpu
 from mixtune.inference.engines.native.attention import DecodeStep, KVCache, Layers, Prefill
 from mixtune.inference.engines.native.decoding import Decode, Draft, advance, log_likelihoods, scored
 from mixtune.inference.engines.native.prompts import Prompt, Reply, Settings
@@ -19,6 +20,7 @@ class Packed:
         # Matrix products gain nothing from more, and activations outgrow the caches.
         self.max_rows = 128 if on_cpu else 512
         self.max_prefill = 1024 if on_cpu else 8192
+        self.linears = cpu.linear_layers(model)
         self._prefix_tokens: list[int] = []
         self._prefix: Layers = []
 
@@ -96,13 +98,21 @@ class Packed:
             else:
                 drafts = active
                 positions = [len(draft.prompt.tokens) + len(draft.tokens) - 1 for draft in drafts]
-                logits = DecodeStep(
-                    self._prefix, [position - shared for position in positions], device, slots
-                ).run(self.model, [draft.tokens[-1] for draft in drafts], positions, list(range(len(drafts))))
+                logits = self._step([draft.tokens[-1] for draft in drafts], positions, slots)
             advance(drafts, logits, settings)
             if finished := [(draft.prompt, draft.reply) for draft in drafts if draft.reply]:
                 _retire(active, slots, shared)
                 yield finished
+
+    def _step(self, tokens: list[int], positions: list[int], slots: KVCache) -> Any:
+        count, shared = len(tokens), len(self._prefix_tokens)
+        step = DecodeStep(
+            self._prefix, [position - shared for position in positions], self.model.device, slots
+        )
+        filler = cpu.whole_tiles(count) - count if self.linears else 0
+        tokens, positions = (each + each[-1:] * filler for each in (tokens, positions))
+        with cpu.turned(self.linears):
+            return step.run(self.model, tokens, positions, list(range(len(tokens))))[:count]
 
     def score(self, prompts: Sequence[Prompt], budget: int) -> Iterator[Finished]:
         """The likelihood of every choice, with each prompt computed once."""

@@ -29,3 +29,4 @@ class Settings:
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0
+    grammar: Any = None  # It has a JSON `schema`, and `start()` gives an llguidance matcher of it.

@@ -10,7 +10,6 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-import mixtune
 from mixtune import console
 from mixtune.imports import hide_deepspeed
 from mixtune.inference.targets import local
@@ -34,7 +33,7 @@ def _code(work: Work) -> dict[str, bytes]:
     """Our handler. It has no requirements.txt, since installing at every start often fails jobs."""
     if work.inference.container != "handler":
         return {}
-    package = Path(mixtune.__file__).parent
+    package = Path(console.__file__).parent
     names = [path.relative_to(package) for pattern in _SHIPPED for path in sorted(package.glob(pattern))]
     code = {f"code/mixtune/{folder / '__init__.py'}": b"" for name in names for folder in name.parents}
     return {

@@ -71,6 +71,8 @@ def _parameters(work: Work, position: int) -> dict[str, Any]:
         )
     if work.outputs.early_stops:
         parameters["stop"] = work.outputs.early_stops[:4]
+    if work.outputs.schema is not None:
+        parameters["grammar"] = {"type": "json", "value": work.outputs.schema}
     return parameters | (vllm_settings(work) if inference.container == "lmi" else {})
 
 

@@ -106,8 +106,9 @@ class _Sender:
     def _is_failing(self) -> bool:
         if len(self._streak) < _STREAK:
             return False
+        allowed = self._inference.max_errors * self._inference.samples
         only_rejected = all(rejected for _, rejected in self._streak.values())
-        return not only_rejected or self._ledger.counts().errors > self._inference.max_errors
+        return not only_rejected or self._ledger.counts().errors > allowed
 
     def _give_up(self) -> None:
         """What a failing server rejected is no fault of the records, so they stay owed."""

@@ -1,0 +1,1 @@
+kind: adamw  # AdamW, or your own class in optimizer._target_

@@ -1,0 +1,1 @@
+kind: adamw_8bit  # orthogonalised momentum for the layers' matrices, and AdamW for the rest

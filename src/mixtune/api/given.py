@@ -1,0 +1,83 @@
+"""Records that are given in memory become files, so that ranks, reruns and the command can read them."""
+
+import datetime
+import json
+import os
+from collections.abc import Iterable, Mapping, Sized
+from pathlib import Path
+from typing import Any
+
+from mixtune.config.sources import Tokenization
+from mixtune.errors import UserError
+
+
+def source_key(name: Any) -> str:
+    if not isinstance(name, str) or not name or "." in name:
+        raise UserError(f"sources: a name must be text without a dot, not {name!r}.")
+    return f"mixture.sources.{name}"
+
+
+def plain(value: Any) -> Any:
+    """For `json.dumps`: paths, dates, and the arrays and numbers of NumPy and torch."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} is neither text, a number, a list nor a dict")
+
+
+def write(records: Any, key: str, stem: Path) -> Path:
+    if isinstance(records, str | bytes | os.PathLike):
+        raise TypeError(f"{key} takes records. For a file, give the override {key}.path.")
+    if isinstance(records, Mapping):
+        raise TypeError(f"{key} takes records, and has a mapping of {list(records)[:5]}. Give one split.")
+    library, table = type(records).__module__.partition(".")[0], stem.with_suffix(".parquet")
+    if library == "pandas":
+        records.to_parquet(table, index=False)
+    elif library == "polars":
+        records.write_parquet(table)
+    elif library == "pyarrow":
+        import pyarrow.parquet
+
+        pyarrow.parquet.write_table(records, table)
+    elif library == "datasets" and isinstance(records, Sized) and not _has_transform(records):
+        records.with_format(None).to_parquet(table)  # type: ignore[attr-defined]
+    else:
+        return _write_lines(records, key, stem.with_suffix(".jsonl"))
+    return table
+
+
+def _has_transform(dataset: Any) -> bool:
+    """`to_parquet` would leave it out."""
+    return dataset.format["type"] == "custom"
+
+
+def _write_lines(records: Iterable[Any], key: str, path: Path) -> Path:
+    limit = None if isinstance(records, Sized) else Tokenization().stream_limit
+    with path.open("w", encoding="utf-8") as file:
+        for index, record in enumerate(records):
+            if index == limit:
+                raise UserError(
+                    f"{key} has over {limit:,} records, and may be endless. Give a list or a Dataset."
+                )
+            if not isinstance(record, str | Mapping):
+                raise UserError(f"{key}: record {index} is a {type(record).__name__}, and no dict or text.")
+            try:
+                line = json.dumps(
+                    {"text": record} if isinstance(record, str) else _without_nan(record), default=plain
+                )
+            except (TypeError, ValueError) as error:
+                raise UserError(f"{key}: record {index} cannot be stored, as {error}.") from None
+            file.write(line + "\n")
+    return path
+
+
+def _without_nan(record: Mapping[str, Any]) -> dict[str, Any]:
+    """pandas gives NaN for an empty cell."""
+    return {
+        name: None if isinstance(value, float) and value != value else value for name, value in record.items()
+    }

@@ -1,0 +1,128 @@
+"""The work of `task=export`, in a process of its own: read a model, write it anew, and check the result."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mixtune import console, files
+from mixtune.config import keys
+from mixtune.config.export import Export
+from mixtune.config.objective import Objective
+from mixtune.config.training import Adapter, Model
+from mixtune.data.tokenizer import CUSTOM_FILE, Tokenizer, load_tokenizer
+from mixtune.errors import UserError
+from mixtune.export import card, hf, place
+from mixtune.export.likeness import Likeness
+from mixtune.imports import hide_deepspeed
+from mixtune.models import families, load, locate, precision
+from mixtune.runs.folder import RunFolder
+
+_KINDS = {families.ENCODER: "masked", families.SEQ2SEQ: "seq2seq"}
+# A model's folder may also hold its data, which must not be pushed with it.
+_COPIED = (
+    *("tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "chat_template.*"),
+    *(CUSTOM_FILE, *hf.PROCESSOR_FILES, "tokenization_*.py", "LICENSE*", "NOTICE*"),
+)
+
+
+@dataclasses.dataclass
+class _Job:
+    export: Export
+    spec: load.Spec
+    path: Path
+    run: RunFolder | None  # That trained the model,
+    step: int | None  # and the checkpoint's step, if it is one.
+
+    def card(self, error: float) -> str:
+        return card.write(self.export, self.spec.model.name, self.path, self.run, self.step, error)
+
+
+def main(payload: dict[str, Any]) -> float:
+    """Returns how far the export's predictions are from the model's, in nats a token."""
+    hide_deepspeed()
+    export, settings = keys.build(Export, payload["export"]), keys.build(Model, payload["model"])
+    found = locate.locate(settings.name, settings.revision, "export.model")
+    kind = "classify" if found.classes else _KINDS.get(found.family, "causal")
+    spec = load.Spec(settings, Adapter(), 0, 1, Objective(kind))
+    job = _Job(
+        export, spec, Path(payload["path"]), payload["run"] and RunFolder(payload["run"]), payload["step"]
+    )
+    tokenizer = load_tokenizer(settings, found.name if found.has_tokenizer else found.weights)
+    return (_to_gguf if export.format == "gguf" else _to_hf)(job, tokenizer)
+
+
+def _loaded(spec: load.Spec, tokenizer: Tokenizer) -> tuple[Any, Any, Likeness]:
+    model, is_whole = load.load(spec, 0)
+    if not is_whole:
+        raise UserError(
+            f"export.model: {spec.model.name} lacks some of the weights of a {type(model).__name__}."
+        )
+    generation = hf.generation_config(spec.model, model, tokenizer, []) if model.can_generate() else None
+    return model, generation, Likeness(model, tokenizer)
+
+
+def _to_hf(job: _Job, tokenizer: Tokenizer) -> float:
+    spec, name = job.spec, job.export.dtype
+    model, generation, likeness = _loaded(spec, tokenizer)
+    if (harm := precision.rounding_error(model, likeness.ids, name)) > precision.HARMLESS:
+        console.notice(
+            f"running this model in {name} adds about {harm:.2f} to its loss. Have it run in fp32."
+        )
+    _cast(model, precision.DTYPES[name])
+    with hf.writing(job.path) as scratch:
+        hf.save_model(model, generation, scratch)
+        del model
+        _copy_the_rest(load.locate(spec.model), scratch)
+        written = dataclasses.replace(
+            spec, model=dataclasses.replace(spec.model, name=str(scratch), revision=None)
+        )
+        error = likeness.check(load.load(written, 0)[0], name, load_tokenizer(written.model))
+        (scratch / place.CARD).write_text(job.card(error), encoding="utf-8")
+        place.write_record(scratch)
+    return error
+
+
+def _cast(model: Any, dtype: torch.dtype) -> None:
+    wide = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for name, value in model.named_parameters():
+        if not any(each in name for each in wide):
+            value.data = value.data.to(dtype)
+    for part in filter(None, (getattr(model.config, name, None) for name in model.config.sub_configs)):
+        part.dtype = dtype
+
+
+def _copy_the_rest(found: locate.ModelInfo, folder: Path) -> None:
+    """The tokenizer, the templates and the like, byte for byte."""
+    source = locate.download(found.weights, found.commit)
+    if found.adapter and found.has_tokenizer:
+        hf.copy(hf.PROCESSOR_FILES, str(source), None, folder)
+        source = Path(found.adapter)
+    for file in locate.model_files(source):
+        if any(map(file.match, _COPIED)):
+            shutil.copyfile(file, folder / file.name)
+    if (templates := source / "additional_chat_templates").is_dir():
+        shutil.copytree(templates, folder / templates.name)
+
+
+def _to_gguf(job: _Job, tokenizer: Tokenizer) -> float:
+    from mixtune.export import gguf
+    from mixtune.export.gguf import ollama
+
+    spec, path = job.spec, job.path
+    if spec.objective.kind != "causal":
+        raise UserError(f"export.format=gguf is for causal language models, and {spec.model.name} is none.")
+    gguf.check(load.load_architecture(spec), tokenizer)
+    model, generation, likeness = _loaded(spec, tokenizer)
+    ends, architecture = generation.eos_token_id, model.config
+    stop_ids = ends if isinstance(ends, list) else [ends]
+    modelfile = ollama.modelfile(tokenizer, stop_ids, path.name)
+    with hf.writing(path) as scratch:
+        gguf.write(model, tokenizer, stop_ids, job.export.dtype, scratch, path.stem)
+        del model
+        error = likeness.check(gguf.read(scratch, architecture), job.export.dtype)
+    files.write_text(place.beside(path)[place.MODELFILE], modelfile)
+    files.write_text(place.beside(path)[place.CARD], job.card(error))
+    return error

@@ -1,0 +1,65 @@
+"""Ollama's Modelfile. Its templates are Go's, so one is pieced together from what the Jinja one renders."""
+
+import json
+import re
+
+from mixtune import console
+from mixtune.data.readers.chunks import BadRecord
+from mixtune.data.tokenizer import Tokenizer
+from mixtune.export.gguf import vocabulary
+
+_MARK = re.compile(r"Qx\d+xQ")
+_TURNS = ["user", "assistant", "user", "assistant", "user"]
+
+
+def modelfile(tokenizer: Tokenizer, stop_ids: list[int], file_name: str) -> str:
+    lines = [f"FROM {json.dumps(f'./{file_name}', ensure_ascii=False)}"]
+    if template := _template(tokenizer):
+        lines.append(f'TEMPLATE """{template}"""')
+    else:
+        console.notice(
+            "the Modelfile has no TEMPLATE, as this chat template does more than put fixed text between the "
+            "messages. Check the one that Ollama picks, with: ollama show --template"
+        )
+    stops = (tokenizer.decode([id]) for id in stop_ids)
+    lines += [f'PARAMETER stop "{stop}"' for stop in stops if re.fullmatch(r'[^"\n\r]+', stop)]
+    return "\n".join(lines) + "\n"
+
+
+def _gaps(tokenizer: Tokenizer, roles: list[str]) -> list[str] | None:
+    """The text before, between and after such messages, in a prompt."""
+    marks = [f"Qx{at}xQ" for at in range(len(roles))]
+    messages = [{"role": role, "content": mark} for role, mark in zip(roles, marks, strict=True)]
+    try:
+        text = "".join(tokenizer.split(messages, False, generation_prompt=True).examples[-1])
+    except BadRecord:
+        return None
+    if vocabulary.adds_start(tokenizer):
+        text = text.removeprefix(tokenizer.decode(tokenizer.description.start_ids))
+    return _MARK.split(text) if _MARK.findall(text) == marks else None
+
+
+def _template(tokenizer: Tokenizer) -> str | None:
+    if not (gaps := _gaps(tokenizer, _TURNS)):
+        return None
+    start, asked, answered, *_, end = gaps
+    if gaps[3:5] != [asked, answered] or _gaps(tokenizer, _TURNS[:1]) != [start, end]:
+        return None
+    opening = _text(start)
+    if system := _gaps(tokenizer, ["system", *_TURNS]):
+        if system[2:] != gaps[1:]:
+            return None
+        opening = _either(".System", f"{_text(system[0])}{{{{ .System }}}}{_text(system[1])}", opening)
+    user = "{{ .Content }}" + _either("eq (len (slice $.Messages $at)) 1", _text(end), _text(asked))
+    assistant = _either('eq .Role "assistant"', "{{ .Content }}" + _text(answered), "")
+    turn = _either('eq .Role "user"', user, assistant)
+    return f"{opening}{{{{ range $at, $_ := .Messages }}}}{turn}{{{{ end }}}}"
+
+
+def _either(condition: str, then: str, otherwise: str) -> str:
+    return f"{{{{ if {condition} }}}}{then}" + f"{{{{ else }}}}{otherwise}" * bool(otherwise) + "{{ end }}"
+
+
+def _text(text: str) -> str:
+    """Neither Go nor the Modelfile's parser may take any of it for syntax."""
+    return re.sub(r'[{"\r]', lambda match: f'{{{{ "\\x{ord(match[0]):02x}" }}}}', text)

@@ -1,0 +1,46 @@
+"""Where an export goes, and which files it has. It replaces an earlier export there, and nothing else."""
+
+from pathlib import Path
+
+from mixtune import files
+from mixtune.errors import UserError
+
+FORMAT_VERSION = 1
+RECORD, VERSION_KEY = "mixtune_export.json", "mixtune.format_version"  # In a folder, and in a GGUF file.
+CARD, MODELFILE = "README.md", "Modelfile"
+
+
+def beside(gguf: Path) -> dict[str, Path]:
+    """The files that go with a GGUF file, by their names in a repository."""
+    return {CARD: gguf.with_suffix(".card.md"), MODELFILE: gguf.with_suffix(".Modelfile")}
+
+
+def contents(path: Path) -> dict[str, Path]:
+    if not path.is_dir():
+        return {path.name: path, **beside(path)}
+    return {str(each.relative_to(path)): each for each in sorted(path.rglob("*")) if each.is_file()}
+
+
+def write_record(folder: Path) -> None:
+    files.write_json(
+        folder / RECORD, {"format_version": FORMAT_VERSION, "files": [*contents(folder), RECORD]}
+    )
+
+
+def check_free(path: Path, source: Path) -> None:
+    if source.resolve().is_relative_to(path.resolve()):
+        raise UserError(f"export.path: {path} holds the model that is exported. Choose another.")
+    if foreign := _foreign(path):
+        raise UserError(
+            f"export.path: mixtune did not write {foreign[0]}, and will not replace it. Choose another."
+        )
+
+
+def _foreign(path: Path) -> list[Path]:
+    if path.is_dir():
+        ours = files.read_json(path / RECORD).get("files", ()) if (path / RECORD).exists() else ()
+        return [file for name, file in contents(path).items() if name not in ours]
+    if path.is_file():
+        with path.open("rb") as file:
+            return [path] * (VERSION_KEY.encode() not in file.read(256))
+    return [file for file in beside(path).values() if path.suffix == ".gguf" and file.exists()]

@@ -1,0 +1,121 @@
+"""lm-evaluation-harness, in a process of its own, on a model that mixtune loads."""
+
+import difflib
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from mixtune import files
+from mixtune.config import keys
+from mixtune.config.benchmark import Benchmark
+from mixtune.config.training import Model
+from mixtune.data.tokenizer import load_tokenizer
+from mixtune.errors import JobFailed, UserError, suggest
+from mixtune.inference import engines
+from mixtune.models import families
+from mixtune.models.locate import ModelInfo
+from mixtune.runs import benchmarks
+
+
+def _manager(benchmark: Benchmark) -> Any:
+    from lm_eval.tasks import TaskManager
+
+    if benchmark.include_path:  # Its own tasks are thousands of files, which take seconds to list.
+        own = TaskManager(include_path=benchmark.include_path, include_defaults=False)
+        if set(benchmark.tasks) <= set(own.all_subtasks):
+            return own
+    manager = TaskManager(include_path=benchmark.include_path)
+    for name in benchmark.tasks:
+        if name not in manager.all_tasks:
+            hint = (
+                suggest(name, difflib.get_close_matches(name, manager.all_tasks))
+                or "`lm_eval ls tasks` lists them."
+            )
+            raise UserError(f"benchmark.tasks: there is no task '{name}'. {hint}")
+    return manager
+
+
+def check(payload: dict[str, Any]) -> None:
+    _manager(keys.build(Benchmark, payload))
+
+
+def run(payload: dict[str, Any]) -> dict[str, Any]:
+    """Write each task's records into the payload's folder. Returns the entries of `benchmarks.record`."""
+    import lm_eval
+    import torch
+    import transformers
+    from lm_eval.models.huggingface import HFLM
+
+    benchmark, model = keys.build(Benchmark, payload["benchmark"]), keys.build(Model, payload["model"])
+    info, manager = ModelInfo(**payload["info"]), _manager(benchmark)
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("lm_eval.models.huggingface").setLevel(logging.ERROR)  # It warns of a ready model.
+    tokenizer = load_tokenizer(model, info.name if info.has_tokenizer else info.weights).hf
+    loaded = engines.find("seq2seq" if info.family == families.SEQ2SEQ else "native").load_model(
+        *(info.weights, payload["precision"], "cuda:0" if torch.cuda.is_available() else "cpu", info.adapter),
+        revision=info.commit,
+        trust_remote_code=model.trust_remote_code,
+    )
+    runner = HFLM(
+        loaded,
+        tokenizer=tokenizer,
+        batch_size=benchmark.batch_size,
+        chat_template_args=model.chat_template_args,
+    )
+    try:
+        found = lm_eval.simple_evaluate(
+            runner,
+            tasks=benchmark.tasks,
+            task_manager=manager,
+            limit=benchmark.limit,
+            num_fewshot=benchmark.num_fewshot,
+            apply_chat_template=benchmark.chat,
+            confirm_run_unsafe_code=benchmark.run_unsafe_code,
+        )
+    except torch.OutOfMemoryError:
+        raise JobFailed("the benchmark ran out of memory. Lower benchmark.batch_size.") from None
+    except Exception as error:  # A task is code and data of its own, and may fail in any way.
+        hint = " Set benchmark.run_unsafe_code=true if you accept that." * ("unsafe" in str(error))
+        raise JobFailed(f"lm-evaluation-harness failed: {type(error).__name__}: {error}{hint}") from None
+    for task, samples in found["samples"].items():
+        lines = (json.dumps(line) + "\n" for line in _records(samples))
+        files.write_text(benchmarks.records_file(Path(payload["folder"]), task), "".join(lines))
+    return {
+        task: {
+            "scores": {
+                _name(*key.split(",", 1)): float(value)
+                for key, value in scores.items()
+                if "," in key and _is_number(value)
+            },
+            "records": found["n-samples"].get(task, {}).get("effective"),
+            "num_fewshot": found["n-shot"].get(task),
+            "version": str(found["versions"].get(task)),
+            "harness": lm_eval.__version__,
+        }
+        for task, scores in found["results"].items()
+    }
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or (hasattr(value, "dtype") and not value.ndim)
+
+
+def _name(metric: str, filter: str) -> str:
+    """`exact_match_stderr,strict-match` is `exact_match_strict-match_stderr`."""
+    bare = metric.removesuffix("_stderr")
+    return bare + f"_{filter}" * (filter != "none") + metric[len(bare) :]
+
+
+def _records(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """One for each question, of which the harness has one for each filter."""
+    records: dict[int, dict[str, Any]] = {}
+    for sample in samples:
+        first = {"id": sample["doc_id"], "hash": sample["doc_hash"], "scores": {}}
+        if isinstance(output := sample["resps"][0][0], str):
+            first["output"] = output
+        scores = records.setdefault(sample["doc_id"], first)["scores"]
+        for metric in sample["metrics"]:
+            if _is_number(sample[metric]):
+                scores[_name(metric, sample["filter"])] = float(sample[metric])
+    return list(records.values())

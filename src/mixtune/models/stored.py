@@ -1,0 +1,57 @@
+"""A model's safetensors files as lazy tensors."""
+
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from mixtune import files
+from mixtune.errors import UserError
+from mixtune.models import lazy, quantize, tensor_files
+
+
+def tensors(name: str, commit: str | None) -> dict[str, torch.Tensor] | None:
+    """By their names in the files. None if the model has only files of another kind."""
+
+    def find(file: str, needed: bool = False) -> Any:
+        return cached_file(name, file, revision=commit, _raise_exceptions_for_missing_entries=needed)
+
+    paths = [find(SAFE_WEIGHTS_NAME)]
+    if not paths[0]:
+        if not (index := find(SAFE_WEIGHTS_INDEX_NAME)):
+            return None
+        paths = [find(file, True) for file in sorted({*files.read_json(Path(index))["weight_map"].values()})]
+    # Pages of a mapped file would count as this process's memory until all of the file is let go.
+    opened = [safetensors.safe_open(path, "pt", backend="pread") for path in paths]
+    found = {key: _tensor(file, key) for file in opened for key in file.offset_keys()}
+    return quantize.widened(found)
+
+
+def _tensor(file: Any, key: str) -> torch.Tensor:
+    part = file.get_slice(key)
+    return lazy.of(part.get_shape(), lambda: file.get_tensor(key), tensor_files.DTYPES[part.get_dtype()])
+
+
+def model(skeleton: Any, state: dict[str, torch.Tensor], **options: Any) -> tuple[Any, Any]:
+    """What `from_pretrained` gives for the class and config of `skeleton`, with lazy matrices."""
+    if any(map(lazy.origin, state.values())) and any(isinstance(each, Conv1D) for each in skeleton.modules()):
+        raise UserError(
+            f"model.name: a quantised {type(skeleton).__name__} cannot be read. Name its original."
+        )
+    loaded, report = type(skeleton).from_pretrained(None, config=skeleton.config, state_dict=state, **options)
+    loaded.name_or_path = loaded.config.name_or_path = skeleton.config.name_or_path
+    for module in loaded.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            module._buffers[name] = lazy.read(buffer)
+    read_vectors(loaded)
+    return loaded, report
+
+
+def read_vectors(model: Any) -> None:
+    """Biases and norms are small, and are used in the most varied ways."""
+    for parameter in model.parameters():
+        if parameter.ndim < 2:
+            lazy.assign(parameter, lazy.read(parameter))

@@ -1,0 +1,80 @@
+"""`train.extend`: a new run that goes on from another's weights, optimizer state and place in the data."""
+
+import dataclasses
+from typing import Any, NoReturn
+
+from mixtune import files
+from mixtune.config.schema import Config
+from mixtune.data.prepared import PreparedSource
+from mixtune.errors import UserError
+from mixtune.mixing.plan import make_schedule
+from mixtune.mixing.schedule import Schedule
+from mixtune.runs import base, continuing
+from mixtune.runs.folder import RunFolder
+
+# These say how a run goes on and ends, and nothing of the steps that it takes over.
+_MAY_DIFFER = ("extend", "steps", "epochs", "until", "schedule", "decay", "min_lr", "checkpoint_uri")
+_MAY_DIFFER += ("select", "select_by", "select_goal", "patience", "score_every", "eval_every")  # type: ignore[assignment]
+
+
+def origin(
+    config: Config, folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule
+) -> dict[str, Any] | None:
+    """Where the other run's checkpoints are, the `last` step that suits, and the `warmup` that it had."""
+    if config.train.extend is None:
+        return None
+    if known := continuing.noted(folder, "origin"):
+        return known
+    other = RunFolder(config.train.extend)
+    if other.path == folder.path:
+        raise UserError("train.extend starts a new run, and leaves the old one as it is. Set hydra.run.dir.")
+    if not (earlier := other.training_config()) or not other.metrics_file.exists():
+        raise UserError(f"train.extend: {other.path} holds no training. Give the folder of a run.")
+    _check_same(config, earlier, other, sources)
+    old = make_schedule(earlier.sampler, earlier.mixture, earlier.train, earlier.seed, sources)
+    if old.provisional or len(old.ends + schedule.ends) > 2 or _draws(old) != _draws(schedule):
+        _refuse(other, "its shares or its batches depend on the length of the run")
+    if earlier.train.schedule not in ("constant", "wsd"):
+        _refuse(other, f"its rate has decayed throughout, under train.schedule={earlier.train.schedule}")
+    if config.train.schedule not in ("constant", "wsd"):
+        _refuse(
+            other, f"train.schedule={config.train.schedule} would have decayed by now. Use constant or wsd"
+        )
+    warmup = (continuing.noted(other, "origin") or {}).get("warmup", earlier.train.warmup_steps(old.steps))
+    steady = [
+        dataclasses.replace(train, warmup=warmup).steady_steps(steps)
+        for train, steps in ((earlier.train, old.steps), (config.train, schedule.steps))
+    ]
+    if schedule.steps <= steady[0]:
+        _refuse(other, f"this run has only {schedule.steps} steps. Raise train.steps or train.epochs")
+    location = other.checkpoint_location(earlier.train)
+    return {"checkpoints": location, "last": min(steady), "warmup": warmup}
+
+
+def _draws(schedule: Schedule) -> tuple[Any, ...]:
+    return schedule.shares_at(1), schedule.batch_size
+
+
+def _check_same(
+    config: Config, earlier: Config, other: RunFolder, sources: dict[str, PreparedSource]
+) -> None:
+    train = dataclasses.replace(config.train, **{name: getattr(earlier.train, name) for name in _MAY_DIFFER})
+    found = continuing.differences(
+        continuing.pinned(earlier, other), dataclasses.replace(config, train=train)
+    )
+    then = files.read_json(other.training_file)["fingerprints"]
+    found = found or [
+        f"mixture.sources.{name}: its data or the tokenizer changed"
+        for name, source in sources.items()
+        if source.fingerprint != then[name]
+    ]
+    if found:
+        _refuse(other, "this command differs from that run's:\n  " + "\n  ".join(found) + "\nUndo that")
+    base.check(config.model, config.adapter, config.objective, config.cache_dir, other)
+
+
+def _refuse(other: RunFolder, reason: str) -> NoReturn:
+    raise UserError(
+        f"train.extend: {other.path} cannot be extended so, as {reason}. A run with a new optimizer and any "
+        f"settings can start from model.name={other.model}."
+    )

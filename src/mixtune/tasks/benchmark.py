@@ -1,0 +1,65 @@
+"""`task=benchmark`, and a stage of `task=run`: score a model with lm-evaluation-harness."""
+
+import dataclasses
+from pathlib import Path
+
+from mixtune import console
+from mixtune.config.objective import CHATTING
+from mixtune.config.schema import Config
+from mixtune.config.training import Model
+from mixtune.errors import UserError
+from mixtune.imports import require_extra
+from mixtune.launch import local
+from mixtune.models.locate import ModelInfo
+from mixtune.runs import benchmarks
+from mixtune.runs.folder import RunFolder
+from mixtune.tasks import infer
+
+_HARNESS = "mixtune.inference.harness"
+
+
+def check(config: Config, folder: RunFolder) -> None:
+    benchmark = config.benchmark
+    if not benchmark.tasks:
+        raise UserError("task=benchmark needs benchmark.tasks, such as benchmark.tasks=[gsm8k,arc_easy].")
+    require_extra("benchmark", "benchmark.tasks")
+    if benchmark.include_path and not Path(benchmark.include_path).is_dir():
+        raise UserError(f"benchmark.include_path: there is no folder {benchmark.include_path}.")
+    if config.inference.kind not in ("local", "none") and config.task == "benchmark":
+        raise UserError(
+            f"task=benchmark runs on this machine, and not with inference={config.inference.kind}."
+        )
+    if benchmarks.NAME in (config.inference.name, *folder.summary()["inference"]):
+        raise UserError(f"the benchmarks' metrics would mix with those of inference.name={benchmarks.NAME}.")
+    model, generates = config.model, config.objective.kind in (*CHATTING, "seq2seq")
+    if infer.job(config, folder).will_train:  # A wrong name is not to show only after the training.
+        local.run_ranks(f"{_HARNESS}:check", dataclasses.asdict(benchmark), use_gpus=False)
+    else:
+        model, info = _model(config, folder)
+        generates = not info.classes
+    if not generates or model.tokenizer._target_:
+        raise UserError("benchmark.tasks need a model that generates, with a transformers tokenizer.")
+
+
+def _model(config: Config, folder: RunFolder) -> tuple[Model, ModelInfo]:
+    """The one that `task=infer` would score."""
+    plain = type(config.inference)(model=config.inference.model, max_new_tokens=1)
+    model, info = infer.job(dataclasses.replace(config, inference=plain), folder).choose_model(None)
+    assert info
+    return model, info
+
+
+def run(config: Config, folder: RunFolder, checkpoint: str | None = None) -> None:
+    (model, info), settings = _model(config, folder), dataclasses.asdict(config.benchmark)
+    console.say(f"\nbenchmark: scoring {checkpoint or info.name}")
+    payload = {"benchmark": settings, "model": dataclasses.asdict(model), "info": dataclasses.asdict(info)}
+    tasks = local.run_ranks(
+        f"{_HARNESS}:run", payload | {"precision": config.inference.precision, "folder": str(folder.path)}
+    )
+    metrics = benchmarks.record(folder, tasks, model=checkpoint or info.name, chat=config.benchmark.chat)
+    rows = [
+        [name, f"{value:.4f}", f"{metrics[error]:.4f}" if (error := f"{name}_stderr") in metrics else "-"]
+        for name, value in metrics.items()
+        if not name.endswith("_stderr")
+    ]
+    console.table(["metric", "score", "standard error"], rows)

@@ -1,0 +1,56 @@
+"""`train.score_every`: score the weights of a step on `inference.data`, as the finished model will be."""
+
+import dataclasses
+import gc
+import json
+from pathlib import Path
+from typing import Any
+
+from mixtune.config.schema import Config
+from mixtune.inference import entries, suiting
+from mixtune.inference.job import Job
+from mixtune.inference.targets import local
+from mixtune.inference.work import Work
+from mixtune.runs import settings, text
+from mixtune.runs.folder import RunFolder
+
+SCORER = f"{__name__}:score"
+
+
+def check(config: Config) -> str | None:
+    """Returns the `digest`."""
+    suiting.check_objective(config.inference, config.objective.kind)
+    if (found := digest(config)) is None:  # Or it has read the data.
+        entries.read_through(config.inference, before_training=True)
+    return found
+
+
+def digest(config: Config) -> str | None:
+    """Of all that the scores depend on, if steps are judged by them."""
+    if not (config.train.judges and config.train.select_by.startswith(f"{config.inference.name}/")):
+        return None
+    chosen = {
+        key: setting.value
+        for key, setting in settings.settings(config).items()
+        if key.startswith("inference.") and not setting.is_default
+        if not (setting.may_change or key == "inference.data.path") or key.startswith("inference.scoring.")
+    }
+    return text.digest(json.dumps([entries.read_through(config.inference, True), chosen]), 16)
+
+
+def score(config: Config, scratch: Path, device: Any) -> dict[str, float]:
+    """In rank 0, on its device: the metrics of the model that was exported into the folder `scratch`."""
+    import torch
+
+    def answer(work: Work) -> None:
+        local.answer(work, local.load(work, str(device), work.engine), shown=False)
+
+    inference = dataclasses.replace(config.inference, model=None)
+    torch.cuda.empty_cache()  # The engine sizes its batches by the memory that is free.
+    try:
+        return Job(inference, config.model, config.seed, RunFolder(scratch)).scores(answer)
+    finally:
+        gc.collect()
+        if device.type == "cuda":  # The peak is reported as the training's, and FSDP plans by it.
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(device)

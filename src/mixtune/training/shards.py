@@ -1,0 +1,60 @@
+"""Between a whole tensor and the part of it that FSDP gives this rank. A plain tensor is its own part."""
+
+from typing import NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+Tensor = torch.Tensor
+
+
+class Piece(NamedTuple):
+    """What a rank holds of a tensor. On every backend that is one stretch of the flattened whole."""
+
+    start: int
+    values: Tensor  # The rank's own memory, and no copy.
+
+    def take(self, whole: Tensor) -> None:
+        self.values.copy_(whole.flatten()[self.start :][: self.values.numel()].view(self.values.shape))
+
+
+def piece(tensor: Tensor) -> Piece:
+    if not isinstance(tensor, DTensor):
+        return Piece(0, tensor.detach())
+    shards = tensor.device_mesh.size(-1)
+    first_row = -(-len(tensor) // shards) * tensor.device_mesh.get_coordinate()[-1]  # type: ignore[index]
+    return Piece(first_row * tensor.shape[1:].numel(), local(tensor))
+
+
+def zeros(like: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
+    """With the rows of `like`, sharded as they are."""
+    own = local(like).new_zeros(*local(like).shape[:-1], columns, dtype=dtype)
+    if not isinstance(like, DTensor):
+        return own
+    shape = torch.empty(*like.shape[:-1], columns, device="meta")
+    spread = DTensor.from_local(
+        own, like.device_mesh, like.placements, shape=shape.shape, stride=shape.stride()
+    )
+    return spread.to(own.device)  # It may be offloaded.
+
+
+def local(tensor: Tensor) -> Tensor:
+    # `to_local` would go through autograd, for every gradient.
+    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def part_of(tensor: Tensor, like: Tensor) -> Tensor:
+    """What this rank would hold of the whole `tensor`, were it laid out as `like`."""
+    if not isinstance(like, DTensor):
+        return tensor
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None).to_local()
+
+
+def whole(part: Tensor, like: Tensor) -> Tensor:
+    """A collective: the reverse of `part_of`."""
+    if not isinstance(like, DTensor):
+        return part
+    part = part.to(like.device_mesh.device_type)  # It may be offloaded.
+    return DTensor.from_local(
+        part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    ).full_tensor()
