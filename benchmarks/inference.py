@@ -1,8 +1,10 @@
 """Batch inference beside stock `generate`: the same model, prompts, precision (fp32) and greedy decoding."""
 
 import argparse
+import contextlib
 import json
 import os
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -45,7 +47,7 @@ def questions(arguments):
     """Raw prompts with only the end of the chat template, so that they share no prefix."""
     prompt = "{question}<|im_end|>\n<|im_start|>assistant\n"
     data = {"path": str(arguments.data / "gsm8k_test.jsonl"), "prompt": prompt, "raw": True}
-    return configure(data=data | {"max_examples": arguments.prompts or 16}, max_new_tokens=128)
+    return configure(data=data | {"max_examples": arguments.prompts or 64}, max_new_tokens=128)
 
 
 def configure(**inference):
@@ -94,6 +96,26 @@ class Contest:
 
         return timed
 
+    @contextlib.contextmanager
+    def vllm(self, python, mode):
+        """In a process of its own, which has started and answered two prompts before it is timed."""
+        environment = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        environment |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "ERROR"}
+        peer, limit = Path(__file__).with_name("inference_peer.py"), self.config.inference.max_new_tokens
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(
+            [python, peer, MODEL, str(limit), mode], env=environment | dict(os.environ), **pipes
+        ) as process:
+
+            def timed(chats=self.chats):
+                print(json.dumps(chats), file=process.stdin, flush=True)
+                answer = next(line for line in process.stdout if line.startswith("result "))
+                seconds, self.outputs[f"vLLM, {mode}"] = json.loads(answer.removeprefix("result "))
+                return seconds
+
+            timed(self.chats[:2])
+            yield timed
+
     def ours(self):
         """With all that the job adds: reading the file, the ledger, the engine's trial, scoring."""
         with tempfile.TemporaryDirectory() as scratch:
@@ -108,12 +130,15 @@ class Contest:
         return seconds
 
 
-def against_generate(title, config, sizes, arguments):
+def against_generate(title, config, sizes, arguments, vllm=None):
     contest = Contest(config)
     contenders = {
         f"generate, batches of {size}": contest.stock(size) for size in arguments.batch_sizes or sizes
     }
-    medians = compare(title, {"mixtune local": contest.ours, **contenders}, "seconds", arguments.repeats)
+    with contextlib.ExitStack() as running:
+        for mode in ("eager", "compiled") if vllm else ():
+            contenders[f"vLLM, {mode}"] = running.enter_context(contest.vllm(vllm, mode))
+        medians = compare(title, {"mixtune local": contest.ours, **contenders}, "seconds", arguments.repeats)
     for name in contenders:
         console.say(f"{name} takes {medians[name] / medians['mixtune local']:.2f} times as long")
     lengths = [len(ids) for ids in contest.tokenizer(contest.outputs["mixtune local"])["input_ids"]]
@@ -171,10 +196,11 @@ def main():
     parser.add_argument("parts", nargs="*", default=parts, help=f"any of {', '.join(parts)}; else all")
     parser.add_argument("--data", type=Path, default=DATA)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--prompts", type=int, help="else 200, or 16 for `long`")
+    parser.add_argument("--prompts", type=int, help="else 200, or 64 for `long`")
     parser.add_argument(
         "--batch-sizes", type=int, nargs="+", help="of `generate`; the first is the reference"
     )
+    parser.add_argument("--vllm", metavar="PYTHON", help="one that has vLLM, which then joins `long`")
     parser.add_argument("--records-per-request", type=int, nargs="+", default=[64, 1])
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):
@@ -188,7 +214,9 @@ def main():
         short |= on_the_standin(arguments)
     long = {}
     if "long" in arguments.parts:
-        long = against_generate("Long outputs, no shared prefix", questions(arguments), [8, 16], arguments)
+        long = against_generate(
+            "Long outputs, no shared prefix", questions(arguments), [32, 64], arguments, arguments.vllm
+        )
     for outputs in filter(None, [short, long]):
         agreement(outputs, min(outputs, key=lambda name: not name.startswith("generate")))
 

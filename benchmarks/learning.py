@@ -1,6 +1,7 @@
-"""That each objective teaches a real model: python benchmarks/learning.py [dpo kto masked seq2seq classify]
+"""That each objective teaches a real model: python benchmarks/learning.py [PART ...]
 
-Answers on the reviews are compared with those that stock transformers gives from the run's model/.
+Answers on the reviews are compared with those that stock transformers gives from the run's model/. The
+part `gguf` compares a tuned model's answers with those that llama-server gives from its export.
 """
 
 import argparse
@@ -11,14 +12,18 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import peft
+import torch
 import transformers
 from harness import DATA
 
+import mixtune
 from mixtune import console
 from mixtune.runs.folder import RunFolder
 
 _WORDS = {"0": "negative", "1": "positive"}
 _TESTED = 200  # Of the phone reviews.
+_SERVED = 30  # Of Dolly's questions.
 
 
 def run(work: Path, mixture: dict[str, Any], overrides: str) -> RunFolder:
@@ -36,6 +41,37 @@ def preferences(kind: str, data: Path, work: Path) -> None:
         work,
         {"sources": sources},
         f"objective={kind} train.seq_len=512 train.packing=false train.batch_size=8 train.lr=1e-5",
+    )
+
+
+def qlora(kind: str, data: Path, work: Path) -> None:
+    """The first step beside peft's on bitsandbytes' own layers, and then some training."""
+    name, lines = "HuggingFaceTB/SmolLM2-135M-Instruct", (data / "gsm8k_train.jsonl").read_text().splitlines()
+    tokenizer, texts = transformers.AutoTokenizer.from_pretrained(name), [json.loads(each) for each in lines]
+    ids = torch.tensor([tokenizer.encode("\n".join(each["question"] for each in texts[:8]))[:256]])
+    settings = {"adapter": "lora", "model.quantize": "nf4", "train.precision": "fp32", "tracking": "none"}
+    settings |= {"task": "train", "train.seq_len": 256, "cache_dir": str(work / "cache")}
+    (work / "one.jsonl").write_text(json.dumps({"input_ids": ids[0].tolist()}) + "\n")
+    one = {"mixture": "file", "mixture.sources.data": {"path": str(work / "one.jsonl"), "holdout": 0}}
+    first = mixtune.run(settings | one | {"train.steps": 1, "train.batch_size": 1}, folder=work / "one")
+    packed = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, quantization_config=packed
+    )
+    torch.manual_seed(0)
+    model = peft.get_peft_model(
+        model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    ).train()
+    (loss := model(input_ids=ids, labels=ids).loss).backward()
+    norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters() if each.requires_grad])
+    ours = first.history[-1]
+    console.say(f"First loss {ours['loss']:.6f}, and peft's {loss:.6f}.")
+    console.say(f"First gradient norm {ours['grad_norm']:.6f}, and peft's {norm:.6f}.")
+    maths = [{"prompt": each["question"], "completion": each["answer"]} for each in texts[:500]]
+    longer = {"train.steps": 20, "train.batch_size": 2, "train.lr": 5e-4}
+    history = mixtune.run(settings | longer, sources={"maths": maths}, folder=work / "run").history
+    console.say(
+        f"The held-out loss goes from {history[0]['eval/loss']:.3f} to {history[-1]['eval/loss']:.3f}."
     )
 
 
@@ -90,7 +126,47 @@ def reviews(kind: str, data: Path, work: Path) -> None:
     console.say(f"Stock transformers gives the same answer for {same} of {len(ours)} reviews.")
 
 
-PARTS = {"dpo": preferences, "kto": preferences, "masked": masked, "seq2seq": reviews, "classify": reviews}
+def gguf(kind: str, data: Path, work: Path) -> None:
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    import llama_cpp
+
+    dolly = json.loads((data / "dolly_train.json").read_bytes())
+    records = [each for each in dolly if not each["context"] and len(each["response"]) < 300]
+    recipe = {
+        "mixture.sources.dolly": {"prompt": "{instruction}", "response": "{response}"},
+        "tracking": "none",
+    }
+    recipe |= {
+        "train": {"seq_len": 256, "batch_size": 1, "steps": 10, "lr": 1e-4},
+        "cache_dir": work / "cache",
+    }
+    recipe |= {"inference": {"data": {"prompt": "{instruction}"}, "max_new_tokens": 32}}
+    asked = records[-_SERVED:]
+    run = mixtune.run(recipe, sources={"dolly": records[:200]}, score=asked, folder=work / "run")
+    ours = [
+        json.loads(line)["output"] for line in (run.folder / "predictions.jsonl").read_text().splitlines()
+    ]
+    for dtype in ("fp32", "q8_0"):
+        mixtune.run({"task": "export", "export.format": "gguf", "export.dtype": dtype}, folder=run.folder)
+        with llama_cpp.served(run.folder / f"export/model-{dtype}.gguf", "--ctx-size", "512") as (_, ask):
+            chats = ([{"role": "user", "content": each["instruction"]}] for each in asked)
+            answers = [
+                ask("/v1/chat/completions", messages=chat, temperature=0, max_tokens=32) for chat in chats
+            ]
+        theirs = [each["choices"][0]["message"]["content"] for each in answers]
+        same = sum(one == other for one, other in zip(ours, theirs, strict=True))
+        console.say(f"In {dtype}, llama-server gives the same answer to {same} of {len(ours)} questions.")
+
+
+PARTS = {
+    "gguf": gguf,
+    "qlora": qlora,
+    "dpo": preferences,
+    "kto": preferences,
+    "masked": masked,
+    "seq2seq": reviews,
+    "classify": reviews,
+}
 
 
 def main() -> None:

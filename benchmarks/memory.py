@@ -134,9 +134,15 @@ def fake_objective(config, paths: trials.FastPaths, dtype: torch.dtype, mode: Fa
         load.enable_activation_checkpointing(model)
     load.cast_frozen(model, dtype, empty_init=True)
     objective = Objective(model, paths, dtype)
+    shared = {}
+    for module in model.modules():
+        for name, value in module.named_parameters(recurse=False):
+            shared.setdefault(id(value), []).append((module, name))
     with mode:
         converted(objective, lambda value: torch.empty(value.shape, dtype=value.dtype))
-    objective.tie_weights()
+    for holders in shared.values():
+        for module, name in holders[1:]:
+            setattr(module, name, getattr(*holders[0]))
     return objective
 
 
@@ -166,7 +172,11 @@ def simulate(sizes: dict, config, tokens: int) -> float:
             stack.enter_context(mock.patch.object(World, "gather", lambda _, value: [value] * processes))
         stack.enter_context(mock.patch.object(torch.nn.Module, "_apply", converted))
         backend = backends.create(
-            objective, optim.load("adamw"), config.train, config.backend, World(0, processes)
+            objective,
+            optim.create(config.optimizer, config.train),
+            config.train,
+            config.backend,
+            World(0, processes),
         )
         stack.enter_context(mode)  # Only now, as a device mesh is made of real tensors.
         stack.enter_context(Values())

@@ -20,8 +20,9 @@ from harness import DATA
 
 from mixtune import console, files
 from mixtune.config.compose import compose
+from mixtune.config.overrides import override
 from mixtune.data.prepare import prepare
-from mixtune.experiments import children, search
+from mixtune.experiments import search
 from mixtune.mixing.plan import make_schedule
 from mixtune.report.comparison import differ
 from mixtune.runs import decision, text
@@ -85,7 +86,7 @@ def train(work: Path, name: str, method: str, seed: int) -> dict:
         found = find(work, name)
         stages = decision.listed(found["mixtures"][found["winner"]]["stages"])
         mixture = compose(overrides, work / "conf").mixture
-        own += [children.override("sampler.stages", decision.as_config(mixture, stages))]
+        own += [override("sampler.stages", decision.as_config(mixture, stages))]
     config = compose(overrides + own, work / "conf")
     schedule = make_schedule(config.sampler, config.mixture, config.train, seed, prepare(config))
     key = f"{name}-{text.digest(json.dumps([schedule.stages, schedule.provisional]), 8)}-{seed}"

@@ -22,6 +22,7 @@ from mixtune import console
 
 MODELS = {"dpo": SMOL, "masked": "google-bert/bert-base-multilingual-cased", "seq2seq": "google-t5/t5-small"}
 STEP = {"dpo": 8, "masked": 32, "seq2seq": 32}  # Examples.
+STEPS = {"dpo": 2, "masked": 4, "seq2seq": 4}
 LONGEST = 512  # Longer examples are left out, so that no contender truncates.
 
 
@@ -81,17 +82,14 @@ def peer_settings(name: str, step: int) -> dict[str, Any]:
     return settings
 
 
-PEERS = {
-    "dpo": ["defaults", "lean-by1-eager", "lean-by1-eager-precomputed"],
-    "masked": ["defaults", "sorted-by8"],
-    "seq2seq": ["defaults", "sorted-by4"],
-}
+# The fastest that were found on a CPU. TRL cannot sort pairs by length.
+PEERS = {"dpo": ["lean-by1"], "masked": ["sorted-by4"], "seq2seq": ["sorted-by4"]}
 
 
 def compare(kind: str, work: Path, arguments: argparse.Namespace) -> None:
     model, step = MODELS[kind], STEP[kind]
     examples = globals()[kind](arguments.data, AutoTokenizer.from_pretrained(model))
-    examples = random.Random(0).sample(examples, step * arguments.steps)
+    examples = random.Random(0).sample(examples, step * (arguments.steps or STEPS[kind]))
     (work / "peer.json").write_text(json.dumps(examples))
     overrides = [f"objective={kind}", f"model.name={model}", "task=train", "backend=single", "mixture=file"]
     overrides += [f"mixture.sources.data.path={work / 'peer.json'}", "mixture.sources.data.holdout=0"]
@@ -123,7 +121,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=list(MODELS))
     parser.add_argument("--data", type=Path, default=DATA)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int)
     parser.add_argument("--peers", nargs="*", help="their settings, such as sorted-by4-eager")
     arguments = parser.parse_args()
     for kind in arguments.parts:
