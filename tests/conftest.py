@@ -1,6 +1,7 @@
 import os
 
 import forked
+import llama_cpp
 import pytest
 from objective_runs import TINY_READERS, make_tiny_reader
 from support import SHARED, TINY_ARCHITECTURES, Command, make_tiny_model
@@ -30,11 +31,22 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in slowest)
 
 
+def absent(what):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{what} is absent")
+
+
+@pytest.fixture(scope="session")
+def llama_server():
+    if not llama_cpp.SERVER:
+        absent("llama-server")
+    return llama_cpp.served
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """Real public data, where it lies beside the checkout."""
     if not SHARED.is_dir():
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{SHARED} is absent")
+        absent(SHARED)
     return SHARED
 
 

@@ -1,1 +1,1 @@
-kind: adamw_8bit  # orthogonalised momentum for the layers' matrices, and AdamW for the rest
+kind: adamw_8bit  # AdamW with the moments of wide matrices in 8 bits

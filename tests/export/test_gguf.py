@@ -1,9 +1,7 @@
 """GGUF files under the real llama-server, beside stock transformers on the model that they were made of."""
 
 import json
-import os
 
-import llama_cpp
 import pytest
 import real_templates
 import torch
@@ -94,10 +92,8 @@ def make_tokenizer(kind):
 
 
 @pytest.fixture
-def serve():
-    if not llama_cpp.SERVER:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("llama-server is absent")
-    return lambda file: llama_cpp.served(file, "--threads", "1", "--ctx-size", "256", "--parallel", "1")
+def serve(llama_server):
+    return lambda file: llama_server(file, "--threads", "1", "--ctx-size", "256", "--parallel", "1")
 
 
 def make_model(folder, kind):

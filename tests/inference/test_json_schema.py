@@ -1,8 +1,6 @@
 import json
-import os
 from pathlib import Path
 
-import llama_cpp
 import pytest
 
 from mixtune.errors import UserError
@@ -73,9 +71,7 @@ def test_a_container_that_cannot_enforce_it_is_refused(scoring):
         scoring.config(kind="sagemaker", s3_uri="s3://a/b", role="r", json_schema=scoring.schema())
 
 
-def test_llama_server_keeps_to_the_schema(scoring, mixtune):
-    if not llama_cpp.SERVER:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("llama-server is absent")
+def test_llama_server_keeps_to_the_schema(scoring, mixtune, llama_server):
     mixtune(
         "task=export",
         f"export.model={scoring.model}",
@@ -84,7 +80,7 @@ def test_llama_server_keeps_to_the_schema(scoring, mixtune):
         "hydra.run.dir=out",
     )
     file = mixtune.folder / "out/export/model-fp32.gguf"
-    with llama_cpp.served(file, "--threads", "1", "--ctx-size", "512", "--parallel", "1") as (url, _):
+    with llama_server(file, "--threads", "1", "--ctx-size", "512", "--parallel", "1") as (url, _):
         for send in ("messages", "tokens"):
             where = {"kind": "server", "url": url, "send": send, "name": send}
             scoring(

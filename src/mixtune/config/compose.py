@@ -74,11 +74,18 @@ def readable_errors() -> Iterator[None]:
         raise UserError("\n".join(kept)) from None
 
 
+@contextmanager
+def initialized(folders: Sequence[Path]) -> Iterator[None]:
+    """Within this, Hydra composes from these `search_folders`."""
+    with readable_errors(), hydra.initialize_config_dir(str(folders[0]), version_base="1.3"):
+        yield
+
+
 def compose(arguments: Sequence[str] = (), config_dir: str | Path | None = None) -> Config:
     """The config that the command would run with these overrides."""
     folders = search_folders(config_dir)
     cleaned = clean(arguments, folders)
-    with readable_errors(), hydra.initialize_config_dir(str(folders[0]), version_base="1.3"):
+    with initialized(folders):
         return resolve(hydra.compose(PRIMARY, cleaned))
 
 
@@ -86,7 +93,7 @@ def chosen(group: str, arguments: Sequence[str], config_dir: str | Path | None) 
     """The option of `group` under these overrides, one of which may be an experiment that chooses it."""
     folders = search_folders(config_dir)
     cleaned = clean(arguments, folders)
-    with readable_errors(), hydra.initialize_config_dir(str(folders[0]), version_base="1.3"):
+    with initialized(folders):
         return hydra.compose(PRIMARY, cleaned, return_hydra_config=True).hydra.runtime.choices[group]
 
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mixtune.config import gpus
@@ -38,6 +38,11 @@ class Model(Section):
             self.tokenizer.name = absolute_if_local(self.tokenizer.name)
         if self.chat_template:
             self.chat_template = absolute_if_local(self.chat_template)
+
+    def exported(self, asked: "Model") -> "Model":
+        """For what was trained under this section, which holds its template. `asked` may add variables."""
+        variables = self.chat_template_args | asked.chat_template_args
+        return replace(self, chat_template=None, chat_template_args=variables)
 
     def check(self, where: str) -> None:
         if not self.name:

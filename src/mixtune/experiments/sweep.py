@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -29,7 +28,7 @@ def run(overrides: Sequence[str], config_dir: str | Path | None = None) -> Path:
     """Run the sweep that the cleaned `overrides` describe, or what is left of it. Returns its folder."""
     folders = compose.search_folders(config_dir)
     program = ["mixtune", *(["--config-dir", str(folders[0])] if config_dir else [])]
-    with compose.readable_errors(), hydra.initialize_config_dir(str(folders[0]), version_base="1.3"):
+    with compose.initialized(folders):
         engine = GlobalHydra.instance().hydra
         assert engine
         master = engine.compose_config(compose.PRIMARY, list(overrides), RunMode.MULTIRUN)

@@ -151,9 +151,9 @@ class Job:
         inference, model, folder = self.inference, self.model, self.folder
         trained = folder.training_config()
         # The command need not repeat how the run was trained.
-        variables = (trained.model.chat_template_args if trained else {}) | model.chat_template_args
+        as_trained = trained.model.exported(model) if trained else model
         if inference.kind == "server" and inference.sent_as == "messages":
-            return dataclasses.replace(model, chat_template_args=variables), None
+            return dataclasses.replace(model, chat_template_args=as_trained.chat_template_args), None
         key = "inference.model" if inference.model else "model.name"
         name = name or inference.model
         if name is None and folder.model.exists():
@@ -170,9 +170,8 @@ class Job:
         name = name or model.name
         info = locate.find(name, model.revision if name == model.name else None, key)
         suiting.check_model(inference, info, key)
-        if trained and info.name == str(folder.model):
-            # The template was exported with the model.
-            model = dataclasses.replace(trained.model, chat_template=None, chat_template_args=variables)
+        if info.name == str(folder.model):
+            model = as_trained
         # A model that was trained with them has them in its own tokenizer, and no other has rows for them.
         return dataclasses.replace(model, add_tokens=[]), info
 

@@ -16,6 +16,7 @@ from mixtune.errors import UserError
 from mixtune.imports import load_target
 from mixtune.inference.ledger import Ledger
 from mixtune.inference.text_scores import TextScores
+from mixtune.runs.samples import pass_at
 from mixtune.runs.text import as_text
 
 # With more different labels than this, they are free text rather than classes.
@@ -49,11 +50,6 @@ def wilson(right: int, total: int) -> tuple[float, float]:
 def tries(samples: int) -> list[int]:
     """The k of each pass@k that is reported."""
     return sorted({k for k in (1, 2, 4, 5, 8, 10, 16, 32, 64, 100, 128, 256, 512, samples) if k <= samples})
-
-
-def pass_at(k: int, samples: int, right: int) -> float:
-    """The chance that k of the samples include a right one (Chen et al., 2021)."""
-    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
 class Scorer:

@@ -93,8 +93,8 @@ def attend(
     return layout.attend(*by_token(query, key, value, scaling), dropout, sliding_window, scoring)[None], None
 
 
-def refuse_extras(mask: Tensor | None, options: dict[str, Any], also: str) -> None:
-    extras = [name for name in ("softcap", "s_aux", also) if options.get(name) is not None]
+def refuse_extras(mask: Tensor | None, options: dict[str, Any], *names: str) -> None:
+    extras = [name for name in names if options.get(name) is not None]
     if extras or mask is not None:
         raise Unsupported(f"its attention uses {', '.join(extras) or 'a mask of its own'}")
 

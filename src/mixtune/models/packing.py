@@ -53,6 +53,7 @@ class PackedLayout:
         self.key_index = key_index if any(shared) else None
         self._masks: dict[Any, list[Tensor | None]] = {}
         self._tiles: dict[int | None, list[Tile]] = {}
+        self._spanned: dict[int | None, list[tuple[Tensor, slice]]] = {}
 
     @torch.compiler.disable
     def attend(
@@ -106,18 +107,27 @@ class PackedLayout:
                 .transpose(0, 1)
             )
 
-        # A tile that spans several pieces scores pairs that cannot see each other.
-        size = int(np.clip(len(query) // len(self.queries) // 2, _TILE, _LONGEST_TILE))
-        spans, outputs = self._spans(window), []
-        on_device = self._on_device(spans).split(size, 1)
-        for at, (own, span) in enumerate(zip(query.split(size), on_device, strict=True)):
-            first, last = spans[:, at * size : (at + 1) * size]
-            keys = slice(int(first.min()), int(last.max()) + 1)
+        tiles, outputs = self._scored_tiles(window), []
+        queries = query.split([span.shape[1] for span, _ in tiles])
+        for own, (span, keys) in zip(queries, tiles, strict=True):
             arguments = (own, key[keys], value[keys], scoring.sinks, span, keys.start)
             outputs.append(
                 checkpoint(part, *arguments, use_reentrant=False, preserve_rng_state=bool(dropout))
             )
         return torch.cat(outputs)
+
+    def _scored_tiles(self, window: int | None) -> list[tuple[Tensor, slice]]:
+        """For each few queries, their `_spans` on the device and the keys that any of them sees."""
+        if window not in self._spanned:
+            # A tile that spans several pieces scores pairs that cannot see each other.
+            size = int(np.clip(sum(self.queries) // len(self.queries) // 2, _TILE, _LONGEST_TILE))
+            first, last = spans = self._spans(window)
+            keys = [
+                slice(int(first[at : at + size].min()), int(last[at : at + size].max()) + 1)
+                for at in range(0, len(first), size)
+            ]
+            self._spanned[window] = list(zip(self._on_device(spans).split(size, 1), keys, strict=True))
+        return self._spanned[window]
 
     def _spans(self, window: int | None) -> np.ndarray:
         """[2, queries]: the first key that each sees, and its own."""

@@ -122,7 +122,7 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, dim] and returns [1, tokens, heads, dim], as transformers expects."""
-    refuse_extras(attention_mask, others, "sliding_window")
+    refuse_extras(attention_mask, others, "softcap", "s_aux", "sliding_window")
     own = spans and (spans.causal if getattr(module, "is_causal", False) else spans.full)
     if not own:
         raise Unsupported("its layers do not pass their arguments on to attention")

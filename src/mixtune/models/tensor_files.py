@@ -29,8 +29,13 @@ DTYPES = {
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
+def raw(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a tensor, which may be lazy or on any device."""
+    return lazy.read(tensor).cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
 def content(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
-    """The bytes of a file of `tensors`, which may be lazy or on any device."""
+    """The bytes of a file of `tensors`, each read only in its turn."""
     # The widest first, so that each is aligned for a reader that maps the file.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -42,7 +47,7 @@ def content(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
     for _, value in ordered:
-        yield lazy.read(value).cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+        yield raw(value)
     lazy.forget()
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from mixtune.report.groups import Group
 from mixtune.report.runs import Run
 from mixtune.runs import benchmarks, stored
+from mixtune.runs.samples import pass_at
 
 Values = dict[str, float]  # By what identifies a record.
 
@@ -42,8 +43,7 @@ def _value(line: dict[str, Any], name: str) -> float | None:
     if name in (scores := line.get("scores") or {}):
         return scores[name]
     if name.startswith("pass_at_") and name[8:].isdigit() and "answers" in line:
-        samples, k = len(line["answers"]), int(name[8:])
-        return 1 - math.comb(samples - line["times_correct"], k) / math.comb(samples, k)
+        return pass_at(int(name[8:]), len(line["answers"]), line["times_correct"])
     if name in ("accuracy", "majority_accuracy"):
         return line.get(name.replace("accuracy", "correct"))
     return 0.0 if "error" in line else None

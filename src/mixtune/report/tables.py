@@ -120,6 +120,10 @@ def verdict(comparison: Comparison) -> list[str]:
     return lines + _paired(comparison)
 
 
+def _some(names: list[str], separator: str) -> str:
+    return separator.join(names[:_MOST_SOURCE_COLUMNS] + ["..."] * (len(names) > _MOST_SOURCE_COLUMNS))
+
+
 def _paired(comparison: Comparison) -> list[str]:
     lines, (first, *others) = [], comparison.groups
     for metric in dict.fromkeys([comparison.metric, *_scores(comparison)]):
@@ -131,9 +135,7 @@ def _paired(comparison: Comparison) -> list[str]:
                 if (paired.p < SIGNIFICANCE) is is_beyond
             ]
             if names:
-                listed = "; ".join(names[:_MOST_SOURCE_COLUMNS]) + "; ..." * (
-                    len(names) > _MOST_SOURCE_COLUMNS
-                )
+                listed = _some(names, "; ")
                 lines.append(
                     f"On the same {tests[0][1].records:,} records, the {metric} of {first.name} "
                     f"{'differs beyond noise from' if is_beyond else 'is within noise of'} that of {listed}."
@@ -150,10 +152,9 @@ def forgetting(comparison: Comparison) -> list[str]:
         for name, value in before.items()
         if name.startswith("eval/loss/") and group.mean(name) > value * (1 + _NOTICEABLE)
     ]
-    listed = ", ".join(risen[:_MOST_SOURCE_COLUMNS]) + ", ..." * (len(risen) > _MOST_SOURCE_COLUMNS)
-    return [f"Under {group.name}, the held-out loss is higher than before training on {listed}."] * bool(
-        risen
-    )
+    if not risen:
+        return []
+    return [f"Under {group.name}, the held-out loss is higher than before training on {_some(risen, ', ')}."]
 
 
 def trouble(run: Run) -> str:

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, NoReturn
 
-from mixtune import files
 from mixtune.config.schema import Config
 from mixtune.data.prepared import PreparedSource
 from mixtune.errors import UserError
@@ -13,8 +12,10 @@ from mixtune.runs import base, continuing
 from mixtune.runs.folder import RunFolder
 
 # These say how a run goes on and ends, and nothing of the steps that it takes over.
-_MAY_DIFFER = ("extend", "steps", "epochs", "until", "schedule", "decay", "min_lr", "checkpoint_uri")
-_MAY_DIFFER += ("select", "select_by", "select_goal", "patience", "score_every", "eval_every")  # type: ignore[assignment]
+_MAY_DIFFER = (
+    *("extend", "steps", "epochs", "until", "schedule", "decay", "min_lr", "checkpoint_uri"),
+    *("select", "select_by", "select_goal", "patience", "score_every", "eval_every"),
+)
 
 
 def origin(
@@ -62,7 +63,7 @@ def _check_same(
     found = continuing.differences(
         continuing.pinned(earlier, other), dataclasses.replace(config, train=train)
     )
-    then = files.read_json(other.training_file)["fingerprints"]
+    then = continuing.noted(other, "fingerprints")
     found = found or [
         f"mixture.sources.{name}: its data or the tokenizer changed"
         for name, source in sources.items()

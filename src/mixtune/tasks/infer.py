@@ -28,8 +28,6 @@ def readable(config: Config, folder: RunFolder) -> Iterator[tuple[Config, str | 
             "inference.model names a checkpoint, which only task=infer and task=benchmark can score."
         )
     with snapshots.as_model(checkpoint, folder, "inference.model") as (path, trained):
-        # The template was exported with the model.
-        variables = trained.model.chat_template_args | config.model.chat_template_args
-        model = dataclasses.replace(trained.model, chat_template=None, chat_template_args=variables)
+        model = trained.model.exported(config.model)
         inference = dataclasses.replace(config.inference, model=str(path))
         yield dataclasses.replace(config, model=model, inference=inference), checkpoint

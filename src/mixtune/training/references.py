@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import xxhash
 
 from mixtune import console
 from mixtune.data import notes
 from mixtune.data.store import cache
 from mixtune.mixing.batches import Batch, join
-from mixtune.models import lazy
+from mixtune.models import tensor_files
 from mixtune.training.accumulation import Accumulator, AllRanksFailed
 from mixtune.training.objectives import preference
 
@@ -25,7 +24,7 @@ def fingerprint(model: Any) -> str:
     """Of the weights and the architecture, wherever they were read from."""
     digest = xxhash.xxh3_128(model.config.to_json_string().encode())
     for value in model.parameters():
-        digest.update(lazy.read(value).contiguous().view(-1).view(torch.uint8).numpy().data)
+        digest.update(tensor_files.raw(value))
     return digest.hexdigest()
 
 

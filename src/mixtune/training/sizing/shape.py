@@ -70,10 +70,11 @@ class Shape:
             head = classifier.last_layer(model)[1]
             outputs = head.out_features
         heads = _number([text], ["num_attention_heads"]) or 0
-        linear = {each.weight for each in quantize.candidates(load.layers(model))}
+        every_layer = load.layers(model)
+        linear = {each.weight for each in quantize.candidates(every_layer)}
         whole = Count.of(model.parameters(), linear)
         narrowed = adamw_8bit.narrowed((each for each in model.parameters() if each.requires_grad), model)
-        inside = {value for layer in load.layers(model) for value in layer.parameters()}
+        inside = {value for layer in every_layer for value in layer.parameters()}
         return Shape(
             parameters=whole.total,
             trainable=whole.trainable,
