@@ -16,6 +16,8 @@ _MODULES = [
     *["mixtune.cli", "mixtune.tasks.job", "mixtune.experiments.sweep", "mixtune.tasks.report"],
     *["mixtune.training.rank", "mixtune.training.backends.fsdp", "mixtune.inference.engines.native.core"],
     *["mixtune.tasks.preload:load_transformers", "peft"],
+    # Most of the seconds that bitsandbytes takes to load, and peft loads it for every LoRA.
+    *["torch._inductor.compile_fx", "torch._dynamo.repro.after_dynamo"],
 ]
 if importlib.util.find_spec("mlflow"):  # The environment of the lowest versions has none.
     _MODULES += ["mixtune.tracking.mirror", "mlflow.store.tracking.sqlalchemy_store", "scipy.special"]
