@@ -1,9 +1,10 @@
 """Record what a release stores, for the tests that hold later code to it.
 
-    git worktree add ../release 4b734b5
-    PYTHONPATH=../release/src python tests/release_record.py tests/released/v1.tar.xz
+    git worktree add ../release 1c12548
+    PYTHONPATH=../release/src python tests/release_record.py tests/released/v2.tar.xz
 
-An archive is written once, by its release, and never again."""
+The archive's name chooses its runs. It is written once, by its release, and never again: 4b734b5 wrote
+v1 and v1_defaults, and 1c12548 wrote v2."""
 
 import json
 import os
@@ -47,10 +48,50 @@ COMMANDS = {
         *["mixture=none", "mixture.sources.a._target_=lines.read", "train.steps=2", "-m", "seed=1,2"],
     ],
 }
+OBJECTIVES = {"causal": "base", "dpo": "base", "kto": "base", "masked": "xlm-roberta"}
+OBJECTIVES |= {"seq2seq": "t5", "classify": "bert"}
+PLAIN = ["--config-dir", f"{ROOT}/conf", f"cache_dir={ROOT}/cache", "tracking=none"]
+# Nothing here sets a key that a later release chooses by itself.
+DEFAULTS = [*PLAIN, f"model.name={ROOT}/long", "train.precision=fp32"]
+SEARCH = [*PLAIN, *TRAIN, f"model.name={ROOT}/base", "mixture=causal", "task=search", "train.steps=12"]
+COMMANDS |= {
+    kind: [
+        *[*PLAIN, *TRAIN, "task=train", "train.steps=30", "train.eval_every=10"],
+        *[f"objective={kind}", f"mixture={kind}", f"model.name={ROOT}/{model}"],
+    ]
+    for kind, model in OBJECTIVES.items()
+}
+COMMANDS |= {
+    "defaults": [*DEFAULTS, "mixture=large", *SCORED],
+    "defaults_ledger": [*DEFAULTS, *SCORED, "task=infer", "inference.batch_tokens=160"],
+    "defaults_sweep": [
+        *[f"cache_dir={ROOT}/cache", "model.name=released/long", "task=train", "tracking=none"],
+        *["mixture=none", "mixture.sources.a._target_=lines.read", "-m", "seed=1,2"],
+    ],
+    "best": [*LOCAL, "task=train", "tracking=none", "train.steps=40", "train.eval_every=2"]
+    + ["train.select=best"],
+    "adaptive": [*LOCAL, "task=train", "tracking=none", "train.steps=60", "sampler=adaptive"],
+    "scored": [
+        *[*LOCAL, *SCORED, "tracking=none", "train.steps=20", "train.score_every=5"],
+        *["train.select=best", "train.select_by=predictions/accuracy"],
+    ],
+    "search": [*SEARCH, "search.trials=4"],
+    "regmix": [*SEARCH, "search.method=regmix", "search.trials=8", "search.seeds=2"],
+    "export": [*PLAIN, "task=export", f"export.model={ROOT}/lora"],
+}
+# Of each archive: the commands that ran to their end, and those that were stopped on the way.
+ARCHIVES = {
+    "v1": (["lora", "sweep"], ["stopped", "stopped_lora", "ledger"]),
+    "v1_defaults": (["defaults_sweep"], ["defaults", "defaults_ledger"]),
+    "v2": (
+        ["search", "regmix", "lora", "export", "defaults_sweep"],
+        ["defaults", "defaults_ledger", "scored", "best", "adaptive", *OBJECTIVES],
+    ),
+}
 
 
 def arguments(name, root=ROOT, folder=None):
-    key = "hydra.sweep.dir" if name == "sweep" else "hydra.run.dir"
+    key = "hydra.sweep.dir" if name.endswith("sweep") else "hydra.run.dir"
     return [word.replace(str(ROOT), str(root)) for word in COMMANDS[name]] + [
         f"{key}={root}/{folder or name}"
     ]
@@ -65,10 +106,12 @@ def write_inputs():
 
     sizes = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     make_tiny_model(ROOT / "base", "llama", **sizes, max_position_embeddings=128, tie_word_embeddings=True)
-    repository = ROOT / "hub/models--released--tiny"
-    shutil.copytree(ROOT / "base", repository / "snapshots" / COMMIT)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(COMMIT)
+    make_tiny_model(ROOT / "long", "llama", **sizes, max_position_embeddings=4096, tie_word_embeddings=True)
+    for name, model in (("tiny", "base"), ("long", "long")):
+        repository = ROOT / f"hub/models--released--{name}"
+        shutil.copytree(ROOT / model, repository / "snapshots" / COMMIT)
+        (repository / "refs").mkdir()
+        (repository / "refs/main").write_text(COMMIT)
     draw = random.Random(0)
 
     def words(high):
@@ -94,6 +137,24 @@ def write_inputs():
     }
     (ROOT / "conf/mixture").mkdir(parents=True)
     (ROOT / "conf/mixture/small.yaml").write_text(json.dumps({"sources": sources}))
+    # Enough for several steps of 64 rows of 2,048 tokens, and so repetitive that it packs small.
+    phrases = [words(12) + " " for _ in range(7)]
+    lines = (f"{n} " + (phrases[n % 7] * 400)[: 700 + n % 5 * 150] + "\n" for n in range(2000))
+    (ROOT / "large.txt").write_text("".join(lines))
+    sources = {"large": {"path": f"{ROOT}/large.txt", "max_examples": 1800}, "qa": sources["qa"]}
+    del sources["qa"]["holdout"]
+    (ROOT / "conf/mixture/large.yaml").write_text(json.dumps({"sources": sources}))
+
+
+def write_objectives():
+    import objective_runs
+
+    for kind, model in OBJECTIVES.items():
+        if not (ROOT / model).exists():
+            objective_runs.make_tiny_reader(ROOT / model, model)
+        (folder := ROOT / "data" / kind).mkdir(parents=True)
+        sources = objective_runs.write_sources("seq2seq" if kind == "causal" else kind, folder)
+        (ROOT / f"conf/mixture/{kind}.yaml").write_text(json.dumps({"sources": sources}))
 
 
 def write_interface():
@@ -110,6 +171,7 @@ def write_interface():
 
 def run(words, stop_when=None):
     command = [sys.executable, "-m", "mixtune", *words]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     with subprocess.Popen(command, cwd=ROOT, env=os.environ | environment()) as process:
         if stop_when:
             while not stop_when():
@@ -120,31 +182,38 @@ def run(words, stop_when=None):
 
 
 def has_steps(name):
-    metrics = ROOT / name / "metrics.jsonl"
-    return lambda: metrics.exists() and metrics.read_text().count("\n") > 3
+    metrics, lines = ROOT / name / "metrics.jsonl", {"defaults": 1, "best": 9, "scored": 7}.get(name, 3)
+    return lambda: metrics.exists() and metrics.read_text().count("\n") > lines
 
 
-def has_results():
-    if not (path := ROOT / "ledger/inference/predictions.sqlite").exists():
-        return False
-    with closing(sqlite3.connect(path)) as ledger:
-        return ledger.execute("select count(*) from results").fetchone()[0] >= 10
+def has_results(name):
+    def check():
+        if not (path := ROOT / name / "inference/predictions.sqlite").exists():
+            return False
+        with closing(sqlite3.connect(path)) as ledger:
+            return ledger.execute("select count(*) from results").fetchone()[0] >= 10
+
+    return check
 
 
 def main(archive):
+    finished, stopped = ARCHIVES[archive.name.partition(".")[0]]
     shutil.rmtree(ROOT, ignore_errors=True)
     (ROOT / "expected").mkdir(parents=True)
     write_inputs()
     write_interface()
-    run(arguments("lora"))
-    run(arguments("sweep"))
-    for name in ("stopped", "stopped_lora", "ledger"):
+    if "dpo" in stopped:
+        write_objectives()
+    for name in finished:
+        run(arguments(name))
+    for name in stopped:
         # What the release makes of the same command when nothing stops it.
-        result = "predictions.jsonl" if name == "ledger" else "metrics.jsonl"
+        infers = name.endswith("ledger")
         run(arguments(name, folder="whole"))
+        result = "predictions.jsonl" if infers else "metrics.jsonl"
         shutil.copy(ROOT / "whole" / result, ROOT / "expected" / f"{name}.jsonl")
         shutil.rmtree(ROOT / "whole")
-        run(arguments(name), has_results if name == "ledger" else has_steps(name))
+        run(arguments(name), has_results(name) if infers else has_steps(name))
     with tarfile.open(archive, "w:xz") as packed:
         packed.add(ROOT, ".")
 

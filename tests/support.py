@@ -5,8 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import forked
-
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 
@@ -95,6 +93,8 @@ class Command:
 
     def start(self, *arguments, fresh=False, **options):
         """Start it in the background; stdout and stderr arrive together."""
+        import forked  # Not above, as the first release, which lacks its server, records with this file.
+
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         popen = subprocess.Popen if fresh else forked.popen
         return popen(self.argv(*arguments), cwd=self.folder, **(pipes | options))
