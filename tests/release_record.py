@@ -68,8 +68,7 @@ COMMANDS |= {
         *[f"cache_dir={ROOT}/cache", "model.name=released/long", "task=train", "tracking=none"],
         *["mixture=none", "mixture.sources.a._target_=lines.read", "-m", "seed=1,2"],
     ],
-    "best": [*LOCAL, "task=train", "tracking=none", "train.steps=40", "train.eval_every=2"]
-    + ["train.select=best"],
+    "best": [*STOPPED, "train.eval_every=2", "train.select=best"],
     "adaptive": [*LOCAL, "task=train", "tracking=none", "train.steps=60", "sampler=adaptive"],
     "scored": [
         *[*LOCAL, *SCORED, "tracking=none", "train.steps=20", "train.score_every=5"],

@@ -26,7 +26,6 @@ mixture:
     label: team                                   # the right answer
 train:
   seq_len: 256                                    # the examples are short
+  epochs: 1                                       # enough to see it learn
   batch_size: 2                                   # small, so that one epoch has enough steps
   lr: 1.0e-4                                      # high, for a short run
-inference:
-  baseline: true                                  # score before training too

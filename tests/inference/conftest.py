@@ -1,5 +1,9 @@
+import contextlib
 import functools
 import json
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from support import read_jsonl, write_jsonl
@@ -118,6 +122,67 @@ def _generate(name, chat):
     inputs = tokenizer.apply_chat_template(json.loads(chat), add_generation_prompt=True, return_tensors="pt")
     new = model.generate(**inputs, max_new_tokens=6, do_sample=False)[0, inputs["input_ids"].shape[1] :]
     return tokenizer.decode(new, skip_special_tokens=True)
+
+
+class Scripted(BaseHTTPRequestHandler):
+    """Echoes each prompt, unless `server.script(prompt, attempt)` gives a (status, body, headers)."""
+
+    def log_message(self, *_):
+        pass
+
+    def answer(self, status, body, headers=()):
+        self.send_response(status)
+        for header in headers:
+            self.send_header(*header)
+        self.end_headers()
+        if isinstance(body, dict):
+            body = json.dumps(body).encode()
+        with contextlib.suppress(ConnectionError):
+            self.wfile.writelines([body] if isinstance(body, bytes) else body)
+
+    def do_GET(self):
+        self.answer(
+            200, {"data": [{"id": name, "owned_by": self.server.owner} for name in self.server.models]}
+        )
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        chat = self.path.endswith("/v1/chat/completions")
+        prompt = body["messages"][-1]["content"] if chat else str(body["prompt"])
+        self.server.requests.append((body, self.headers["Authorization"]))
+        self.server.attempts[prompt] += 1
+        choice = {"message": {"content": prompt}} if chat else {"text": prompt}
+        scripted = self.server.check(body) or self.server.script(prompt, self.server.attempts[prompt])
+        if scripted != "hang up":
+            self.answer(*scripted or (200, {"choices": [choice]}))
+
+
+@pytest.fixture
+def endpoint(monkeypatch):
+    monkeypatch.setattr("mixtune.inference.targets.server.client._FIRST_WAIT", 0.001)
+    monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 64)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as started:
+        started.models, started.requests, started.attempts = ["echo"], [], Counter()
+        started.script = lambda prompt, attempt: None
+        started.owner, started.check = "somebody", lambda body: None
+        started.settings = {"kind": "server", "url": f"http://127.0.0.1:{started.server_port}"}
+        threading.Thread(target=started.serve_forever, args=(0.01,), daemon=True).start()
+        yield started
+        started.shutdown()
+
+
+@pytest.fixture
+def answering(monkeypatch):
+    """Takes a function from a position to its result, or to None for none, and makes it the target."""
+
+    def use(result):
+        def run(work):
+            results = {at: result(at) for chats in work.ledger.owed(100) for at in chats}
+            work.ledger.save({at: each for at, each in results.items() if each})
+
+        monkeypatch.setattr(local, "run", run)
+
+    return use
 
 
 @pytest.fixture

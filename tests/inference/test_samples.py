@@ -8,26 +8,9 @@ from collections import Counter
 import pytest
 import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
-from support import read_jsonl
 
-from mixtune.config.inference import Inference, Scoring
 from mixtune.errors import JobFailed, UserError
-from mixtune.inference.scoring import Scorer
 from mixtune.inference.targets import local
-
-
-@pytest.fixture
-def answering(monkeypatch):
-    """Takes a function from a position to its result, or to None for none, and makes it the target."""
-
-    def use(result):
-        def run(work):
-            results = {at: result(at) for chats in work.ledger.owed(100) for at in chats}
-            work.ledger.save({at: each for at, each in results.items() if each})
-
-        monkeypatch.setattr(local, "run", run)
-
-    return use
 
 
 def test_samples_differ_and_do_not_depend_on_the_batch(scoring, workers):
@@ -130,38 +113,3 @@ def test_text_scores_equal_those_of_the_libraries(scoring, answering):
         )
     assert {name: metrics[f"predictions/{name}"] for name in expected} == pytest.approx(expected)
     assert 10 < expected["bleu"] < 90
-
-
-@pytest.mark.parametrize(("output", "label"), [("Кошка спит дома", "кошка спит там"), ("猫在家", "猫在外")])
-def test_rouge_reads_other_scripts(output, label):
-    scorer = Scorer(Inference(scoring=Scoring(text=["rouge"])), [label])
-    scorer.add({"id": 0, "output": output, "label": label})
-    assert scorer.metrics()["rouge1"] == pytest.approx(2 / 3)
-
-
-@pytest.mark.parametrize(
-    ("output", "number"),
-    [
-        ("So 3 + 4 = 7.", "7"),
-        ("It costs $1,250.50 in all", "1250.5"),
-        ("5-3", "3"),
-        ("x = -12", "-12"),
-        ("1,2,3", "3"),
-        ("\\boxed{18}", "18.0"),
-        ("half, or .5", "0.5"),
-    ],
-)
-def test_the_last_number(output, number):
-    scorer = Scorer(Inference(scoring=Scoring(last_number=True)), [])
-    lines = [{"id": 0, "output": output, "label": f"First 99, then\n#### {each}"} for each in (number, "4")]
-    for line in lines:
-        scorer.add(line)
-    assert [line["correct"] for line in lines] == [True, False]
-
-
-def test_the_last_number_is_the_answer_of_each_gsm8k_solution(shared_data):
-    scorer = Scorer(Inference(scoring=Scoring(last_number=True)), [])
-    for record in read_jsonl(shared_data / "gsm8k_test.jsonl"):
-        label = int(record["answer"].rpartition("#### ")[2].replace(",", ""))
-        scorer.add({"id": 0, "output": record["answer"], "label": label})
-    assert scorer.metrics()["accuracy"] == 1

@@ -18,53 +18,6 @@ from mixtune.errors import JobFailed, UserError
 from mixtune.inference.targets.server import client
 
 
-class Scripted(BaseHTTPRequestHandler):
-    """Echoes each prompt, unless `server.script(prompt, attempt)` gives a (status, body, headers)."""
-
-    def log_message(self, *_):
-        pass
-
-    def answer(self, status, body, headers=()):
-        self.send_response(status)
-        for header in headers:
-            self.send_header(*header)
-        self.end_headers()
-        if isinstance(body, dict):
-            body = json.dumps(body).encode()
-        with contextlib.suppress(ConnectionError):
-            self.wfile.writelines([body] if isinstance(body, bytes) else body)
-
-    def do_GET(self):
-        self.answer(
-            200, {"data": [{"id": name, "owned_by": self.server.owner} for name in self.server.models]}
-        )
-
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        chat = self.path.endswith("/v1/chat/completions")
-        prompt = body["messages"][-1]["content"] if chat else str(body["prompt"])
-        self.server.requests.append((body, self.headers["Authorization"]))
-        self.server.attempts[prompt] += 1
-        choice = {"message": {"content": prompt}} if chat else {"text": prompt}
-        scripted = self.server.check(body) or self.server.script(prompt, self.server.attempts[prompt])
-        if scripted != "hang up":
-            self.answer(*scripted or (200, {"choices": [choice]}))
-
-
-@pytest.fixture
-def endpoint(monkeypatch):
-    monkeypatch.setattr(client, "_FIRST_WAIT", 0.001)
-    monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 64)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as started:
-        started.models, started.requests, started.attempts = ["echo"], [], Counter()
-        started.script = lambda prompt, attempt: None
-        started.owner, started.check = "somebody", lambda body: None
-        started.settings = {"kind": "server", "url": f"http://127.0.0.1:{started.server_port}"}
-        threading.Thread(target=started.serve_forever, args=(0.01,), daemon=True).start()
-        yield started
-        started.shutdown()
-
-
 def texts(scoring):
     return [record["text"] for record in scoring.records]
 

@@ -1,3 +1,4 @@
+import json
 import sqlite3
 import tarfile
 from contextlib import closing
@@ -5,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import release_record
-from support import Command
+from support import Command, read_jsonl
 
 
 def relocate(root):
@@ -33,7 +34,7 @@ MLFLOW_PLACES = [
 
 
 class Release(Command):
-    """What version 1 stored, and today's command run on it."""
+    """What a release stored, and today's command run on it."""
 
     def __init__(self, root):
         self.folder, self.defaults = root, []
@@ -41,22 +42,42 @@ class Release(Command):
     def again(self, name, *more, **options):
         return self(*release_record.arguments(name, self.folder), *more, **options)
 
+    def read(self, name):
+        return json.loads((self.folder / name).read_text())
 
-def unpack(folder):
-    with tarfile.open(Path(__file__).with_name("v1.tar.xz")) as archive:
-        archive.extractall(folder, filter="data")
+    def finish(self, name):
+        """Continue a stopped run, and check that it ends as the release would have ended it."""
+        before = read_jsonl(self.folder / name / "metrics.jsonl")
+        output = self.again(name)
+        ours = read_jsonl(self.folder / name / "metrics.jsonl")
+        theirs = read_jsonl(self.folder / f"expected/{name}.jsonl")
+        assert 1 < len(before) < len(theirs) and ours[: len(before) - 1] == before[:-1]
+        for our, their in zip(ours, theirs, strict=True):
+            exact = ("step", "rows", "tokens", "lr")
+            assert [our.get(key) for key in exact] == [their.get(key) for key in exact]
+            losses = {key: value for key, value in their.items() if "loss" in key}
+            assert {key: value for key, value in our.items() if "loss" in key} == pytest.approx(losses, abs=1e-4)
+        assert self.read(f"{name}/summary.json")["status"] == "finished"
+        assert all(source["cached"] for source in self.read(f"{name}/plan.json")["sources"].values())
+        return output
+
+
+def unpack(archive, folder):
+    with tarfile.open(Path(__file__).with_name(f"{archive}.tar.xz")) as packed:
+        packed.extractall(folder, filter="data")
     return folder
 
 
 @pytest.fixture(scope="session")
 def released_hub(tmp_path_factory):
-    """The variables that lead to one copy of the release's hub cache, so that commands can share imports."""
-    return release_record.environment(unpack(tmp_path_factory.mktemp("released")))
+    """The variables that lead to one copy of the releases' hub cache, so that commands can share imports."""
+    return release_record.environment(unpack("v1_defaults", tmp_path_factory.mktemp("released")))
 
 
 @pytest.fixture
-def release(tmp_path, monkeypatch, released_hub):
-    relocate(unpack(tmp_path))
+def release(request, tmp_path, monkeypatch, released_hub):
+    """The archive that the test is parametrized with, or else the one that its module names."""
+    relocate(unpack(getattr(request, "param", None) or request.module.ARCHIVE, tmp_path))
     for name, value in released_hub.items():
         monkeypatch.setenv(name, value)
     return Release(tmp_path)

@@ -12,9 +12,16 @@ from support import read_jsonl
 from mixtune.config import compose, keys, overrides
 from mixtune.config.schema import Config
 
+ARCHIVE = "v1"
+
 
 def read_json(path):
     return json.loads(path.read_text())
+
+
+def said(line):
+    """A prediction without what the scorer made of it."""
+    return [line[key] for key in ("id", "output", "label")]
 
 
 def contents(folder):
@@ -23,33 +30,21 @@ def contents(folder):
 
 @pytest.mark.parametrize("name", ["stopped", "stopped_lora"])
 def test_a_stopped_run_ends_as_the_release_would_have_ended_it(release, name):
-    folder = release.folder / name
-    before = read_jsonl(folder / "metrics.jsonl")
-    release.again(name)
-    ours, theirs = read_jsonl(folder / "metrics.jsonl"), read_jsonl(release.folder / f"expected/{name}.jsonl")
-    assert 1 < len(before) < len(theirs) and ours[: len(before)] == before
-    for our, their in zip(ours, theirs, strict=True):
-        assert our.keys() >= their.keys()
-        assert [our.get(key) for key in ("step", "rows", "tokens")] == [
-            their.get(key) for key in ("step", "rows", "tokens")
-        ]
-        losses = {key: value for key, value in their.items() if "loss" in key}
-        assert {key: our[key] for key in losses} == pytest.approx(losses, abs=1e-4)
-    assert read_json(folder / "summary.json")["status"] == "finished"
-    assert all(source["cached"] for source in read_json(folder / "plan.json")["sources"].values())
+    release.finish(name)
 
 
 def test_a_finished_run_stays_as_it_is_and_its_adapter_and_mlflow_run_take_more(release):
     folder = release.folder / "lora"
     kept = contents(folder / "model") | contents(folder / "adapter")
     metrics, outputs = read_json(folder / "summary.json")["metrics"], read_jsonl(folder / "predictions.jsonl")
+    metrics = {name: value for name, value in metrics.items() if not name.startswith("predictions/")}
     release.again("lora")
     release.again("lora", "task=infer", "inference.name=again", f"inference.model={folder / 'adapter'}")
     assert contents(folder / "model") | contents(folder / "adapter") == kept
     assert read_json(folder / "summary.json")["metrics"].items() >= metrics.items()
     for name in ("predictions", "again"):
         found = read_jsonl(folder / f"{name}.jsonl")
-        assert all(ours.items() >= theirs.items() for ours, theirs in zip(found, outputs, strict=True))
+        assert list(map(said, found)) == list(map(said, outputs))
     with closing(sqlite3.connect(release.folder / "mlflow.db")) as store:
         assert store.execute("select status from runs").fetchall() == [("FINISHED",)]
         logged = dict(store.execute("select key, value from latest_metrics"))
@@ -64,7 +59,7 @@ def test_a_half_done_ledger_is_finished(release):
     ours, theirs = (
         read_jsonl(release.folder / name) for name in ("ledger/predictions.jsonl", "expected/ledger.jsonl")
     )
-    assert all(our.items() >= their.items() for our, their in zip(ours, theirs, strict=True))
+    assert list(map(said, ours)) == list(map(said, theirs))
 
 
 def test_a_sweep_knows_its_jobs_and_a_report_ranks_them(release):
@@ -81,6 +76,7 @@ def test_a_sweep_knows_its_jobs_and_a_report_ranks_them(release):
     assert sorted(float(row["eval/loss"]) for row in reported) == pytest.approx(sorted(losses))
 
 
+@pytest.mark.parametrize("release", ["v1", "v2"], indirect=True)
 def test_every_key_choice_and_option_is_still_taken(release):
     interface, folders = read_json(release.folder / "interface.json"), compose.search_folders(None)
     today = dict(keys.declared(Config))
@@ -90,7 +86,8 @@ def test_every_key_choice_and_option_is_still_taken(release):
         # An unstated split now means the train split only where the data has splits.
         # The search's two depend on its method, and are as they were for the one that the release had.
         moved = name.endswith(".split") or name in ("search.trials", "search.seeds")
-        assert keys.default(today[name]) == released["default"] or moved, name
+        rules = keys.rules(today[name])
+        assert (rules.was if rules.chosen else keys.default(today[name])) == released["default"] or moved, name
         if name != "task":
             overrides.clean(f"{name.replace('<name>', 'a')}={json.dumps(released['default'])}", folders)
     needs = {

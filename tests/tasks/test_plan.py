@@ -63,27 +63,6 @@ def test_the_plan_reports_each_source_and_needs_no_weights(mixtune, tiny_model, 
     assert "\x1b" not in output
 
 
-@pytest.mark.parametrize("count", [120, 400, 3000])
-def test_a_small_file_gets_the_overrides_that_make_a_real_run_of_it(tiny_model, tmp_path, count):
-    file = write_jsonl(tmp_path / "a.jsonl", [{"messages": turns(f"q{n}", "yes")} for n in range(count)])
-    given = ["mixture=file", f"mixture.sources.data.path={file}", f"model.name={tiny_model}"]
-
-    def planned(*more):
-        config = compose([*given, f"cache_dir={tmp_path}", *more])
-        sources = prepare(config)
-        schedule = make_schedule(config.sampler, config.mixture, config.train, config.seed, sources)
-        return schedule, notes_of(config.train, sources, schedule)
-
-    schedule, notes = planned()
-    promised, overrides = re.fullmatch(r".* only 1 update.* about (\d+), add: (.*)", notes[-1]).groups()
-    assert schedule.steps == 1 and 1 <= schedule.epochs["data"] < 2 and "train.lr=0.0001" in overrides
-    schedule, notes = planned(*overrides.split())
-    assert schedule.steps >= 20 and schedule.steps == pytest.approx(int(promised), rel=0.15) and not notes
-    assert not any("update" in note for note in planned("train.steps=1")[1])
-    schedule, notes = planned("train.packing=false", "train.batch_size=2", "train.epochs=0.001")
-    assert schedule.steps < 10 and not any("little data" in note for note in notes)
-
-
 def test_a_newcomers_slips_are_named_before_training(mixtune, tmp_path):
     (tmp_path / "a.csv").write_text("Question,Team\n" + "".join(f"q{n},t{n % 2}\n" for n in range(20)))
     plan = ["task=plan", "mixture.sources.data.path=a.csv", "mixture.sources.data.prompt={Question}"]

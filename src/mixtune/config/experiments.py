@@ -1,8 +1,8 @@
 """Keys of sweeps, reports and the mixture search."""
 
-import re
 from dataclasses import dataclass
 
+from mixtune.config.goals import known_goal, require_goal
 from mixtune.config.keys import Section, key
 
 
@@ -13,18 +13,15 @@ class Report(Section):
     )
     metric: str = key("eval/loss", "The metric that ranks runs and that a sweeper optimises.", free=True)
     goal: str | None = key(
-        None, "Which end is best; else `min` for a loss or an error.", choices=("min", "max"), free=True
+        None, "Which end is best; else as the metric's name says.", choices=("min", "max"), free=True
     )
 
     @property
     def minimise(self) -> bool:
-        return is_minimised(self.metric, self.goal)
+        return (self.goal or known_goal(self.metric)) == "min"
 
-
-def is_minimised(metric: str, goal: str | None) -> bool:
-    if goal:
-        return goal == "min"
-    return bool(re.search(r"(^|[/_])(loss|errors?|unreadable|perplexity|memory)($|[/_])", metric))
+    def check(self, where: str) -> None:
+        require_goal(self.metric, self.goal, f"{where}.goal")
 
 
 @dataclass

@@ -1,11 +1,13 @@
 """Keys of batch inference."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 from urllib.parse import urlsplit
 
-from mixtune.config.keys import Section, key
+from mixtune.config import keys
+from mixtune.config.keys import Section, chosen_key, key
+from mixtune.config.scoring import Scoring
 from mixtune.config.sources import InferenceData
 from mixtune.config.training import absolute_if_local
 from mixtune.errors import UserError
@@ -27,31 +29,6 @@ _LOCAL, _SERVER, _SAGEMAKER = ("local",), ("server",), ("sagemaker",)
 _REMOTE = _SERVER + _SAGEMAKER
 # Fields of a request on which reading its answer depends, and the one value that each may be given.
 _OWN_FIELDS = {"stream": False, "echo": False, "n": 1} | dict.fromkeys(("messages", "prompt", "inputs"), ...)
-# The dash in "5-3" or "pages 2-4" is no sign.
-_LAST_NUMBER = r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-
-
-@dataclass
-class Scoring(Section):
-    classes: list[str] | None = key(None, "The possible answers; else `choices`, else the labels found.")
-    pattern: str | None = key(None, "A regular expression whose last match (its group 1) is the answer.")
-    last_number: bool = key(False, "The answer is the last number, in the output and in the label.")
-    text: list[str] = key([], "Scores of free text against the label.", choices=("chrf", "bleu", "rouge"))
-    bleu_tokenizer: str = key("13a", "How BLEU finds words.", choices=("13a", "intl", "zh", "char", "none"))
-    _target_: str | None = key(None, "Your function of (output, label), giving a number or a dict of them.")
-    args: dict[str, Any] = key({}, "Keyword arguments of `_target_`.")
-
-    @property
-    def expression(self) -> str | None:
-        return _LAST_NUMBER if self.last_number else self.pattern
-
-    def check(self, where: str) -> None:
-        if self.last_number and self.pattern:
-            raise UserError(f"{where}.last_number and {where}.pattern each find the answer. Choose one.")
-        try:
-            re.compile(self.pattern or "")
-        except re.error as error:
-            raise UserError(f"{where}.pattern is not a regular expression: {error}.") from None
 
 
 @dataclass
@@ -68,9 +45,13 @@ class Inference(Section):
     )
     data: InferenceData = key(InferenceData(), "The records to score.")
     scoring: Scoring = key(Scoring(), "How outputs are compared with labels.", free=True)
-    baseline: bool = key(False, "Under `task=run`, also score the model before training.", free=True)
+    baseline: bool | None = chosen_key(
+        "Under `task=run`, also score the model before training. Unset, a local inference does.",
+        False,
+        free=True,
+    )
 
-    max_new_tokens: int = key(64, "The longest output.", minimum=1)
+    max_new_tokens: int = chosen_key("The longest output.", 64, minimum=1)
     temperature: float = key(0.0, "0 is greedy; above it, tokens are sampled from `seed`.", minimum=0)
     top_p: float = key(1.0, "Sample from the likeliest tokens that make up this share.", above=0, maximum=1)
     samples: int = key(1, "Outputs for each record, for pass@k and a majority vote.", minimum=1, maximum=1024)
@@ -176,7 +157,7 @@ class Inference(Section):
         choices = self.choices
         if choices is not None and (len(choices) < 2 or len(set(choices)) < len(choices) or "" in choices):
             raise UserError(f"{where}.choices needs two or more different answers, not {choices}.")
-        if self.max_length and not choices and self.max_length <= self.max_new_tokens:
+        if self.max_length and not choices and self.max_length <= (self.max_new_tokens or 1):
             raise UserError(f"{where}.max_length leaves no room for a prompt: lower {where}.max_new_tokens.")
         for name in ("url", "endpoint_url"):
             if getattr(self, name) is not None and not _is_http(getattr(self, name)):
@@ -191,6 +172,27 @@ class Inference(Section):
             self._check_server(where)
         if self.kind == "sagemaker":
             self._check_sagemaker(where)
+        if self.scoring.judge.rubric and self.kind != "none":
+            judge = self.for_judge()
+            if judge.kind != "server" and not judge.model:
+                raise UserError(f"{where}.scoring.judge needs a judge: set its `model`, or a server's `url`.")
+            keys.check(judge, f"{where}.scoring.judge.inference")
+
+    def for_judge(self) -> "Inference":
+        """The inference that asks the judge. It runs where this one does, unless its keys say otherwise."""
+        judge = self.scoring.judge
+        kind = judge.inference.get("kind", "server" if judge.url else self.kind)
+        values = {"kind": kind, "name": f"{self.name[:70]}_judge"}
+        if kind == self.kind and judge.url in (None, self.url):
+            of_target = (field.name for field in fields(self) if kind in keys.rules(field).used_by)
+            values |= {name: getattr(self, name) for name in of_target if name != "send"}
+        given = {"url": judge.url, "served_model" if kind == "server" else "model": judge.model}
+        values |= {name: value for name, value in given.items() if value}
+        return keys.build(Inference, values | judge.inference, "inference.scoring.judge.inference")
+
+    @property
+    def is_scored(self) -> bool:
+        return bool(self.data.label or self.scoring._target_ or self.scoring.judge.rubric)
 
     def _check_generating(self, where: str) -> None:
         for name in ("samples", "json_schema") if self.choices else ():

@@ -23,6 +23,9 @@ class Rules:
     free: bool = False  # It cannot alter a result, so it may change when a run is continued.
     path: bool = False  # Made absolute, unless it is a URL.
     unset_like: Any = None  # A value that compares equal to unset, because earlier runs recorded it so.
+    # mixtune fills it in if it is left unset, before any code reads it. So its type need not allow None.
+    chosen: bool = False
+    was: Any = None  # The default of such a key in a run folder of version 1.
 
 
 def key(default: Any, help: str, **rules: Any) -> Any:
@@ -30,6 +33,10 @@ def key(default: Any, help: str, **rules: Any) -> Any:
     return dataclasses.field(
         default_factory=lambda: copy.deepcopy(default), metadata={"rules": Rules(help, **rules)}
     )
+
+
+def chosen_key(help: str, was: Any, **rules: Any) -> Any:
+    return key(None, help, chosen=True, was=was, **rules)
 
 
 def rules(field: dataclasses.Field[Any]) -> Rules:
@@ -149,7 +156,7 @@ def annotation_of(schema: type[Section], dotted: str) -> Any:
 
 
 def _convert(annotation: Any, value: Any, rule: Rules, where: str) -> Any:
-    if annotation is Any or (value is None and isinstance(annotation, types.UnionType)):
+    if annotation is Any or (value is None and (rule.chosen or isinstance(annotation, types.UnionType))):
         return value
     annotation = without_none(annotation)
     if is_section(annotation):

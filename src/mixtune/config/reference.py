@@ -70,6 +70,8 @@ def _default(field: dataclasses.Field[Any]) -> str:
 def _meaning(field: dataclasses.Field[Any]) -> str:
     rules = keys.rules(field)
     choices = f" One of: {', '.join(map(str, rules.choices))}." if rules.choices else ""
+    if rules.chosen and "nset" not in rules.help:
+        choices += " Chosen if unset."
     return rules.help + choices + (f" Read by: {', '.join(rules.used_by)}." if rules.used_by else "")
 
 

@@ -51,10 +51,15 @@ class Config(Section):
     def benchmarks(self) -> bool:
         return self.task == "benchmark" or (self.task == "run" and bool(self.benchmark.tasks))
 
+    @property
+    def selects_by_scores(self) -> bool:
+        """Whether the step to keep, or to stop at, is chosen on records of `inference.data`."""
+        return self.train.judges and self.train.select_by.startswith(f"{self.inference.name}/")
+
     def check(self, where: str) -> None:
         check_weights(self.sampler, self.mixture)
         check_sources(self.objective, self.mixture)
-        if self.objective.kind == "masked" and self.train.seq_len < 3:
+        if self.objective.kind == "masked" and (self.train.seq_len or 3) < 3:
             raise UserError("objective=masked needs train.seq_len=3 or more, as each end takes a token.")
         if self.objective.kind == "seq2seq" and (self.tracking.log_model or self.tracking.register_model):
             raise UserError(
@@ -102,6 +107,8 @@ class Config(Section):
         if train.select_by.startswith(f"{inference.name}/"):
             if not train.score_every:
                 raise UserError(f"train.select_by={train.select_by} needs train.score_every, in steps.")
+            if train.select_by == f"{inference.name}/judge" and inference.scoring.judge.rubric:
+                raise UserError("train.select_by cannot be the judge's score, as it runs after the training.")
         elif not train.select_by.startswith("eval/"):
             raise UserError(
                 f"train.select_by cannot be '{train.select_by}'. Give a metric that starts with eval/ or "

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from mixtune.config.keys import Section, key
+from mixtune.config.keys import Section, chosen_key, key
 from mixtune.config.stages import Stage, check_order
 from mixtune.errors import UserError, suggest
 
@@ -76,11 +76,20 @@ class Records(Section):
     )
     on_error: str = key("stop", "Stop at a broken record, or skip and count it.", choices=("stop", "skip"))
     max_examples: int | None = key(None, "Use at most this many examples.", minimum=1)
-    shuffle: bool = key(False, "Make `max_examples` a fixed random sample instead of the first ones.")
+    shuffle: bool | None = chosen_key(
+        "Make `max_examples` a fixed random sample, not the first ones. Unset, all but streams do.", False
+    )
 
     @property
     def location(self) -> str | None:
         return self.path or self.hub or self._target_
+
+    def samples(self, is_sized: bool = True) -> bool:
+        """Whether a limit takes a random sample. `is_sized` is false for a `_target_` that may be endless."""
+        if self.shuffle is None:
+            has_limit = self.max_examples or getattr(self, "max_tokens", None)
+            return bool(has_limit) and is_sized and not self.streaming
+        return self.shuffle
 
     @property
     def stated_split(self) -> str | None:
@@ -147,7 +156,7 @@ class Source(Records):
     weight: float | None = key(None, "Its weight in the mixture; 0 evaluates it and never trains.", minimum=0)
     max_epochs: float | None = key(None, "The most passes over it, under any sampler.", above=0)
     holdout: float | None = key(
-        None, "Held-out examples: below 1 a fraction, else a count; else about 1%, at most 256.", minimum=0
+        None, "Held-out examples: below 1 a fraction, else a count; else chosen from its size.", minimum=0
     )
     eval_path: str | None = key(None, "Evaluate on this file instead of a holdout.", path=True, free=True)
     eval_split: str | None = key(None, "Evaluate on this split instead of a holdout.")

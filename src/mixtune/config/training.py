@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mixtune.config import gpus
-from mixtune.config.experiments import is_minimised
-from mixtune.config.keys import Section, key
+from mixtune.config.goals import known_goal
+from mixtune.config.keys import Section, chosen_key, key
 from mixtune.errors import UserError
 
 
@@ -75,7 +75,9 @@ class Adapter(Section):
 
 @dataclass
 class Train(Section):
-    epochs: float = key(1.0, "One epoch is as many rows as the trained sources hold together.", above=0)
+    epochs: float = chosen_key(
+        "One epoch is as many rows as the trained sources hold together.", 1.0, above=0
+    )
     steps: int | None = key(None, "The run's length; wins over `epochs`.", minimum=1)
     until: str | None = key(
         None,
@@ -83,13 +85,13 @@ class Train(Section):
         choices=("first_exhausted", "all_exhausted"),
     )
     subset: float = key(1.0, "The fraction of each source's rows that is trained on.", above=0, maximum=1)
-    batch_size: int = key(64, "Rows per step, over all ranks.", minimum=1)
+    batch_size: int = chosen_key("Rows per step, over all ranks.", 64, minimum=1)
     micro_batch_size: int | None = key(
         None, "Rows per forward pass on one rank; else chosen to fit.", minimum=1, free=True
     )
-    seq_len: int = key(2048, "Tokens per row.", minimum=2)
+    seq_len: int = chosen_key("Tokens per row.", 2048, minimum=2)
     packing: bool = key(True, "Fill each row with several examples of one source.")
-    lr: float = key(2e-5, "The peak learning rate.", minimum=0)
+    lr: float = chosen_key("The peak learning rate.", 2e-5, minimum=0)
     schedule: str = key("cosine", "Its decay after warm-up.", choices=("cosine", "linear", "constant", "wsd"))
     min_lr: float = key(0.0, "The rate at which the decay ends.", minimum=0)
     decay: float = key(0.2, "The decay of `wsd`: below 1 a fraction of the run, else steps.", above=0)
@@ -107,22 +109,29 @@ class Train(Section):
         free=True,
     )
     compile: bool = key(False, "Compile the layers with `torch.compile`; for long runs.", free=True)
-    eval_every: int = key(100, "Steps between evaluations; 0 keeps the first and last.", minimum=0, free=True)
+    eval_every: int = chosen_key(
+        "Steps between evaluations; 0 keeps the first and last.", 100, minimum=0, free=True
+    )
     eval_sources: list[str] | None = key(None, "The sources averaged in `eval/loss`; else all held out.")
     eval_part: str = key("all", "Which held-out rows are evaluated.", choices=("all", "even", "odd"))
     score_every: int | None = key(None, "Steps between scorings of `inference.data`; else none.", minimum=1)
-    select: str = key("last", "Which step becomes model/.", choices=("last", "best"))
+    select: str = chosen_key("Which step becomes model/.", "last", choices=("last", "best"))
     select_by: str = key(
         "eval/loss", "What `select=best` and `patience` go by, such as predictions/accuracy."
     )
     select_goal: str | None = key(
-        None, "Which end of it is best; else `min` for a loss or an error.", choices=("min", "max")
+        None, "Which end of it is best; else as the metric's name says.", choices=("min", "max")
     )
     patience: int | None = key(None, "Stop after so many evaluations without a new best.", minimum=1)
     extend: str | None = key(
         None, "A run to go on from, with its optimizer state and its place in the data.", path=True
     )
-    checkpoint_every: int = key(500, "Steps between checkpoints; 0 keeps the last.", minimum=0, free=True)
+    checkpoint_every: int = chosen_key(
+        "Steps between checkpoints; 0 keeps the last.", 500, minimum=0, free=True
+    )
+    checkpoint_minutes: float = key(
+        30.0, "The longest time without one, unless this or `checkpoint_every` is 0.", minimum=0, free=True
+    )
     keep_last: int = key(2, "How many of the newest checkpoints stay.", minimum=1, free=True)
     keep_best: int = key(
         0, "How many checkpoints with the lowest `eval/loss` stay too.", minimum=0, free=True
@@ -133,7 +142,7 @@ class Train(Section):
     profile: bool = key(False, "Write a profiler trace of one step to profile/.", free=True)
 
     def check(self, where: str) -> None:
-        if self.min_lr > self.lr:
+        if self.lr is not None and self.min_lr > self.lr:
             raise UserError(f"{where}.min_lr={self.min_lr:g} is above {where}.lr={self.lr:g}.")
 
     @property
@@ -143,7 +152,7 @@ class Train(Section):
 
     @property
     def minimises(self) -> bool:
-        return is_minimised(self.select_by, self.select_goal)
+        return (self.select_goal or known_goal(self.select_by)) == "min"
 
     @property
     def judged_every(self) -> int:

@@ -12,7 +12,7 @@ import yaml
 from hydra.plugins.config_source import ConfigSource
 from omegaconf import _utils
 
-TEXT_KEYS = ("text", "system", "prompt", "response", "chat_template", "pattern")
+TEXT_KEYS = ("text", "system", "prompt", "response", "chat_template", "pattern", "rubric")
 LABEL_KEYS = ("values", "choices", "columns", "sheet", "stop", "add_tokens")
 
 _TAG = "tag:yaml.org,2002:"

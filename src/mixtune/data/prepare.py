@@ -2,17 +2,17 @@
 
 import dataclasses
 from collections import Counter
-from contextlib import ExitStack, closing
+from contextlib import closing
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mixtune import console, files
 from mixtune.config.schema import Config
 from mixtune.config.sources import Source
-from mixtune.config.training import Train
-from mixtune.data import labels, notes
+from mixtune.data import labels, lengths, notes
 from mixtune.data.builder import identity
 from mixtune.data.builder.build import Builder, Input, local_stats
 from mixtune.data.examples.unread import SOURCE
@@ -25,45 +25,117 @@ from mixtune.data.store.rows import Rows
 from mixtune.errors import UserError
 
 
-def prepare(config: Config, tokens_version: int = cache.TOKENS_VERSION) -> dict[str, PreparedSource]:
-    """The prepared sources, in the mixture's order. A run that began with version 1 of the tokens gets
-    those, while the cache has them."""
-    cache_dir, kind = config.cache_dir, config.objective.kind
-    with cache.writable(cache_dir):
-        # Files are found first, so that a wrong path is reported before anything is downloaded.
-        parts = {
-            name: _parts(name, source, kind, cache_dir) for name, source in config.mixture.sources.items()
-        }
-        tokenizer, tokenizer_key = identity.identify_tokenizer(config.model, cache_dir)
-        inputs = [item for items in parts.values() for item in items]
-        form = tokenizer.form(kind)
-        # The first release had one objective, and its keys name none.
-        engine = [
-            tokenizer_key,
-            config.tokenization.fast_engine,
-            *[dataclasses.asdict(form)] * (kind != "causal"),
-        ]
-        for item in inputs:
-            key = identity.source_key(item.source, item.files, item.where, engine, cache_dir)
-            item.folder, item.earlier = item.folder / cache.current(key), item.earlier / key
-        lease = cache.Lease(cache_dir, [folder for item in inputs for folder in (item.folder, item.earlier)])
-        for item in inputs if tokens_version == 1 else ():
-            if integrity.intact(item.earlier, "source.json", cache_dir):
-                item.folder = item.earlier
-        missing = [item for item in inputs if not integrity.finished(item.folder, "source.json")]
-        address = config.tokenization.address or config.launcher.address
-        tokenization = dataclasses.replace(config.tokenization, address=address)
-        with closing(Builder(tokenization, tokenizer, missing, form)) as builder:
-            if len(inputs) > 1 and kind != "causal":
-                builder.check_first_records()
-            sources = {
-                name: _prepare_source(config.train, cache_dir, items, builder, lease).subset(
-                    config.train.subset
-                )
-                for name, items in parts.items()
+class Versions(NamedTuple):
+    """Of the rules that make tokens of records, and that size a holdout. A run keeps those it began with."""
+
+    tokens: int = cache.TOKENS_VERSION
+    holdout: int = index.HOLDOUT_VERSION
+
+
+def prepare(config: Config, versions: Versions = Versions()) -> dict[str, PreparedSource]:  # noqa: B008
+    """The prepared sources, in the mixture's order."""
+    tokenized = Tokenized(config, versions)
+    return tokenized.rows(
+        config.train.seq_len or lengths.row_length(tokenized.lengths().values(), None).value
+    )
+
+
+class Tokenized:
+    """Every source's tokens, in the cache. A run that began with version 1 of the tokens gets those, while
+    the cache has them."""
+
+    def __init__(self, config: Config, versions: Versions) -> None:
+        self._config, self._versions = config, versions
+        cache_dir, kind = config.cache_dir, config.objective.kind
+        with cache.writable(cache_dir):
+            # Files are found first, so that a wrong path is reported before anything is downloaded.
+            parts = {
+                name: _parts(name, source, kind, cache_dir) for name, source in config.mixture.sources.items()
             }
-    labels.check(kind, config.mixture, sources)
-    return sources
+            tokenizer, tokenizer_key = identity.identify_tokenizer(config.model, cache_dir)
+            inputs = [item for items in parts.values() for item in items]
+            self._form = tokenizer.form(kind)
+            # The first release had one objective, and its keys name none.
+            engine = [
+                tokenizer_key,
+                config.tokenization.fast_engine,
+                *[dataclasses.asdict(self._form)] * (kind != "causal"),
+            ]
+            for item in inputs:
+                key = identity.source_key(item.source, item.files, item.where, engine, cache_dir)
+                item.folder, item.earlier = item.folder / cache.current(key), item.earlier / key
+            folders = [folder for item in inputs for folder in (item.folder, item.earlier)]
+            self._lease = cache.Lease(cache_dir, folders)
+            for item in inputs if versions.tokens == 1 else ():
+                if integrity.intact(item.earlier, "source.json", cache_dir):
+                    item.folder = item.earlier
+            missing = [item for item in inputs if not integrity.finished(item.folder, "source.json")]
+            address = config.tokenization.address or config.launcher.address
+            tokenization = dataclasses.replace(config.tokenization, address=address)
+            with closing(Builder(tokenization, tokenizer, missing, self._form)) as builder:
+                if len(inputs) > 1 and kind != "causal":
+                    builder.check_first_records()
+                self._sources = {name: _tokenize(items, builder, cache_dir) for name, items in parts.items()}
+
+    def lengths(self) -> dict[str, lengths.Lengths]:
+        """Of each source's examples, the held-out ones too."""
+        measured = {}
+        for name, entries in self._sources.items():
+            digests, sample = [part["digest"] for part in entries.stored], _sample(entries.items[0].source)
+            note = notes.path(self._config.cache_dir, "lengths", digests, sample)
+            if not (known := notes.recall(note)):
+                parts = [
+                    index.read_blocks(item.folder, *_limits(item.source), self._form.is_tagged)
+                    for item in entries.items
+                ]
+                found = lengths.measure(chain.from_iterable(part() for part in parts), PAIR in entries.labels)
+                with cache.writable(self._config.cache_dir):
+                    known = notes.remember(note, lengths=vars(found))
+            measured[name] = lengths.Lengths(**known["lengths"])
+        return measured
+
+    def rows(self, seq_len: int) -> dict[str, PreparedSource]:
+        config, sources = self._config, {}
+        for name, entries in self._sources.items():
+            cutting = index.Cutting(seq_len, config.train.packing, self._form, PAIR in entries.labels)
+            with cache.writable(config.cache_dir), cache.locked(entries.items[0].folder, name):
+                source = _indexed(entries, cutting, self._versions.holdout, config.cache_dir, self._lease)
+            sources[name] = source.subset(config.train.subset)
+        labels.check(config.objective.kind, config.mixture, sources)
+        return sources
+
+
+class _Entries(NamedTuple):
+    """A source in the cache, with its evaluation data if it has its own."""
+
+    items: list[Input]
+    stored: list[dict[str, Any]]  # Their manifests.
+    cached: bool
+    labels: Counter[str]
+
+
+def _tokenize(items: list[Input], builder: Builder, cache_dir: str) -> _Entries:
+    name = items[0].name
+    if len({item.folder for item in items}) < len(items):
+        raise UserError(f"source '{name}': its evaluation data is its training data. Use holdout instead.")
+    stored, cached = [], True
+    for item in items:
+        with cache.locked(item.folder, name):
+            manifest, was_cached = _entry(item, builder, cache_dir)
+        stored.append(manifest)
+        cached &= was_cached
+    labelled = sum((Counter(part.get("labels", {})) for part in stored), Counter())
+    labels.check_source(builder.form.kind, name, labelled)
+    return _Entries(items, stored, cached, labelled)
+
+
+def _limits(source: Source) -> tuple[int | None, int | None]:
+    return (source.max_examples, source.max_tokens) if source.samples() else (None, None)
+
+
+def _sample(source: Source) -> list[int | None]:
+    """The limits within which the index draws a random sample, if it does."""
+    return list(_limits(source)) if source.samples() else []
 
 
 def _entry(item: Input, builder: Builder, cache_dir: str) -> tuple[dict[str, Any], bool]:
@@ -113,70 +185,59 @@ def _parts(name: str, source: Source, kind: str, cache_dir: str) -> list[Input]:
     ]
 
 
-def _prepare_source(
-    train: Train, cache_dir: str, items: list[Input], builder: Builder, lease: cache.Lease
+def _indexed(
+    entries: _Entries, cutting: index.Cutting, holdout_version: int, cache_dir: str, lease: cache.Lease
 ) -> PreparedSource:
-    main, source, manifests = items[0], items[0].source, {}
-    if len({item.folder for item in items}) < len(items):
-        raise UserError(
-            f"source '{main.name}': its evaluation data is its training data. Use holdout instead."
-        )
-    cached = True
-    with ExitStack() as stack:
-        # One order for all jobs, or they could deadlock.
-        for item in sorted(items, key=lambda item: item.folder):
-            stack.enter_context(cache.locked(item.folder, item.name))
-            manifests[item.folder], was_cached = _entry(item, builder, cache_dir)
-            cached &= was_cached
-        stored = [manifests[item.folder] for item in items]
-        labelled = sum((Counter(part.get("labels", {})) for part in stored), Counter())
-        labels.check_source(builder.form.kind, main.name, labelled)
-        settings = {
-            "seq_len": train.seq_len,
-            "packing": train.packing,
-            "holdout": source.holdout,
-            "sample": [source.max_examples, source.max_tokens] if source.shuffle else [],
-        }
-        only_evaluated = source.weight == 0
-        digests = [part["digest"] for part in stored]
-        folder = main.folder / "index" / notes.key_of(digests, settings, only_evaluated)
-        if not (made := integrity.intact(folder, "index.json", cache_dir)):
-            cutting = index.Cutting(train.seq_len, train.packing, builder.form, PAIR in labelled)
-            made = _write_index(folder, items, settings, only_evaluated, cutting)
-            integrity.vouch(folder, made, cache_dir)
-        trained, held = index.Counts(**made["train"]), index.Counts(**made["holdout"])
-        counted = [trained] if made["evaluates_all"] else [trained, held]
-        dropped = sum((Counter(part["dropped"]) for part in stored), Counter())
-        dropped["prompt longer than train.seq_len"] = sum(part.unreachable for part in counted)
-        dropped["also in the evaluation data"] = made["overlap"]
-        return PreparedSource(
-            name=main.name,
-            location=str(source.location),
-            fingerprint=notes.key_of(digests, settings, made["evaluates_all"]),
-            cached=cached,
-            train=Rows(str(main.folder), str(folder / "train"), stored[0]["dtype"], lease),
-            holdout=Rows(str(items[-1].folder), str(folder / "holdout"), stored[-1]["dtype"], lease),
-            examples=trained.examples,
-            tokens=trained.tokens,
-            supervised_tokens=trained.supervised_tokens,
-            holdout_examples=held.examples,
-            dropped=dict(+dropped),
-            split=sum(part.split for part in counted),
-            truncated=sum(part.truncated for part in counted),
-            truncated_tokens=sum(part.truncated_tokens for part in counted),
-            first_row=trained.first,
-            warnings=_warnings(main, stored, made["wanted"], held.examples),
-            evaluates_all=made["evaluates_all"],
-            labels=dict(labelled),
-        )
+    """The caller has locked the source's entry."""
+    items, stored, cached, labelled = entries
+    main, source = items[0], items[0].source
+    settings = {
+        "seq_len": cutting.seq_len,
+        "packing": cutting.packing,
+        "holdout": source.holdout,
+        "sample": _sample(source),
+    }
+    if source.holdout is None and len(items) == 1 and holdout_version > 1:
+        settings["holdout_version"] = holdout_version
+    only_evaluated = source.weight == 0
+    digests = [part["digest"] for part in stored]
+    folder = main.folder / "index" / notes.key_of(digests, settings, only_evaluated)
+    if not (made := integrity.intact(folder, "index.json", cache_dir)):
+        made = _write_index(folder, items, settings, only_evaluated, cutting)
+        integrity.vouch(folder, made, cache_dir)
+    trained, held = index.Counts(**made["train"]), index.Counts(**made["holdout"])
+    counted = [trained] if made["evaluates_all"] else [trained, held]
+    dropped = sum((Counter(part["dropped"]) for part in stored), Counter())
+    dropped["prompt longer than train.seq_len"] = sum(part.unreachable for part in counted)
+    dropped["also in the evaluation data"] = made["overlap"]
+    return PreparedSource(
+        name=main.name,
+        location=str(source.location),
+        fingerprint=notes.key_of(digests, settings, made["evaluates_all"]),
+        cached=cached,
+        train=Rows(str(main.folder), str(folder / "train"), stored[0]["dtype"], lease),
+        holdout=Rows(str(items[-1].folder), str(folder / "holdout"), stored[-1]["dtype"], lease),
+        examples=trained.examples,
+        tokens=trained.tokens,
+        supervised_tokens=trained.supervised_tokens,
+        holdout_examples=held.examples,
+        dropped=dict(+dropped),
+        split=sum(part.split for part in counted),
+        truncated=sum(part.truncated for part in counted),
+        truncated_tokens=sum(part.truncated_tokens for part in counted),
+        first_row=trained.first,
+        warnings=_warnings(main, stored, made["wanted"], held.examples),
+        evaluates_all=made["evaluates_all"],
+        labels=dict(labelled),
+        is_sample=source.samples() and not stored[0].get("stopped_early"),
+    )
 
 
 def _write_index(
     folder: Path, items: list[Input], settings: dict[str, Any], only_evaluated: bool, cutting: index.Cutting
 ) -> Any:
     main, where, is_tagged = items[0], items[0].where, cutting.form.is_tagged
-    max_examples, max_tokens = settings["sample"] or (None, None)
-    everything = index.read_blocks(main.folder, max_examples, max_tokens, is_tagged)
+    everything = index.read_blocks(main.folder, *_limits(main.source), is_tagged)
     total, wanted, evaluates_all = sum(map(len, everything())), 0, False
     if not total:
         raise UserError(
@@ -187,7 +248,7 @@ def _write_index(
         hashes = np.unique(np.concatenate([block["hash"] for block in held()]))
         train = index.where(everything, lambda found: ~np.isin(found, hashes))
     else:
-        wanted = index.holdout_size(settings["holdout"], total)
+        wanted = index.holdout_size(settings["holdout"], total, settings.get("holdout_version", 1))
         if wanted >= total and not only_evaluated:
             raise UserError(
                 f"source '{main.name}' has {total:,} examples, so a holdout of {wanted:,} leaves none to "

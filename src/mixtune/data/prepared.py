@@ -29,6 +29,7 @@ class PreparedSource:
     evaluates_all: bool = False  # Whether `train` is the holdout too, as with some sources of weight 0.
     # Examples for each class, or for each kind of preference, with the holdout.
     labels: dict[str, int] = dataclasses.field(default_factory=dict)
+    is_sample: bool = False  # Whether a limit took a random sample, and not the first examples.
 
     @property
     def rows(self) -> int:

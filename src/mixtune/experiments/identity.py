@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection
 from contextlib import suppress
 
+from mixtune.config import chosen
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
 from mixtune.runs import text
@@ -16,7 +17,7 @@ def identity(config: Config, also: Collection[str] = (), version: int = 2) -> st
 
     Version 1 left out some keys that alter a result, such as `inference.model`."""
     # Defaults are left out, so that a release with a new key still knows the jobs of the one before.
-    chosen = [
+    stated = [
         (key, setting.value)
         for key, setting in settings(config).items()
         if not setting.is_default
@@ -25,18 +26,25 @@ def identity(config: Config, also: Collection[str] = (), version: int = 2) -> st
             or any(f"{key}.".startswith(f"{other}.") for other in also)
         )
     ]
-    return text.digest(json.dumps(chosen if version == 1 else [version, chosen]), 12)
+    return text.digest(json.dumps(stated if version == 1 else [version, stated]), 12)
 
 
 def folder_digest(parent: RunFolder, config: Config, also: Collection[str]) -> str:
     """What the job's folder ends in. One that version 1 named is the job's if its config says so."""
-    digest, old = identity(config, also), identity(config, also, version=1)
+    has_fixed_defaults = parent.summary()["format_version"] == 1
+
+    def identify(config: Config, version: int = 2) -> str:
+        return identity(
+            chosen.without_fixed_defaults(config) if has_fixed_defaults else config, also, version
+        )
+
+    digest, old = identify(config), identify(config, version=1)
     if any(parent.path.glob(f"*-{digest}")) or not (path := next(parent.path.glob(f"*-{old}"), None)):
         return digest
     folder = RunFolder(path)
     # A later task=infer rewrites config.yaml, and never training.json.
     for read in (folder.read_config, folder.training_config):
         with suppress(UserError):
-            if (recorded := read()) and identity(recorded, also, version=1) == old:
-                return old if identity(recorded, also) == digest else digest
+            if (recorded := read()) and identify(recorded, version=1) == old:
+                return old if identify(recorded) == digest else digest
     return old

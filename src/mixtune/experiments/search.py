@@ -1,16 +1,16 @@
 """`task=search`: try mixtures in short proxy runs, and confirm the best in full ones."""
 
 from mixtune import console
+from mixtune.config import chosen
 from mixtune.config.schema import Config
-from mixtune.data.prepare import prepare
 from mixtune.data.prepared import PreparedSource
 from mixtune.errors import UserError, suggest
 from mixtune.experiments import children, refine, regmix, search_result
 from mixtune.experiments.search_runs import SearchRuns
-from mixtune.mixing.plan import make_schedule
 from mixtune.mixing.samplers import adaptive
-from mixtune.planning import display
+from mixtune.runs import continuing
 from mixtune.runs.folder import RunFolder
+from mixtune.tasks import prepare
 
 
 def run(config: Config, folder: RunFolder, command: list[str]) -> None:
@@ -21,7 +21,11 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
     method = config.search.method or summary.get(
         "method", "regmix" if "fingerprints" in summary else "refine"
     )
-    sources = prepare(config)
+    # All of its runs share the settings that it began with. They are compared at their last step.
+    began = chosen.values(folder.read_config()) if "fingerprints" in summary else {"train.select": "last"}
+    config = chosen.filled(config, began)
+    planned = prepare.make(config, continuing.versions(config, folder, parent=folder))
+    config, sources, schedule = planned.config, planned.sources, planned.schedule
     targets = _targets(config, sources)
     fingerprints = {name: source.fingerprint for name, source in sources.items()}
     for name, earlier in summary.get("fingerprints", {}).items():
@@ -31,14 +35,13 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
                 "search cannot span both. Choose another hydra.run.dir."
             )
     # Every mixture gets the same number of steps, whatever `train.epochs` would mean for it.
-    schedule = make_schedule(config.sampler, config.mixture, config.train, config.seed, sources)
     runs = SearchRuns(config, folder, command, sources, trained, targets, schedule.steps)
     if method == "regmix":
         regmix.check(runs)
     with children.parent_run(config.tracking, folder, "search", command):
         folder.write_config(config)
         folder.update_summary(fingerprints=fingerprints, method=method)
-        display.show_brief(config.train, sources, schedule)
+        planned.show()
         found = regmix.search(runs) if method == "regmix" else refine.search(runs)
         search_result.write(config.mixture, config.report.metric, folder, schedule.steps, found)
 

@@ -65,6 +65,7 @@ def _shared_config(master: DictConfig, swept: list[str]) -> Config:
     }
     config = keys.build(Config, {"task": master.task, **values})
     config.tracking.check("tracking")
+    config.report.check("report")
     _check_task(config)
     if config.task in ("plan", "prepare"):
         config.tracking.kind = "none"

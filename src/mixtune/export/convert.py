@@ -10,6 +10,7 @@ import torch
 from mixtune import console, files
 from mixtune.config import keys
 from mixtune.config.export import Export
+from mixtune.config.inference import Inference
 from mixtune.config.objective import Objective
 from mixtune.config.training import Adapter, Model
 from mixtune.data.tokenizer import CUSTOM_FILE, Tokenizer, load_tokenizer
@@ -118,7 +119,8 @@ def _to_gguf(job: _Job, tokenizer: Tokenizer) -> float:
     model, generation, likeness = _loaded(spec, tokenizer)
     ends, architecture = generation.eos_token_id, model.config
     stop_ids = ends if isinstance(ends, list) else [ends]
-    modelfile = ollama.modelfile(tokenizer, stop_ids, path.name)
+    scored = job.run.read_config().inference if job.run else Inference()
+    modelfile = ollama.modelfile(tokenizer, stop_ids, path.name, scored)
     with hf.writing(path) as scratch:
         gguf.write(model, tokenizer, stop_ids, job.export.dtype, scratch, path.stem)
         del model

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from mixtune.config import keys
+from mixtune.config import chosen, keys
 from mixtune.config.changes import changes
 from mixtune.config.inference import Inference
 from mixtune.config.training import Model
@@ -35,12 +35,34 @@ def describe(
     }
 
 
-def has_work_to_protect(path: Path) -> bool:
+def identity(inference: Inference, seed: int, info: ModelInfo | None) -> str:
+    """Equal for two inferences on the same prompts only if they give the same outputs."""
+    shaping = {
+        name: value
+        for name, field, value in keys.entries(inference)
+        if "." not in name and not (keys.rules(field).free or value == keys.default(field))
+    }
+    return json.dumps(
+        [shaping, seed if inference.temperature else None, info and info.identity], default=repr
+    )
+
+
+def as_begun(inference: Inference, path: Path) -> Inference:
+    """`inference`, in which each key that would be chosen has the value that its outputs were made with."""
+    if not has_work_to_protect(path, verify=False):
+        return inference
+    with Ledger(path) as ledger:
+        began = keys.build(Inference, ledger.job()["inference"], "inference")
+    return chosen.filled(inference, chosen.values(began))
+
+
+def has_work_to_protect(path: Path, verify: bool = True) -> bool:
     """False until there is an output, so that a job that never got going can be corrected in place."""
     if not path.exists():
         return False
     with Ledger(path) as ledger:
-        ledger.verify()
+        if verify:
+            ledger.verify()
         return bool(ledger.counts().outputs or ledger.get(PENDING))
 
 

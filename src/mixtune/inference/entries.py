@@ -1,5 +1,6 @@
 """`inference.data` as ids, prompts and labels, through the readers and templates that training uses."""
 
+import enum
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,9 +14,24 @@ from mixtune.data.examples.shapes import Shaper
 from mixtune.data.readers.fields import as_text
 from mixtune.errors import UserError
 from mixtune.inference.ledger import Chat, Counts, Entry, Ledger
-from mixtune.inference.scoring import Scorer
+from mixtune.scoring.reader import Reader
+from mixtune.scoring.scorer import Scorer
+from mixtune.scoring.totals import Totals
 
 _WHERE = "inference.data"
+
+
+class Part(enum.Enum):
+    """Where scores choose the best step, half of the records do that, and the others are reported."""
+
+    ALL = enum.auto()
+    CHOOSING = enum.auto()
+    REPORTED = enum.auto()
+
+    def holds(self, place: int) -> bool:
+        """Of two neighbours a coin lets one choose, so neither sorted nor alternating labels skew it."""
+        chooses = place % 2 == xxhash.xxh3_64_intdigest(str(place // 2).encode()) % 2
+        return self is Part.ALL or chooses == (self is Part.CHOOSING)
 
 
 def fill(ledger: Ledger, inference: Inference, before_training: bool) -> str:
@@ -36,8 +52,19 @@ def fill(ledger: Ledger, inference: Inference, before_training: bool) -> str:
         first = next(line["error"] for line in ledger.lines() if not line.get("owed"))
         rest = f"\nTo go on without {counts.errors} such record(s), set inference.max_errors={counts.errors}."
         raise UserError(first + (rest if counts.owed else ""))
-    Scorer.for_ledger(inference, ledger)  # Refuses labels that no answer could match.
+    # These refuse labels that no answer could match, and a score whose library is missing.
+    Totals(inference.scoring, scorer(ledger, inference).reader)
     return digest.hexdigest()
+
+
+def scorer(ledger: Ledger, inference: Inference) -> Scorer:
+    scoring, data = inference.scoring, inference.data
+    counts = ((label, count // inference.samples) for label, count in ledger.label_counts())
+    stated_by = "inference.scoring.classes" if scoring.classes else "inference.choices"
+    mapped = data.values.get(data.label or "", {}).values()
+    return Scorer(
+        scoring, Reader(scoring, counts, scoring.classes or inference.choices or (), stated_by, mapped)
+    )
 
 
 def read_through(inference: Inference, before_training: bool) -> str:
@@ -58,6 +85,11 @@ def read_entries(data: InferenceData) -> Iterator[Entry]:
         else:
             empty = f"{_WHERE}: {record.place} has an empty prompt." if _is_empty(prompt) else None
             yield Entry(id_, record.place, prompt, label, empty)
+
+
+def fields(data: InferenceData) -> Iterator[tuple[str | int, dict[str, Any]]]:
+    """Each record's id and fields."""
+    return ((_id(record, data), record.fields) for record in read_records(data, _WHERE))
 
 
 def _is_empty(prompt: Chat) -> bool:

@@ -6,10 +6,11 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from mixtune import files
+from mixtune import console, files
 from mixtune.config import keys
 from mixtune.config.benchmark import Benchmark
 from mixtune.config.training import Model
+from mixtune.data.chat.jinja import PLAIN_TEMPLATE
 from mixtune.data.tokenizer import load_tokenizer
 from mixtune.errors import JobFailed, UserError, suggest
 from mixtune.inference import engines
@@ -52,6 +53,13 @@ def run(payload: dict[str, Any]) -> dict[str, Any]:
     transformers.logging.disable_progress_bar()
     logging.getLogger("lm_eval.models.huggingface").setLevel(logging.ERROR)  # It warns of a ready model.
     tokenizer = load_tokenizer(model, info.name if info.has_tokenizer else info.weights).hf
+    chat = benchmark.chat
+    if chat is None:  # mixtune gives a model that has no template a plain one.
+        chat = not str(tokenizer.chat_template).endswith(PLAIN_TEMPLATE) or payload["trained_on_chats"]
+        chat = chat and info.family != families.SEQ2SEQ
+    console.say(
+        f"benchmark: the questions are {'in the chat template' if chat else 'plain text'} (benchmark.chat)."
+    )
     loaded = engines.find("seq2seq" if info.family == families.SEQ2SEQ else "native").load_model(
         *(info.weights, payload["precision"], "cuda:0" if torch.cuda.is_available() else "cpu", info.adapter),
         revision=info.commit,
@@ -70,7 +78,7 @@ def run(payload: dict[str, Any]) -> dict[str, Any]:
             task_manager=manager,
             limit=benchmark.limit,
             num_fewshot=benchmark.num_fewshot,
-            apply_chat_template=benchmark.chat,
+            apply_chat_template=chat,
             confirm_run_unsafe_code=benchmark.run_unsafe_code,
         )
     except torch.OutOfMemoryError:
@@ -91,6 +99,7 @@ def run(payload: dict[str, Any]) -> dict[str, Any]:
             "records": found["n-samples"].get(task, {}).get("effective"),
             "num_fewshot": found["n-shot"].get(task),
             "version": str(found["versions"].get(task)),
+            "chat": chat,
             "harness": lm_eval.__version__,
         }
         for task, scores in found["results"].items()

@@ -3,17 +3,24 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mixtune import console, files
+from mixtune.config.chosen import Choice
 from mixtune.config.inference import Inference
 from mixtune.config.training import Model
 from mixtune.errors import JobFailed, UserError
-from mixtune.inference import continuing, entries, json_schema, predictions, suiting, targets
+from mixtune.inference import continuing, display, entries, json_schema, length, predictions, suiting, targets
+from mixtune.inference.judging import Judge
 from mixtune.inference.ledger import PENDING, Ledger
 from mixtune.inference.work import Work
 from mixtune.models import locate
 from mixtune.models.locate import ModelInfo
-from mixtune.runs.folder import RunFolder
+from mixtune.runs.folder import RunFolder, trainer_of
+from mixtune.scoring.labels import Kind
+
+if TYPE_CHECKING:
+    from mixtune.data.tokenizer import Tokenizer
 
 
 def ledger_file(folder: RunFolder, name: str) -> Path:
@@ -31,10 +38,12 @@ class Job:
     trains: bool = False
     objective: str = "causal"  # Of that training.
     checkpoint: str | None = None  # What `inference.model` was made of for this command.
+    part: entries.Part = entries.Part.ALL  # The records that are scored.
 
     def __post_init__(self) -> None:
         self._ledger_file = ledger_file(self.folder, self.inference.name)
         self._predictions_file = self.folder.path / f"{self.inference.name}.jsonl"
+        self.inference = continuing.as_begun(self.inference, self._ledger_file)
 
     def check(self) -> None:
         """Every refusal that can come before training."""
@@ -49,6 +58,8 @@ class Job:
             suiting.check_objective(inference, self.objective)
         json_schema.read(inference.json_schema)
         targets.find(inference.kind).check(inference, self.model, self.trains)
+        if inference.scoring.judge.rubric:
+            Judge(inference, self.model, self.seed)
         if output.exists() and not (
             self._ledger_file.exists() or inference.name in self.folder.summary()["inference"]
         ):
@@ -73,16 +84,48 @@ class Job:
 
     def check_labels(self, classes: Sequence[str], several_heads: bool) -> None:
         """Refuse records whose labels a classifier could never give."""
-        if not (self.inference.scoring.classes or self.inference.scoring.expression):
+        if not (
+            self.inference.scoring.classes
+            or self.inference.scoring.pattern
+            or self.inference.scoring.last_number
+        ):
             with Ledger("") as scratch:
                 entries.fill(scratch, self.inference, self.trains)
                 suiting.check_labels(scratch.labels(2 * len(classes) + 1), classes, several_heads)
 
+    def planned_length(self, info: ModelInfo, tokenizer: "Tokenizer", longest_reply: int) -> Choice:
+        """`inference.max_new_tokens` for what is yet to be trained from the model of `info`."""
+        with Ledger("") as scratch:
+            entries.fill(scratch, self.inference, self.trains)
+            return self._length(scratch, self.model, info, tokenizer, longest_reply)
+
+    def _length(
+        self, ledger: Ledger, model: Model, info: ModelInfo | None, tokenizer: "Tokenizer | None", reply: int
+    ) -> Choice:
+        are_classes = entries.scorer(ledger, self.inference).reader.kind is Kind.CLASS
+        thinks = model.chat_template_args.get("enable_thinking", True)
+        return length.choose(self.inference, ledger, info, tokenizer, are_classes, reply, thinks)
+
+    def _settle_length(self, ledger: Ledger, model: Model, info: ModelInfo | None) -> None:
+        """Choose `inference.max_new_tokens` if it is unset, and have the ledger remember it."""
+        if self.inference.max_new_tokens is not None:
+            return
+        tokens = 1
+        if not (self.inference.choices or (info and info.classes)):  # Which generate nothing.
+            tokenizer = Work(self.inference, model, self.seed, info, ledger).tokenizer if info else None
+            run = (info and trainer_of(info.name)) or self.folder
+            tokens, reason = self._length(ledger, model, info, tokenizer, run.longest_reply())
+            console.say(f"{self.inference.name}: chose inference.max_new_tokens={tokens} ({reason}).")
+        self.inference = dataclasses.replace(self.inference, max_new_tokens=tokens)
+        ledger.set("job", ledger.job() | {"inference": dataclasses.asdict(self.inference)})
+
     def run(self, model_name: str | None = None) -> dict[str, float]:
         """Do what is still owed, then record and return the metrics. `model_name` overrules the config."""
         model, info = self.choose_model(model_name)
-        inference, name = self._with_classes(info), self.checkpoint or (info and info.name)
+        name = self.checkpoint or (info and info.name)
         with self.open_ledger(model, info) as ledger:
+            self._settle_length(ledger, model, info)
+            inference = self._with_classes(info)
             if inference.retry_errors and not (ledger.get(PENDING) or inference.dry_run):
                 ledger.forget_errors()
             counts = ledger.counts()
@@ -96,26 +139,36 @@ class Job:
                 targets.find(inference.kind).run(Work(inference, model, self.seed, info, ledger))
             if inference.dry_run:
                 return {}
-            outcome = predictions.write(ledger, inference, self._predictions_file)
+            # Written before the judge is asked too, so that the outputs are there whatever becomes of that.
+            outcome = predictions.write(ledger, inference, self._predictions_file, self.part)
+            failure = predictions.failure(outcome, inference, self._predictions_file)
+            if inference.scoring.judge.rubric and not failure:
+                rulings = Judge(inference, self.model, self.seed).rule(ledger)
+                outcome = predictions.write(ledger, inference, self._predictions_file, self.part, rulings)
+                failure = predictions.failure(outcome, inference, self._predictions_file)
             scored = f"{ledger.get('served_model')} at {inference.url}" if inference.url else None
-        failure = predictions.failure(outcome, inference, self._predictions_file)
         metrics = self._record(outcome, scored or name or None, is_done=not failure)
         if failure:
             raise failure
-        predictions.show(inference.name, outcome, self._predictions_file)
+        display.show(inference, outcome, self._predictions_file)
         return metrics
 
     def scores(self, answer: Callable[[Work], None]) -> dict[str, float]:
         """The metrics alone, with `answer` in the target's place. It prints and records nothing."""
         model, info = self.choose_model(None)
-        inference = self._with_classes(info)
         with self.open_ledger(model, info) as ledger:
+            self._settle_length(ledger, model, info)
+            inference, positions = self._with_classes(info), range(ledger.counts().records)
+            ledger.save(
+                {at: {"output": ""} for at in positions if not self.part.holds(at // inference.samples)}
+            )
             answer(Work(inference, model, self.seed, info, ledger))
-            outcome = predictions.write(ledger, inference, self._predictions_file)
+            outcome = predictions.write(ledger, inference, self._predictions_file, self.part)
         if predictions.failure(outcome, inference, self._predictions_file):
             raise JobFailed(
                 f"{outcome.errors + outcome.owed} of {outcome.records} records ended in an error, such as "
-                f"{'; '.join(outcome.problems)} Mend them, or raise inference.max_errors."
+                f"{'; '.join(outcome.problems('errors') or outcome.problems('owed'))} Mend them, or raise "
+                "inference.max_errors."
             )
         return {f"{inference.name}/{name}": value for name, value in outcome.scores.items()}
 
@@ -186,7 +239,10 @@ class Job:
             "target": inference.kind,
             "file": self._predictions_file.name,
             "data": inference.data.location,
+            "scorer": outcome.scorer or None,
+            "max_new_tokens": inference.max_new_tokens,
             **counts,
+            "chose_step": outcome.set_aside,
             "owed": outcome.owed,
             "truncated": outcome.truncated,
             "unfinished": outcome.unfinished,

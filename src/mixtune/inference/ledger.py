@@ -237,6 +237,22 @@ class Ledger:
         query = "select distinct label from records where label != 'null' limit ?"
         return [self._load(label) for (label,) in self._rows(query, limit)]
 
+    def label_counts(self) -> Iterator[tuple[Any, int]]:
+        """Each different label, with its number of positions."""
+        with self._explained():
+            query = "select label, count(*) from records where label != 'null' group by label"
+            yield from ((self._load(label), count) for label, count in self._db.execute(query))
+
+    def longest_labels(self, limit: int) -> list[Any]:
+        query = "select distinct label from records where label != 'null' order by length(label) desc limit ?"
+        return [self._load(label) for (label,) in self._rows(query, limit)]
+
+    def prompts(self) -> Iterator[Chat | None]:
+        """Of every position, in order."""
+        with self._explained():
+            rows = self._db.execute("select prompt from records order by position")
+            yield from (self._load(prompt) for (prompt,) in rows)
+
     def lines(self) -> Iterator[dict[str, Any]]:
         """Every position's prediction, in input order. An owed one says so as its error."""
         query = (

@@ -27,8 +27,7 @@ class OutputReader:
     @functools.cached_property
     def reasons(self) -> bool:
         """Whether the model's template has a place for reasoning."""
-        template = self._tokenizer.description.chat_template if self._tokenizer else ""
-        return bool(reasoning.ANY_TAG.search(template)) or reasoning.KEY in template
+        return self._tokenizer is not None and reasoning.is_in(self._tokenizer.description.chat_template)
 
     @property
     def early_stops(self) -> list[str]:

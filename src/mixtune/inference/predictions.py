@@ -1,69 +1,108 @@
 """The predictions file, and what it amounts to: counts, scores, and whether the job is done."""
 
 import dataclasses
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mixtune import console, files
+from mixtune import files
 from mixtune.config.inference import Inference
-from mixtune.errors import JobFailed
-from mixtune.inference.ledger import NOT_RUN, Ledger
-from mixtune.inference.scoring import Scorer
+from mixtune.errors import JobFailed, UserError
+from mixtune.inference import entries
+from mixtune.inference.ledger import NOT_RUN, Chat, Ledger
+from mixtune.scoring import totals
+from mixtune.scoring.judge import Ruling
+from mixtune.scoring.scorer import Output, Record, Score
 
-_LARGEST_PRINTED_MATRIX = 10
+Line = dict[str, Any]
+_REASONS_SHOWN = 3
 
 
 @dataclasses.dataclass
 class Outcome:
-    records: int
-    errors: int
-    owed: int
-    truncated: int  # Prompts that lost their middle.
-    unfinished: int  # Outputs that were cut off.
-    only_reasoned: int  # Those of them that had not got to an answer.
-    empty: int
-    scores: dict[str, float]
-    confusion: dict[str, Any] | None
-    problems: list[str]  # A few of the reasons why records are owed, or else of the errors.
+    scorer: str  # How the outputs were read.
+    records: int = 0
+    errors: int = 0
+    owed: int = 0
+    truncated: int = 0  # Prompts that lost their middle.
+    unfinished: int = 0  # Outputs that were cut off.
+    only_reasoned: int = 0  # Those of them that had not got to an answer.
+    empty: int = 0
+    set_aside: int = 0  # Records that chose the training's best step, and so count in no score.
+    unjudged: int = 0  # Records to which the judge gave no score.
+    scores: dict[str, float] = dataclasses.field(default_factory=dict)
+    confusion: dict[str, Any] | None = None
+    example: str | None = None  # The first output in which no answer was found.
+    # A few reasons, each with an id: why records are owed, and why they ended in an error.
+    reasons: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+
+    def count(self, line: Line) -> None:
+        self.records += 1
+        self.owed += "owed" in line
+        self.errors += "error" in line and "owed" not in line
+        self.truncated += "truncated" in line
+        self.unfinished += "unfinished" in line
+        self.only_reasoned += "unfinished" in line and "reasoning" in line and not line["output"].strip()
+        self.empty += "error" not in line and "reasoning" not in line and not line["output"].strip()
+        self.set_aside += "chose_step" in line
+        if "error" in line and line["error"] != NOT_RUN:
+            self._note("owed" if "owed" in line else "errors", line["error"], line["id"])
+        elif "judge_error" in line:
+            self.unjudged += 1
+            self._note("unjudged", line["judge_error"][:200], line["id"])
+        if (
+            self.example is None
+            and line.get("answer", "") is None
+            and not line.keys() & {"error", "unfinished"}
+        ):
+            self.example = line["output"]
+
+    def _note(self, kind: str, reason: str, id_: Any) -> None:
+        if len(known := self.reasons.setdefault(kind, {})) < _REASONS_SHOWN:
+            known.setdefault(reason, id_)
+
+    def problems(self, kind: str) -> list[str]:
+        return [f"id {id_!r}: {reason}" for reason, id_ in self.reasons.get(kind, {}).items()]
 
 
-def write(ledger: Ledger, inference: Inference, path: Path) -> Outcome:
-    """Write one line per record."""
-    scoring = Scorer.for_ledger(inference, ledger)
-    records = errors = owed = truncated = unfinished = empty = only_reasoned = 0
-    problems: dict[bool, dict[str, Any]] = {True: {}, False: {}}  # A few reasons of owed ids, and of errors.
+def write(
+    ledger: Ledger,
+    inference: Inference,
+    path: Path,
+    part: entries.Part = entries.Part.ALL,
+    rulings: Mapping[int, Ruling] | None = None,
+) -> Outcome:
+    """Write one line per record, and score those of `part`. `rulings` are the judge's, by position."""
+    scorer, count = entries.scorer(ledger, inference), inference.samples
+    summed, outcome = totals.Totals(inference.scoring, scorer.reader, count), Outcome(scorer.reader.name)
+    prompts = itertools.islice(ledger.prompts(), 0, None, count)
+    all_fields = entries.fields(inference.data) if scorer.needs_fields else None
     with (
         files.atomic(path) as partial,
         partial.open("w", encoding="utf-8", errors="backslashreplace") as file,
     ):
-        for line in _lines(ledger, inference.samples):
-            scoring.add(line)
-            records, owed = records + 1, owed + ("owed" in line)
-            errors += "error" in line and "owed" not in line
-            truncated += "truncated" in line
-            unfinished += "unfinished" in line
-            only_reasoned += "unfinished" in line and "reasoning" in line and not line["output"].strip()
-            empty += "error" not in line and "reasoning" not in line and not line["output"].strip()
-            if "error" in line and line["error"] != NOT_RUN and len(reasons := problems["owed" in line]) < 3:
-                reasons.setdefault(line["error"], line["id"])
+        for place, (line, prompt) in enumerate(zip(_lines(ledger, count), prompts, strict=True)):
+            record = Record(line["id"], line.get("label"), _last_said(prompt), _fields(all_fields, line))
+            is_scored = part.holds(place)
+            if part is entries.Part.CHOOSING and not is_scored:
+                continue
+            outputs = _outputs(line, count)
+            scores = scorer(outputs, [record] * count)
+            if rulings is not None:
+                line |= _judged(scores, [rulings[place * count + sample] for sample in range(count)])
+            line |= totals.describe(scores)
+            if is_scored:
+                summed.add(outputs, scores)
+            else:
+                line["chose_step"] = True
+            outcome.count(line)
             file.write(_one_line(line) + "\n")
-    return Outcome(
-        records=records,
-        errors=errors,
-        owed=owed,
-        truncated=truncated,
-        unfinished=unfinished,
-        empty=empty,
-        only_reasoned=only_reasoned,
-        scores=scoring.metrics(),
-        confusion=scoring.confusion(),
-        problems=[f"id {id_!r}: {reason}" for reason, id_ in problems[owed > 0].items()],
-    )
+    return dataclasses.replace(outcome, scores=summed.metrics(), confusion=summed.confusion())
 
 
-def _lines(ledger: Ledger, count: int) -> Iterator[dict[str, Any]]:
+def _lines(ledger: Ledger, count: int) -> Iterator[Line]:
     """One for each record, of its `count` samples. It has outputs only once all of them have."""
     if count == 1:
         yield from ledger.lines()
@@ -80,6 +119,36 @@ def _lines(ledger: Ledger, count: int) -> Iterator[dict[str, Any]]:
         yield line
 
 
+def _outputs(line: Line, count: int) -> list[Output]:
+    cut = line.get("unfinished_outputs", [0] if "unfinished" in line else [])
+    return [
+        Output(text, at in cut) for at, text in enumerate(line.get("outputs") or [line["output"]] * count)
+    ]
+
+
+def _last_said(prompt: Chat | None) -> str:
+    if isinstance(prompt, list):
+        return next((turn["content"] for turn in reversed(prompt) if turn["role"] == "user"), "")
+    return prompt or ""
+
+
+def _fields(all_fields: Iterator[tuple[Any, dict[str, Any]]] | None, line: Line) -> dict[str, Any]:
+    """The ledger does not hold them, so the records are read again."""
+    id_, fields = next(all_fields, (None, {})) if all_fields else (line["id"], {})
+    if id_ != line["id"]:
+        raise UserError(f"inference.data changed while it was scored, at id {line['id']!r}. Put it back.")
+    return fields
+
+
+def _judged(scores: Sequence[Score], rulings: Sequence[Ruling]) -> Line:
+    if failed := [each for each in rulings if each.score is None]:
+        return {"judge_error": failed[0].reason or "it said nothing"}
+    for score, ruling in zip(scores, rulings, strict=True):
+        score.scores["judge"] = ruling.score or 0.0
+    reasons = [each.reason for each in rulings]
+    return {"judge_reason": reasons[0]} | ({"judge_reasons": reasons} if len(reasons) > 1 else {})
+
+
 def _one_line(value: Any) -> str:
     # `str.splitlines` and many editors also break at these three.
     text = json.dumps(value, ensure_ascii=False)
@@ -88,57 +157,26 @@ def _one_line(value: Any) -> str:
 
 def failure(outcome: Outcome, inference: Inference, path: Path) -> JobFailed | None:
     """Why the job is not done, if it is not."""
-    examples = "".join(f"\n  {problem}" for problem in outcome.problems)
+
+    def examples(kind: str) -> str:
+        return "".join(f"\n  {problem}" for problem in outcome.problems(kind))
+
     if outcome.owed:
-        such_as = f", such as:{examples}" if examples else "."
+        such_as = f", such as:{examples('owed')}" if examples("owed") else "."
         return JobFailed(
             f"{outcome.owed} of {outcome.records} records got no result{such_as}\n"
             "The others are saved. Running the command again does only these."
         )
     if outcome.errors > inference.max_errors:
         return JobFailed(
-            f"{outcome.errors} of {outcome.records} records ended in an error, such as:{examples}\n"
+            f"{outcome.errors} of {outcome.records} records ended in an error, such as:{examples('errors')}\n"
             f"{path} has every line. Accept them with inference.max_errors={outcome.errors}, or run them "
             "again with inference.retry_errors=true."
         )
+    if outcome.unjudged > inference.max_errors:
+        return JobFailed(
+            f"the judge gave no score to {outcome.unjudged} of {outcome.records} records, such as:"
+            f"{examples('unjudged')}\n{path} has every line. Choose a better judge, or leave them out of its "
+            f"mean with inference.max_errors={outcome.unjudged}."
+        )
     return None
-
-
-def show(name: str, outcome: Outcome, path: Path) -> None:
-    if outcome.errors:
-        console.notice(
-            f"{outcome.errors} record(s) ended in an error, and count as wrong: {outcome.problems[0]}"
-        )
-    if outcome.truncated:
-        console.notice(f"{outcome.truncated} prompt(s) were too long and lost their middle.")
-    if outcome.unfinished:
-        console.notice(f"{outcome.unfinished} output(s) were cut off by inference.max_new_tokens.")
-    if outcome.only_reasoned:
-        console.notice(
-            f"{outcome.only_reasoned} of those were still reasoning, and have no answer. Raise it, or "
-            "turn reasoning off if the template can, as with model.chat_template_args.enable_thinking=false."
-        )
-    if outcome.empty:
-        console.notice(
-            f"{outcome.empty} of {outcome.records} outputs are empty. A model that was trained too "
-            "little often stops at once: raise train.epochs or train.lr."
-        )
-    if not outcome.scores:
-        console.notice("there is no accuracy, as inference.data.label names no field with labels.")
-    console.say(f"{name}: {outcome.records} records in {path}")
-    scores = dict(outcome.scores)
-    parts = []
-    if "accuracy" in scores:
-        accuracy, low, high = (scores.pop(f"accuracy{part}") for part in ("", "_low", "_high"))
-        parts.append(f"accuracy {accuracy:.1%} (95% interval {low:.1%} to {high:.1%})")
-        parts.append(f"unreadable {scores.pop('unreadable'):.1%}")
-    if parts := parts + [f"{score} {value:.4g}" for score, value in scores.items()]:
-        console.say(f"{name}: {', '.join(parts)}")
-    confusion = outcome.confusion
-    if confusion and sum(map(any, confusion["counts"])) > 1:
-        given = [any(column) for column in zip(*confusion["counts"], strict=True)]
-        if sum(given) == 1 and not given[-1]:  # The last stands for the unreadable ones.
-            console.notice(f"every record got the same answer, '{confusion['answers'][given.index(True)]}'.")
-    if confusion and len(confusion["labels"]) <= _LARGEST_PRINTED_MATRIX:
-        rows = zip(confusion["labels"], confusion["counts"], strict=True)
-        console.table(["label \\ answer", *confusion["answers"]], ([label, *row] for label, row in rows))

@@ -5,10 +5,10 @@ from typing import Any
 
 from mixtune.config.inference import Inference
 from mixtune.errors import UserError
-from mixtune.inference.scoring import normalise
 from mixtune.models import families
 from mixtune.models.locate import ModelInfo
 from mixtune.runs.text import as_text
+from mixtune.scoring.names import normalise
 
 _CLASSIFIER = "a classifier"
 _TRAINED = {"masked": families.ENCODER, "seq2seq": families.SEQ2SEQ, "classify": _CLASSIFIER}
@@ -16,7 +16,7 @@ _TRAINED = {"masked": families.ENCODER, "seq2seq": families.SEQ2SEQ, "classify":
 
 def check_model(inference: Inference, model: ModelInfo, key: str) -> None:
     _check(inference, _CLASSIFIER if model.classes else model.family, f"{key}: {model.name}")
-    if model.family == families.SEQ2SEQ and model.context and model.context < inference.max_new_tokens:
+    if model.family == families.SEQ2SEQ and model.context and model.context < (inference.max_new_tokens or 0):
         raise UserError(f"{model.name} has {model.context} positions. Lower inference.max_new_tokens.")
 
 

@@ -32,6 +32,8 @@ class Work:
     seed: int
     local_model: ModelInfo | None  # None for a server that takes messages.
     ledger: Ledger
+    # The variable with a server's key. Not OPENAI_API_KEY, which would then go to whatever URL is given.
+    api_key: str = "MIXTUNE_API_KEY"
 
     def to_dict(self) -> dict[str, Any]:
         """For a worker process."""

@@ -30,7 +30,7 @@ def make_schedule(sampler: Sampler, mixture: Mixture, train: Train, seed: int, s
     limits_all, homogeneous = hasattr(module, "LIMITS_EPOCHS"), sampler.batching == "homogeneous"
     limits = _limits(mixture, trained, sampler.max_epochs if limits_all else None)
 
-    wanted = math.ceil(as_typed(train.epochs) * sum(trained.values()))
+    wanted = math.ceil(as_typed(train.epochs or 1) * sum(trained.values()))
     if not (train.steps or train.until or limits_all) and 2 * wanted <= batch_size:
         # Rounding up to a whole step would only repeat the same rows within it.
         notes.append(
@@ -67,6 +67,19 @@ def make_schedule(sampler: Sampler, mixture: Mixture, train: Train, seed: int, s
     schedule.provisional = hasattr(module, "PROVISIONAL")
     schedule.notes = notes + ([] if schedule.provisional else _warnings(schedule, trained))
     return schedule
+
+
+def epoch_limit(sampler: Sampler, mixture: Mixture, sizes: Sizes) -> float:
+    """The most `train.epochs` that the limits on the sources' passes can fill."""
+    rows = {name: size.rows for name, size in sizes.items() if mixture.sources[name].weight != 0}
+    limits_all = hasattr(samplers.find(sampler.kind), "LIMITS_EPOCHS")
+    limits = _limits(mixture, rows, sampler.max_epochs if limits_all else None)
+    if limits.keys() != rows.keys() or not (total := sum(rows.values())):
+        return math.inf
+    allowed = (
+        math.floor(100 * sum(as_typed(limits[name].epochs) * rows[name] for name in limits) / total) / 100
+    )
+    return max(0.01, allowed)
 
 
 def _sources(mixture: Mixture, sizes: Sizes) -> Sources:

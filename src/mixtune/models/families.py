@@ -68,6 +68,12 @@ def context(config: dict[str, Any]) -> int | None:
     return positions
 
 
+def width(config: dict[str, Any]) -> int | None:
+    config = config.get("text_config") or config
+    names = ("hidden_size", "d_model", "n_embd", "n_embed", "dim", "emb_dim")
+    return next((config[name] for name in names if isinstance(config.get(name), int)), None)
+
+
 def describe(family: str) -> str:
     return _IS[family]
 

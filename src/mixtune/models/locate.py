@@ -33,6 +33,7 @@ class ModelInfo:
     family: str = families.CAUSAL
     classes: list[str] = dataclasses.field(default_factory=list)  # Of a classifier.
     start_id: int | None = None  # The first input of an encoder-decoder's decoder.
+    width: int | None = None  # Its hidden size.
 
     def check_suits(self, objective: str) -> None:
         if problem := families.misfit(self.family, objective):
@@ -44,7 +45,7 @@ class ModelInfo:
             )
 
     def check_length(self, seq_len: int, limit: int | None) -> None:
-        if limit and 0 < limit < seq_len:
+        if limit and seq_len and 0 < limit < seq_len:
             raise UserError(
                 f"train.seq_len is {seq_len}, but {self.name} has {limit} positions. "
                 f"Set train.seq_len={limit} or less."
@@ -97,7 +98,8 @@ def _find(name: str, revision: str | None, key: str, digest: Callable[[Path], st
     ends = [ends] if isinstance(ends, int) else ends or []
     context, family, classes = families.context(config), families.family(config), families.classes(config)
     start = config.get("decoder_start_token_id")
-    return ModelInfo(name, identity, name, commit, None, True, context, ends, commit, family, classes, start)
+    place = (name, identity, name, commit, None, True)
+    return ModelInfo(*place, context, ends, commit, family, classes, start, families.width(config))
 
 
 def _locate(name: str, revision: str | None, key: str) -> tuple[Path, str | None]:

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from mixtune import console
+from mixtune.config.chosen import Choices
+from mixtune.config.overrides import override
 from mixtune.config.training import Train
 from mixtune.data import form as forms
 from mixtune.data.prepared import PreparedSource
@@ -25,6 +27,14 @@ _VERDICTS = {
 
 def _percent(share: float) -> str:
     return f"{100 * share:.3g}%"
+
+
+def show_choices(choices: Choices) -> None:
+    if choices:
+        console.say("Chosen for this run; set a key to overrule it:")
+        settings = {override(key, choice.value): choice.reason for key, choice in choices.items()}
+        width = max(map(len, settings))
+        console.say("".join(f"  {setting:<{width}}  {reason}\n" for setting, reason in settings.items()))
 
 
 def show_brief(train: Train, sources: dict[str, PreparedSource], schedule: Schedule) -> None:
@@ -52,7 +62,8 @@ def show_brief(train: Train, sources: dict[str, PreparedSource], schedule: Sched
     ]
     console.table([*header, "held out", "dropped", "truncated"], rows)
     console.say(
-        f"{schedule.steps:,} step(s) of {schedule.batch_size:,} row(s) of up to {train.seq_len:,} tokens."
+        f"{schedule.steps:,} step(s) of {schedule.batch_size:,} row(s) of up to {train.seq_len:,} tokens, "
+        f"at a peak learning rate of {train.lr:g}."
     )
     for note in notes(train, sources, schedule):
         console.say(f"- {note}")

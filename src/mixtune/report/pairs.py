@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from mixtune.report.groups import Group
 from mixtune.report.runs import Run
 from mixtune.runs import benchmarks, stored
-from mixtune.runs.samples import pass_at
+from mixtune.scoring.totals import pass_at
 
 Values = dict[str, float]  # By what identifies a record.
 
@@ -34,7 +34,7 @@ def of_run(run: Run, metric: str) -> Values | None:
         # Ids are often positions, which say nothing by themselves.
         json.dumps([line["id"], line.get("hash", line.get("label", source))]): value
         for line in stored.predictions(file, sys.maxsize)
-        if (value := _value(line, name)) is not None
+        if "chose_step" not in line and (value := _value(line, name)) is not None
     }
     return values if values and math.isclose(statistics.fmean(values.values()), run.metrics[metric]) else None
 
@@ -44,8 +44,8 @@ def _value(line: dict[str, Any], name: str) -> float | None:
         return scores[name]
     if name.startswith("pass_at_") and name[8:].isdigit() and "answers" in line:
         return pass_at(int(name[8:]), len(line["answers"]), line["times_correct"])
-    if name in ("accuracy", "majority_accuracy"):
-        return line.get(name.replace("accuracy", "correct"))
+    if name in ("accuracy", "majority_accuracy", "exact_match"):
+        return line.get("majority_correct" if name == "majority_accuracy" else "correct")
     return 0.0 if "error" in line else None
 
 

@@ -9,6 +9,7 @@ from mixtune.runs.folder import RunFolder
 from mixtune.runs.stored import Damaged
 
 _ACCURACIES = {"accuracy": "accuracy", "reward_accuracy": "reward accuracy"}
+_SCORES = {"accuracy": ".1%", "judge": ".2f", "word_f1": ".3f"}
 _HEADINGS = {"loss": "held-out loss", **_ACCURACIES}
 
 
@@ -23,27 +24,18 @@ def show(folder: RunFolder, inference: Inference, tracking_uri: str) -> None:
             [
                 [name, f"{100 * source['weight']:.3g}%"]
                 + [
-                    _cell(record.get(f"eval/{measure}/{name}"), form)
+                    _cell(record.get(f"eval/{measure}/{name}"), form) + _error(record, measure, name)
                     for measure, form in columns.items()
                     for record in (first, summary["metrics"])
                 ]
                 for name, source in plan["sources"].items()
             ],
         )
+        if "selected_step" in summary and not summary["inference"].get(inference.name, {}).get("chose_step"):
+            console.say("These held-out examples also chose the step, so they flatter it a little.")
         if lines := mixture.findings(plan):
             console.say("\n".join(["", *lines, f"A sampler that replays the run is {folder.replay_file}"]))
-    name = inference.name
-    old, new, usual = (
-        each.get(f"{name}/accuracy") for each in (first, summary["metrics"], baselines.majority(summary))
-    )
-    if new is not None:
-        console.say()
-        cells = {"accuracy before": old, "after": new} | (
-            {} if usual is None else {baselines.MAJORITY: usual}
-        )
-        console.table(["inference", *cells], [[name, *(_cell(each, ".1%") for each in cells.values())]])
-        if old is None and folder.model.exists() and "eval/accuracy" not in summary["metrics"]:
-            console.say("inference.baseline=true also scores the model before training.")
+    _show_scores(inference.name, first, summary)
     console.say(f"\nResults: {folder.path}")
     if folder.model.exists():
         step = f", from step {summary['selected_step']}" if "selected_step" in summary else ""
@@ -54,6 +46,34 @@ def show(folder: RunFolder, inference: Inference, tracking_uri: str) -> None:
             )
     if summary.get("mlflow_run_id"):
         console.say(f"MLflow:  run {summary['mlflow_run_id']} in {tracking_uri}")
+
+
+def _show_scores(name: str, before: dict[str, float], summary: dict[str, Any]) -> None:
+    after, cells = summary["metrics"], {}
+    for score, form in _SCORES.items():
+        if f"{name}/{score}" in after:
+            for column, metrics in ((f"{score} before", before), ("after", after)):
+                cells[column, score] = _score(metrics, name, score, form)
+    if usual := baselines.majority(summary).get(f"{name}/accuracy"):
+        cells[baselines.MAJORITY, ""] = f"{usual:.1%}"
+    if cells:
+        console.say()
+        console.table(["inference", *(column for column, _ in cells)], [[name, *cells.values()]])
+
+
+def _score(metrics: dict[str, float], name: str, score: str, form: str) -> str:
+    """With the share of outputs that had no answer, where that is most of the story."""
+    value = metrics.get(f"{name}/{score}")
+    missing = {each.replace("_", " "): metrics.get(f"{name}/{each}", 0) for each in ("unreadable", "cut_off")}
+    said = ", ".join(f"{share:.0%} {why}" for why, share in missing.items() if share >= 0.05)
+    if value == 0 and sum(missing.values()) > 1 - 1e-9:
+        return f"none ({said})"
+    return _cell(value, form) + (f" ({said})" if said and value is not None else "")
+
+
+def _error(record: dict[str, float], measure: str, source: str) -> str:
+    error = record.get(f"eval/stderr/{source}")
+    return f" ± {error:.3f}" if measure == "loss" and error is not None else ""
 
 
 def _plan(folder: RunFolder) -> dict[str, Any]:

@@ -6,9 +6,10 @@ import uuid
 from typing import Any, NoReturn
 
 from mixtune import files
+from mixtune.config import chosen
 from mixtune.config.changes import changes
 from mixtune.config.schema import Config
-from mixtune.data.prepare import prepare
+from mixtune.data.prepare import Versions, prepare
 from mixtune.data.prepared import PreparedSource
 from mixtune.data.store.cache import TOKENS_VERSION
 from mixtune.errors import UserError
@@ -18,6 +19,11 @@ from mixtune.runs import base, decision
 from mixtune.runs.folder import FORMAT_VERSION, RunFolder
 
 _SHAPE_TRAINING = ("seed", "objective", "model", "adapter", "optimizer", "mixture", "sampler", "train")
+# These keys of `train` say how a run goes on and ends, and nothing of the steps that an extension takes over.
+OWN_ENDING = (
+    *("extend", "steps", "epochs", "until", "schedule", "decay", "min_lr", "checkpoint_uri"),
+    *("select", "select_by", "select_goal", "patience", "score_every", "eval_every"),
+)
 _FIELDS = {"format_version", "id", "config", "fingerprints", "stages"}
 
 
@@ -36,10 +42,38 @@ def _recorded(folder: RunFolder) -> dict[str, Any] | None:
     return recorded
 
 
-def tokens_version(folder: RunFolder) -> int:
-    """The rules under which this run's records become tokens: those of the release that began it."""
+def _ancestor(config: Config, folder: RunFolder) -> dict[str, Any] | None:
+    """The record of this folder's training, or else of the one that it extends."""
+    return _recorded(folder) or (_recorded(RunFolder(config.train.extend)) if config.train.extend else None)
+
+
+def has_fixed_defaults(config: Config, folder: RunFolder, parent: RunFolder | None = None) -> bool:
+    """Whether the training, or the sweep or search that it is part of, began before settings were chosen."""
+    if recorded := _ancestor(config, folder):
+        return recorded["format_version"] == 1 or recorded.get("holdout_version") == 1
+    return parent is not None and parent.summary()["format_version"] == 1
+
+
+def versions(config: Config, folder: RunFolder, parent: RunFolder | None = None) -> Versions:
+    """The rules of the release that began this run."""
     recorded = _recorded(folder)
-    return TOKENS_VERSION if recorded is None else recorded.get("tokens_version", 1)
+    tokens = TOKENS_VERSION if recorded is None else recorded.get("tokens_version", 1)
+    return Versions(tokens, 1) if has_fixed_defaults(config, folder, parent) else Versions(tokens)
+
+
+def as_begun(config: Config, folder: RunFolder, parent: RunFolder | None = None) -> Config:
+    """`config`, in which each key that would be chosen has the value that the training began with."""
+    is_old, recorded = has_fixed_defaults(config, folder, parent), _ancestor(config, folder)
+    if recorded is None:
+        return chosen.filled(config, chosen.fixed_defaults(config)) if is_old else config
+    if config.only_scores:
+        return config
+    began = chosen.values(Config.from_dict(recorded["config"]))
+    if not _recorded(folder):  # An extension goes on and ends in its own way.
+        began = {key: value for key, value in began.items() if key.removeprefix("train.") not in OWN_ENDING}
+    if not (is_old or config.train.score_every):  # An inference keeps its own settings, in its ledger.
+        began = {key: value for key, value in began.items() if not key.startswith("inference.")}
+    return chosen.filled(config, began)
 
 
 def decided(folder: RunFolder) -> decision.Decision | None:
@@ -73,7 +107,7 @@ def record(
 
 def pinned(config: Config, folder: RunFolder) -> Config:
     """`config` at the hub commit that this folder's training started from, wherever the branch is now."""
-    recorded = _recorded(folder) or (config.train.extend and _recorded(RunFolder(config.train.extend)))
+    recorded = _ancestor(config, folder)
     return _pinned(config, recorded) if recorded else config
 
 
@@ -95,16 +129,17 @@ def check(config: Config, folder: RunFolder) -> None:
         if folder.model.exists():
             raise UserError(f"{folder.model} exists and is not this run's. Choose another hydra.run.dir.")
         return
-    old, config = _pinned(Config.from_dict(recorded["config"]), recorded), _pinned(config, recorded)
+    old = _pinned(Config.from_dict(recorded["config"]), recorded)
+    config = _pinned(as_begun(config, folder), recorded)
     if found := differences(old, config):
         _refuse(folder, found)
     if not folder.model.exists():
         base.check(config.model, config.adapter, config.objective, config.cache_dir, folder)
-    sources = prepare(config, tokens_version(folder))
+    sources = prepare(config, rules := versions(config, folder))
     for name, source in sources.items():
         if source.fingerprint != recorded["fingerprints"][name]:
             older = ", or the cache has lost the tokens that an earlier release made of it"
-            cause = "its data or the tokenizer changed" + older * (tokens_version(folder) < TOKENS_VERSION)
+            cause = "its data or the tokenizer changed" + older * (rules.tokens < TOKENS_VERSION)
             _refuse(folder, [f"mixture.sources.{name}: {cause}"])
     if (
         config.sampler._target_

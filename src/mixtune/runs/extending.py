@@ -11,12 +11,6 @@ from mixtune.mixing.schedule import Schedule
 from mixtune.runs import base, continuing
 from mixtune.runs.folder import RunFolder
 
-# These say how a run goes on and ends, and nothing of the steps that it takes over.
-_MAY_DIFFER = (
-    *("extend", "steps", "epochs", "until", "schedule", "decay", "min_lr", "checkpoint_uri"),
-    *("select", "select_by", "select_goal", "patience", "score_every", "eval_every"),
-)
-
 
 def origin(
     config: Config, folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule
@@ -59,7 +53,9 @@ def _draws(schedule: Schedule) -> tuple[Any, ...]:
 def _check_same(
     config: Config, earlier: Config, other: RunFolder, sources: dict[str, PreparedSource]
 ) -> None:
-    train = dataclasses.replace(config.train, **{name: getattr(earlier.train, name) for name in _MAY_DIFFER})
+    train = dataclasses.replace(
+        config.train, **{name: getattr(earlier.train, name) for name in continuing.OWN_ENDING}
+    )
     found = continuing.differences(
         continuing.pinned(earlier, other), dataclasses.replace(config, train=train)
     )

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from mixtune.config.training import Train
 from mixtune.errors import UserError
 from mixtune.runs import stored
 
-# Covers config.yaml, summary.json, metrics.jsonl and training.json.
-FORMAT_VERSION = 1
+# Covers config.yaml, summary.json, metrics.jsonl and training.json. Under version 1 no setting was chosen:
+# an unset key had a fixed default.
+FORMAT_VERSION = 2
 PLAN_VERSION = 1
 TRAIN = "train"  # The name of the training's stage.
 
@@ -104,6 +105,12 @@ class RunFolder:
     def plan(self) -> dict[str, Any]:
         return stored.read_json(self.plan_file, PLAN_VERSION, _PLAN, _WRITTEN_AGAIN)
 
+    def longest_reply(self) -> int:
+        """In tokens, of those that were trained on here. 0 if that is not known."""
+        with suppress(UserError, OSError):
+            return int(self.plan().get("longest_reply", 0))
+        return 0
+
     def training_config(self) -> Config | None:
         """The config of the training that was begun here, if one was."""
         if not self.training_file.exists():
@@ -163,6 +170,10 @@ class RunFolder:
         with self.metrics_file.open("rb") as lines:
             first = stored.parse_line(lines.readline(), _METRICS) or {}
         found = {name: value for name, value in first.items() if first["step"] == 0 and "/" in name}
+        # What was scored on the records that chose the step is no match for what is reported.
+        for name, inference in self.summary()["inference"].items():
+            if inference.get("chose_step"):
+                found = {key: value for key, value in found.items() if not key.startswith(f"{name}/")}
         for name, value in self.summary()["metrics"].items():
             if (parts := name.partition("/"))[0].endswith("_before"):
                 found[f"{parts[0].removesuffix('_before')}/{parts[2]}"] = value
@@ -176,6 +187,14 @@ class RunFolder:
                 f"{self.metrics_file} has damaged lines. Their steps are left out of curves and shares."
             )
         return records
+
+
+def trainer_of(model: str) -> RunFolder | None:
+    """The run whose model/, adapter/ or head this is."""
+    path = Path(model)
+    top = path.parent.parent if path.parent.name == "heads" else path
+    run = RunFolder(top.parent)
+    return run if top in (run.model, run.adapter) and run.training_file.exists() else None
 
 
 class MetricsTail:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 from mixtune import console
 from mixtune.config.objective import CHATTING
@@ -12,8 +13,8 @@ from mixtune.imports import require_extra
 from mixtune.launch import local
 from mixtune.models.locate import ModelInfo
 from mixtune.runs import benchmarks
-from mixtune.runs.folder import RunFolder
-from mixtune.tasks import infer
+from mixtune.runs.folder import RunFolder, trainer_of
+from mixtune.tasks import infer, snapshots
 
 _HARNESS = "mixtune.inference.harness"
 
@@ -52,11 +53,19 @@ def _model(config: Config, folder: RunFolder) -> tuple[Model, ModelInfo]:
 def run(config: Config, folder: RunFolder, checkpoint: str | None = None) -> None:
     (model, info), settings = _model(config, folder), dataclasses.asdict(config.benchmark)
     console.say(f"\nbenchmark: scoring {checkpoint or info.name}")
-    payload = {"benchmark": settings, "model": dataclasses.asdict(model), "info": dataclasses.asdict(info)}
+    payload: dict[str, Any] = {
+        "benchmark": settings,
+        "model": dataclasses.asdict(model),
+        "info": dataclasses.asdict(info),
+    }
+    trainer = (
+        snapshots.run_of(checkpoint, folder, "inference.model")[0] if checkpoint else trainer_of(info.name)
+    )
+    payload["trained_on_chats"] = bool(trainer and trainer.longest_reply())
     tasks = local.run_ranks(
         f"{_HARNESS}:run", payload | {"precision": config.inference.precision, "folder": str(folder.path)}
     )
-    metrics = benchmarks.record(folder, tasks, model=checkpoint or info.name, chat=config.benchmark.chat)
+    metrics = benchmarks.record(folder, tasks, model=checkpoint or info.name)
     rows = [
         [name, f"{value:.4f}", f"{metrics[error]:.4f}" if (error := f"{name}_stderr") in metrics else "-"]
         for name, value in metrics.items()

@@ -13,7 +13,7 @@ from mixtune.export import place
 from mixtune.imports import require_extra
 from mixtune.launch import local
 from mixtune.models import locate
-from mixtune.runs.folder import RunFolder
+from mixtune.runs.folder import RunFolder, trainer_of
 from mixtune.tasks import preload, snapshots
 
 _CONVERT = "mixtune.export.convert"
@@ -28,7 +28,7 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
     with folder.claim(), ExitStack() as stack:
         step = snapshots.step_of(export.model)
         name = export.model if export.model and step else _model_of(export.model or str(folder.path))
-        trainer = snapshots.run_of(name, folder, _KEY)[0] if step else _run_of(Path(name))
+        trainer = snapshots.run_of(name, folder, _KEY)[0] if step else trainer_of(name)
         usual = (
             f"{f'step-{step:06d}' if step else 'model'}-{export.dtype}{'.gguf' * (export.format == 'gguf')}"
         )
@@ -68,13 +68,6 @@ def _model_of(name: str) -> str:
     if (run.path / ".lock").exists():
         raise UserError(f"{name} holds no trained model. Set hydra.run.dir to a run, or set {_KEY}.")
     return name
-
-
-def _run_of(model: Path) -> RunFolder | None:
-    """The run whose model/, adapter/ or head this is."""
-    top = model.parent.parent if model.parent.name == "heads" else model
-    run = RunFolder(top.parent)
-    return run if top in (run.model, run.adapter) and run.training_file.exists() else None
 
 
 def _settings(given: Model, name: str, trainer: RunFolder | None, folder: RunFolder) -> Model:

@@ -1,21 +1,19 @@
 """One job: the stages of a task, in order, in one run folder."""
 
 import dataclasses
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from mixtune import console
 from mixtune.config.schema import Config
 from mixtune.data import labels
-from mixtune.errors import UserError
+from mixtune.errors import JobFailed, UserError
 from mixtune.inference.entries import read_through
-from mixtune.models import locate
-from mixtune.planning import display
 from mixtune.report import results
 from mixtune.runs import benchmarks, continuing, status
 from mixtune.runs.folder import TRAIN, RunFolder
 from mixtune.tasks import benchmark, infer, plan, preload, train
-from mixtune.tasks.prepare import prepare_and_plan
+from mixtune.tasks.prepare import Plan, prepare_and_plan
 from mixtune.tracking.tracker import Tracker, tracking_uri
 
 
@@ -27,18 +25,20 @@ def run(
     run_name: str | None = None,
 ) -> dict[str, Any]:
     """Run or continue `config.task` in `folder`, and return its summary. `command` would continue it."""
-    if config.inference.baseline and config.task == "run" and (reason := _why_no_baseline(config)):
+    if config.inference.baseline and config.task == "run" and (reason := infer.why_no_baseline(config)):
         console.notice(f"inference.baseline is skipped, as {reason}.")
         config = dataclasses.replace(config, inference=dataclasses.replace(config.inference, baseline=False))
     if config.task in ("run", "train") and not folder.model.exists():
         preload.for_training(config.launcher, config.adapter)
     if scores(config) and config.inference.kind == "local":
         preload.for_inference()
-    with folder.claim(), infer.readable(config, folder) as (scored, checkpoint):
+    with folder.claim(), ExitStack() as stack:
+        config = continuing.as_begun(config, folder, parent)
+        scored, checkpoint = stack.enter_context(infer.readable(config, folder))
         # Refusals come first, so that a refused command leaves the folder as it was.
         _check(scored, folder)
         if config.task in ("plan", "prepare"):
-            _plan(config, folder, command)
+            _plan(config, folder, command, parent)
             return folder.summary()
         recorded = continuing.to_record(config, folder)
         folder.write_config(recorded)
@@ -48,7 +48,9 @@ def run(
             status.command(folder, command, owns),
         ):
             if not config.only_scores:
-                _train(continuing.pinned(config, folder), folder, command)
+                planned = prepare_and_plan(config, folder, parent)
+                folder.write_config(scored := planned.config)
+                _train(planned, folder, command)
             if scores(config):
                 _infer(scored, folder, checkpoint=checkpoint)
             elif config.task == "run" and config.inference.kind != "none" and not config.benchmarks:
@@ -60,21 +62,27 @@ def run(
     return folder.summary()
 
 
-def _train(config: Config, folder: RunFolder, command: list[str]) -> None:
+def _train(planned: Plan, folder: RunFolder, command: list[str]) -> None:
+    config = continuing.pinned(planned.config, folder)
     folder.update_summary(training_command=command)
-    sources, schedule = prepare_and_plan(config, folder)
-    display.show_brief(config.train, sources, schedule)
+    planned.show()
     if (
         scores(config)
         and config.objective.kind == "classify"
         and (scoring := infer.job(config, folder)).will_train
     ):
-        heads = labels.heads(config.mixture, sources)
+        heads = labels.heads(config.mixture, planned.sources)
         scoring.check_labels(heads[0].classes, len(heads) > 1)
     if scores(config) and config.inference.baseline:
-        _infer(_baseline(config), folder, model=config.model.name)
+        try:
+            _infer(_baseline(config), folder, model=config.model.name)
+        except (UserError, JobFailed) as error:
+            if "inference.baseline" not in planned.choices:
+                raise
+            # Nobody asked for it, so it must not stand in the way of the training.
+            console.notice(f"there is no score before training: {error}")
     with status.stage(folder, TRAIN):
-        train.run(config, folder, sources, schedule)
+        train.run(planned._replace(config=config), folder)
 
 
 def _infer(
@@ -96,20 +104,8 @@ def scores(config: Config) -> bool:
 def inferences(config: Config) -> list[str]:
     """The names under which the job scores a model."""
     inference = config.inference
-    has_baseline = inference.baseline and config.task == "run" and not _why_no_baseline(config)
-    return [*[inference.baseline_name] * has_baseline, inference.name] if scores(config) else []
-
-
-def _why_no_baseline(config: Config) -> str | None:
-    model = config.model
-    if model.init == "random":
-        return "model.init=random leaves no model to score first"
-    if (
-        config.objective.kind == "classify"
-        and not locate.locate(model.name, model.revision, "model.name").classes
-    ):
-        return f"{model.name} is no classifier before it is trained"
-    return None
+    has_baseline = inference.baseline and config.task == "run" and not infer.why_no_baseline(config)
+    return [*[inference.baseline_name] * bool(has_baseline), inference.name] if scores(config) else []
 
 
 def _baseline(config: Config) -> Config:
@@ -136,14 +132,13 @@ def _check(config: Config, folder: RunFolder) -> None:
         read_through(config.inference, before_training=True)
 
 
-def _plan(config: Config, folder: RunFolder, command: list[str]) -> None:
+def _plan(config: Config, folder: RunFolder, command: list[str], parent: RunFolder | None) -> None:
     is_new = not folder.holds_run()
-    sources, schedule = prepare_and_plan(config, folder)
+    planned = prepare_and_plan(config, folder, parent)
     if is_new:
-        folder.write_config(config)
+        folder.write_config(planned.config)
         folder.update_summary(status="finished", command=command)
+    planned.show()
     if config.task == "plan":
-        plan.run(config, folder, sources, schedule)
-    else:
-        display.show_brief(config.train, sources, schedule)
+        plan.run(planned.config, folder, planned.sources, planned.schedule)
     console.say(f"\nThe plan is in {folder.plan_file}")

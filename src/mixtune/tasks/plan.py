@@ -12,7 +12,6 @@ from mixtune.runs.folder import RunFolder
 
 
 def run(config: Config, folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule) -> None:
-    display.show_brief(config.train, sources, schedule)
     display.show_stages(schedule)
     tokenizer, _ = identify_tokenizer(config.model, config.cache_dir)
     display.show_examples(sources, tokenizer, config.objective.kind)

@@ -82,7 +82,7 @@ def _write(payload: dict[str, Any]) -> None:
     config, run = Config.from_dict(payload["config"]), RunFolder(payload["run"])
     weights = reading.weights(payload["checkpoint"])
     classifies = config.objective.kind == "classify"
-    spec = load.Spec.of(config, prepare(config, continuing.tokens_version(run)) if classifies else None)
+    spec = load.Spec.of(config, prepare(config, continuing.versions(config, run)) if classifies else None)
     tokenizer = load_tokenizer(config.model)
     model = load.build(spec, tokenizer.vocab_size)
     trained = hf.Trained(load.embeddings_of(model, spec, tokenizer), weights, hf.buffers_of(model))

@@ -5,24 +5,28 @@ import shutil
 from typing import Any
 
 from mixtune import console
+from mixtune.config import chosen
+from mixtune.config.goals import require_goal
 from mixtune.config.schema import Config
 from mixtune.config.training import Launcher
-from mixtune.data.prepared import PreparedSource
 from mixtune.errors import UserError
 from mixtune.imports import load_target, require_extra
 from mixtune.launch import devices, local, outside, ray_train
-from mixtune.mixing.schedule import Schedule
 from mixtune.models import families, locate
 from mixtune.runs import continuing, extending, progress
 from mixtune.runs.folder import RunFolder
 from mixtune.tasks import interim
+from mixtune.tasks.prepare import Plan
 
 _RANK_MAIN = "mixtune.training.rank:main"
 
 
 def check(config: Config, folder: RunFolder) -> None:
     if config.train.score_every and not folder.model.exists():
-        continuing.check_scoring(interim.check(config), folder)
+        continuing.check_scoring(interim.check(config, continuing.has_fixed_defaults(config, folder)), folder)
+    may_select = config.train.judges or (config.train.select is None and config.train.score_every)
+    if may_select and not folder.metrics_file.exists():
+        require_goal(config.train.select_by, config.train.select_goal, "train.select_goal")
     if config.optimizer._target_:
         load_target(config.optimizer._target_, "optimizer._target_")
     if config.model.quantize:
@@ -47,7 +51,9 @@ def check_model(config: Config) -> None:
         found.check_length(config.train.seq_len, found.context)
 
 
-def run(config: Config, folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule) -> None:
+def run(planned: Plan, folder: RunFolder) -> None:
+    config, sources, schedule = planned.config, planned.sources, planned.schedule
+    is_old = planned.versions.holdout == 1
     if folder.model.exists():
         console.notice(f"training is already finished: {folder.model}")
     else:
@@ -56,8 +62,11 @@ def run(config: Config, folder: RunFolder, sources: dict[str, PreparedSource], s
                 raise UserError(
                     f"train.eval_sources names '{name}', which has no holdout. Raise its holdout."
                 )
-        origin, scoring = extending.origin(config, folder, sources, schedule), interim.digest(config)
-        id, config = continuing.record(config, folder, sources, schedule, origin=origin, scoring=scoring)
+        origin, scoring = extending.origin(config, folder, sources, schedule), interim.digest(config, is_old)
+        further = {"settings": chosen.to_dict(planned.choices), "holdout_version": planned.versions.holdout}
+        id, config = continuing.record(
+            config, folder, sources, schedule, origin=origin, scoring=scoring, **further
+        )
         if origin:  # As a fraction of the longer run, it would not be over yet.
             config = dataclasses.replace(
                 config, train=dataclasses.replace(config.train, warmup=origin["warmup"])
@@ -69,7 +78,8 @@ def run(config: Config, folder: RunFolder, sources: dict[str, PreparedSource], s
             "sources": {name: source.to_dict() for name, source in sources.items()},
             "schedule": schedule.to_dict(),
             "origin": origin,
-            "scorer": interim.SCORER,
+            # A run of version 1 chose its step on all of the records, and goes on so.
+            "scorer": interim.ON_HALF if config.selects_by_scores and not is_old else interim.ON_ALL,
         }
         with progress.shown(folder, schedule.steps):
             _launch(config.launcher, config.backend.ranks, folder, job)
@@ -78,10 +88,14 @@ def run(config: Config, folder: RunFolder, sources: dict[str, PreparedSource], s
     # The summary of a finished run outlasts the end of a damaged metrics.jsonl.
     if last.get("step", 0) < folder.summary()["metrics"].get("step", 0):
         return
+    # A score on the records that chose the step is the highest of several, and no estimate of the model's.
+    biased = (f"{config.inference.name}/",) if config.selects_by_scores and not is_old else ()
     folder.update_summary(
         **folder.setup(),
         **({"selected_step": selected["step"]} if selected else {}),
-        metrics={name: value for name, value in last.items() if name != "rows"},
+        metrics={
+            name: value for name, value in last.items() if name != "rows" and not name.startswith(biased)
+        },
     )
 
 

@@ -12,6 +12,8 @@ from typing import Any
 
 from mlflow.entities import Metric, Param, RunTag
 
+from mixtune.config import chosen
+from mixtune.config.schema import Config
 from mixtune.config.tracking import Tracking
 from mixtune.runs import text
 from mixtune.runs.folder import MetricsTail, RunFolder
@@ -21,6 +23,9 @@ from mixtune.tracking.system import SystemMonitor
 _LONGEST_VALUE = 6000
 _SYSTEM_SECONDS = 10
 _SUMMARY_TAGS = ("kind", "backend", "world_size", "parameters", "parameters_per_rank", "error")
+
+# These are sent once they have a value, as a parameter cannot be changed.
+_CHOSEN = chosen.values(Config()).keys()
 
 _metric_name = functools.cache(names.mlflow_name)
 
@@ -121,7 +126,9 @@ class Mirror:
                 self.run_id, [sources.dataset(*source) for source in self._sources.items()]
             )
         params = {
-            names.shorten(key): _value(value) for key, value in names.flatten(setup, names.key_part).items()
+            names.shorten(key): _value(value)
+            for key, value in names.flatten(setup, names.key_part).items()
+            if value is not None or key not in _CHOSEN
         }
         new = {key: value for key, value in params.items() if key not in self._params}
         self._client.log_batch(self.run_id, params=[Param(*param) for param in new.items()])

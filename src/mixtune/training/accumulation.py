@@ -68,7 +68,7 @@ class Accumulator:
             gc.collect()  # Activations may hang on in cycles.
             torch.cuda.empty_cache()  # NCCL cannot use what torch has cached.
             self.backend.catch_up(len(losses), len(split.micro_batches), training=weight is not None)
-        sources = max(self.sources, int(split.batch.sources.max()) + 1)
+        sources = max(self.sources, int(split.batch.piece_sources.max()) + 1)
         # Two more rows, so that the flags need no collective of their own.
         shape = (sources + 2, 1 + len(self.backend.objective.measures))
         sums = torch.zeros(shape, dtype=torch.float64, device=self.world.device)

@@ -100,14 +100,14 @@ class Loop:
             self.world.notice(f"only the last of the {steps} steps can be the best one. Lower {key}.")
         limit = devices.matmul_rate(self.world.device, train.precision)
         with stop.deferred():
-            started = time.perf_counter()
+            started = saved_at = time.perf_counter()
             for step, split in self._batches(done):
                 with self._profiled(train.profile and step == min(done + 3, steps)):
                     record, stopping = self.step(step, split)
                 record |= self._speed(split, time.perf_counter() - started, limit)
                 ending: BaseException = Interrupted()
                 try:
-                    saving = self._judge(record, stopping) or stopping
+                    saving = self._judge(record, stopping) or stopping or self._is_overdue(saved_at)
                 except selection.Unscored as error:
                     checkpoints.standing = replace(checkpoints.standing, owed=record)
                     saving, stopping, ending = True, True, _ending(error)
@@ -120,7 +120,7 @@ class Loop:
                 self.checkpoints.raise_if_failed()
                 if saving:
                     self.checkpoints.save(self.backend, step, record.get("eval/loss"))
-                    started = time.perf_counter()
+                    started = saved_at = time.perf_counter()
                 if stopping:
                     self.checkpoints.wait()
                     self.world.gather(None)  # torchrun ends every rank once one has exited.
@@ -141,6 +141,11 @@ class Loop:
             raise _ending(error) from None
         selection.check(record, self.train)
         return record
+
+    def _is_overdue(self, saved_at: float) -> bool:
+        """A collective: whether `train.checkpoint_minutes` have passed, by rank 0's clock."""
+        seconds = 60 * self.train.checkpoint_minutes if self.train.checkpoint_every else 0
+        return bool(seconds) and self.world.from_main(time.perf_counter() - saved_at > seconds)
 
     def _is_last(self, step: int) -> bool:
         return step == self.schedule.steps or self.checkpoints.standing.is_out_of_patience(self.train)

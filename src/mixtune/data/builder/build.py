@@ -41,6 +41,7 @@ class Input:
     stats: Any  # Of the local files, from before they were hashed.
     folder: Path
     earlier: Path  # Where version 1 of the tokens would be.
+    is_sized: bool = True  # False once a `_target_` has given records that may be endless.
 
     @property
     def where(self) -> str:
@@ -55,7 +56,8 @@ class Input:
     @property
     def limits(self) -> tuple[int | None, int | None]:
         """Examples and tokens after which reading stops. A random sample needs them all."""
-        return (None, None) if self.source.shuffle else (self.source.max_examples, self.source.max_tokens)
+        source = self.source
+        return (None, None) if source.samples(self.is_sized) else (source.max_examples, source.max_tokens)
 
 
 def local_stats(files: list[File]) -> Any:
@@ -180,7 +182,7 @@ class Builder:
         source, where, pool = item.source, item.where, self._pool
         origin = item.files if source.path else open_stream(source, where)
         stamp = _file_stamp if source.path else _stream_stamp
-        may_be_endless = bool(source._target_) and not isinstance(origin, Sized)
+        item.is_sized = not source._target_ or isinstance(origin, Sized)
         total = item.size if source.path else len(origin) if isinstance(origin, Sized) else None
         with ExitStack() as stack:
             dtype = token_dtype(self._worker.tokenizer.vocab_size)
@@ -190,7 +192,7 @@ class Builder:
             rest = writer.resume(chunks, stamp, advance)
             if writer.progress.records:
                 console.notice(f"source '{item.name}': continuing after {writer.progress.records:,} records.")
-            stamps = {}
+            stamps, full = {}, False
 
             def stamped(chunk: Chunk) -> Chunk:
                 stamps[chunk.start] = stamp(chunk)  # Before a transform can change the records.
@@ -215,10 +217,10 @@ class Builder:
                     )
                 if full:
                     break
-                if may_be_endless:
+                if not item.is_sized:
                     self._refuse_endless(item, writer.progress)
             self._check_result(item, writer.progress)
-            return writer.finish(str(source.location))
+            return writer.finish(str(source.location), stopped_early=full)
 
     def _refuse_endless(self, item: Input, progress: Progress) -> None:
         limit, bounded = self._tokenization.stream_limit, any(item.limits)

@@ -99,8 +99,10 @@ def source_key(source: Source, files: list[File], where: str, tokenizer: Any, ca
     # Keys that came later count only when set, so that the entries made before them are still found.
     settings = {name: value for name, value in settings.items() if value or name not in _LATER_KEYS}
     settings["split"] = source.split or "train"
-    if source.shuffle:  # The sample is drawn from all the tokens, by the index.
+    if source.samples(is_sized=not source._target_):  # The index draws the sample from all the tokens.
         settings |= {"max_examples": None, "max_tokens": None}
+    elif source.samples():  # Whether the function's records can be read through shows only once it is called.
+        settings["shuffle"] = None
     inputs: list[Any] = [
         (file.format, _file_identity(file, cache_dir), *(file.members or ())) for file in files
     ]

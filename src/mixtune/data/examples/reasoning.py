@@ -28,3 +28,8 @@ def split(text: str, opened: bool = False) -> tuple[str | None, str]:
             reasoning, _, answer = start.removeprefix(opening).partition(closing)
             return reasoning.strip() or None, _FINAL.sub("", answer).lstrip()
     return None, _FINAL.sub("", text) if start.startswith("<|channel|>final") else text
+
+
+def is_in(template: str) -> bool:
+    """Whether a chat template has a place for reasoning."""
+    return bool(ANY_TAG.search(template)) or KEY in template

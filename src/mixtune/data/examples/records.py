@@ -5,7 +5,7 @@ import heapq
 import inspect
 import re
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -199,9 +199,8 @@ def sample_keys(positions: np.ndarray) -> np.ndarray:
     return keys ^ keys >> np.uint64(31)
 
 
-def _records(records: Records, where: str, left_out: Counter[str]) -> Iterator[Record]:
+def _records(origin: Any, records: Records, where: str, left_out: Counter[str]) -> Iterator[Record]:
     refiner = Refiner(records, where)
-    origin = find_files(records.path, records, where) if records.path else open_stream(records, where)
     for chunk in read_chunks(origin, records, where):
         for position, item in enumerate(items_of(chunk)):
             index = chunk.start + position
@@ -218,8 +217,9 @@ def _records(records: Records, where: str, left_out: Counter[str]) -> Iterator[R
 def read_records(records: Records, where: str) -> Iterator[Record]:
     """The records in order, streamed. `where` is the dotted key of `records`."""
     left_out: Counter[str] = Counter()
-    found = _records(records, where, left_out)
-    if records.shuffle and records.max_examples:
+    origin = find_files(records.path, records, where) if records.path else open_stream(records, where)
+    found = _records(origin, records, where, left_out)
+    if records.max_examples and records.samples(is_sized=not records._target_ or isinstance(origin, Sized)):
         keys = chain.from_iterable(
             sample_keys(np.arange(start, start + 4096)).tolist() for start in range(0, 2**62, 4096)
         )

@@ -3,6 +3,7 @@
 Everything goes block by block, so memory does not grow with the source."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,6 +18,7 @@ from mixtune.data.store.rows import PIECE, TAG, map_array, ranges
 from mixtune.data.store.shards import count_targets, example_dtype
 
 BLOCK = 2**16  # Examples that are packed together.
+HOLDOUT_VERSION = 2  # Of the rule for a holdout whose size is not stated.
 _EVERY_KEY = 2**64
 Blocks = Callable[[], Iterator[np.ndarray]]
 
@@ -82,9 +84,11 @@ def where(blocks: Blocks, keep: Callable[[np.ndarray], np.ndarray]) -> Blocks:
     return lambda: _regrouped(block[keep(block["hash"])] for block in blocks())
 
 
-def holdout_size(setting: float | None, examples: int) -> int:
-    if setting is None:
+def holdout_size(setting: float | None, examples: int, version: int = HOLDOUT_VERSION) -> int:
+    if setting is None and version == 1:
         return min(max(round(examples / 100), min(8, examples // 10)), 256)
+    if setting is None:  # Its error falls with the root of its size, and it takes from the training.
+        return min(round(2.5 * math.sqrt(examples)), examples // 6, 256) if examples >= 10 else 0
     if 0 < setting < 1:
         return min(max(round(examples * setting), 1), examples - 1)
     return int(setting)

@@ -131,7 +131,8 @@ class Writer:
             self._journal.write(json.dumps(entry).encode() + b"\n")
             self._journal.flush()
 
-    def finish(self, location: str) -> dict[str, Any]:
+    def finish(self, location: str, stopped_early: bool = False) -> dict[str, Any]:
+        """`stopped_early` says that a limit ended the reading."""
         for file in self._files:
             os.fsync(file.fileno())
         sizes = dict(zip(ARRAYS, self._sizes(self.progress), strict=True))
@@ -141,6 +142,7 @@ class Writer:
             "dtype": self._dtype,
             "digest": combined(self._hashes),
             "sizes": sizes,
+            "stopped_early": stopped_early,
         }
         manifest = remember(self.folder / "source.json", **stored, **totals)
         forget_progress(self.folder)

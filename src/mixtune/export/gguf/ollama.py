@@ -4,6 +4,7 @@ import json
 import re
 
 from mixtune import console
+from mixtune.config.inference import Inference
 from mixtune.data.readers.chunks import BadRecord
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.export.gguf import vocabulary
@@ -12,7 +13,8 @@ _MARK = re.compile(r"Qx\d+xQ")
 _TURNS = ["user", "assistant", "user", "assistant", "user"]
 
 
-def modelfile(tokenizer: Tokenizer, stop_ids: list[int], file_name: str) -> str:
+def modelfile(tokenizer: Tokenizer, stop_ids: list[int], file_name: str, scored: Inference) -> str:
+    """It decodes as the inference `scored` did."""
     lines = [f"FROM {json.dumps(f'./{file_name}', ensure_ascii=False)}"]
     if template := _template(tokenizer):
         lines.append(f'TEMPLATE """{template}"""')
@@ -21,7 +23,10 @@ def modelfile(tokenizer: Tokenizer, stop_ids: list[int], file_name: str) -> str:
             "the Modelfile has no TEMPLATE, as this chat template does more than put fixed text between the "
             "messages. Check the one that Ollama picks, with: ollama show --template"
         )
-    stops = (tokenizer.decode([id]) for id in stop_ids)
+    # Ollama's own defaults sample, from the 40 likeliest tokens, and penalise repeats.
+    decoding = {"temperature": scored.temperature, "top_p": scored.top_p, "top_k": 0, "repeat_penalty": 1}
+    lines += [f"PARAMETER {name} {value:g}" for name, value in decoding.items()]
+    stops = [*(tokenizer.decode([id]) for id in stop_ids), *scored.stop]
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if re.fullmatch(r'[^"\n\r]+', stop)]
     return "\n".join(lines) + "\n"
 

@@ -43,7 +43,7 @@ class LabelSplitter(Splitter):
         ids, ends = batch.ids[ranges(batch.starts[group], lengths)].astype(np.int64), np.cumsum(lengths)
         for back, id in enumerate(reversed(frame.end), 1):  # A text that was truncated has lost these.
             ids[(ends - back)[lengths > back]] = id
-        keys = zip(sources.tolist(), batch.tags[group].tolist(), strict=True)
+        keys = zip(batch.sources[batch.piece_rows[group]].tolist(), batch.tags[group].tolist(), strict=True)
         targets = np.array([self.columns[key] for key in keys])
         if not self.for_decoder:
             made = encoders.laid_out(ids, lengths, self.packed, frame.pad)

@@ -39,8 +39,8 @@ def run(work: Work) -> None:
 async def _run(work: Work) -> None:
     inference, ledger = work.inference, work.ledger
     concurrency = inference.concurrency or _CONCURRENCY
-    async with open_session(inference.timeout, concurrency) as session:
-        client = Client(inference, session)
+    async with open_session(inference.timeout, concurrency, work.api_key) as session:
+        client = Client(inference, session, work.api_key)
         model, vllm = await client.model()
         if ledger.counts().outputs and ledger.get("served_model") != model:
             raise UserError(

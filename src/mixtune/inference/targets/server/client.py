@@ -24,15 +24,13 @@ from mixtune.inference.targets.openai_api import (
 )
 from mixtune.redaction import redact
 
-# Not OPENAI_API_KEY, which would then go to whatever URL is given.
-API_KEY = "MIXTUNE_API_KEY"
 _RETRIES = 6
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 120.0
 _BAD_RECORD = (400, 413, 422)
 
 
-def open_session(timeout: float, concurrency: int) -> aiohttp.ClientSession:
-    key = os.environ.get(API_KEY, "").strip()
+def open_session(timeout: float, concurrency: int, api_key: str) -> aiohttp.ClientSession:
+    key = os.environ.get(api_key, "").strip()
 
     # As a header of the session, the key would clash with an entry in .netrc.
     async def authorize(request: aiohttp.ClientRequest, send: Any) -> aiohttp.ClientResponse:
@@ -48,8 +46,8 @@ def open_session(timeout: float, concurrency: int) -> aiohttp.ClientSession:
 
 
 class Client:
-    def __init__(self, inference: Inference, session: aiohttp.ClientSession) -> None:
-        self._inference = inference
+    def __init__(self, inference: Inference, session: aiohttp.ClientSession, api_key: str) -> None:
+        self._inference, self._api_key = inference, api_key
         self._session = session
         url = (inference.url or "").rstrip("/").removesuffix("/completions").removesuffix("/chat")
         self.url = url if url.count("/") > 2 else f"{url}/v1"
@@ -89,7 +87,9 @@ class Client:
         if status in _BAD_RECORD and body is not None:
             raise Rejected(said, unsupported_field(content))
         fix = "Check inference.url, and set inference.served_model."
-        raise UserError(f"{url} answered {said}\n" + (f"Set {API_KEY}." if status in (401, 403) else fix))
+        raise UserError(
+            f"{url} answered {said}\n" + (f"Set {self._api_key}." if status in (401, 403) else fix)
+        )
 
     async def ask(self, path: str, body: Any, read: Callable[[Any], Any], retry: bool = True) -> Any:
         """What `read` makes of the answer's JSON."""

@@ -1,0 +1,13 @@
+"""Score outputs against records. It knows nothing of models, ledgers or run folders.
+
+`Scorer(...)(outputs, records)` gives each output's scores, and `Totals` turns those into metrics.
+
+reader.py    chooses how outputs are read, from the labels
+labels.py    what a label is, and which answers it accepts
+claims.py    whether an output asserts, denies or hedges what it mentions
+numbers.py   reads and compares numbers and LaTeX
+names.py     reads classes and short answers
+text.py      word overlap, chrF, BLEU and ROUGE
+own.py       the user's function
+judge.py     what a judging model is asked, and how its verdict is read
+"""

@@ -1,0 +1,160 @@
+"""Whether an output asserts what it mentions, or denies it, hedges it or only lists it."""
+
+import bisect
+import dataclasses
+import enum
+import itertools
+import re
+from collections.abc import Hashable, Sequence
+
+# Stands for each character of a mention, so that the words of "not spam" or "Truth or Dare" say nothing.
+_MASK = "\ue000"
+
+
+class Stance(enum.Enum):
+    ASSERTED = enum.auto()
+    DENIED = enum.auto()  # not 12
+    HEDGED = enum.auto()  # maybe 12; 12 or 13
+    LISTED = enum.auto()  # 12, 13 and 14
+
+
+@dataclasses.dataclass
+class Mention:
+    """A possible answer at `text[start:end]`. Those with an equal `value` are the same answer."""
+
+    start: int
+    end: int
+    value: Hashable
+    stance: Stance = Stance.ASSERTED
+    sentence: int = 0
+    before: str = ""  # The rest of its sentence, with every mention masked.
+    after: str = ""
+
+    @property
+    def is_announced(self) -> bool:
+        """Whether it is the first mention after words such as "the answer is"."""
+        return bool(_ANNOUNCED.search(self.before))
+
+    @property
+    def stands_first(self) -> bool:
+        """Whether it opens the output as a clause of its own."""
+        return (
+            not self.sentence
+            and not re.search(rf"[\w{_MASK}]", self.before)
+            and bool(_ALONE.match(self.after))
+        )
+
+
+def _words(*alternatives: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<!\w)(?:{'|'.join(alternatives)})(?!\w)", re.IGNORECASE)
+
+
+ANNOUNCEMENT = r"(?:answer|label|category|sentiment|verdict)[*_\"' ]*(?:(?:is|was|would be|should be)\b|[:=])"
+_ANNOUNCED = re.compile(rf"(?:{ANNOUNCEMENT}|\\boxed|(?<!#)####(?!#))[^{_MASK}]{{0,60}}$", re.IGNORECASE)
+_ALONE = re.compile(r"[*_\"'`)\]]*\s*(?:$|[.,;:!(—–]|-\s|because\b)")
+# A colon at the end of a line leads on to the next.
+_SENTENCE_END = re.compile(r"[.!?][*_\"')]*\s+|(?<![:\s])[^\S\n]*\n\s*|[。！？]")
+_CLAUSE_END = re.compile(
+    r"[,;()—，；]|\s[-–]\s|\b(?:but|so|because|since|and|therefore|thus|hence|making|leaving)\b",
+    re.IGNORECASE,
+)
+_IDIOMS = _words(r"(?:no|without(?: a| any)?) (?:doubt|question)", "not only", "not just")
+_QUOTED = re.compile(rf'"[^"{_MASK}\n]*"|“[^”{_MASK}\n]*”')
+_NEGATION = re.compile(
+    _words(
+        *("not", r"\w+n't", "isnt", "cannot", "never", "neither", "nor", "no", "hardly", "scarcely"),
+        *("instead of", "far from", "except", "doubt", r"(?:wrong|incorrect|false|untrue) (?:that|to)"),
+        *("nicht", r"keine?[nmrs]?", "pas", "não", "non", "niet", "не", "нет"),
+    ).pattern
+    + "|不是|并非|没有|不$",
+    re.IGNORECASE,
+)
+_JUST_DENIED = re.compile(r"\b(?:than|anything but|unlike)\W+(?:(?:a|an|the)\s+)?$", re.IGNORECASE)
+_COPULA = re.compile(r"\b(?:is|are|was|were|equals|will be|would be)\b|[=:]", re.IGNORECASE)
+_OPINION = _words(
+    *("think", "believe", "say", "call", "true", "case", "mean", "agree", "doubt", "seem", "suggest"),
+    *("wrong", "incorrect", "false", "untrue", "way"),
+)
+_DISOWNED = re.compile(
+    r"[*_\"'`$\s]*(?:(?:is|was|would)(?:n't| not| never)|can(?:not|'t) be"
+    r"|(?:is|was|would be) (?:the |an? )?(?:wrong|incorrect))\b",
+    re.IGNORECASE,
+)
+_HEDGE = _words(
+    *(
+        "maybe",
+        "perhaps",
+        "possibly",
+        "might",
+        "(?:may|could)(?: well| also)? be",
+        "either",
+        "whether",
+        "(?:I|I.d|would|my|a|wild|best) guess(?:ing)?",
+    )
+)
+_IGNORANCE = _words(
+    *(
+        r"(?:not|n't be)(?: \w+)? (?:sure|certain)",
+        "unsure",
+        "no idea",
+        "(?:hard|impossible) to (?:say|tell)",
+    ),
+    *(r"(?:do not|don't) know", r"(?:cannot|can't|can not) (?:tell|say|decide|be sure)", "it is unclear"),
+)
+_MARKS = r"[\s*_\"'`$()]*"
+_OR = re.compile(
+    rf"{_MARKS}(?:[^\W\d]+\s*){{0,2}},?{_MARKS}\b(?:or|vs\.?|versus)\b(?:\W+[^\W\d]+){{0,2}}\W*", re.I
+)
+_LIST = re.compile(rf"{_MARKS}(?:[,/&|–-]|,?\s*and\b){_MARKS}", re.IGNORECASE)
+_CONTEXT = 300  # Characters on each side, so that an endless sentence takes linear time.
+
+
+def weigh(text: str, mentions: Sequence[Mention]) -> list[Mention]:
+    """Set the stance of each of `mentions`, which are in order and do not overlap."""
+    characters = list(text.replace("’", "'"))
+    for each in mentions:
+        characters[each.start : each.end] = _MASK * (each.end - each.start)
+    masked = "".join(characters)
+    for pattern in (_IDIOMS, _QUOTED):
+        masked = pattern.sub(lambda match: "_" * len(match[0]), masked)
+    bounds = [0, *(match.end() for match in _SENTENCE_END.finditer(masked)), len(masked) + 1]
+    last_doubt = max((match.start() for match in _IGNORANCE.finditer(masked)), default=-1)
+    for each in mentions:
+        each.sentence = bisect.bisect_right(bounds, each.start) - 1
+        first, last = bounds[each.sentence], bounds[each.sentence + 1]
+        each.before = masked[max(first, each.start - _CONTEXT) : each.start]
+        each.after = masked[each.end : min(last, each.end + _CONTEXT)]
+        # A hedge on a reason, after the answer, leaves the answer standing.
+        reach = each.before + _MASK + re.split(r"\b(?:because|since|as)\b", each.after)[0]
+        if last_doubt >= first or _HEDGE.search(reach) or re.search(r"[?？]\W*$", each.after):
+            each.stance = Stance.HEDGED
+        elif _is_denied(each):
+            each.stance = Stance.DENIED
+    for left, right in itertools.pairwise(mentions):
+        between = masked[left.end : right.start]
+        if left.value != right.value and len(between) < 60:
+            stance = Stance.HEDGED if _OR.fullmatch(between) else _LIST.fullmatch(between) and Stance.LISTED
+            for each in (left, right):
+                if stance and each.stance is Stance.ASSERTED and right.stance is not Stance.DENIED:
+                    each.stance = stance
+    return list(mentions)
+
+
+def _is_denied(mention: Mention) -> bool:
+    if _DISOWNED.match(mention.after) or _JUST_DENIED.search(mention.before):
+        return True
+    clause = _CLAUSE_END.split(mention.before)[-1]
+    # "Those who did not pass are 12" asserts 12, and "I do not think they are 12" does not.
+    return any(
+        not _COPULA.search(clause, negation.end()) or _OPINION.search(clause, negation.start())
+        for negation in _NEGATION.finditer(clause)
+    )
+
+
+def stands(chosen: Mention, mentions: Sequence[Mention]) -> bool:
+    """Whether `chosen` is asserted, and is neither taken back nor doubted afterwards."""
+    return chosen.stance is Stance.ASSERTED and not any(
+        each.stance is (Stance.DENIED if each.value == chosen.value else Stance.HEDGED)
+        for each in mentions
+        if each.start > chosen.start
+    )

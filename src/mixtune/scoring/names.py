@@ -1,0 +1,123 @@
+"""Find the class or the short answer that an output gives."""
+
+import functools
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from mixtune.scoring import claims, numbers
+from mixtune.scoring.claims import Mention, Stance
+
+_GAP = r"[\s_\-–,.'’:]"
+_ARTICLE = re.compile(r"(?i)^(?:the|an?)\s+(?=\S)")
+# "No" before a noun, "A" before one and "I" before a verb are words of the sentence.
+_ONLY_A_WORD = re.compile(
+    r"(?:[Nn][Oo]|A|I) (?!(?i:it|i|he|she|they|we|you|the|this|that|there"
+    r"|is|was|or|and|as|not|because|since)\b)[a-z]"
+)
+
+
+def normalise(text: str) -> str:
+    """Equal for answers that differ only in case, spacing, enclosing marks or the writing of a number."""
+    if (number := numbers.plain(text)) and "/" not in number.text:
+        return str(number.exact)
+    text = " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    return text.lstrip("\"'`*$ ").rstrip("\"'`*.!,。 ") or text
+
+
+def _without_accents(text: str) -> str:
+    return re.sub("(?<=[A-Za-z])[\u0300-\u036f]+", "", unicodedata.normalize("NFKD", text))
+
+
+def _pattern(names: Iterable[str]) -> re.Pattern[str]:
+    """Finds names as whole words, the longest first, so that "very good" is not also "good"."""
+    forms = []
+    for name in sorted(names, key=len, reverse=True):
+        words = re.split(
+            rf"(?<=[^\W\d]){_GAP}+(?=\w)|(?<=\d)[\s,]+(?=[^\W\d])", name.strip().rstrip(".") or name
+        )
+        form = f"{_GAP}{{0,3}}".join(re.sub(r",?\\ ", r",?\\s+", re.escape(word)) for word in words)
+        # The class "A" is not the word "a".
+        form = form if len(name) == 1 else f"(?i:{form})"
+        # "1" is not in "1.5" or "-1". Scripts without spaces have no word boundaries to ask for.
+        spaced = max(name) < "\u0e00"
+        forms.append(rf"(?<![^\W_])(?<!-)(?<!\d[.,]){form}(?![^\W_]|[.,]\d|['’][mtdl])" if spaced else form)
+    return re.compile("|".join(forms))
+
+
+def _squashed(name: str) -> str:
+    return re.sub(rf"(?<=[^\W\d]){_GAP}+|[\s,]", "", name.casefold())
+
+
+def _found(pattern: re.Pattern[str], text: str) -> Iterable[re.Match[str]]:
+    for match in pattern.finditer(text):
+        if len(match[0]) > 2 or not _ONLY_A_WORD.match(text, match.start()):
+            yield match
+
+
+class Classes:
+    def __init__(self, names: Sequence[str]) -> None:
+        self._exact = {normalise(name): name for name in names}
+        self.names = list(self._exact.values())
+        self._by_letters = {_squashed(name): name for name in self.names}
+        self._pattern = _pattern(self.names)
+
+    def get(self, text: str) -> str | None:
+        """The class that `text` is, and nothing more."""
+        return self._exact.get(normalise(text))
+
+    def _mentions(self, text: str) -> list[Mention]:
+        return [
+            Mention(*match.span(), self.get(match[0]) or self._by_letters.get(_squashed(match[0])))
+            for match in _found(self._pattern, text)
+        ]
+
+    def read(self, output: str, prompt: str = "") -> str | None:
+        if whole := self.get(output):
+            return whole
+        mentions = claims.weigh(output, self._mentions(output))
+        kept = [each for each in mentions if each.stance is not Stance.DENIED]
+        if len({each.value for each in kept}) > 1:
+            asked = {each.value for each in self._mentions(prompt)}
+            kept = (
+                [each for each in kept if each.is_announced][-1:]
+                or [each for each in kept[:1] if each.stands_first]
+                or [each for each in kept if each.value not in asked]
+            )
+        if len({each.value for each in kept}) != 1:
+            return None
+        return next((str(each.value) for each in kept if each.value and claims.stands(each, mentions)), None)
+
+
+@functools.lru_cache(maxsize=64)
+def _accepted_pattern(accepted: tuple[str, ...]) -> re.Pattern[str]:
+    return _pattern({_ARTICLE.sub("", _without_accents(each)) for each in accepted})
+
+
+def gives(output: str, accepted: Sequence[str]) -> bool | None:
+    """Whether `output` gives one of these short answers. None if it names one and does not stand by it."""
+    text = _without_accents(output)
+    found = [Mention(*match.span(), True) for match in _found(_accepted_pattern(tuple(accepted)), text)]
+    if not (mentions := claims.weigh(text, found)):
+        return False
+    announced = [match.end() for match in re.finditer(claims.ANNOUNCEMENT, text, re.IGNORECASE)]
+    if announced and not any(each.is_announced or each.stands_first for each in mentions):
+        return mentions[-1].start > announced[-1] and claims.stands(mentions[-1], mentions)
+    standing = (each for each in mentions if claims.stands(each, mentions) and not _is_one_of_several(each))
+    return any(standing) or None
+
+
+def _is_one_of_several(mention: Mention) -> bool:
+    """The other answers are unknown here, so only the sentence's form tells. "Paris, France" is one."""
+    beside_or = re.search(r"\bor\W+(?:(?:in|the|an?)\s+)*$", mention.before) or re.match(
+        r"\W*(?:or\b|/)", mention.after
+    )
+    items = re.split(r",\s*(?:and\s|or\s)?|\s(?:and|or)\s|;", f"{mention.before}x{mention.after}")
+    is_list = len(items) > 2 and all(len(item.split()) <= 3 for item in items[1:])
+    # "Paris, Texas, USA" narrows down its first item.
+    narrows = (
+        len(items) == 3 and "," not in mention.before and not re.search(r"\b(?:and|or)\b", mention.after)
+    )
+    # Both sides of the "or" may be accepted, as in "Mumbai, or Bombay".
+    has_twin = re.match(r"\W*or\W+\ue000", mention.after) and not re.search(r"\bor\b.*\bor\b", mention.after)
+    return bool((beside_or and not has_twin) or (is_list and not narrows))

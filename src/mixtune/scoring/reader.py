@@ -1,0 +1,163 @@
+"""Read the answer out of an output, and tell whether the label accepts it."""
+
+import contextlib
+import json
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from mixtune.config.scoring import Scoring
+from mixtune.errors import UserError
+from mixtune.scoring import labels, names, numbers
+from mixtune.scoring.labels import Kind, Label
+
+_MOST_CLASSES = 10_000  # That are held in memory. Each of more labels is read as a short answer.
+# Labels that are classes however rarely they occur, each with its rivals.
+_USUAL_CLASSES = [
+    {"yes", "no", "maybe"},
+    {"true", "false"},
+    {"positive", "negative", "neutral"},
+    {*"abcdefghij"},
+]
+_LONGEST = 20_000  # Characters at the end of an output in which an answer is looked for.
+
+
+class Verdict(NamedTuple):
+    answer: str | None  # None where there is none to read.
+    correct: bool = False
+    vote: Hashable = None  # Equal for answers that mean the same.
+
+
+class Reader:
+    """`counts` has each different label with its number of records.
+
+    `stated` are the classes that the key `stated_by` lists. `hinted` are those of a table of replacements."""
+
+    def __init__(
+        self,
+        scoring: Scoring,
+        counts: Iterable[tuple[Any, int]],
+        stated: Sequence[str] = (),
+        stated_by: str = "inference.scoring.classes",
+        hinted: Iterable[str] = (),
+    ) -> None:
+        self._pattern = re.compile(scoring.pattern) if scoring.pattern else None
+        self._last_number = scoring.last_number
+        self._kinds: Counter[Kind] = Counter()
+        self.classes = names.Classes(stated) if stated else None
+        if self.classes and len(self.classes.names) < len(stated):
+            raise UserError(
+                f"{stated_by}: some of {list(stated)} differ only in case or marks. Tell them apart."
+            )
+        seen: Counter[str] = Counter()
+        for given, count in counts:
+            label = self.label(given)
+            self._kinds[label.kind] += count
+            if self.classes and not self.class_of(label):
+                raise UserError(
+                    f"the label {label.text!r:.200} is not among {stated_by} ({', '.join(stated)}). Add it "
+                    "there, or map the labels with inference.data.values."
+                )
+            if len(seen) <= _MOST_CLASSES:
+                seen[label.text[:200]] += count
+        self._is_by_class = bool(stated)
+        if not (stated or self._pattern or self._last_number) and _are_classes(seen, self._kinds, [*hinted]):
+            self.classes = names.Classes(sorted(name for name in {*seen, *hinted} if name.strip()))
+            # Numbers are read as numbers, and their classes only give the confusion matrix.
+            self._is_by_class = self._kinds.keys() != {Kind.NUMBER}
+        self._rivals = self.classes and names.Classes(stated or _with_rivals(self.classes.names))
+
+    @property
+    def kind(self) -> Kind | None:
+        """Of most labels."""
+        return (
+            Kind.CLASS if self._is_by_class else max(self._kinds, key=self._kinds.__getitem__, default=None)
+        )
+
+    @property
+    def name(self) -> str:
+        """For the user: how the outputs are read."""
+        if self._pattern:
+            return f"the pattern {self._pattern.pattern}"
+        return (
+            Kind.CLASS if self._is_by_class else " and ".join(kind for kind, _ in self._kinds.most_common())
+        )
+
+    def _extract(self, text: str) -> str | None:
+        if not self._pattern:
+            return text
+        matches = list(self._pattern.finditer(text))
+        return matches[-1][min(1, self._pattern.groups)] if matches else None
+
+    def label(self, given: Any) -> Label:
+        if self._pattern and isinstance(given, str):
+            given = self._extract(given) or given
+        label = labels.parse(given)
+        if self._last_number and not label.values:
+            if not (value := numbers.read(label.text, of_list=True)):
+                raise UserError(
+                    f"inference.scoring.last_number: the label {label.text!r:.200} has no number."
+                )
+            return Label(Kind.NUMBER, label.text, (value,))
+        return label
+
+    def class_of(self, label: Label) -> str | None:
+        forms = [label.text, *label.names, *(value.text for value in label.values)]
+        return next(filter(None, map(self.classes.get, forms)), None) if self.classes else None
+
+    def __call__(self, output: str, label: Label, prompt: str = "") -> Verdict:
+        """`prompt` is what the user last said."""
+        text = (self._extract(output) or "").strip()
+        if len(prompt) > 20 and names.normalise(text) != names.normalise(label.text):
+            text = text.replace(prompt.strip(), "").strip()  # To repeat the question is no answer.
+        if not text:
+            return Verdict(None)
+        if self._is_by_class and self._rivals:
+            found = self._rivals.read(text[-_LONGEST:], prompt)
+            return Verdict(found, found is not None and found == self.class_of(label), found)
+        if _is_same(text, label):
+            return Verdict(label.values[0].text if label.values else text, True, True)
+        verdicts = [self._number(text, label, prompt)] if label.values else []
+        verdicts += [self._short(text, label)] if label.names else []
+        verdict = max(
+            verdicts, key=lambda each: each.correct, default=Verdict(text, False, names.normalise(text))
+        )
+        return verdict._replace(vote=True) if verdict.correct else verdict
+
+    def _number(self, text: str, label: Label, prompt: str) -> Verdict:
+        symbolic = any(value.exact is None for value in label.values)
+        if (value := numbers.read(text[-_LONGEST:], prompt, symbolic, self._last_number)) is None:
+            return Verdict(None)
+        return Verdict(value.text, any(numbers.equal(value, each) for each in label.values), value)
+
+    def _short(self, text: str, label: Label) -> Verdict:
+        correct = any(names.normalise(text) == names.normalise(each) for each in label.names)
+        # A pattern has said where the answer begins and ends.
+        verdict = correct or (not self._pattern and names.gives(text[-_LONGEST:], label.names))
+        return Verdict(None) if verdict is None else Verdict(text, verdict, names.normalise(text))
+
+
+def _is_same(text: str, label: Label) -> bool:
+    if label.kind in (Kind.JSON, Kind.LIST):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(re.sub(r"^```(?:json)?|```$", "", text)) == json.loads(label.text)
+    return names.normalise(text) == names.normalise(label.text)
+
+
+def _are_classes(seen: Counter[str], kinds: Counter[Kind], hinted: Sequence[str]) -> bool:
+    """Classes are labels that records share."""
+    if not seen or len(seen) > _MOST_CLASSES or not kinds.keys() <= {Kind.SHORT, Kind.NUMBER}:
+        return False
+    spelled = set(map(names.normalise, seen))
+    if seen.keys() <= set(hinted) or any(spelled <= usual for usual in _USUAL_CLASSES):
+        return True
+    return 3 * sum(count == 1 for count in seen.values()) <= seen.total()
+
+
+def _with_rivals(classes: Sequence[str]) -> list[str]:
+    """A set whose labels all happen to be "yes" can still be answered "no"."""
+    spelled = set(map(names.normalise, classes))
+    usual = next((each for each in _USUAL_CLASSES if spelled <= each), set())
+    rivals = sorted(usual - spelled - {"maybe", *"fghij"})
+    return [*classes, *(name.upper() if len(name) == 1 else name for name in rivals)]

@@ -1,0 +1,133 @@
+"""From each record's scores to the metrics of a set.
+
+The interval and F1 come from running counts, and the tests hold them to scipy's and scikit-learn's. Those
+libraries take seconds to import, and scikit-learn would need every record in memory.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from mixtune.config.scoring import Scoring
+from mixtune.scoring import text
+from mixtune.scoring.labels import Kind
+from mixtune.scoring.reader import Reader
+from mixtune.scoring.scorer import Output, Score
+
+UNREADABLE = "(unreadable)"  # Or no class of these labels.
+_LARGEST_MATRIX = 200  # Classes. More still get their F1.
+# A record lacks these for want of a label or a verdict. Of any other score, what it lacks counts as 0.
+_WHERE_GIVEN = ("judge", "word_f1", "rouge1", "rouge2", "rougeL")
+_Z = 1.959964  # 95%
+
+
+def wilson(right: int, total: int) -> tuple[float, float]:
+    """The 95% interval of a proportion. Unlike the normal one, it holds near 0 and 1 and on few records."""
+    centre = right + _Z**2 / 2
+    spread = _Z * math.sqrt(right * (total - right) / total + _Z**2 / 4)
+    return max(0.0, (centre - spread) / (total + _Z**2)), min(1.0, (centre + spread) / (total + _Z**2))
+
+
+def pass_at(k: int, samples: int, right: int) -> float:
+    """The chance that k of the samples include a right one (Chen et al., 2021)."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def _tries(samples: int) -> list[int]:
+    """The k of each pass@k that is reported."""
+    return sorted({k for k in (1, 2, 4, 5, 8, 10, 16, 32, 64, 100, 128, 256, 512, samples) if k <= samples})
+
+
+def describe(scores: Sequence[Score]) -> dict[str, Any]:
+    """The fields of a prediction, from the scores of its samples."""
+    names = dict.fromkeys(name for each in scores for name in each.scores)
+    means = {name: sum(each.scores.get(name, 0.0) for each in scores) / len(scores) for name in names}
+    fields: dict[str, Any] = {}
+    if verdicts := [each.verdict for each in scores if each.verdict]:
+        fields = {"answer": verdicts[0].answer, "correct": verdicts[0].correct}
+    if len(verdicts) > 1:
+        # Unreadable outputs have no vote, and of answers that tie the earliest wins.
+        readable = [each for each in verdicts if each.answer is not None]
+        votes = Counter(each.vote for each in readable)
+        winner = max(readable, key=lambda each: votes[each.vote], default=verdicts[0])
+        fields["answers"] = [each.answer for each in verdicts]
+        fields["times_correct"] = sum(each.correct for each in verdicts)
+        fields |= {"majority": winner.answer, "majority_correct": winner.correct}
+    return fields | ({"scores": means} if means else {})
+
+
+class Totals:
+    """Sees each record once, and keeps only counts. A record that ended in an error counts as wrong."""
+
+    def __init__(self, scoring: Scoring, reader: Reader, samples: int = 1) -> None:
+        self._reader, self._samples, self._corpus = reader, samples, text.Corpus(scoring)
+        self._pairs: Counter[tuple[str, str]] = Counter()  # Records, by class and answer.
+        self._sums: dict[str, float] = {}
+        self._counts: Counter[str] = Counter()
+        self._times_right: Counter[int] = Counter()  # Records, by how many of their samples are right.
+        self._seen = self._labelled = self._right = self._right_by_vote = self._unreadable = self._cut_off = 0
+
+    def add(self, outputs: Sequence[Output], scores: Sequence[Score]) -> None:
+        """The samples of one record."""
+        fields, (label, verdict, _) = describe(scores), scores[0]
+        self._seen += 1
+        self._cut_off += sum(each.cut_off for each in outputs)
+        for name, value in fields.get("scores", {}).items():
+            self._sums[name] = self._sums.get(name, 0.0) + value
+            self._counts[name] += 1
+        if not (label and verdict):
+            return
+        self._labelled += 1
+        self._right += verdict.correct
+        self._unreadable += verdict.answer is None and outputs[0].text is not None and not outputs[0].cut_off
+        for output in outputs:
+            self._corpus.add(output.text or "", label.text)
+        if self._samples > 1:
+            self._times_right[fields["times_correct"]] += 1
+            self._right_by_vote += fields["majority_correct"]
+        if self._reader.classes and (expected := self._reader.class_of(label)):
+            given = expected if verdict.correct else self._reader.classes.get(verdict.answer or "")
+            self._pairs[expected, given or UNREADABLE] += 1
+
+    def metrics(self) -> dict[str, float]:
+        metrics = {
+            name: total / (self._counts[name] if name in _WHERE_GIVEN else self._seen)
+            for name, total in self._sums.items()
+        }
+        if self._labelled and self._reader.kind is Kind.TEXT:  # There are many right ways to say it.
+            metrics.setdefault("exact_match", self._right / self._labelled)
+        elif self._labelled:
+            metrics |= self._accuracies()
+        return (
+            self._corpus.metrics() | metrics | {"cut_off": self._cut_off / max(1, self._seen * self._samples)}
+        )
+
+    def _accuracies(self) -> dict[str, float]:
+        low, high = wilson(self._right, self._labelled)
+        metrics = {"accuracy": self._right / self._labelled, "accuracy_low": low, "accuracy_high": high}
+        metrics["unreadable"] = self._unreadable / self._labelled
+        if self._times_right:
+            metrics["majority_accuracy"] = self._right_by_vote / self._labelled
+            for k in _tries(self._samples):
+                passed = (
+                    pass_at(k, self._samples, right) * count for right, count in self._times_right.items()
+                )
+                metrics[f"pass_at_{k}"] = sum(passed) / self._labelled
+        if self._pairs:
+            sizes: Counter[str] = Counter()
+            for (label, answer), count in self._pairs.items():
+                sizes[label] += count
+                sizes[answer] += count
+            f1 = [2 * self._pairs[name, name] / size for name, size in sizes.items() if name != UNREADABLE]
+            metrics["macro_f1"] = sum(f1) / len(f1)
+        return metrics
+
+    def confusion(self) -> dict[str, Any] | None:
+        """`counts[i][j]` records have `labels[i]` and were given `answers[j]`."""
+        labels = self._reader.classes.names if self._reader.classes else []
+        if not self._pairs or len(labels) > _LARGEST_MATRIX:
+            return None
+        answers = [*labels, UNREADABLE]
+        counts = [[self._pairs[label, answer] for answer in answers] for label in labels]
+        return {"labels": labels, "answers": answers, "counts": counts}
