@@ -22,7 +22,9 @@ def graded(prompt):
 def judged(scoring, answering, endpoint):
     """Record n says "reply n", and the judge gives it 1 + n % 5."""
     answering(lambda at: {"output": f"reply {at}"})
-    endpoint.script = lambda prompt, attempt: says(f"It says {graded(prompt)}.\nScore: {1 + int(graded(prompt)[6:]) % 5}")
+    endpoint.script = lambda prompt, attempt: says(
+        f"It says {graded(prompt)}.\nScore: {1 + int(graded(prompt)[6:]) % 5}"
+    )
 
     def run(judge=(), **settings):
         keys = {"rubric": RUBRIC, "url": endpoint.settings["url"], **dict(judge)}
@@ -58,7 +60,11 @@ def test_a_judge_that_goes_away_loses_nothing(judged, scoring, endpoint):
 def test_what_was_cut_off_gets_the_worst_score_unasked(judged, scoring, answering, endpoint):
     answering(lambda at: {"output": "reply 4"} | ({"unfinished": True} if at % 2 else {}))
     metrics = judged(samples=2, temperature=1.0)
-    assert (metrics["predictions/judge"], metrics["predictions/cut_off"], len(endpoint.requests)) == (3, 0.5, 12)
+    assert (metrics["predictions/judge"], metrics["predictions/cut_off"], len(endpoint.requests)) == (
+        3,
+        0.5,
+        12,
+    )
 
 
 def test_a_missing_score_is_asked_for_again_and_never_made_up(judged, scoring, endpoint):
@@ -73,7 +79,9 @@ def test_a_missing_score_is_asked_for_again_and_never_made_up(judged, scoring, e
 def test_the_scored_servers_key_does_not_go_to_the_judges(judged, endpoint, monkeypatch):
     monkeypatch.setenv("MIXTUNE_API_KEY", "for-the-first")
     script = endpoint.script
-    endpoint.script = lambda prompt, attempt: script(prompt, attempt) if "<reply>" in prompt else says("reply 1")
+    endpoint.script = lambda prompt, attempt: (
+        script(prompt, attempt) if "<reply>" in prompt else says("reply 1")
+    )
     other = {"url": endpoint.settings["url"] + "/judge/v1"}
     judged(other, **endpoint.settings)
     monkeypatch.setenv("MIXTUNE_JUDGE_API_KEY", "for-the-judge")
@@ -84,7 +92,11 @@ def test_the_scored_servers_key_does_not_go_to_the_judges(judged, endpoint, monk
 
 def test_a_local_model_that_cannot_keep_to_a_format_still_names_a_score(scoring, workers, tiny_models):
     scoring.write(scoring.records[5:8])
-    keys = {"rubric": "Short.", "model": str(scoring.model), "inference": {"max_new_tokens": 4, "max_length": 900}}
+    keys = {
+        "rubric": "Short.",
+        "model": str(scoring.model),
+        "inference": {"max_new_tokens": 4, "max_length": 900},
+    }
     scoring(scoring={"judge": keys}, stop=list("aeiou \n"), max_new_tokens=40)
     assert all(line["scores"]["judge"] in range(1, 6) and "judge_reason" in line for line in scoring.lines())
     assert len(workers) == 3  # The outputs, the reasons and the scores.

@@ -14,7 +14,7 @@ from mixtune.inference.targets import local
 def roomy(tmp_path, tiny_model):
     folder = shutil.copytree(tiny_model, tmp_path / "roomy")
     config = folder / "config.json"
-    config.write_text(config.read_text().replace(': 512,', ': 16384,'))
+    config.write_text(config.read_text().replace(": 512,", ": 16384,"))
     return folder
 
 
@@ -29,7 +29,9 @@ def chosen(scoring, answering):
     return run
 
 
-def test_gsm8k_gets_room_for_every_solution_and_is_scored_with_no_key(scoring, monkeypatch, roomy, shared_data):
+def test_gsm8k_gets_room_for_every_solution_and_is_scored_with_no_key(
+    scoring, monkeypatch, roomy, shared_data
+):
     records = read_jsonl(file := shared_data / "gsm8k_test.jsonl")
     tokenizer, limits = AutoTokenizer.from_pretrained(roomy), []
 
@@ -39,7 +41,14 @@ def test_gsm8k_gets_room_for_every_solution_and_is_scored_with_no_key(scoring, m
         work.ledger.save({at: {"output": f"So she has {final} in all."} for at, final in enumerate(finals)})
 
     monkeypatch.setattr(local, "run", run)
-    data = {"path": str(file), "prompt": "{question}", "label": "answer", "id": None, "system": None, "values": {}}
+    data = {
+        "path": str(file),
+        "prompt": "{question}",
+        "label": "answer",
+        "id": None,
+        "system": None,
+        "values": {},
+    }
     metrics = scoring(data=data, model=str(roomy), max_new_tokens=None)
     assert metrics["predictions/accuracy"] == 1
     assert limits[0] > max(len(tokenizer.encode(each["answer"])) for each in records)
@@ -47,7 +56,9 @@ def test_gsm8k_gets_room_for_every_solution_and_is_scored_with_no_key(scoring, m
 
 
 def test_a_list_of_answers_is_scored_with_no_key(scoring, answering, capsys):
-    scoring.write([record | {"label": [f"Port {at}", "Dunmore"]} for at, record in enumerate(scoring.records)])
+    scoring.write(
+        [record | {"label": [f"Port {at}", "Dunmore"]} for at, record in enumerate(scoring.records)]
+    )
     answering(lambda at: {"output": ["Dunmore", f"It is port {at}.", "Kells"][at % 3]})
     assert scoring(data={"values": {}}, max_new_tokens=None)["predictions/accuracy"] == pytest.approx(2 / 3)
     assert "the scorer reads lists of accepted answers" in capsys.readouterr().out
@@ -57,7 +68,10 @@ def test_the_length_follows_the_labels_the_template_and_the_context(scoring, cho
     assert chosen("classes", model=str(roomy)) == 128
     assert chosen("unlabelled", model=str(roomy), data={"label": None, "values": {}}) == 512
     tokenizer = AutoTokenizer.from_pretrained(roomy)
-    longest = max(len(tokenizer.apply_chat_template(each, add_generation_prompt=True)["input_ids"]) for each in scoring.chats())
+    longest = max(
+        len(tokenizer.apply_chat_template(each, add_generation_prompt=True)["input_ids"])
+        for each in scoring.chats()
+    )
     assert chosen("short_context", data={"label": None, "values": {}}) == 512 - longest
     template = roomy / "chat_template.jinja"
     template.write_text(template.read_text() + "{% if enable_thinking is false %}<think></think>{% endif %}")
@@ -77,7 +91,11 @@ def test_a_rerun_keeps_the_length_of_its_outputs(scoring, chosen, answering):
 
 
 def test_outputs_that_cannot_be_read_give_no_accuracy_on_the_screen(mixtune, scoring):
-    data = [f"inference.data.path={scoring.file}", "inference.data.prompt={text}", "inference.data.label=label"]
+    data = [
+        f"inference.data.path={scoring.file}",
+        "inference.data.prompt={text}",
+        "inference.data.label=label",
+    ]
     output = mixtune("task=infer", "tracking=none", *data, "inference.max_new_tokens=2")
     assert "no accuracy, as no output has an answer" in output and "none (100% cut off)" in output
     assert "accuracy 0.0%" not in output
@@ -87,4 +105,6 @@ def test_the_users_function_gets_the_whole_record(scoring, answering, monkeypatc
     monkeypatch.setattr(sys, "own", lambda output, label, record: len(record["text"]), raising=False)
     answering(lambda at: {"output": "Positive"})
     scoring(scoring={"_target_": "sys.own"}, samples=2, temperature=1.0)
-    assert [line["scores"]["score"] for line in scoring.lines()] == [len(each["text"]) for each in scoring.records]
+    assert [line["scores"]["score"] for line in scoring.lines()] == [
+        len(each["text"]) for each in scoring.records
+    ]

@@ -10,7 +10,6 @@ import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 
 from mixtune.errors import JobFailed, UserError
-from mixtune.inference.targets import local
 
 
 def test_samples_differ_and_do_not_depend_on_the_batch(scoring, workers):

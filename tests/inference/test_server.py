@@ -1,13 +1,9 @@
-import contextlib
 import itertools
-import json
 import socket
 import sys
 import threading
 import time
 import urllib.request
-from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import forked
 import pytest

@@ -56,7 +56,9 @@ class Release(Command):
             exact = ("step", "rows", "tokens", "lr")
             assert [our.get(key) for key in exact] == [their.get(key) for key in exact]
             losses = {key: value for key, value in their.items() if "loss" in key}
-            assert {key: value for key, value in our.items() if "loss" in key} == pytest.approx(losses, abs=1e-4)
+            assert {key: value for key, value in our.items() if "loss" in key} == pytest.approx(
+                losses, abs=1e-4
+            )
         assert self.read(f"{name}/summary.json")["status"] == "finished"
         assert all(source["cached"] for source in self.read(f"{name}/plan.json")["sources"].values())
         return output

@@ -87,7 +87,9 @@ def test_every_key_choice_and_option_is_still_taken(release):
         # The search's two depend on its method, and are as they were for the one that the release had.
         moved = name.endswith(".split") or name in ("search.trials", "search.seeds")
         rules = keys.rules(today[name])
-        assert (rules.was if rules.chosen else keys.default(today[name])) == released["default"] or moved, name
+        assert (rules.was if rules.chosen else keys.default(today[name])) == released["default"] or moved, (
+            name
+        )
         if name != "task":
             overrides.clean(f"{name.replace('<name>', 'a')}={json.dumps(released['default'])}", folders)
     needs = {

@@ -17,7 +17,9 @@ def test_a_stopped_run_ends_as_the_release_would_have_ended_it(release, name):
 
 def test_a_stopped_run_keeps_the_best_step_that_the_release_would_have(release):
     release.finish("best")
-    evaluated = [each for each in read_jsonl(release.folder / "expected/best.jsonl")[1:] if "eval/loss" in each]
+    evaluated = [
+        each for each in read_jsonl(release.folder / "expected/best.jsonl")[1:] if "eval/loss" in each
+    ]
     best = min(evaluated, key=lambda each: each["eval/loss"])
     assert release.read("best/summary.json")["selected_step"] == best["step"]
 
@@ -43,9 +45,13 @@ def test_the_changelogs_keys_give_a_new_run_the_fixed_defaults(release):
     keys += ["mixture.sources.large.shuffle=false"]
     keys += [f"mixture.sources.{name}.holdout={source['holdout_examples']}" for name, source in old.items()]
     release.again("defaults", *keys, "task=train", "hydra.run.dir=new")
-    ours, theirs = (read_jsonl(release.folder / each) for each in ("new/metrics.jsonl", "expected/defaults.jsonl"))
+    ours, theirs = (
+        read_jsonl(release.folder / each) for each in ("new/metrics.jsonl", "expected/defaults.jsonl")
+    )
     assert [each.get("lr") for each in ours] == [each.get("lr") for each in theirs]
-    assert [each["loss"] for each in ours[1:]] == pytest.approx([each["loss"] for each in theirs[1:]], abs=1e-4)
+    assert [each["loss"] for each in ours[1:]] == pytest.approx(
+        [each["loss"] for each in theirs[1:]], abs=1e-4
+    )
 
 
 @of_both_releases
@@ -63,7 +69,9 @@ def test_a_sweep_begun_on_the_fixed_defaults_knows_its_jobs_and_gives_new_ones_t
     output = release.again("defaults_sweep", "seed=1,2,3", "train.lr=2e-5")
     assert output.count("finished already") == 2
     plans = [release.read(path) for path in (release.folder / "defaults_sweep").glob("*/plan.json")]
-    assert len(plans) == 3 and len({(plan["steps"], plan["sources"]["a"]["fingerprint"]) for plan in plans}) == 1
+    assert (
+        len(plans) == 3 and len({(plan["steps"], plan["sources"]["a"]["fingerprint"]) for plan in plans}) == 1
+    )
 
 
 @pytest.mark.parametrize("name", ["search", "regmix"])

@@ -1,15 +1,8 @@
 import json
-import re
 import shutil
 
-import pytest
 from data_support import turns
 from support import write_jsonl
-
-from mixtune.config.compose import compose
-from mixtune.data.prepare import prepare
-from mixtune.mixing.plan import make_schedule
-from mixtune.planning.notes import notes as notes_of
 
 MIXTURE = """
 sources:

@@ -23,7 +23,9 @@ def reviews(count, seed=0):
     draw = random.Random(seed)
     moods = [draw.choice(["Positive", "Negative"]) for _ in range(count)]
     marks = {"Positive": "you", "Negative": "may"}
-    return [{"prompt": " ".join([*draw.choices(WORDS, k=6), marks[mood]]), "completion": mood} for mood in moods]
+    return [
+        {"prompt": " ".join([*draw.choices(WORDS, k=6), marks[mood]]), "completion": mood} for mood in moods
+    ]
 
 
 @pytest.fixture
@@ -31,7 +33,10 @@ def planned(tmp_path, tiny_model):
     def plan(records, *overrides, width=None):
         file, model = write_jsonl(tmp_path / "a.jsonl", records), tiny_model
         if width:
-            config = shutil.copytree(tiny_model, model := tmp_path / f"{width}", dirs_exist_ok=True) / "config.json"
+            config = (
+                shutil.copytree(tiny_model, model := tmp_path / f"{width}", dirs_exist_ok=True)
+                / "config.json"
+            )
             config.write_text(json.dumps(json.loads(config.read_text()) | {"hidden_size": width}))
         given = ["mixture=file", f"mixture.sources.data.path={file}", f"model.name={model}", *overrides]
         return prepare.make(compose([*given, f"cache_dir={tmp_path / 'cache'}"]), Versions())
@@ -45,7 +50,9 @@ def test_a_newcomers_command_trains_well_and_says_what_it_chose(mixtune, tmp_pat
     command = ["mixture=file", "mixture.sources.data.path=train.jsonl", "hydra.run.dir=run"]
     command += ["inference.data.path=test.jsonl", "inference.data.label=completion"]
     output = mixtune(*command)
-    summary, plan = (json.loads((tmp_path / "run" / name).read_text()) for name in ("summary.json", "plan.json"))
+    summary, plan = (
+        json.loads((tmp_path / "run" / name).read_text()) for name in ("summary.json", "plan.json")
+    )
     metrics, history = summary["metrics"], read_jsonl(tmp_path / "run/metrics.jsonl")
     assert metrics["predictions/accuracy"] > 0.9 > metrics["predictions_before/accuracy"]
     assert metrics["eval/loss"] == min(each["eval/loss"] for each in history if "eval/loss" in each)
@@ -56,7 +63,9 @@ def test_a_newcomers_command_trains_well_and_says_what_it_chose(mixtune, tmp_pat
         assert config["train"][key] == choice["value"] and choice["reason"] in output
     assert max(each.get("lr", 0) for each in history) == pytest.approx(config["train"]["lr"])
     with closing(sqlite3.connect(shared_store.removeprefix("sqlite:///"))) as store:
-        logged = dict(store.execute("select key, value from params where run_uuid = ?", [summary["mlflow_run_id"]]))
+        logged = dict(
+            store.execute("select key, value from params where run_uuid = ?", [summary["mlflow_run_id"]])
+        )
     assert float(logged["train.lr"]) == config["train"]["lr"]
     # Whatever the rules would choose by now, it keeps what it began with.
     record = json.loads((tmp_path / "run/training.json").read_text())
@@ -88,10 +97,16 @@ def test_a_key_that_is_set_wins_and_the_others_adapt(planned):
     usual = planned(reviews(3000), width=768)
     larger = planned(reviews(3000), "train.batch_size=100", width=768)
     assert "train.batch_size" not in larger.choices and larger.schedule.batch_size == 100
-    assert larger.config.train.lr > usual.config.train.lr and larger.config.train.epochs > usual.config.train.epochs
+    assert (
+        larger.config.train.lr > usual.config.train.lr
+        and larger.config.train.epochs > usual.config.train.epochs
+    )
     assert planned(reviews(3000), "train.seq_len=512").config.train.batch_size < usual.config.train.batch_size
     short = planned(reviews(3000), "train.epochs=0.2")
-    assert short.schedule.steps >= 35 and (short.config.train.select, usual.config.train.select) == ("last", "best")
+    assert short.schedule.steps >= 35 and (short.config.train.select, usual.config.train.select) == (
+        "last",
+        "best",
+    )
     assert planned(reviews(3000), "train.min_lr=0.01").config.train.lr == 0.01
     assert planned(reviews(300), "mixture.sources.data.max_epochs=1.5").schedule.epochs["data"] <= 1.5
 
@@ -149,7 +164,9 @@ def test_a_limit_on_a_sorted_file_takes_a_random_sample(planned, tmp_path):
     records = [{"text": f"review {n}", "label": "bad" if n < 500 else "good"} for n in range(1000)]
 
     def good(*more):
-        source = planned(records, "objective=classify", "mixture.sources.data.max_examples=200", *more).sources["data"]
+        source = planned(
+            records, "objective=classify", "mixture.sources.data.max_examples=200", *more
+        ).sources["data"]
         tags = [rows.tags(range(len(rows))).tolist() for rows in (source.train, source.holdout)]
         assert sum(map(len, tags)) == 200
         return [min(map(part.count, set(part))) / len(part) for part in tags]
@@ -160,9 +177,13 @@ def test_a_limit_on_a_sorted_file_takes_a_random_sample(planned, tmp_path):
 
 
 @pytest.mark.parametrize(("function", "is_sample"), [("listed", True), ("endless", False)])
-def test_only_a_stream_that_may_be_endless_gives_its_first(tmp_path, tiny_model, monkeypatch, function, is_sample):
+def test_only_a_stream_that_may_be_endless_gives_its_first(
+    tmp_path, tiny_model, monkeypatch, function, is_sample
+):
     code = "import itertools\ndef endless():\n    return (f'line {n}' for n in itertools.count())\n"
-    (tmp_path / "own_lines.py").write_text(code + "def listed():\n    return list(itertools.islice(endless(), 9000))\n")
+    (tmp_path / "own_lines.py").write_text(
+        code + "def listed():\n    return list(itertools.islice(endless(), 9000))\n"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     source = [f"mixture.sources.a._target_=own_lines.{function}", "mixture.sources.a.max_examples=50"]
     config = compose(["mixture=none", *source, f"model.name={tiny_model}", f"cache_dir={tmp_path}"])
