@@ -156,7 +156,7 @@ def check_selection(bench: Bench, architecture: dict[str, Any], *overrides: str)
         "train.select=best",
     ]
     command += ["train.select_by=predictions/accuracy", "train.patience=3", *overrides]
-    data = bench.write("prompts.jsonl", [{"text": records.text(prompt), "label": records.text(reply)}])
+    data = bench.write("prompts.jsonl", [{"text": records.text(prompt), "label": records.text(reply)}] * 2)
     bench.mixtune(*command, *_scoring(data), "inference.data.label=label", "inference.max_new_tokens=10")
     summary, steps = json.loads((bench.run / "summary.json").read_bytes()), bench.steps()
     first = min((step["step"] for step in steps if step.get("predictions/accuracy")), default=0)

@@ -1,10 +1,12 @@
+import functools
 import os
 
+import checkpoint_layouts
 import forked
 import llama_cpp
 import pytest
 from objective_runs import TINY_READERS, make_tiny_reader
-from support import SHARED, TINY_ARCHITECTURES, Command, make_tiny_model
+from support import SHARED, TINY_ARCHITECTURES, Command, absent, make_tiny_model
 
 from mixtune.launch.environment import library_defaults
 
@@ -29,10 +31,6 @@ def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left alone with one at the end."""
     slowest = ("test_launchers.py", "test_backends.py", "test_sweep.py", "test_gpucheck.py", "test_search.py")
     items.sort(key=lambda item: item.path.name not in slowest)
-
-
-def absent(what):
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{what} is absent")
 
 
 @pytest.fixture(scope="session")
@@ -64,6 +62,13 @@ def tiny_models(tmp_path_factory):
         return root / architecture
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """A function from a name in `checkpoint_layouts.LAYOUTS` to its folder."""
+    root = tmp_path_factory.mktemp("published")
+    return functools.cache(lambda name: checkpoint_layouts.write(name, root / name))
 
 
 @pytest.fixture(scope="session")

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 
 from mixtune import cli
+from mixtune.models import load
 from mixtune.tasks import train
 from mixtune.training import rank
 from mixtune.training.loop import Loop
-from mixtune.training.sizing.shape import text_layers
 
 
 def command():
@@ -50,7 +50,7 @@ def rank_main(job):
 
     def run(self, done):
         objective = self.backend.objective
-        first, last = text_layers(objective.model)
+        first, last = load.layers(objective.model)
         objective.register_forward_pre_hook(count)
         last.mlp.register_forward_pre_hook(lambda *_: strike("forward" if last.training else "evaluation"))
         last.mlp.register_forward_hook(in_backward("backward, first"))

@@ -1,6 +1,8 @@
 """What tests share: tiny models and a way to run the real command."""
 
+import importlib.util
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +30,22 @@ TINY_ARCHITECTURES = {
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"]},
 }
+
+
+def absent(what):
+    """Skip the test, except in CI, where it must run."""
+    import pytest
+
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{what} is absent")
+
+
+def needed(module):
+    """Of the dev extra. The environment of the lowest versions leaves that out on purpose."""
+    import pytest
+
+    if importlib.util.find_spec(module) is None:
+        (pytest.skip if Path(sys.prefix).name == ".venv-lowest" else absent)(module)
+    return importlib.import_module(module)
 
 
 def make_tiny_tokenizer():

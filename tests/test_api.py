@@ -13,6 +13,7 @@ import nbformat
 import numpy as np
 import pandas
 import psutil
+import pyarrow
 import pytest
 from support import ROOT
 from training_runs import assert_gone, wait_for_step
@@ -131,6 +132,27 @@ def test_records_in_memory_are_read_as_they_were_given(tmp_path, make):
     file = given.write(make(records), "sources", tmp_path / "0")
     read = read_records(Source(path=str(file)), "sources")
     assert [{name: each.fields[name] for name in records[0]} for each in read] == records
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        pandas.Series,
+        pyarrow.array,
+        lambda texts: pyarrow.chunked_array([texts]),
+        lambda texts: datasets.Dataset.from_dict({"text": texts})["text"],
+        lambda texts: pyarrow.record_batch({"text": texts}),
+        lambda texts: pyarrow.table({"text": texts}).to_reader(),
+        lambda texts: pandas.DataFrame({"text": texts, "unused": [1, "two", [3.0]]}),
+    ],
+)
+def test_a_column_or_an_untidy_table_is_read_too(tmp_path, make):
+    file = given.write(make(["007", None, "é"]), "sources", tmp_path / "0")
+    assert [each.fields["text"] or "" for each in read_records(Source(path=str(file)), "sources")] == [
+        "007",
+        "",
+        "é",
+    ]
 
 
 def test_text_in_a_dict_of_overrides_stays_text():

@@ -6,12 +6,15 @@ import os
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 from support import ROOT, read_jsonl
 
-from mixtune.errors import UserError
+from mixtune import files
+from mixtune.errors import UserError, explain
 from mixtune.imports import require_extra
+from mixtune.runs.folder import RunFolder
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["train.lrr=1"], ["train.lr=fast"]], ids=" ".join)
@@ -71,3 +74,13 @@ def test_the_wheel_runs_the_sample_and_scores_it_again(mixtune, tmp_path):
         "metrics"
     ].keys()
     assert "steps: 30" in (run / "config.yaml").read_text()
+
+
+def test_a_full_disk_is_named(tmp_path):
+    for writing, name in (
+        (files.atomic(tmp_path / "a.json"), tmp_path / "a.json"),
+        (RunFolder(tmp_path).claim(), tmp_path),
+    ):
+        with pytest.raises(OSError) as caught, writing:
+            Path("/dev/full").write_text("text")
+        assert explain(caught.value).startswith(f"cannot write {name}: No space left")

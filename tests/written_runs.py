@@ -4,6 +4,8 @@ import json
 import time
 
 from mixtune import files
+from mixtune.config import chosen
+from mixtune.config.compose import compose
 from mixtune.config.schema import Config
 from mixtune.runs.folder import RunFolder
 
@@ -64,3 +66,8 @@ def wait_until(condition, seconds=180):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.1)
     return value
+
+
+def is_of_its_command(config, command):
+    """Whether `command` gives `config`, but for what is chosen."""
+    return chosen.filled(compose(command[1:]), chosen.values(config)) == config

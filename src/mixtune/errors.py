@@ -49,6 +49,8 @@ def explain(error: BaseException) -> str:
     """What the user is told of `error`."""
     if advice := missing_library(error):
         return advice
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) and error.filename:
+        return f"cannot write {error.filename}: {error.strerror}. Free some space there, and run it again."
     return str(error) if is_expected(error) else "".join(traceback.format_exception(error)).rstrip()
 
 

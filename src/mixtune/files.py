@@ -1,5 +1,6 @@
 """Files that appear whole or not at all."""
 
+import glob
 import hashlib
 import json
 import os
@@ -29,11 +30,25 @@ def atomic(path: Path) -> Iterator[Path]:
             path.rename(replaced)  # A rename cannot replace a folder that has content.
         scratch.replace(path)
         shutil.rmtree(replaced, ignore_errors=True)
+    except OSError as error:
+        if error.errno and not error.filename:  # A write to a full disk names no file.
+            error.filename = str(path)
+        raise
     finally:
-        if scratch.is_dir():
-            shutil.rmtree(scratch, ignore_errors=True)
-        else:
-            scratch.unlink(missing_ok=True)
+        _remove(scratch)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove_leftovers(folder: Path, name: str | None = None) -> None:
+    """What a killed `atomic` left in `folder`, of the file `name` or of any. No other may be writing it."""
+    for path in folder.glob(f".{glob.escape(name) + '.*' if name else '*'}.partial"):
+        _remove(path)
 
 
 def sync(path: Path) -> None:

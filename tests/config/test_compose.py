@@ -39,7 +39,7 @@ def write(folder, name, text):
         ("mixture.sources.sums.weight=nan", "mixture.sources.sums.weight must be a finite number"),
         ("train.steps=2.5", "train.steps must be a whole number"),
         ("train.batch_size=0", "train.batch_size must be at least 1"),
-        ("train.lr=null", "train.lr must be a finite number, not null"),
+        ("train.min_lr=null", "train.min_lr must be a finite number, not null"),
         ("train.packing=maybe", "train.packing must be true or false"),
         ("train.lr.peak=1", "train.lr has no keys"),
         ("train.eval_sources=[sum]", "Did you mean 'sums'"),

@@ -11,6 +11,7 @@ from support import CHATML, write_jsonl
 from transformers import AutoTokenizer
 
 from mixtune.config.training import Model
+from mixtune.data.chat.dialect import Dialect
 from mixtune.data.chat.template import ChatTemplate
 from mixtune.data.tokenizer import load_tokenizer
 from mixtune.data.tokenizer.engines import any_of
@@ -298,3 +299,42 @@ def test_the_shortcut_for_repeated_forms_changes_nothing(name, monkeypatch):
         assert quick.split(messages) == slow.split(messages)
         assert len({"".join(each.split(messages[:-1], True).examples[0]) for each in (quick, slow)}) == 1
     assert any(quick._layouts.values())
+
+
+def long_chat(exchanges, draw):
+    messages = [{"role": "system", "content": "Be brief."}]
+    for at in range(exchanges):
+        messages += turns(f"question {at}", f"answer {at}")
+        if draw.random() < 0.1:
+            messages[-1:-1] = [
+                {"role": "assistant", "content": "", "tool_calls": [CALL]},
+                {"role": "tool", "content": "6"},
+            ]
+        if draw.random() < 0.1 and at < exchanges - 1:
+            messages[-1]["weight"] = 0
+    return messages
+
+
+@pytest.mark.parametrize("name", ["chatml", "moving", "qwen2_5", "qwen3", "llama3_1", "gptoss"])
+@pytest.mark.parametrize("asks", [False, True])
+def test_a_long_conversation_in_stretches_is_what_it_is_whole(model_of, monkeypatch, name, asks):
+    tokenizer = load_tokenizer(Model(model_of(name)))
+    messages = long_chat(12, random.Random(1))[: -1 if asks else None]
+    whole = tokenizer.split(messages, False, asks)
+    monkeypatch.setattr("mixtune.data.chat.template._STRETCH", 2)
+    assert tokenizer.split(messages, False, asks) == whole
+
+
+def test_the_work_on_a_conversation_grows_with_its_length_alone(model_of, monkeypatch):
+    tokenizer, rendered, render = load_tokenizer(Model(model_of("qwen2_5"))), [], Dialect.render
+    monkeypatch.setattr(
+        Dialect,
+        "render",
+        lambda self, messages, *more: rendered.append(len(messages)) or render(self, messages, *more),
+    )
+    work = []
+    for exchanges in (100, 400):
+        rendered.clear()
+        tokenizer.split(long_chat(exchanges, random.Random(0)), False)
+        work.append(sum(rendered))
+    assert work[1] < 5 * work[0]

@@ -121,7 +121,7 @@ def test_the_holdout_goes_by_content_alone(prepared, tmp_path):
     assert not set(texts(source.train)) & set(held[0])
 
 
-@pytest.mark.parametrize(("count", "held"), [(1, 0), (9, 0), (10, 1), (100, 8), (2000, 20), (30_000, 256)])
+@pytest.mark.parametrize(("count", "held"), [(1, 0), (9, 0), (10, 1), (100, 16), (2000, 112), (30_000, 256)])
 def test_the_default_holdout_is_small(prepared, count, held):
     source = prepared(counting(count, holdout=None))
     assert (source.examples, source.holdout_examples) == (count - held, held)
@@ -160,7 +160,7 @@ def test_limits_bound_an_endless_stream_and_count_only_what_came_before_them(pre
 
 def test_a_fault_beyond_the_limit_is_not_met(prepared, tmp_path):
     (tmp_path / "a.json").write_text('[{"text": "a"}, {"text": "b"}, {"other": 1}, broken')
-    assert prepared({"path": tmp_path / "a.json", "max_examples": 2}).examples == 2
+    assert prepared({"path": tmp_path / "a.json", "max_examples": 2, "shuffle": False}).examples == 2
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def test_values_match_as_text_and_an_unlisted_one_is_an_error(tmp_path):
     labels = [0, "1", 1.0, " 0 ", "1E+00", "Yes"]
     path = write_jsonl(tmp_path / "a.jsonl", [{"label": label} for label in [*labels, 2]])
     values = {"label": {"0": "No", "1": "Yes"}}
-    found = fields(path, values=values, max_examples=6)
+    found = fields(path, values=values, max_examples=6, shuffle=False)
     assert [record["label"] for record in found] == ["No", "Yes", "Yes", "No", "Yes", "Yes"]
     with pytest.raises(UserError, match=r"line 7 has '2' in 'label', which .*values\.label does not list"):
         fields(path, values=values)

@@ -52,8 +52,8 @@ def test_ray_gives_the_same_bytes_and_the_real_error(configure, prepared, mixed,
     (tmp_path / "b.txt").write_text("fine\npoison\n")
     config.mixture.sources["bad"] = configure({"path": "b.txt"}).mixture.sources["data"]
     assert "b.txt line 2 made the tokenizer fail with KeyError" in in_new_process(config)
-    assert len(shard_bytes(tmp_path / "threads")) == 9
-    assert shard_bytes(tmp_path / "cache").items() >= shard_bytes(tmp_path / "threads").items()
+    tokens = {name: held for name, held in shard_bytes(tmp_path / "threads").items() if "/index/" not in name}
+    assert shard_bytes(tmp_path / "cache").items() >= tokens.items() and len(tokens) == 4
 
 
 def test_more_workers_than_rows(prepared, tmp_path):

@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 from training_runs import WORDS
-from written_runs import make_config, mlflow_runs, start_run
+from written_runs import is_of_its_command, make_config, mlflow_runs, start_run
 
 from mixtune.config.compose import compose
 from mixtune.errors import JobFailed, UserError
@@ -81,7 +81,7 @@ def test_a_search_costs_five_runs_and_its_proxies_repeat_as_the_full_run_does(
     }
     # A pass over the target's 24 rows is six steps in full, and one in a proxy.
     assert {(each["train"]["steps"], each["train"]["lr"]) for each in trainings} == {(36, 0.01), (6, 0.01414)}
-    assert all(compose(run.command[1:]) == run.config for run in children(path))
+    assert all(is_of_its_command(run.config, run.command) for run in children(path))
     names = [trial["name"] for trial in result["trials"]]
     assert names[:2] == ["adaptive", "uniform"] and "targets only" in names
     for number, trial in enumerate(result["trials"], 1):
@@ -134,7 +134,7 @@ def test_regmix_confirms_on_unseen_rows_and_writes_a_mixture(overrides, training
         (each["train"]["eval_part"], each["train"]["steps"], each["seed"]) for each in confirming
     ) == ([("odd", 8, 1)] * 4 + [("odd", 8, 2)] * 4)
     runs = children(path)
-    assert all(run.realised("sums") == 0 and compose(run.command[1:]) == run.config for run in runs)
+    assert all(run.realised("sums") == 0 and is_of_its_command(run.config, run.command) for run in runs)
     assert len(list(path.glob("*/model"))) == 8
     tokens = {name: runs[0].sources[name]["tokens"] for name in ("logbook", "tickets")}
     for name, alpha in (("uniform", 0), ("proportional", 1), ("temperature 0.5", 0.5)):

@@ -6,9 +6,8 @@ import uuid
 
 import pytest
 import yaml
-from written_runs import finished_run, make_config, mlflow_runs, wait_until
+from written_runs import finished_run, is_of_its_command, make_config, mlflow_runs, wait_until
 
-from mixtune.config.compose import compose
 from mixtune.errors import UserError
 from mixtune.experiments import children, sweep
 from mixtune.experiments.identity import identity
@@ -72,7 +71,7 @@ def test_two_values_on_two_ranks_then_a_larger_grid(mixtune, shared_store, exper
     folder = RunFolder(added)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path)
-        assert compose(folder.summary()["command"][1:]) == folder.read_config()
+        assert is_of_its_command(folder.read_config(), folder.summary()["command"])
 
 
 def test_failed_jobs_are_marked_and_the_rest_go_on(mixtune, shared_store, experiment, tmp_path):

@@ -16,6 +16,7 @@ from transformers import (
 )
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
+from mixtune.config.inference import Inference
 from mixtune.config.training import Model
 from mixtune.data.tokenizer import load_tokenizer
 from mixtune.errors import UserError
@@ -165,10 +166,10 @@ def test_a_tokenizer_with_other_rules_is_refused(export, tmp_path):
         export(model=tmp_path / "base", format="gguf")
 
 
-def modelfile(folder, template):
+def modelfile(folder, template, **inference):
     real_templates.make_tokenizer(template).save_pretrained(folder)
     tokenizer = load_tokenizer(Model(str(folder)))
-    return ollama.modelfile(tokenizer, tokenizer.stop_ids, "my model.gguf")
+    return ollama.modelfile(tokenizer, tokenizer.stop_ids, "my model.gguf", Inference(**inference))
 
 
 def test_the_modelfile(tmp_path):
@@ -181,8 +182,12 @@ def test_the_modelfile(tmp_path):
         "{{ if eq (len (slice $.Messages $at)) 1 }}<|im_end|>\n<|im_start|>assistant\n"
         "{{ else }}<|im_end|>\n<|im_start|>assistant\n{{ end }}"
         '{{ else }}{{ if eq .Role "assistant" }}{{ .Content }}<|im_end|>\n<|im_start|>user\n{{ end }}'
-        '{{ end }}{{ end }}"""\nPARAMETER stop "</s>"\nPARAMETER stop "<|im_end|>"\n'
+        '{{ end }}{{ end }}"""\n'
+        "PARAMETER temperature 0\nPARAMETER top_p 1\nPARAMETER top_k 0\nPARAMETER repeat_penalty 1\n"
+        'PARAMETER stop "</s>"\nPARAMETER stop "<|im_end|>"\n'
     )
+    sampled = modelfile(tmp_path, CHATML, temperature=0.7, top_p=0.9, stop=["END"])
+    assert "temperature 0.7\nPARAMETER top_p 0.9\n" in sampled and sampled.endswith('stop "END"\n')
 
 
 def test_a_template_that_counts_its_turns_is_left_to_ollama(tmp_path, capsys):

@@ -74,16 +74,16 @@ def test_an_adapter_and_the_last_checkpoint_give_the_same_model(run, export, tmp
     assert "step 2." in card and f"{run.metrics()[2]['eval/loss']:.4g} |" in card and "accuracy" not in card
 
 
-def test_the_card_states_the_mixture_the_scores_and_the_command(run, export):
+def test_the_card_states_the_mixture_the_scores_and_the_settings(run, export):
     card = ModelCard.load(export(run.path) / "model-bf16/README.md")
     assert card.data.tags == ["mixtune"] and card.data.base_model is None
     page, metrics = MarkdownIt().enable("table").render(card.text).replace("\n", ""), run.summary()["metrics"]
-    assert (
-        "<td><code>&lt;b&gt;a|b`c</code></td><td><code>qa.jsonl</code></td><td>100.0%</td><td>26</td>" in page
-    )
+    assert "<td><code>&lt;b&gt;a|b`c</code></td><td>not on the hub</td><td>100.0%</td><td>26</td>" in page
     before, after = (f"<td>{metrics[f'predictions{when}/accuracy']:.4g}</td>" for when in ("_before", ""))
     assert f"<code>predictions/accuracy</code></td>{before}{after}" in page
-    assert "adapter=lora train.steps=4" in page and "<b>" not in page
+    assert "<code>train.lr</code></td><td>0.01</td>" in page and "<b>" not in page
+    assert "A local model trained with LoRA" in page and "qa.jsonl" not in page
+    assert (card.data.license, card.data.pipeline_tag) == ("unknown", "text-generation")
 
 
 @pytest.mark.parametrize(

@@ -51,14 +51,13 @@ def test_a_run_is_scored_as_by_the_lm_eval_command(mixtune, tasks, shared_store)
     asked = [f"benchmark.include_path={tasks}", "benchmark.tasks=[sums,likely]", "benchmark.limit=24"]
     asked += [
         "benchmark.num_fewshot=1",
-        "benchmark.chat=true",
         "hydra.run.dir=out",
         "tracking.experiment=harness",
     ]
     mixtune("task=train", "train.steps=2", "train.lr=1e-2", *asked[-2:])
     folder = RunFolder(mixtune.folder / "out")
     before = folder.summary()["metrics"]
-    mixtune("task=benchmark", *asked)
+    assert "the questions are in the chat template" in mixtune("task=benchmark", *asked)
 
     command = [sys.executable, "-m", "lm_eval", "run", "--model_args", "pretrained=out/model,dtype=float32"]
     command += ["--device", "cpu", "--include_path", str(tasks), "--tasks", "sums,likely", "--limit", "24"]

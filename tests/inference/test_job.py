@@ -304,8 +304,8 @@ def test_memory_does_not_grow_with_the_records(scoring, monkeypatch):
     ],
 )
 def test_a_result_that_means_little_says_so(scoring, monkeypatch, capsys, reply, data, said):
-    monkeypatch.setattr(Tokenizer, "decode", lambda self, tokens: reply)
-    scoring(data=data)
+    monkeypatch.setattr(Tokenizer, "decode", lambda self, tokens: f"{reply}.")
+    scoring(data=data, stop=["."])
     notices = [line for line in capsys.readouterr().err.splitlines() if line.startswith("notice:")]
     notices = [line for line in notices if "max_new_tokens" not in line]
     assert len(notices) == 1 and said in notices[0]

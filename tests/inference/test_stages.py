@@ -1,12 +1,14 @@
 """Inference as one stage of a run folder, and as one job of a sweep."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from written_runs import finished_run, make_config, mlflow_runs
 
 from mixtune import files
 from mixtune.config.experiments import Report
+from mixtune.data.prepare import Versions
 from mixtune.errors import JobFailed
 from mixtune.experiments import children
 from mixtune.report import output
@@ -20,7 +22,10 @@ UNTRACKED = {"tracking": {"kind": "none"}}
 def trained(scoring, **sections):
     config = make_config(model={"name": str(scoring.model)}, **sections)
     folder = finished_run(scoring.folder.path, config)
-    files.write_json(folder.training_file, {"format_version": 1, "config": config.to_dict()})
+    files.write_json(
+        folder.training_file,
+        {"format_version": 1, "config": config.to_dict(), "id": "a", "fingerprints": {}, "stages": []},
+    )
     folder.update_summary(stages={"train": {"status": "finished"}})
     shutil.copytree(scoring.model, folder.model)
     return folder
@@ -57,7 +62,9 @@ def test_an_inference_finishes_a_run_only_if_nothing_else_is_owed(scoring):
 def test_a_finished_training_keeps_its_result_when_its_last_metrics_are_lost(scoring):
     folder = trained(scoring, **UNTRACKED)
     folder.update_summary(metrics={"step": 5, "eval/loss": 1.5})  # The file ends at step 4.
-    train.run(folder.read_config(), folder, {}, None)
+    train.run(
+        SimpleNamespace(config=folder.read_config(), sources={}, schedule=None, versions=Versions()), folder
+    )
     assert folder.summary()["metrics"]["eval/loss"] == 1.5
 
 

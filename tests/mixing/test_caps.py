@@ -119,7 +119,7 @@ def test_shares_can_follow_supervised_tokens_and_a_cap_needs_no_new_tokens(tiny_
             }
         },
         "sampler": {"kind": "proportional", "size_by": "supervised_tokens"},
-        "train": {"steps": 10},
+        "train": {"steps": 10, "batch_size": 8},
         "model": {"name": str(tiny_model)},
         "cache_dir": str(tmp_path / "cache"),
     }

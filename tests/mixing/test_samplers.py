@@ -23,7 +23,7 @@ def plan(sizes=SIZES, weights=None, train=None, own_stages=(), **sampler):
     values = {
         "mixture": {"sources": sources, "stages": list(own_stages)},
         "sampler": sampler,
-        "train": {"batch_size": 10, **(train or {})},
+        "train": {"batch_size": 10, "epochs": 1, **(train or {})},
     }
     config = Config.from_dict(values | {"model": {"name": "unused"}})
     keys.check(config)

@@ -4,6 +4,7 @@ import tarfile
 from contextlib import closing
 from pathlib import Path
 
+import filelock
 import pytest
 import release_record
 from support import Command, read_jsonl
@@ -83,3 +84,14 @@ def release(request, tmp_path, monkeypatch, released_hub):
     for name, value in released_hub.items():
         monkeypatch.setenv(name, value)
     return Release(tmp_path)
+
+
+@pytest.fixture
+def release_in_place(request, release, tmp_path):
+    """Under the path that it was recorded at, of which the names of a search's folders hold a digest."""
+    with filelock.FileLock(f"{release_record.ROOT}.lock"):
+        release_record.ROOT.unlink(missing_ok=True)
+        (tmp_path / "in_place").mkdir()
+        release_record.ROOT.symlink_to(unpack(request.module.ARCHIVE, tmp_path / "in_place"))
+        yield Release(release_record.ROOT)
+        release_record.ROOT.unlink()

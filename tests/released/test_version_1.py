@@ -93,6 +93,10 @@ def test_every_key_choice_and_option_is_still_taken(release):
         if name != "task":
             overrides.clean(f"{name.replace('<name>', 'a')}={json.dumps(released['default'])}", folders)
     needs = {
+        **{
+            f"objective={kind}": ["mixture=file", "mixture.sources.data.path=a.txt"]
+            for kind in ("classify", "masked", "seq2seq")
+        },
         "mixture=file": ["mixture.sources.data.path=a.txt"],
         "inference=server": ["inference.url=http://127.0.0.1:1/v1"],
         "inference=sagemaker": [

@@ -32,7 +32,7 @@ def test_a_run_that_scores_choose_goes_on_with_the_records_and_the_length_that_i
 
 @of_both_releases
 def test_a_run_begun_on_the_fixed_defaults_keeps_them(release):
-    assert "Chosen for this run" not in release.finish("defaults")
+    assert "\n  train." not in release.finish("defaults")
     summary = release.read("defaults/summary.json")
     assert "selected_step" not in summary and list(summary["inference"]) == ["predictions"]
     assert "training is already finished" in release.again("defaults")
@@ -75,7 +75,8 @@ def test_a_sweep_begun_on_the_fixed_defaults_knows_its_jobs_and_gives_new_ones_t
 
 
 @pytest.mark.parametrize("name", ["search", "regmix"])
-def test_a_search_trains_nothing_again_and_opens_in_a_report(release, name):
+def test_a_search_trains_nothing_again_and_opens_in_a_report(release_in_place, name):
+    release = release_in_place
     before, jobs = release.read(f"{name}/search.json"), set((release.folder / name).glob("*/summary.json"))
     release.again(name)
     after = release.read(f"{name}/search.json")

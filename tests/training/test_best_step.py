@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import statistics
 
 import pytest
 import torch
@@ -98,6 +99,12 @@ def scoring(tmp_path):
     ]
 
 
+def mean_size(lines, chose_step):
+    return statistics.mean(
+        sum(each["output"].encode()) for each in lines if bool(each.get("chose_step")) == chose_step
+    )
+
+
 @pytest.mark.parametrize(
     "own", [["backend=fsdp", "adapter=lora"], ["backend=deepspeed", "backend.stage=3"]], ids=["fsdp", "zero3"]
 )
@@ -109,6 +116,7 @@ def test_a_score_on_the_way_is_that_of_the_steps_checkpoint(
         "train.score_every=5",
         "train.select=best",
         "train.select_by=predictions/size",
+        "train.select_goal=max",
         "train.eval_every=5",
     ]
     mixtune(
@@ -125,9 +133,12 @@ def test_a_score_on_the_way_is_that_of_the_steps_checkpoint(
     sizes = {each["step"]: each["predictions/size"] for each in run.metrics() if "predictions/size" in each}
     assert list(sizes) == [0, 5, 10, 15, 20] and len(set(sizes.values())) > 2
     best = max(list(sizes)[1:], key=sizes.get)
-    assert (run.summary()["selected_step"], run.summary()["metrics"]["predictions/size"]) == (
-        best,
+    lines = read_jsonl(run.path / "predictions.jsonl")
+    assert run.summary()["selected_step"] == best
+    # The records that chose the step are not the ones that are reported.
+    assert (mean_size(lines, True), mean_size(lines, False)) == (
         sizes[best],
+        run.summary()["metrics"]["predictions/size"],
     )
     # Scoring has not disturbed the training.
     plain = read_jsonl(reference(*own[1:] * ("adapter=lora" in own)) / "metrics.jsonl")
@@ -137,7 +148,17 @@ def test_a_score_on_the_way_is_that_of_the_steps_checkpoint(
     other = next(step for step in list(sizes)[1:] if sizes[step] != sizes[best])
     checkpoint = run.checkpoints / f"step-{other:06d}"
     mixtune("task=infer", "tracking=none", *scoring, "inference.name=again", f"inference.model={checkpoint}")
-    assert run.summary()["metrics"]["again/size"] == sizes[other]
+    again = read_jsonl(run.path / "again.jsonl")
+    assert (
+        mean_size(
+            [
+                line | {"chose_step": chose.get("chose_step")}
+                for line, chose in zip(again, lines, strict=True)
+            ],
+            True,
+        )
+        == sizes[other]
+    )
     assert run.summary()["inference"]["again"]["model"] == str(checkpoint) and not list(
         run.path.glob(".*.partial")
     )
@@ -160,6 +181,7 @@ def test_a_step_whose_scoring_breaks_off_is_saved_and_scored_later(train, scorin
         "train.score_every=1",
         "train.select=best",
         "train.select_by=predictions/size",
+        "train.select_goal=max",
     ]
     calls = []
 
@@ -178,10 +200,43 @@ def test_a_step_whose_scoring_breaks_off_is_saved_and_scored_later(train, scorin
     assert held_out_loss(exported, folder) == pytest.approx(losses(folder)[2], abs=1e-4)
 
 
+@pytest.mark.parametrize(("name", "step"), [("wer", 3), ("f1", 2), ("oddness", None)])
+def test_the_direction_of_your_own_score_is_known_or_asked_for(train, scoring, monkeypatch, name, step):
+    values = iter([0, 2, 5, 1, 3])
+    monkeypatch.setattr(interim, "score", lambda *_: {f"predictions/{name}": next(values)})
+    command = [
+        *scoring,
+        "train.steps=4",
+        "train.score_every=1",
+        "train.select=best",
+        f"train.select_by=predictions/{name}",
+    ]
+    if step is None:
+        with pytest.raises(UserError, match=r"train\.select_goal"):
+            train(*command)
+        assert next(values) == 0
+    else:
+        summary = train(*command).summary()
+        # Under task=train there is no other score than the one that chose the step.
+        assert summary["selected_step"] == step and f"predictions/{name}" not in summary["metrics"]
+
+
+def test_a_damaged_best_step_is_trained_again_before_anything_else(train, capsys):
+    unbroken = train(*BEST, name="unbroken")
+    folder = train(*BEST)
+    shutil.rmtree(folder.model)
+    next(
+        (folder.checkpoints / f"step-{folder.summary()['selected_step']:06d}").glob("*.safetensors")
+    ).write_bytes(b"")
+    train(*BEST)
+    assert "its best step" in capsys.readouterr().err
+    assert torch.equal(logits(folder.model), logits(unbroken.model))
+
+
 def test_other_records_cannot_take_over_the_choice(train, scoring, tmp_path):
     command = [*scoring, "train.score_every=2", "train.select=best", "train.select_by=predictions/accuracy"]
     shutil.rmtree(train(*command).model)
-    write_jsonl(tmp_path / "test.jsonl", [{"q": "you may", "a": "may"}])
+    write_jsonl(tmp_path / "test.jsonl", [{"q": "you may", "a": "may"}] * 2)
     with pytest.raises(UserError, match="they decide the best step"):
         train(*command)
 

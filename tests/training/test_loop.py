@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from support import read_jsonl, write_jsonl
-from training_runs import assert_same_curve, logits, pieces_of, stock_loss
+from training_runs import WORDS, assert_same_curve, logits, pieces_of, stock_loss
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mixtune.config.training import Train
@@ -163,3 +163,26 @@ def test_more_sources_train_than_files_may_be_open(mixtune, tmp_path):
     mixtune("--config-dir", "conf", "mixture=many", "hydra.run.dir=run", *settings, preexec_fn=limit)
     last = read_jsonl(tmp_path / "run/metrics.jsonl")[-1]
     assert last["rows"] == dict.fromkeys(sources, 1) and all(f"eval/loss/{name}" in last for name in sources)
+
+
+def test_a_slow_run_is_saved_by_the_clock(train):
+    steps = ("train.steps=4", "train.keep_last=9")
+    assert len(list(train(*steps, "train.checkpoint_minutes=1.0e-9", name="slow").checkpoints.iterdir())) == 4
+    assert len(list(train(*steps, name="quick").checkpoints.iterdir())) == 1
+
+
+def test_the_error_of_the_held_out_loss_is_that_of_resampling_its_examples(train, tmp_path):
+    draw = np.random.default_rng(0)
+    lines = [" ".join(draw.choice(WORDS[: 2 + at % 12], draw.integers(2, 9))) + f" {at}" for at in range(260)]
+    (tmp_path / "a.txt").write_text("\n".join(lines))
+    folder = train(f"mixture.sources={{a: {{path: {tmp_path / 'a.txt'}, holdout: 200}}}}")
+    model, rows = (
+        AutoModelForCausalLM.from_pretrained(folder.model),
+        prepare(folder.read_config())["a"].holdout,
+    )
+    pieces = pieces_of(rows.gather(np.arange(len(rows))))
+    losses = np.array([stock_loss(model, [each]).item() for each in pieces])
+    sizes = rows.gather(np.arange(len(rows))).lengths - 1
+    samples = [np.average(losses[at], weights=sizes[at]) for at in draw.integers(200, size=(4000, 200))]
+    last = folder.metrics()[-1]
+    assert last["eval/stderr"] == last["eval/stderr/a"] == pytest.approx(np.std(samples), rel=0.06)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from objective_runs import TEMPLATE, records
 from packed_batches import Plain
-from support import write_jsonl
+from support import needed, write_jsonl
 from transformers import AutoTokenizer
 
 from mixtune.config.schema import Config
@@ -84,7 +84,7 @@ PATHS = [None, FastPaths(False, False, kernels="stock"), FastPaths(False, True)]
 
 
 def trl_loss(name, made, first, data, tmp_path, **settings):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    trl, datasets = needed("trl"), needed("datasets")
     settings |= {"per_device_train_batch_size": len(data), "gradient_checkpointing": False, "bf16": False}
     arguments = getattr(trl, f"{name}Config")(
         output_dir=str(tmp_path), use_cpu=True, report_to="none", **settings
@@ -121,7 +121,7 @@ def test_dpo_is_trls(case, tmp_path, paths):
 def test_kto_is_trls(case, tmp_path, paths):
     data, settings = records("kto", 8), {"beta": 0.2, "desirable_weight": 0.7, "undesirable_weight": 1.5}
     # Neighbours lend each other their replies, so ours get the order of TRL's shuffle.
-    shuffled = list(pytest.importorskip("datasets").Dataset.from_list(data).shuffle(seed=42))
+    shuffled = list(needed("datasets").Dataset.from_list(data).shuffle(seed=42))
     made = case("kto", "llama", {"verdicts": shuffled}, paths, packing=False, **settings)
     first = made.move_on()
     # So that replies to other prompts gain too, and TRL's estimate of the divergence is not 0.

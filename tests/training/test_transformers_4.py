@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import CHATML, TINY_ARCHITECTURES, make_tiny_model, make_tiny_tokenizer
+from checkpoint_layouts import name_siglip_as_published
+from support import CHATML, TINY_ARCHITECTURES, absent, make_tiny_model, make_tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer
 from transformers.utils import cached_file
 
@@ -57,7 +58,11 @@ FAMILIES = {
 }
 UNTIED = ("gpt2", "gemma3")  # These are also exported with LoRA on their tied head.
 
-pytestmark = pytest.mark.skipif(not INSTALL.is_dir(), reason=f"`make test` installs {INSTALL}")
+
+@pytest.fixture(scope="module", autouse=True)
+def installed():
+    if not INSTALL.is_dir():
+        absent(INSTALL)
 
 
 def sentencepiece_style():
@@ -85,7 +90,7 @@ def exported(name, folder, targets=None):
     folder.mkdir()
     if targets:
         adapter.add(model, spec)
-        (folder / "training.json").write_text("{}")
+    (folder / "training.json").write_text("{}")
     parameters = {name: value.data for name, value in model.named_parameters() if value.requires_grad}
     trained = Trained(embeddings, parameters, dict(model.named_buffers()))
     export(spec, RunFolder(folder), tokenizer, trained, config.cache_dir)
@@ -99,6 +104,7 @@ def exports(tmp_path_factory):
     for family, sizes in FAMILIES.items():
         bases[family] = root / family
         make_tiny_model(bases[family], family, **json.loads(json.dumps(sizes)))
+    name_siglip_as_published(bases["gemma3"])
     sentencepiece_style().save_pretrained(bases["llama"])
     with_named_things().save_pretrained(bases["mistral"])
     try:
@@ -126,7 +132,7 @@ def exports(tmp_path_factory):
 @pytest.mark.parametrize("family", [*FAMILIES, *(f"{family} untied" for family in UNTIED), "SmolLM2"])
 def test_both_versions_load_the_model_that_was_exported(exports, family):
     if family not in exports:
-        pytest.skip(f"{SMOLLM2} cannot be downloaded")
+        absent(SMOLLM2)
     base, folder, old = exports[family]
     describe = runpy.run_path(str(SCRIPT))["describe"]
     new = describe(folder)

@@ -35,19 +35,29 @@ def write(records: Any, key: str, stem: Path) -> Path:
         raise TypeError(f"{key} takes records. For a file, give the override {key}.path.")
     if isinstance(records, Mapping):
         raise TypeError(f"{key} takes records, and has a mapping of {list(records)[:5]}. Give one split.")
-    library, table = type(records).__module__.partition(".")[0], stem.with_suffix(".parquet")
-    if library == "pandas":
-        records.to_parquet(table, index=False)
-    elif library == "polars":
+    library, kind = type(records).__module__.partition(".")[0], type(records).__name__
+    table, lines = stem.with_suffix(".parquet"), stem.with_suffix(".jsonl")
+    if library == "pandas" and kind == "DataFrame":
+        try:
+            records.to_parquet(table, index=False)
+        except (TypeError, ValueError, NotImplementedError):  # Parquet takes no column of mixed types.
+            return _write_lines(
+                records.astype(object).where(records.notna(), None).to_dict("records"), key, lines
+            )
+    elif library == "polars" and kind == "DataFrame":
         records.write_parquet(table)
-    elif library == "pyarrow":
+    elif library == "pyarrow" and hasattr(records, "schema"):
         import pyarrow.parquet
 
-        pyarrow.parquet.write_table(records, table)
-    elif library == "datasets" and isinstance(records, Sized) and not _has_transform(records):
-        records.with_format(None).to_parquet(table)  # type: ignore[attr-defined]
+        pyarrow.parquet.write_table(
+            records.read_all() if hasattr(records, "read_all") else pyarrow.table(records), table
+        )
+    elif library == "datasets" and kind == "Dataset" and not _has_transform(records):
+        records.with_format(None).to_parquet(table)
+    elif library == "pandas":  # One column.
+        return _write_lines(records.to_numpy(object, na_value=None), key, lines)
     else:
-        return _write_lines(records, key, stem.with_suffix(".jsonl"))
+        return _write_lines(records.to_pylist() if library == "pyarrow" else records, key, lines)
     return table
 
 
@@ -64,6 +74,7 @@ def _write_lines(records: Iterable[Any], key: str, path: Path) -> Path:
                 raise UserError(
                     f"{key} has over {limit:,} records, and may be endless. Give a list or a Dataset."
                 )
+            record = "" if record is None else record  # An empty cell of a column, to be dropped and counted.
             if not isinstance(record, str | Mapping):
                 raise UserError(f"{key}: record {index} is a {type(record).__name__}, and no dict or text.")
             try:

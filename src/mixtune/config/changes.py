@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from mixtune.config import keys
+from mixtune.redaction import public
 
 
 def changes(recorded: Any, now: Any, where: str) -> list[str]:
@@ -20,7 +21,8 @@ def changes(recorded: Any, now: Any, where: str) -> list[str]:
         ]
     elif isinstance(now, dict) and isinstance(recorded, dict):
         pairs = [(name, recorded.get(name), now.get(name)) for name in {**recorded, **now}]
-    else:
+    else:  # What is stored has no secrets, and one may be renewed while a run lasts.
+        recorded, now = public(recorded, where), public(now, where)
         return [] if recorded == now else [f"{where}: was {_show(recorded)}, now {_show(now)}"]
     return [line for name, old, new in pairs for line in changes(old, new, keys.join(where, name))]
 

@@ -19,6 +19,7 @@ from mixtune import console
 from mixtune.config import keys, overrides, recipes, yaml_text
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
+from mixtune.redaction import hide
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has conf/ inside the package; a checkout has it at the top level.
@@ -104,6 +105,7 @@ def resolve(composed: DictConfig) -> Config:
     if "experiment" in values:
         raise UserError("an experiment's YAML file must start with the line: # @package _global_")
     _refuse_credentials(values, "")
+    hide(values)
     config = keys.build(Config, values)
     if config.mixture.score and config.inference.data == type(config.inference.data)():
         config.inference.data = config.mixture.score

@@ -17,7 +17,7 @@ from mixtune.config.schema import Config
 from mixtune.config.yaml_text import LABEL_KEYS, TEXT_KEYS, escape_dollars
 from mixtune.errors import UserError, suggest
 from mixtune.imports import require_extra
-from mixtune.redaction import is_credential
+from mixtune.redaction import MASK, hide, is_credential, public
 
 
 def options(group: str, folders: Sequence[Path]) -> list[str]:
@@ -55,6 +55,10 @@ def _secret_advice(key: str, value: str) -> str:
 
 
 def refuse_credential(key: str, value: str) -> None:
+    if re.search(rf"://{re.escape(MASK)}@|://.*[?&=]{re.escape(MASK)}", value) or (
+        value.strip("'") == MASK and "args." in key
+    ):
+        raise UserError(f"{key} has {MASK} where mixtune left out what may be a secret. Give the real value.")
     if is_credential(key, value):
         raise UserError(
             f"{key} holds a credential, and arguments and configs are printed and stored. "
@@ -67,6 +71,8 @@ def clean(override: str, folders: Sequence[Path]) -> str:
     left, equals, value = override.partition("=")
     key = left.lstrip("+~")
     refuse_credential(key, value)
+    for each in _choices(value):
+        hide(each, unescaped(key))
     if left.startswith("~"):
         return override
     if not equals:
@@ -93,6 +99,29 @@ def clean(override: str, folders: Sequence[Path]) -> str:
         )
     # Every key exists already, so the `+` that Hydra users type by habit must not be an error.
     return f"{'.'.join(map(escaped, key.split('.')))}={value}"
+
+
+def _choices(typed: str) -> list[Any]:
+    """The one value that was typed, or a sweep's."""
+    parsed = _parse(typed)
+    if parsed is not None and parsed.is_choice_sweep():
+        return [value_of(each) for each in parsed.sweep_string_iterator()]
+    return [value_of(typed)]
+
+
+def public_value(key: str, typed: str) -> str:
+    """A typed value as it may be stored."""
+    values = _choices(typed)
+    shown = [public(each, unescaped(key)) for each in values]
+    return typed if shown == values else ",".join(map(_typed, shown))
+
+
+def public_command(words: Sequence[str]) -> list[str]:
+    parts = (word.partition("=") for word in words)
+    return [
+        key + equals + public_value(key.lstrip("+"), value) if value else key + equals
+        for key, equals, value in parts
+    ]
 
 
 def _top_level(key: str, folders: Sequence[Path]) -> Any:

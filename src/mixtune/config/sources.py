@@ -8,6 +8,7 @@ from typing import Any
 from mixtune.config.keys import Section, chosen_key, key
 from mixtune.config.stages import Stage, check_order
 from mixtune.errors import UserError, suggest
+from mixtune.redaction import public
 
 FILTER_TESTS = ("in", "not", "min", "max", "min_length", "max_length", "matches")
 _TEMPLATES = ("text", "system", "prompt", "response", "chosen", "rejected")
@@ -82,7 +83,8 @@ class Records(Section):
 
     @property
     def location(self) -> str | None:
-        return self.path or self.hub or self._target_
+        """For messages and records, so without what a signed URL holds."""
+        return public(self.path) or self.hub or self._target_
 
     def samples(self, is_sized: bool = True) -> bool:
         """Whether a limit takes a random sample. `is_sized` is false for a `_target_` that may be endless."""

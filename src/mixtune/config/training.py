@@ -15,7 +15,7 @@ from mixtune.errors import UserError
 class TokenizerConfig(Section):
     name: str | None = key(None, "A hub id or folder; else the model's own tokenizer.")
     _target_: str | None = key(None, "A class or function that builds your own tokenizer.")
-    args: dict[str, Any] = key({}, "Keyword arguments of `_target_`.")
+    args: dict[str, Any] = key({}, "Keyword arguments of `_target_` or of the tokenizer, such as `tgt_lang`.")
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """How each objective's examples lie in the token cache. Ranks import this, so it needs no tokenizer.
 
 causal    the tokens, of which the targets are not `ignored`
-seq2seq   the prompt, all ignored, and then the reply; each as the tokenizer frames a text
+seq2seq   the prompt, all ignored, and then the reply; as the tokenizer frames a text and a target
 masked    a framed text. Each part of a long one has a spare token at both ends, for a frame of its own
 classify  a framed text, whose tag stands for its class
 kto       as causal, with a tag for its verdict
@@ -9,6 +9,7 @@ dpo       the chosen conversation and then the rejected one. They become two pie
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import xxhash
 
@@ -30,6 +31,8 @@ class Frame:
     mask: int | None = None
     specials: tuple[int, ...] = ()
     pad: int = 0  # The end token, where the tokenizer has none of its own.
+    reply: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # Its start and end, where they differ.
+    has_types: bool = False  # Whether the model is told which tokens are of a pair's second text.
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,13 @@ class Form:
     @property
     def is_tagged(self) -> bool:
         return self.kind in (*PREFERENCES, "classify")
+
+    def as_key(self) -> dict[str, Any]:
+        """What the tokens depend on. A later field counts only when set, so that older entries are found."""
+        frame = {
+            name: value for name, value in vars(self.frame).items() if name not in ("reply", "has_types")
+        }
+        return {"kind": self.kind, "frame": frame | ({"reply": self.frame.reply} if self.frame.reply else {})}
 
 
 def class_tag(name: str) -> int:

@@ -1,5 +1,6 @@
 """What the sources' labels amount to: a classifier's heads, or which sources hold preferences."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from mixtune.data.prepared import PreparedSource
 from mixtune.errors import UserError
 
 Sources = Mapping[str, PreparedSource]
+_DECIMAL = re.compile(r"[-+]?\d*[.,]\d+(e[-+]?\d+)?")
+_MOST_DECIMALS = 11  # Half stars, or tenths from 0 to 1.
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,12 @@ def check(kind: str, mixture: Mixture, sources: Sources) -> None:
             raise UserError(
                 f"source '{head.sources[0]}' is only evaluated, and no trained source has its labels. "
                 f"Map them with {key}.values, or give it the `head` of another source."
+            )
+        if len(scores := [each for each in head.classes if _DECIMAL.fullmatch(each)]) > _MOST_DECIMALS:
+            raise UserError(
+                f"source '{head.sources[0]}' has {len(scores):,} labels such as {scores[0]}, which are "
+                "scores and not classes, and mixtune has no regression. Make classes of them with "
+                f"{key}.transform or .values."
             )
         spellings: dict[str, str] = {}
         for label in head.classes:

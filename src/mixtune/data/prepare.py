@@ -21,6 +21,7 @@ from mixtune.data.prepared import PreparedSource
 from mixtune.data.readers import hub
 from mixtune.data.readers.locations import find_files
 from mixtune.data.store import cache, index, integrity, upgrade
+from mixtune.data.store.pieces import Counts, Cutting
 from mixtune.data.store.rows import Rows
 from mixtune.errors import UserError
 
@@ -41,8 +42,8 @@ def prepare(config: Config, versions: Versions = Versions()) -> dict[str, Prepar
 
 
 class Tokenized:
-    """Every source's tokens, in the cache. A run that began with version 1 of the tokens gets those, while
-    the cache has them."""
+    """Every source's tokens, in the cache. A run that began with an earlier version of them gets those,
+    while the cache has them."""
 
     def __init__(self, config: Config, versions: Versions) -> None:
         self._config, self._versions = config, versions
@@ -59,16 +60,19 @@ class Tokenized:
             engine = [
                 tokenizer_key,
                 config.tokenization.fast_engine,
-                *[dataclasses.asdict(self._form)] * (kind != "causal"),
+                *[self._form.as_key()] * (kind != "causal"),
             ]
             for item in inputs:
                 key = identity.source_key(item.source, item.files, item.where, engine, cache_dir)
-                item.folder, item.earlier = item.folder / cache.current(key), item.earlier / key
-            folders = [folder for item in inputs for folder in (item.folder, item.earlier)]
+                older = range(cache.TOKENS_VERSION - 1, 0, -1)
+                item.earlier = {each: item.folder / cache.entry_name(key, each) for each in older}
+                item.folder /= cache.entry_name(key)
+            folders = [folder for item in inputs for folder in (item.folder, *item.earlier.values())]
             self._lease = cache.Lease(cache_dir, folders)
-            for item in inputs if versions.tokens == 1 else ():
-                if integrity.intact(item.earlier, "source.json", cache_dir):
-                    item.folder = item.earlier
+            for item in inputs if versions.tokens < cache.TOKENS_VERSION else ():
+                if integrity.intact(item.earlier[versions.tokens], "source.json", cache_dir):
+                    item.folder = item.earlier[versions.tokens]
+            self._unknown_id = tokenizer.unknown_id
             missing = [item for item in inputs if not integrity.finished(item.folder, "source.json")]
             address = config.tokenization.address or config.launcher.address
             tokenization = dataclasses.replace(config.tokenization, address=address)
@@ -97,9 +101,13 @@ class Tokenized:
     def rows(self, seq_len: int) -> dict[str, PreparedSource]:
         config, sources = self._config, {}
         for name, entries in self._sources.items():
-            cutting = index.Cutting(seq_len, config.train.packing, self._form, PAIR in entries.labels)
+            cutting = Cutting(
+                seq_len, config.train.packing, self._form, PAIR in entries.labels, self._versions.tokens < 3
+            )
             with cache.writable(config.cache_dir), cache.locked(entries.items[0].folder, name):
                 source = _indexed(entries, cutting, self._versions.holdout, config.cache_dir, self._lease)
+                if self._unknown_id is not None:
+                    _count_unknown(source, entries, self._unknown_id, config.cache_dir)
             sources[name] = source.subset(config.train.subset)
         labels.check(config.objective.kind, config.mixture, sources)
         return sources
@@ -145,10 +153,13 @@ def _entry(item: Input, builder: Builder, cache_dir: str) -> tuple[dict[str, Any
     earlier = None
     if (item.folder / "source.json").exists():
         console.notice(f"source '{item.name}': its files in the cache are damaged and are made again.")
-    else:
-        earlier = integrity.intact(item.earlier, "source.json", cache_dir)
-    if earlier and upgrade.worth_linking(item.earlier, earlier) and (first := builder.first_shard(item)):
-        manifest = upgrade.link(item.earlier, earlier, item.folder, first)
+    elif folder := next(
+        (each for each in item.earlier.values() if integrity.finished(each, "source.json")), None
+    ):
+        earlier = integrity.intact(folder, "source.json", cache_dir)
+        is_plain = earlier and not builder.form.is_tagged and upgrade.worth_linking(folder, earlier)
+        if earlier and is_plain and (first := builder.first_shard(item)):
+            manifest = upgrade.link(folder, earlier, item.folder, first)
     manifest = manifest or builder.build(item)
     integrity.vouch(item.folder, manifest, cache_dir)
     if earlier and earlier["digest"] != manifest["digest"]:
@@ -173,20 +184,13 @@ def _parts(name: str, source: Source, kind: str, cache_dir: str) -> list[Input]:
         variants.append(dataclasses.replace(whole, split=source.eval_split))
     found = [find_files(part.path, part, where) if part.path else [] for part in variants]
     return [
-        Input(
-            name,
-            part,
-            its_files,
-            local_stats(its_files),
-            Path(cache_dir, "sources"),
-            Path(cache_dir, "sources"),
-        )
+        Input(name, part, its_files, local_stats(its_files), Path(cache_dir, "sources"))
         for part, its_files in zip(variants, found, strict=True)
     ]
 
 
 def _indexed(
-    entries: _Entries, cutting: index.Cutting, holdout_version: int, cache_dir: str, lease: cache.Lease
+    entries: _Entries, cutting: Cutting, holdout_version: int, cache_dir: str, lease: cache.Lease
 ) -> PreparedSource:
     """The caller has locked the source's entry."""
     items, stored, cached, labelled = entries
@@ -199,16 +203,19 @@ def _indexed(
     }
     if source.holdout is None and len(items) == 1 and holdout_version > 1:
         settings["holdout_version"] = holdout_version
+    if cutting.form.kind not in ("causal", "masked") and not cutting.at_end_only:
+        settings["cutting"] = 2
     only_evaluated = source.weight == 0
     digests = [part["digest"] for part in stored]
     folder = main.folder / "index" / notes.key_of(digests, settings, only_evaluated)
     if not (made := integrity.intact(folder, "index.json", cache_dir)):
-        made = _write_index(folder, items, settings, only_evaluated, cutting)
+        made = _write_index(folder, items, stored[0]["dtype"], settings, only_evaluated, cutting)
         integrity.vouch(folder, made, cache_dir)
-    trained, held = index.Counts(**made["train"]), index.Counts(**made["holdout"])
+    trained, held = Counts(**made["train"]), Counts(**made["holdout"])
     counted = [trained] if made["evaluates_all"] else [trained, held]
     dropped = sum((Counter(part["dropped"]) for part in stored), Counter())
     dropped["prompt longer than train.seq_len"] = sum(part.unreachable for part in counted)
+    dropped["chosen and rejected are the same within train.seq_len"] = sum(part.alike for part in counted)
     dropped["also in the evaluation data"] = made["overlap"]
     return PreparedSource(
         name=main.name,
@@ -230,11 +237,31 @@ def _indexed(
         evaluates_all=made["evaluates_all"],
         labels=dict(labelled),
         is_sample=source.samples() and not stored[0].get("stopped_early"),
+        overflow=trained.overflow,
     )
 
 
+def _count_unknown(source: PreparedSource, entries: _Entries, unknown_id: int, cache_dir: str) -> None:
+    note = notes.path(cache_dir, "unknown", entries.stored[0]["digest"], unknown_id)
+    if not (known := notes.recall(note)):
+        tokens, step = source.train.tokens, 2**24
+        count = sum(int((tokens[at : at + step] == unknown_id).sum()) for at in range(0, len(tokens), step))
+        known = notes.remember(note, count=count)
+    if count := known["count"]:
+        source.unknown_tokens = count
+        source.warnings.append(
+            f"{count:,} of its {len(source.train.tokens):,} tokens are the unknown token, so the model "
+            "neither reads nor writes the text that they stand for. model.add_tokens can add that text."
+        )
+
+
 def _write_index(
-    folder: Path, items: list[Input], settings: dict[str, Any], only_evaluated: bool, cutting: index.Cutting
+    folder: Path,
+    items: list[Input],
+    dtype: str,
+    settings: dict[str, Any],
+    only_evaluated: bool,
+    cutting: Cutting,
 ) -> Any:
     main, where, is_tagged = items[0], items[0].where, cutting.form.is_tagged
     everything = index.read_blocks(main.folder, *_limits(main.source), is_tagged)
@@ -261,9 +288,14 @@ def _write_index(
             train = held = everything
     with files.atomic(folder) as scratch:
         counts = {
-            "train": index.write_rows(scratch / "train", main.folder, train, cutting),
-            "holdout": index.write_rows(scratch / "holdout", items[-1].folder, held, cutting),
+            "train": index.write_rows(scratch / "train", main.folder, dtype, train, cutting),
+            "holdout": index.write_rows(scratch / "holdout", items[-1].folder, dtype, held, cutting),
         }
+        if not counts["train"].rows and counts["train"].alike:
+            raise UserError(
+                f"source '{main.name}': within train.seq_len={settings['seq_len']}, no chosen reply differs "
+                "from its rejected one. Raise train.seq_len."
+            )
         if not counts["train"].rows and counts["train"].unreachable:
             raise UserError(
                 f"source '{main.name}': every prompt is too long for train.seq_len={settings['seq_len']}, so "
@@ -277,7 +309,7 @@ def _write_index(
             **{part: vars(found) for part, found in counts.items()},
             wanted=wanted,
             evaluates_all=evaluates_all,
-            overlap=total - counts["train"].examples - counts["train"].unreachable if len(items) > 1 else 0,
+            overlap=total - sum(map(len, train())) if len(items) > 1 else 0,
             sizes={str(path.relative_to(scratch)): path.stat().st_size for path in written},
             digest=integrity.digest_of(written),
         )
@@ -289,7 +321,7 @@ def _warnings(main: Input, stored: list[dict[str, Any]], wanted: int, held: int)
         for part in stored
         if part["first_broken"]
     ]
-    if main.folder == main.earlier and upgrade.has_replies(main.folder):
+    if main.folder == main.earlier[1] and upgrade.has_replies(main.folder):
         warnings.append(upgrade.KEPT)
     noted = sum((Counter(part.get("noted", {})) for part in stored), Counter())
     warnings += [

@@ -30,6 +30,8 @@ class PreparedSource:
     # Examples for each class, or for each kind of preference, with the holdout.
     labels: dict[str, int] = dataclasses.field(default_factory=dict)
     is_sample: bool = False  # Whether a limit took a random sample, and not the first examples.
+    overflow: int = 0  # The training tokens by which pairs are longer than their rows.
+    unknown_tokens: int = 0  # In all that was tokenized of its training data.
 
     @property
     def rows(self) -> int:
@@ -41,7 +43,7 @@ class PreparedSource:
             return self
         sizes: dict[str, Any] = {
             name: -(-getattr(self, name) * rows // self.rows)
-            for name in ("examples", "tokens", "supervised_tokens")
+            for name in ("examples", "tokens", "supervised_tokens", "overflow")
         }
         return dataclasses.replace(self, train=self.train.subset(rows), first_row=0, **sizes)
 

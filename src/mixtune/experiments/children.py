@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext, redirect_stdout
 import filelock
 
 from mixtune import console
-from mixtune.config.overrides import override
+from mixtune.config.overrides import override, public_command
 from mixtune.config.schema import Config
 from mixtune.config.tracking import Tracking
 from mixtune.errors import JobFailed, UserError, explain
@@ -40,7 +40,7 @@ def parent_run(tracking: Tracking, folder: RunFolder, kind: str, command: list[s
                 status = "finished"
             except (KeyboardInterrupt, JobFailed) as error:
                 status = "failed" if isinstance(error, JobFailed) else "interrupted"
-                error.__notes__ = [f"To continue this {kind}: {shlex.join(command)}"]
+                error.__notes__ = [f"To continue this {kind}: {shlex.join(public_command(command))}"]
                 raise
             finally:
                 folder.update_summary(status=status)

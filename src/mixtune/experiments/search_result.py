@@ -14,6 +14,7 @@ from mixtune.config import keys
 from mixtune.config.sources import Mixture
 from mixtune.experiments import regression
 from mixtune.mixing.schedule import Schedule
+from mixtune.redaction import public
 from mixtune.report import output
 from mixtune.report.comparison import Comparison, differ
 from mixtune.report.groups import Group
@@ -174,4 +175,4 @@ def mixture_yaml(
     header = (
         f"# The winner of a mixture search ({winner}). The weights are shares of rows, for sampler=weights.\n"
     )
-    return header + yaml.safe_dump(written, sort_keys=False, allow_unicode=True)
+    return header + yaml.safe_dump(public(written, "mixture"), sort_keys=False, allow_unicode=True)

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from mixtune import console
 from mixtune.config import compose, keys
-from mixtune.config.overrides import override, unescaped
+from mixtune.config.overrides import override, public_value, unescaped
 from mixtune.config.schema import Config
 from mixtune.errors import JobFailed, UserError, suggest
 from mixtune.experiments import children
@@ -106,9 +106,14 @@ class _Job:
         """The job's metric, or None if it failed: an exception would stop some sweepers."""
         stop.install()
         parent = RunFolder(self.folder)
+        # Hydra's own record has every argument as it was typed. summary.json has the command.
+        (parent.path / "multirun.yaml").unlink(missing_ok=True)
         overrides = list(HydraConfig.get().overrides.task)
         given = settings.parse_overrides(overrides)
-        name = settings.label({key: given[key] for key in self.swept if key in given}) or "job"
+        name = (
+            settings.label({key: public_value(key, given[key]) for key in self.swept if key in given})
+            or "job"
+        )
         command = [*self.program, *overrides]
         try:
             config = compose.resolve(composed)

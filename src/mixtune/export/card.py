@@ -1,64 +1,103 @@
-"""The model card of an export: what it was trained on, how it scored, and the command."""
+"""The model card of an export. It is published, so it holds only what is known to be public.
 
+That is: names on the hub, the names of sources and metrics, counts, scores and the settings in `_SETTINGS`.
+"""
+
+import functools
 import os
 import re
-import shlex
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
+from huggingface_hub import metadata_load
+from transformers.utils import cached_file
 
 from mixtune.config.export import Export
 from mixtune.config.schema import Config
-from mixtune.redaction import redact
+from mixtune.models import families
+from mixtune.models.locate import ModelInfo
 from mixtune.runs import benchmarks
-from mixtune.runs.folder import RunFolder
+from mixtune.runs.folder import RunFolder, trainer_of
 
 _NOT_SCORES = ("loss/", "accuracy/", "reward_")  # These are of one training batch.
+_SETTINGS = (
+    *("seed", "train.seq_len", "train.batch_size", "train.lr", "train.schedule", "train.weight_decay"),
+    *("optimizer.kind", "sampler.kind"),
+)
+_LORA_SETTINGS = ("adapter.rank", "adapter.alpha")
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 def write(
-    export: Export, source: str, path: Path, run: RunFolder | None, step: int | None, error: float
+    export: Export, model: ModelInfo, path: Path, run: RunFolder | None, step: int | None, error: float
 ) -> str:
     config = run.training_config() if run else None
-    base = config.model.name if config else source
-    about: dict[str, Any] = {"tags": ["mixtune", *["gguf"] * (export.format == "gguf")]}
+    base, licence = _origin(config.model.name if config else model.weights)
+    about: dict[str, Any] = {"tags": ["mixtune", *["gguf"] * (export.format == "gguf")], **licence}
     about |= {"library_name": "transformers"} if export.format == "hf" else {}
-    about |= {} if os.path.isabs(base) else {"base_model": base}
+    about |= {"pipeline_tag": _pipeline(model, export)} | ({"base_model": base} if base else {})
+    named = _code(base) if base else "A local model"
     parts = [f"# {_code(export.hub or path.name)}"]
     if run and config:
-        hubs = (each.hub for each in config.mixture.sources.values() if each.weight != 0)
-        about |= (
-            {"datasets": found}
-            if (found := [each for each in hubs if each and not os.path.isdir(each)])
-            else {}
-        )
-        parts += _training(config, run, step)
+        if hubs := [
+            each.hub for each in config.mixture.sources.values() if each.weight != 0 and _is_on_hub(each.hub)
+        ]:
+            about["datasets"] = hubs
+        parts += _training(named, config, run, step)
     else:
-        parts.append(f"A copy of {_code(_short(source))}.")
+        parts.append(f"{named}, as converted by mixtune.")
     parts += [
         "## This export",
         f"The weights are in {export.dtype}. Read back, they move the trained model's predictions on a "
         f"sample text by {error:.1g} nats a token.",
     ]
-    return redact(f"---\n{yaml.safe_dump(about, allow_unicode=True)}---\n\n" + "\n\n".join(parts) + "\n")
+    return f"---\n{yaml.safe_dump(about, allow_unicode=True)}---\n\n" + "\n\n".join(parts) + "\n"
 
 
-def _training(config: Config, run: RunFolder, step: int | None) -> list[str]:
+def _is_on_hub(name: Any) -> bool:
+    return isinstance(name, str) and bool(_HUB_ID.fullmatch(name)) and not os.path.exists(name)
+
+
+def _origin(name: str) -> tuple[str | None, dict[str, str]]:
+    """The model on the hub that `name` is or was trained from, and the licence that its card states."""
+    if (run := trainer_of(name)) and (config := run.training_config()):
+        return _origin(config.model.name)
+    stated: dict[str, Any] = {}
+    with suppress(OSError, ValueError, yaml.YAMLError):  # It has no card, or the hub cannot be reached.
+        stated = metadata_load(cached_file(name, "README.md")) or {}
+    licence = {key: stated[key] for key in ("license", "license_name") if _is_on_hub(stated.get(key))}
+    base = next(filter(_is_on_hub, (name, stated.get("base_model"))), None)
+    return base, {"license": "unknown"} | licence
+
+
+def _pipeline(model: ModelInfo, export: Export) -> str:
+    if model.classes:
+        return "text-classification"
+    if model.family == families.ENCODER:
+        return "fill-mask"
+    return "image-text-to-text" if model.has_towers and export.format == "hf" else "text-generation"
+
+
+def _training(base: str, config: Config, run: RunFolder, step: int | None) -> list[str]:
     summary, by_step = run.summary(), {record["step"]: record for record in run.metrics()}
     after = summary["metrics"] if step is None else by_step.get(step, {"step": step})
     how = {"none": "in full", "lora": "with LoRA"}[config.adapter.kind]
-    start = _code(_short(config.model.name)) + ", from random weights," * (config.model.init == "random")
+    if config.model.init == "random":
+        base += ", from random weights,"
+    elif trainer_of(config.model.name):
+        base += ", after an earlier training,"
     parts = [
-        f"{start} trained {how} by mixtune, under `objective={config.objective.kind}`. These are the "
+        f"{base} trained {how} by mixtune, under `objective={config.objective.kind}`. These are the "
         f"weights of step {after.get('step', '?')}."
     ]
     planned = run.plan()["sources"] if run.plan_file.exists() else {}
     rows = [
         [
             _code(name),
-            _code(each.hub if each.hub and not os.path.isdir(each.hub) else _short(str(each.location))),
+            _code(str(each.hub)) if _is_on_hub(each.hub) else "not on the hub",
             *(
                 format(planned[name][key], form)
                 for key, form in (("weight", ".1%"), ("examples", ","), ("epochs", ".2f"))
@@ -85,14 +124,12 @@ def _training(config: Config, run: RunFolder, step: int | None) -> list[str]:
         if "/" in name and not name.startswith(_NOT_SCORES) and (step or not name.startswith(foreign))
     ]
     parts += ["## Scores", _table(["Metric", "Before training", "This model"], scores)] * bool(scores)
-    command = shlex.join(summary.get("training_command") or summary.get("command") or ["mixtune"])
-    fence = "``" + _ticks(command)
-    return [*parts, "## Command", f"{fence}bash\n{command}\n{fence}"]
-
-
-def _short(name: str) -> str:
-    """A folder of this machine means nothing elsewhere."""
-    return Path(name).name if os.path.isabs(name) else name
+    shown = _SETTINGS + (_LORA_SETTINGS if config.adapter.kind == "lora" else ())
+    settings = [
+        [_code(key.removesuffix(".kind")), str(functools.reduce(getattr, key.split("."), config))]
+        for key in shown
+    ]
+    return [*parts, "## Settings", _table(["Key", "Value"], settings)]
 
 
 def _ticks(text: str) -> str:

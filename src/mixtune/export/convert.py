@@ -5,8 +5,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from mixtune import console, files
 from mixtune.config import keys
 from mixtune.config.export import Export
@@ -19,13 +17,22 @@ from mixtune.export import card, hf, place
 from mixtune.export.likeness import Likeness
 from mixtune.imports import hide_deepspeed
 from mixtune.models import families, load, locate, precision
+from mixtune.models.selftest import Mismatch, SelfTest, logits_of
 from mixtune.runs.folder import RunFolder
 
 _KINDS = {families.ENCODER: "masked", families.SEQ2SEQ: "seq2seq"}
 # A model's folder may also hold its data, which must not be pushed with it.
 _COPIED = (
-    *("tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "chat_template.*"),
-    *(CUSTOM_FILE, *hf.PROCESSOR_FILES, "tokenization_*.py", "LICENSE*", "NOTICE*"),
+    *("tokenizer*", "*tokens*.json", "vocab.*", "target_vocab.json", "merges.txt", "*.model", "*.spm"),
+    *(
+        "*.tiktoken",
+        "chat_template.*",
+        CUSTOM_FILE,
+        *hf.PROCESSOR_FILES,
+        "tokenization_*.py",
+        "LICENSE*",
+        "NOTICE*",
+    ),
 )
 
 
@@ -38,7 +45,7 @@ class _Job:
     step: int | None  # and the checkpoint's step, if it is one.
 
     def card(self, error: float) -> str:
-        return card.write(self.export, self.spec.model.name, self.path, self.run, self.step, error)
+        return card.write(self.export, load.locate(self.spec.model), self.path, self.run, self.step, error)
 
 
 def main(payload: dict[str, Any]) -> float:
@@ -61,8 +68,14 @@ def _loaded(spec: load.Spec, tokenizer: Tokenizer) -> tuple[Any, Any, Likeness]:
         raise UserError(
             f"export.model: {spec.model.name} lacks some of the weights of a {type(model).__name__}."
         )
+    found = load.locate(spec.model)
+    try:
+        if not found.adapter and (test := SelfTest.read(found.name, found.commit)):
+            test.check_model(model)
+    except Mismatch as error:
+        raise UserError(f"export.model: cannot export {spec.model.name}: {error}") from None
     generation = hf.generation_config(spec.model, model, tokenizer, []) if model.can_generate() else None
-    return model, generation, Likeness(model, tokenizer)
+    return model, generation, Likeness(model, tokenizer, spec)
 
 
 def _to_hf(job: _Job, tokenizer: Tokenizer) -> float:
@@ -72,27 +85,18 @@ def _to_hf(job: _Job, tokenizer: Tokenizer) -> float:
         console.notice(
             f"running this model in {name} adds about {harm:.2f} to its loss. Have it run in fp32."
         )
-    _cast(model, precision.DTYPES[name])
+    hf.cast(model, precision.DTYPES[name])
     with hf.writing(job.path) as scratch:
-        hf.save_model(model, generation, scratch)
+        hf.save_model(model, generation, scratch, load.locate(spec.model))
         del model
         _copy_the_rest(load.locate(spec.model), scratch)
-        written = dataclasses.replace(
-            spec, model=dataclasses.replace(spec.model, name=str(scratch), revision=None)
-        )
-        error = likeness.check(load.load(written, 0)[0], name, load_tokenizer(written.model))
+        written, ids = spec.of_export(scratch), likeness.ids.tolist()
+        model = load.load(written, 0)[0]
+        error = likeness.check(model, name, load_tokenizer(written.model))
+        SelfTest.of(ids, logits_of(model, ids)).write(scratch)
         (scratch / place.CARD).write_text(job.card(error), encoding="utf-8")
         place.write_record(scratch)
     return error
-
-
-def _cast(model: Any, dtype: torch.dtype) -> None:
-    wide = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-    for name, value in model.named_parameters():
-        if not any(each in name for each in wide):
-            value.data = value.data.to(dtype)
-    for part in filter(None, (getattr(model.config, name, None) for name in model.config.sub_configs)):
-        part.dtype = dtype
 
 
 def _copy_the_rest(found: locate.ModelInfo, folder: Path) -> None:

@@ -13,6 +13,7 @@ from mixtune import files
 from mixtune.data.labels import Head
 from mixtune.export import portable
 from mixtune.models import classifier, lazy
+from mixtune.models.selftest import SelfTest, logits_of
 
 _HEAD_FILE, _INDEX = "head.safetensors", "model.safetensors.index.json"
 
@@ -23,9 +24,16 @@ def folder_name(head: Head) -> str:
 
 
 def save(
-    model: Any, heads: Sequence[Head], folder: Path, save_trunk: Callable[[Collection[str]], None]
+    model: Any,
+    heads: Sequence[Head],
+    folder: Path,
+    save_trunk: Callable[[Collection[str]], None],
+    ids: list[int],
 ) -> None:
-    """Into `folder` the first task, and into `folder/heads/` each. `save_trunk` writes all else."""
+    """Into `folder` the first task, and into `folder/heads/` each. `save_trunk` writes all else.
+
+    `ids` are for their self-tests."""
+    logits = logits_of(model, ids)
     place, layer = classifier.last_layer(model)
     own = {f"{place}.{name}": lazy.read(value) for name, value in layer.named_parameters()}
     save_trunk(own)
@@ -46,6 +54,7 @@ def save(
         classifier.name_columns(model.config, head.classes)
         for each in [target, folder] if head is heads[0] else [target]:
             safetensors.torch.save_file(rows, each / _HEAD_FILE, {"format": "pt"})
+            SelfTest.of(ids, logits[:, first : first + len(head.classes)]).write(each)
             model.config.save_pretrained(each)
             portable.rewrite_config(each, model.config)
         files.follow_umask(target)

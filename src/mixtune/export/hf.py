@@ -19,15 +19,19 @@ from mixtune.data.chat.jinja import PLAIN_TEMPLATE
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.data.tokenizer.description import source_of
 from mixtune.errors import JobFailed
-from mixtune.export import heads, portable, weights
-from mixtune.models import classifier, lazy, load, lora, quantize, tensor_files
+from mixtune.export import heads, likeness, portable, weights
+from mixtune.models import classifier, lazy, load, lora, quantize, stored, tensor_files, wrappers
 from mixtune.models.head import plain_layer
+from mixtune.models.locate import ModelInfo
+from mixtune.models.selftest import SelfTest, logits_of
 from mixtune.runs import base
 from mixtune.runs.folder import RunFolder
 
 # What other tools read from a model's folder, and transformers does not write.
 _TOKENIZER_FILES = ("tokenizer.model",)
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+PROCESSOR_FILES = tuple(
+    f"{name}_config.json" for name in ("preprocessor", "processor", "video_preprocessor", "audio_tokenizer")
+)
 
 
 @dataclass
@@ -53,13 +57,10 @@ def export(
     preview: Path | None = None,
 ) -> None:
     """With `preview`, only what model/ would hold is written, there, and the run's folder stays as it is."""
-    for leftover in () if preview else folder.path.glob(".*.partial"):
-        shutil.rmtree(leftover, ignore_errors=True)
     if spec.adapter.kind == "lora":
         model = _export_adapter(spec, folder, tokenizer, trained, cache_dir, writes=not preview)
     else:
-        model = load.build(spec, trained.embeddings.rows, empty_init=True, tied=trained.embeddings.tied)
-        _fill(model, trained, lazy.defer)
+        model = _tuned_in_full(spec, folder, trained, cache_dir)
     _set_padding(spec, model, trained.embeddings)
     generation = (
         generation_config(spec.model, model, tokenizer, trained.embeddings.new_ids)
@@ -70,15 +71,18 @@ def export(
     with writing(preview or folder.model) as scratch:
 
         def save(without: Collection[str] = ()) -> None:
-            save_model(model, generation, scratch, without)
-            _save_tokenizer(spec, tokenizer, scratch)
             found = load.locate(spec.model)
+            save_model(model, generation, scratch, found, without)
+            _save_tokenizer(spec, tokenizer, scratch)
             copy(PROCESSOR_FILES, found.weights, found.commit, scratch)
 
+        ids = likeness.sample_ids(tokenizer, spec)
         if len(spec.heads) > 1:
-            heads.save(model, spec.heads, scratch, save)
+            heads.save(model, spec.heads, scratch, save, ids)
         else:
             save()
+            if not preview:  # That is read at once, by the libraries that wrote it.
+                SelfTest.of(ids, logits_of(model, ids)).write(scratch)
     if preview:
         return
     if len(spec.heads) > 1:
@@ -88,13 +92,25 @@ def export(
     _check_tokenizer(spec.model, tokenizer, folder.model)
 
 
+def _tuned_in_full(spec: load.Spec, folder: RunFolder, trained: Trained, cache_dir: str) -> Any:
+    embeddings = trained.embeddings
+    if wrappers.is_wrapper(load.load_architecture(spec)):
+        model = load.load(spec, embeddings.rows)[0]  # For its towers.
+    else:
+        model = load.build(spec, embeddings.rows, empty_init=True, tied=embeddings.tied)
+    base.check(spec.model, cache_dir, folder)
+    _fill(model, trained, lazy.defer)
+    stored.read_vectors(model)
+    return model
+
+
 def _export_adapter(
     spec: load.Spec, folder: RunFolder, tokenizer: Tokenizer, trained: Trained, cache_dir: str, writes: bool
 ) -> Any:
     """Write adapter/ if it `writes`, and return the merged model."""
     model, is_stored = load.load(spec, tokenizer.vocab_size)
     # The frozen weights were just read a second time.
-    base.check(spec.model, spec.adapter, spec.objective, cache_dir, folder)
+    base.check(spec.model, cache_dir, folder)
     found = load.locate(spec.model)
     name, commit = found.weights, found.commit
     if writes and not is_stored:
@@ -102,7 +118,7 @@ def _export_adapter(
         console.notice(f"the adapter's base has new random weights, so it is saved too: {name}")
         with writing(Path(name)) as scratch:
             _set_padding(spec, model, trained.embeddings)
-            save_model(model, model.generation_config if model.can_generate() else None, scratch)
+            save_model(model, model.generation_config if model.can_generate() else None, scratch, found)
     if kind := spec.model.quantize:  # model/ is to compute what was trained.
         for each in quantize.choose(model, load.layers(model), kind):
             quantize.mark(model.get_submodule(each), kind, trained.device, rounds=True)
@@ -124,19 +140,34 @@ def _export_adapter(
         wrapper.save_pretrained(scratch, save_embedding_layers=whole)
         (scratch / "README.md").unlink(missing_ok=True)  # An empty model card.
         _save_tokenizer(spec, tokenizer, scratch)
+        copy(PROCESSOR_FILES, found.weights, found.commit, scratch)
+        ids = likeness.sample_ids(tokenizer, spec)
+        # Under QLoRA too, a loader puts it on the base as that is stored.
+        tested = load.load(spec.of_export(scratch), 0)[0] if spec.model.quantize else model
+        SelfTest.of(ids, logits_of(tested, ids)).write(scratch)
     return load.merged(wrapper)
 
 
 def _fill(model: Any, trained: Trained, taken: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    wanted = {name: value for name, value in model.named_parameters() if value.requires_grad}
-    if odd := wanted.keys() ^ trained.parameters.keys():
+    own, given = dict(model.named_parameters()), trained.parameters
+    # The second release trained some wrappers as their language model alone, and others with their towers.
+    sources = {
+        name: name if name in given else wrappers.text_only_name(name)
+        for name, value in own.items()
+        if value.requires_grad
+    }
+    idle = tuple(f"{name}." for name in wrappers.towers(model))
+    spare = given.keys() - sources.values() - model.state_dict().keys()
+    spare = {name for name in spare if not name.startswith(idle) and ".dt_proj.lora_" not in name}
+    if odd := spare | (set(sources.values()) - given.keys()):
         raise JobFailed(
-            f"cannot export {', '.join(sorted(odd))}: the model's config and its weights disagree."
+            f"cannot export {', '.join(sorted(odd)[:5])}: the model's config and its weights disagree."
         )
-    for name, parameter in wanted.items():
-        lazy.assign(parameter, taken(tensor_files.finite(trained.parameters[name], "after the last step")))
+    for name, source in sources.items():
+        lazy.assign(own[name], taken(tensor_files.finite(given[source], "after the last step")))
     for name, buffer in model.named_buffers(remove_duplicate=False):
-        buffer.data = trained.buffers[name].to(buffer.dtype)
+        if not name.startswith(idle):
+            buffer.data = trained.buffers[name].to(buffer.dtype)
 
 
 @contextlib.contextmanager
@@ -156,10 +187,22 @@ def _set_padding(spec: load.Spec, model: Any, embeddings: load.Embeddings) -> No
         model.config.pad_token_id = model.config.get_text_config().pad_token_id = embeddings.frame.pad
 
 
-def save_model(model: Any, generation: Any, folder: Path, without: Collection[str] = ()) -> None:
+def cast(model: Any, dtype: torch.dtype) -> None:
+    wide = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for name, value in model.named_parameters():
+        if not any(each in name for each in wide):
+            value.data = value.data.to(dtype)
+    for part in filter(None, (getattr(model.config, name, None) for name in model.config.sub_configs)):
+        part.dtype = dtype
+
+
+def save_model(
+    model: Any, generation: Any, folder: Path, like: ModelInfo, without: Collection[str] = ()
+) -> None:
+    """Its tensors are named as those of the checkpoint `like`."""
     # transformers loads settings that it then refuses to save, such as a temperature without sampling.
     model.generation_config = generation and GenerationConfig()
-    portable.use_old_names(model)
+    portable.name_as(model, stored.names(like.weights, like.commit))
     weights.save(model, folder, without)
     model.generation_config = generation
     if generation:
@@ -204,6 +247,8 @@ def generation_config(settings: Model, model: Any, tokenizer: Tokenizer, new_ids
     generation.eos_token_id = stops[0] if len(stops) == 1 else stops
     if settings.tokenizer.name or settings.tokenizer._target_:
         model.config.get_text_config().eos_token_id = tokenizer.eos_id
+    if tokenizer.language_id is not None:
+        generation.forced_bos_token_id = tokenizer.language_id
     generation._from_model_config = False  # Or a loader would derive it from config.json again.
     return generation
 

@@ -7,17 +7,23 @@ import torch
 
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.errors import JobFailed
-from mixtune.models import precision
+from mixtune.models import load, precision
 from mixtune.models.compiler import differ
 
 _TOKENS, _CHARACTERS = 48, 2000
 
 
+def sample_ids(tokenizer: Tokenizer, spec: load.Spec) -> list[int]:
+    """Of a text that mixtune ships. The user's own would be published with the model."""
+    text = (resources.files("mixtune") / "sample/logbook.txt").read_text("utf-8")[:_CHARACTERS]
+    ids = [*tokenizer.description.start_ids, *tokenizer.engine.encode([text], False)[0].tolist()]
+    return ids[: min(_TOKENS, load.locate(spec.model).context or _TOKENS)]
+
+
 class Likeness:
-    def __init__(self, model: Any, tokenizer: Tokenizer) -> None:
-        text = (resources.files("mixtune") / "sample/logbook.txt").read_text("utf-8")[:_CHARACTERS]
+    def __init__(self, model: Any, tokenizer: Tokenizer, spec: load.Spec) -> None:
         self._tokenizer = tokenizer.description
-        self.ids = torch.tensor(tokenizer.engine.encode([text], False)[0][:_TOKENS].tolist())
+        self.ids = torch.tensor(sample_ids(tokenizer, spec))
         self._predicted, self._sketches = precision.predictions(model, self.ids), _sketches(model)
 
     def check(self, export: Any, dtype: str, tokenizer: Tokenizer | None = None) -> float:

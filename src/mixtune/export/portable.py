@@ -4,7 +4,9 @@ Version 4 ignores the keys that it does not know, so it would load such a model 
 """
 
 import json
+import re
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +25,25 @@ _OLD_NAMES = {
 _FEWEST_FIELDS = ("phi3", "phi4_multimodal", "olmo", "olmo2")
 
 
-def use_old_names(model: Any) -> None:
-    """Have `save_pretrained` give every tensor its version 4 name.
+def name_as(model: Any, names: Collection[str]) -> None:
+    """Have the tensors saved as a checkpoint with these `names` has them or, with none, as version 4 does.
 
-    By itself it renames only what loading renamed, which leaves out a head that was tied then.
+    By itself transformers renames only what loading renamed, which leaves out a head that was tied then.
     """
-    model._weight_conversions = [
+    known = [
         conversion
         for conversion in get_model_conversion_mapping(model, add_legacy=False)
         # The other prefixes only let a model be loaded out of a larger one's checkpoint.
         if not isinstance(conversion, PrefixChange) or conversion.prefix_to_remove == "vision_model"
+    ]
+    used, left = [], {re.sub(r"_(blocks|scales|scale_inv)$", "", name) for name in names}
+    for conversion in known:
+        renamed = [conversion.rename_source_key(name) for name in sorted(left)]
+        used.append(any(pattern for _, pattern in renamed))
+        left |= {name for name, _ in renamed}  # A later one may rename it further.
+    is_of_head = ["lm_head" in str(conversion.source_patterns) and any(used) for conversion in known]
+    model._weight_conversions = [
+        each for at, each in enumerate(known) if not names or used[at] or is_of_head[at]
     ]
 
 
@@ -96,13 +107,20 @@ def rewrite_tokenizer(folder: Path, tokenizer: Any) -> None:
         stored["additional_special_tokens"] = stored.pop("extra_special_tokens")
     if named := stored.pop("model_specific_special_tokens", None):
         stored["extra_special_tokens"] = named
-    if (folder / "tokenizer.json").exists() and "auto_map" not in stored:
+    if (
+        (folder / "tokenizer.json").exists()
+        and "auto_map" not in stored
+        and not hasattr(tokenizer, "tgt_lang")
+    ):
         # This class takes tokenizer.json as it is. A model's own rebuilds parts, in each version its own way.
         stored["tokenizer_class"] = "PreTrainedTokenizerFast"
         stored[VERBATIM] = True
         stored["model_input_names"] = tokenizer.model_input_names
         first = files.read_json(folder / "tokenizer.json")["pre_tokenizer"] or {}
         stored["add_prefix_space"] = first.get("add_prefix_space", stored.get("add_prefix_space"))
+    stored |= {
+        name: getattr(tokenizer, name) for name in ("src_lang", "tgt_lang") if hasattr(tokenizer, name)
+    }
     if (others := folder / "additional_chat_templates").is_dir():
         templates = {path.stem: path for path in others.glob("*.jinja")}
         templates["default"] = folder / "chat_template.jinja"

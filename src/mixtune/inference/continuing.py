@@ -14,6 +14,7 @@ from mixtune.errors import UserError
 from mixtune.inference import json_schema
 from mixtune.inference.ledger import PENDING, Ledger
 from mixtune.models.locate import ModelInfo
+from mixtune.redaction import public
 
 
 def describe(
@@ -23,9 +24,12 @@ def describe(
     template = model.chat_template
     if template and os.path.isfile(template):
         template = Path(template).read_text(encoding="utf-8")
-    tokenizing = {"chat_template": template, "tokenizer": dataclasses.asdict(model.tokenizer)}
+    tokenizing = {
+        "chat_template": template,
+        "tokenizer": public(dataclasses.asdict(model.tokenizer), "model.tokenizer"),
+    }
     return {
-        "inference": dataclasses.asdict(inference),
+        "inference": public(dataclasses.asdict(inference), "inference"),
         "seed": seed if inference.temperature else None,
         "data": data,
         # As text, since the order of its properties is the order in which they are written.
@@ -38,7 +42,7 @@ def describe(
 def identity(inference: Inference, seed: int, info: ModelInfo | None) -> str:
     """Equal for two inferences on the same prompts only if they give the same outputs."""
     shaping = {
-        name: value
+        name: public(value, f"inference.{name}")
         for name, field, value in keys.entries(inference)
         if "." not in name and not (keys.rules(field).free or value == keys.default(field))
     }

@@ -140,14 +140,17 @@ class PlainEncoder(PromptEncoder):
 
     def __init__(self, frame: Frame, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._frame = frame
+        self._frame, data = frame, self._inference.data
+        self._control |= self._tokenizer.joins_pair(data.text or data.prompt)
 
     def _room(self, prompt: Prompt) -> int:
         return 0
 
-    def _framed(self, texts: list[str]) -> list[list[int]]:
-        start, end = list(self._frame.start), list(self._frame.end)
-        bodies = unflatten(self._tokenizer.engine.encode(texts, self._control))
+    def _framed(self, texts: list[str], are_replies: bool = False) -> list[list[int]]:
+        frame, tokenizer = self._frame, self._tokenizer
+        start, end = map(list, (are_replies and frame.reply) or (frame.start, frame.end))
+        engine = tokenizer.target_engine if are_replies else tokenizer.engine
+        bodies = unflatten(engine.encode(texts, self._control))
         if self._control:  # A text may then spell its frame.
             bodies = [body[len(start) :] if body[: len(start)] == start else body for body in bodies]
             bodies = [body[: -len(end)] if body[-len(end) :] == end else body for body in bodies]
@@ -155,7 +158,7 @@ class PlainEncoder(PromptEncoder):
 
     def _prompts(self, chats: Mapping[int, Chat]) -> list[Prompt]:
         texts = [chat if isinstance(chat, str) else prompt_text(chat) for chat in chats.values()]
-        choices = self._framed(self._inference.choices) if self._inference.choices else []
+        choices = self._framed(self._inference.choices, True) if self._inference.choices else []
         return [
             Prompt(position, tokens, choices)
             for position, tokens in zip(chats, self._framed(texts), strict=False)

@@ -16,6 +16,7 @@ from mixtune.inference.ledger import PENDING, Ledger
 from mixtune.inference.work import Work
 from mixtune.models import locate
 from mixtune.models.locate import ModelInfo
+from mixtune.redaction import public
 from mixtune.runs.folder import RunFolder, trainer_of
 from mixtune.scoring.labels import Kind
 
@@ -117,7 +118,9 @@ class Job:
             tokens, reason = self._length(ledger, model, info, tokenizer, run.longest_reply())
             console.say(f"{self.inference.name}: chose inference.max_new_tokens={tokens} ({reason}).")
         self.inference = dataclasses.replace(self.inference, max_new_tokens=tokens)
-        ledger.set("job", ledger.job() | {"inference": dataclasses.asdict(self.inference)})
+        ledger.set(
+            "job", ledger.job() | {"inference": public(dataclasses.asdict(self.inference), "inference")}
+        )
 
     def run(self, model_name: str | None = None) -> dict[str, float]:
         """Do what is still owed, then record and return the metrics. `model_name` overrules the config."""

@@ -99,6 +99,7 @@ class Work:
     def settings(self, remote: bool = False) -> Settings:
         """A `remote` engine cannot tell reasoning from an answer."""
         inference, schema = self.inference, self.outputs.schema
+        frame = self.tokenizer.form("classify").frame if self.engine == "classifier" else None
         return Settings(
             max_new_tokens=inference.max_new_tokens,
             stop_ids=self.stop_ids,
@@ -106,6 +107,8 @@ class Work:
             temperature=inference.temperature,
             top_p=inference.top_p,
             seed=self.seed,
+            first_token=self.tokenizer.language_id,
+            separator=frame.end[0] if frame and frame.has_types else None,
             grammar=None if remote or schema is None else Grammar(schema, self.tokenizer.hf, self.stop_ids),
         )
 

@@ -101,6 +101,11 @@ def gather(rows: Sequence[Rows], sources: np.ndarray, indices: np.ndarray) -> Ba
     for source, at in pieces.items():
         arrays = (rows[source].tokens, ids), (rows[source].ignored, ignored)
         _copy_pieces(arrays, located[source][0], lengths[at], first_token[at])
+        if (gaps := rows[source].gaps(indices[wanted[source]])) is not None and len(
+            cut := np.flatnonzero(gaps["count"])
+        ):
+            kept, resumed = gaps["at"][cut], located[source][0][cut] + gaps["at"][cut] + gaps["count"][cut]
+            _copy_pieces(arrays, resumed, lengths[at[cut]] - kept, first_token[at[cut]] + kept)
     ignored[first_token[:-1]] = True
     return Batch(ids, np.logical_not(ignored, out=ignored), lengths, pieces_per_row, sources, tags)
 

@@ -1,11 +1,21 @@
 """Put a peft adapter on its base model, and merge the two without changing what they compute."""
 
 import json
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import torch
+
+from mixtune.models import wrappers
+
+
+def beside_text(model: Any, also: Sequence[str] = ()) -> str | None:
+    """peft's `exclude_modules` for the towers, and for the modules named in `also`."""
+    patterns = [rf"{re.escape(name)}(\..*)?" for name in wrappers.towers(model)] + list(map(re.escape, also))
+    return "|".join(patterns) or None
 
 
 def module_name(model: Any, module: Any) -> str:
@@ -27,13 +37,66 @@ def rows_needed(model: Any, adapter: str) -> int:
     return max(rows, default=0)
 
 
-def load(model: Any, adapter: str, **options: Any) -> Any:
-    """Add the adapter in the folder `adapter` to `model` in place. Returns peft's wrapper around it."""
-    from peft import PeftModel
+def settings_for(model: Any, adapter: str) -> tuple[Any, dict[str, str]]:
+    """The adapter's config for `model`, and peft's `key_mapping` for its tensors.
+
+    An adapter for a multimodal model may have been made on the class that has its language model alone."""
+    from peft import PeftConfig
+
+    settings, file = PeftConfig.from_pretrained(adapter), Path(adapter, "adapter_model.safetensors")
+    if not (wrappers.is_wrapper(model.config) and file.exists()):
+        return settings, {}
+    inner = module_name(model, model.get_decoder())
+    with safetensors.safe_open(file, "pt") as tensors:
+        if inner == wrappers.text_only_name(f"{inner}.")[:-1] or any(
+            name != wrappers.text_only_name(name) for name in tensors.offset_keys()
+        ):
+            return settings, {}
+    ours = {
+        wrappers.text_only_name(name): name for name, _ in [*model.named_modules(), *model.named_parameters()]
+    }
+    for key in ("target_modules", "target_parameters", "modules_to_save", "trainable_token_indices"):
+        if isinstance(names := getattr(settings, key, None), dict):
+            setattr(settings, key, {ours.get(name, name): value for name, value in names.items()})
+        elif isinstance(names, list | set):
+            setattr(settings, key, type(names)(ours.get(name, name) for name in names))
+    settings.exclude_modules = beside_text(model)
+    # Llama 4 wraps a whole causal LM, and the others its trunk.
+    return settings, {r"^model\.": f"{inner}."} if inner.startswith("model.") else {
+        "^(?=model|lm_head)": "language_model."
+    }
+
+
+def load(model: Any, adapter: str, dropout: float | None = None, read: bool = True) -> Any:
+    """Add the adapter in the folder `adapter` to `model` in place. Returns peft's wrapper around it.
+
+    With a `dropout` it is to be trained. Unless it is `read`, its weights are left to be filled in."""
+    import peft
 
     if (rows := rows_needed(model, adapter)) > len(model.get_input_embeddings().weight):
         model.resize_token_embeddings(rows, mean_resizing=False)
-    return PeftModel.from_pretrained(model, adapter, torch_device="cpu", **options)
+    settings, renamed = settings_for(model, adapter)
+    settings.inference_mode = dropout is None
+    if dropout is not None:
+        settings.lora_dropout = dropout
+    if not read:
+        settings.init_lora_weights = True  # Other ways read the base's weights.
+    wrapper = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(settings.task_type, peft.PeftModel)(model, settings)
+    if read:
+        report = wrapper.load_adapter(
+            adapter, "default", dropout is not None, "cpu", key_mapping=renamed or None
+        )
+        # peft would only warn, and go on with a part of the adapter or with none.
+        is_wrapped = wrappers.is_wrapper(model.config)
+        unused = [
+            name for name in report.unexpected_keys if not is_wrapped or name != wrappers.text_only_name(name)
+        ]
+        for names, problem in ((report.missing_keys, "lacks"), (unused, "has no place for")):
+            if names:
+                raise ValueError(
+                    f"the adapter does not fit a {type(model).__name__}: it {problem} {names[0]}."
+                )
+    return wrapper
 
 
 def merge(wrapper: Any) -> Any:

@@ -23,6 +23,18 @@ def is_decoder(model: Any) -> bool:
     return hasattr(model, "score")
 
 
+def token_types(
+    model: Any, ids: torch.Tensor, separator: int, positions: torch.Tensor | None = None
+) -> dict[str, torch.Tensor]:
+    """The input that marks a pair's second text, if the model has one. `positions` are of packed texts."""
+    if getattr(model.config, "type_vocab_size", 0) < 2:
+        return {}
+    before = (ids == separator).cumsum(1) - (ids == separator).long()
+    if positions is not None:
+        before = before - before.gather(1, torch.arange(ids.shape[1], device=ids.device) - positions)
+    return {"token_type_ids": before.clamp(max=1)}
+
+
 def last_layer(model: Any) -> tuple[str, torch.nn.Linear]:
     """With its name."""
     trunk = set(model.base_model.modules())

@@ -3,14 +3,21 @@
 They are remote code. A model that has them also resets its forward passes at each `train()` and `eval()`.
 """
 
+import functools
+import inspect
 import logging
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
+from transformers import integrations
 from transformers.integrations import hub_kernels
 
 # A model's config.json may name a kernel for these. None lets transformers choose among its own.
 OWN_IMPLEMENTATIONS = {"attn_implementation": None, "experts_implementation": None}
+# Checkpoints of these kinds would need such kernels, so they are widened as they are loaded.
+WIDENED = ("fp8", "mxfp4")
 _NEEDS_TRUST = "needs trust_remote_code"
 _fetch = getattr(hub_kernels, "get_kernel_hub", None)
 
@@ -36,3 +43,29 @@ def _refuse(name: str, *_: Any, **__: Any) -> NoReturn:
 
 def _is_not_our_refusal(record: logging.LogRecord) -> bool:
     return _NEEDS_TRUST not in record.getMessage()
+
+
+def _by_device(name: str, *package: Any, **more: Any) -> Callable[[Any], Any]:
+    def decorate(reference: Any) -> Any:
+        kernel, taken = (
+            _with_fallback(name, *package, **more)(reference),
+            inspect.signature(reference).parameters,
+        )
+
+        @functools.wraps(reference)
+        def either(*arguments: Any, **options: Any) -> Any:
+            if any(torch.is_tensor(each) and each.is_cuda for each in (*arguments, *options.values())):
+                return kernel(*arguments, **options)
+            return reference(*arguments, **{key: value for key, value in options.items() if key in taken})
+
+        return hub_kernels.use_kernel_forward_from_hub(name)(either)
+
+    return decorate
+
+
+# Before 5.20, a hybrid calls the GPU kernels of `fla` and `mamba_ssm` wherever they are installed, also on
+# the CPU tensors of the start-up trials. Its module is imported after this one.
+_with_fallback: Any = getattr(hub_kernels, "use_kernel_func_from_hub_with_fallback", None)
+if _with_fallback and not hasattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES"):
+    integrations.use_kernel_func_from_hub_with_fallback = _by_device
+    hub_kernels.use_kernel_func_from_hub_with_fallback = _by_device

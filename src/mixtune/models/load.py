@@ -1,6 +1,8 @@
 """Build the model: lazy weights on rank 0, and only their shapes on the other ranks."""
 
-from collections.abc import Iterator, Mapping
+import copy
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,11 +23,12 @@ from mixtune.data.form import Frame
 from mixtune.data.prepared import PreparedSource
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.errors import UserError
-from mixtune.models import adapters, classifier, families, hub_kernels, lazy, stored
+from mixtune.models import adapters, classifier, families, hub_kernels, lazy, stored, wrappers
 from mixtune.models import locate as models
+from mixtune.models.selftest import SelfTest
 from mixtune.models.vocabulary import changed_ids, start_added_tokens
 
-# For an objective: the class of its model, peft's name for the task, and ours.
+# For an objective: the auto class of its model, peft's name for the task, and ours.
 _TASKS = {
     "masked": ("AutoModelForMaskedLM", None, "a masked LM"),
     "seq2seq": ("AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM", "an encoder-decoder"),
@@ -52,9 +55,16 @@ class Spec:
         heads = labels.heads(config.mixture, sources) if classifies and sources else ()
         return Spec(config.model, config.adapter, config.seed, config.train.seq_len, config.objective, heads)
 
-    @property
-    def auto_class(self) -> Any:
-        return getattr(transformers, _TASKS.get(self.objective.kind, _CAUSAL)[0])
+    def of_export(self, folder: Path) -> "Spec":
+        """For loading what was written of this model, with any adapter merged in."""
+        code = dataclasses.replace(self.model.tokenizer, name=None)
+        model = Model(str(folder), trust_remote_code=self.model.trust_remote_code, tokenizer=code)
+        return Spec(model, Adapter(), self.seed, self.seq_len, self.objective)
+
+    def auto_class(self, architecture: Any) -> Any:
+        if task := _TASKS.get(self.objective.kind):
+            return getattr(transformers, task[0])
+        return wrappers.generating_class(architecture)
 
     @property
     def peft_task(self) -> str | None:
@@ -88,6 +98,8 @@ def _loading(spec: Spec) -> Iterator[dict[str, Any]]:
             "revision": found.commit,
             "trust_remote_code": model.trust_remote_code,
         }
+    except UserError:
+        raise
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         reason = str(error).strip().splitlines()[0]
         hint = " Set model.trust_remote_code=true if you trust it." * ("trust_remote_code" in str(error))
@@ -101,17 +113,12 @@ def load_architecture(spec: Spec) -> Any:
         architecture = AutoConfig.from_pretrained(**options)
     for name, value in hub_kernels.OWN_IMPLEMENTATIONS.items():
         setattr(architecture, f"_{name}", value)
-    if _quantizer(architecture) == "bitsandbytes":  # `stored` widens these matrices.
-        del architecture.quantization_config
+    for part in (architecture, architecture.get_text_config()):
+        vars(part).pop("quantization_config", None)  # `stored` widens the matrices.
     limit = getattr(architecture.get_text_config(), "max_position_embeddings", None)
     found = locate(spec.model)
     found.check_length(spec.seq_len, found.context if found.family == families.ENCODER else limit)
     return architecture
-
-
-def _quantizer(architecture: Any) -> str | None:
-    settings = getattr(architecture, "quantization_config", None)
-    return settings and settings.get("quant_method", "bitsandbytes")
 
 
 def _from_config(spec: Spec, rows: int, tied: bool | None = None) -> Any:
@@ -124,22 +131,23 @@ def _from_config(spec: Spec, rows: int, tied: bool | None = None) -> Any:
         classifier.name_columns(architecture, classifier.column_names(spec.heads))
     torch.manual_seed(spec.seed)
     with _loading(spec):
-        model = spec.auto_class.from_config(
+        model = spec.auto_class(architecture).from_config(
             architecture, dtype=torch.float32, trust_remote_code=spec.model.trust_remote_code
         )
     hub_kernels.keep_soft_cap(model)
-    return model.requires_grad_(True)
+    wrappers.freeze_towers(model)
+    return model
 
 
 def build(spec: Spec, vocab_size: int, empty_init: bool = False, tied: bool | None = None) -> Any:
-    """The model on the CPU in fp32, before any LoRA. Its matrices are lazy; see `load`.
+    """The model on the CPU in fp32, before any LoRA and without towers. Its matrices are lazy; see `load`.
 
     With `empty_init` the weights are allocated but never touched, so they take no real memory; under
     `torch.device("meta")` they are not even allocated. Such a model cannot see whether the checkpoint's head
     is `tied`, so it may be told.
     """
     if not empty_init:
-        return load(spec, vocab_size)[0]
+        return _for_training(load(spec, vocab_size)[0])
     transformers.logging.disable_progress_bar()
     with no_init_weights():
         model = _from_config(spec, vocab_size, tied)
@@ -148,7 +156,18 @@ def build(spec: Spec, vocab_size: int, empty_init: bool = False, tied: bool | No
         head = model.get_output_embeddings()
         head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
         adapters.note_untied(model)
-    return model
+    return _for_training(model)
+
+
+def _for_training(model: Any) -> Any:
+    """What an architecture keeps fixed becomes a buffer, which backends neither shard nor round."""
+    in_towers = {each for tower in wrappers.towers(model).values() for each in tower.modules()}
+    for module in (each for each in model.modules() if each not in in_towers):
+        for name, value in list(module.named_parameters(recurse=False)):
+            if not value.requires_grad:
+                delattr(module, name)
+                module.register_buffer(name, lazy.read(value))
+    return wrappers.drop_towers(model)
 
 
 def load(spec: Spec, vocab_size: int) -> tuple[Any, bool]:
@@ -165,10 +184,15 @@ def load(spec: Spec, vocab_size: int) -> tuple[Any, bool]:
     if adapter:
         _check_adapter(spec, adapter, new_head and spec.adapter.kind == "lora")
     with _loading(spec) as options:
-        model, report = _pretrained(spec, architecture, found, options)
+        with torch.device("meta"):
+            skeleton = spec.auto_class(architecture).from_config(
+                copy.deepcopy(architecture), trust_remote_code=spec.model.trust_remote_code
+            )
+        model, report = _pretrained(spec, architecture, skeleton, found, options)
+        _refuse_missing(spec, model, report["missing_keys"])
         adapters.note_untied(model)
         if adapter and spec.adapter.kind != "lora":
-            model = merged(adapters.load(model, adapter))
+            model = merged(with_adapter(model, spec, adapter))
         elif adapter:
             vocab_size = max(vocab_size, adapters.rows_needed(model, adapter))
         if len(model.get_input_embeddings().weight) < vocab_size:
@@ -177,10 +201,40 @@ def load(spec: Spec, vocab_size: int) -> tuple[Any, bool]:
     if new_head:
         classifier.fit(model, spec.heads, found.classes)
     hub_kernels.keep_soft_cap(model)
-    return model.requires_grad_(True), not (report["missing_keys"] or new_head)
+    # Such as a router's bias, which no gradient reaches. Loading forgets that it is fixed.
+    fixed = {name for name, value in skeleton.named_parameters() if not value.requires_grad}
+    for name, value in model.named_parameters():
+        value.requires_grad_(name not in fixed)
+    wrappers.freeze_towers(model)
+    return model, not (report["missing_keys"] or new_head)
 
 
-def _pretrained(spec: Spec, architecture: Any, found: models.ModelInfo, where: dict[str, Any]) -> Any:
+def _refuse_missing(spec: Spec, model: Any, missing: Collection[str]) -> None:
+    """A head may be new, but transformers would as readily start a layer from random weights."""
+    needed = {value for layer in layers(model) for value in layer.parameters()}
+    if lacking := [name for name, value in model.named_parameters() if name in missing and value in needed]:
+        raise UserError(
+            f"model.name: {spec.model.name} lacks {len(lacking)} of the weights of a {type(model).__name__}, "
+            f"such as {lacking[0]}. Its files are incomplete, or do not suit its config.json."
+        )
+
+
+def with_adapter(model: Any, spec: Spec, folder: str, dropout: float | None = None) -> Any:
+    """As `adapters.load`, on a model with lazy matrices, which must then pass the adapter's self-test."""
+    if models.changes_base(folder):  # peft assigns parts of them to its own parameters.
+        lazy.settle(model)
+    wrapper = adapters.load(model, folder, dropout)
+    is_as_saved = not spec.model.quantize and bool(spec.objective.kind == "classify") == bool(
+        locate(spec.model).classes
+    )
+    if is_as_saved and (test := SelfTest.read(folder)):
+        test.check_model(model)
+    return wrapper
+
+
+def _pretrained(
+    spec: Spec, architecture: Any, skeleton: Any, found: models.ModelInfo, where: dict[str, Any]
+) -> Any:
     options = {
         "dtype": torch.float32,
         "use_kernels": False,
@@ -188,13 +242,15 @@ def _pretrained(spec: Spec, architecture: Any, found: models.ModelInfo, where: d
         "output_loading_info": True,
     }
     # These load in ways of their own.
-    is_own = _quantizer(architecture) or hasattr(architecture, "transformers_weights")
+    is_own = hasattr(architecture, "transformers_weights")
     is_own = is_own or (spec.model.trust_remote_code and hasattr(architecture, "auto_map"))
-    if is_own or (state := stored.tensors(found.weights, found.commit)) is None:
+    if is_own or (state := stored.tensors(found.weights, found.commit, found.quantization)) is None:
+        if found.quantization:
+            raise UserError(
+                f"model.name: the quantised weights of {found.weights} cannot be read. Name its original."
+            )
         torch.manual_seed(spec.seed)
-        return spec.auto_class.from_pretrained(config=architecture, **where, **options)
-    with torch.device("meta"):
-        skeleton = spec.auto_class.from_config(architecture, trust_remote_code=False)
+        return spec.auto_class(architecture).from_pretrained(config=architecture, **where, **options)
     torch.manual_seed(spec.seed)
     model, report = stored.model(skeleton, state, **options)
     if model.can_generate():
@@ -246,15 +302,14 @@ def cast(value: torch.Tensor, dtype: torch.dtype, empty_init: bool) -> None:
 
 
 def layers(model: Any) -> list[torch.nn.Module]:
-    """The repeated blocks, which are what is sharded and compiled."""
+    """The repeated blocks that text passes through, which are what is sharded and compiled."""
     # accelerate reads the same private list, which has no public form.
     # BERT's names its embeddings too, which may share their matrix with the head.
     names = [name for name in model._no_split_modules or () if not name.endswith("Embeddings")]
+    modules = list((model.get_decoder() if wrappers.is_wrapper(model.config) else model).modules())
     # FSDP gives each a subclass of another name.
-    named = [
-        module for module in model.modules() if any(kind.__name__ in names for kind in type(module).__mro__)
-    ]
-    lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
+    named = [module for module in modules if any(kind.__name__ in names for kind in type(module).__mro__)]
+    lists = [module for module in modules if isinstance(module, torch.nn.ModuleList)]
     return named or list(max(lists, key=len, default=()))
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -15,6 +16,8 @@ from mixtune.models import families
 # Documents, and a trainer's state.
 _NOT_NEEDED = ["*.md", "*.png", "*.jpg", "*.pdf", "*.pt", "*.pth", "*.h5", "*.msgpack", "*.ot", "*.gguf"]
 _NOT_NEEDED += ["*.onnx", "*.tflite", "*.gz", "*.zip", "*.jsonl", "training_args.bin", ".*"]
+# The ways of storing weights that training can read.
+READABLE = (None, "bitsandbytes", "fp8", "mxfp4")
 
 
 @dataclasses.dataclass
@@ -34,10 +37,22 @@ class ModelInfo:
     classes: list[str] = dataclasses.field(default_factory=list)  # Of a classifier.
     start_id: int | None = None  # The first input of an encoder-decoder's decoder.
     width: int | None = None  # Its hidden size.
+    model_type: str | None = None
+    has_towers: bool = False  # For images or sound.
+    quantization: dict[str, Any] | None = None  # Its `quantization_config`.
+
+    @property
+    def stored_as(self) -> str | None:
+        return self.quantization.get("quant_method", "bitsandbytes") if self.quantization else None
 
     def check_suits(self, objective: str) -> None:
         if problem := families.misfit(self.family, objective):
             raise UserError(f"model.name: {self.name} {problem}")
+        if (method := self.stored_as) not in READABLE:
+            raise UserError(
+                f"model.name: {self.name} is quantised with {method}, which mixtune can score but not "
+                "train or export. Name the model that it was made from, with model.quantize=nf4 for QLoRA."
+            )
         if objective == "seq2seq" and self.start_id is None:
             raise UserError(
                 f"model.name: {self.name} has no decoder_start_token_id in its config.json, and "
@@ -99,7 +114,10 @@ def _find(name: str, revision: str | None, key: str, digest: Callable[[Path], st
     context, family, classes = families.context(config), families.family(config), families.classes(config)
     start = config.get("decoder_start_token_id")
     place = (name, identity, name, commit, None, True)
-    return ModelInfo(*place, context, ends, commit, family, classes, start, families.width(config))
+    text = config.get("text_config") or {}
+    quantization = config.get("quantization_config") or text.get("quantization_config")
+    layout = (families.width(config), config.get("model_type"), bool(text), quantization)
+    return ModelInfo(*place, context, ends, commit, family, classes, start, *layout)
 
 
 def _locate(name: str, revision: str | None, key: str) -> tuple[Path, str | None]:
@@ -124,6 +142,12 @@ def _locate(name: str, revision: str | None, key: str) -> tuple[Path, str | None
         except Exception as error:  # The hub's errors share no base: HTTP, transport, validation, cache.
             problems.append(str(error).strip().partition("\n")[0])
     raise UserError(f"{key}: '{name}' is no folder, and could not be read from the hub ({problems[0]}).")
+
+
+def changes_base(adapter: str) -> bool:
+    """Whether loading the adapter takes a part of the base's weights into it, as PiSSA does."""
+    start = files.read_json(Path(adapter, "adapter_config.json")).get("init_lora_weights", True)
+    return start not in (True, False, "gaussian", "eva", "orthogonal")
 
 
 def model_files(folder: Path) -> list[Path]:

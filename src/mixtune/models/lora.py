@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from mixtune.config.training import Adapter
 from mixtune.errors import UserError
-from mixtune.models import adapters, load
+from mixtune.models import adapters, load, locate, wrappers
 
 _ALL = "all-linear"
 # transformers stacks a layer's experts into two tensors. Checkpoints and recipes name them one by one.
@@ -17,6 +17,8 @@ _STACKED: dict[str, list[tuple[str, ...]]] = {
     "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
     "down_proj": [("w2",)],
 }
+# peft refuses to adapt the `out_proj` of these.
+_LIKE_MAMBA = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 def add(model: Any, spec: load.Spec, new_ids: Sequence[int] = (), empty_init: bool = False) -> Any:
@@ -30,14 +32,41 @@ def add(model: Any, spec: load.Spec, new_ids: Sequence[int] = (), empty_init: bo
     torch.manual_seed(spec.seed)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `adapters.merge` sees to that.
+        warnings.filterwarnings("ignore", ".*no modules were excluded")  # The towers may be gone already.
         try:
             if earlier:
-                return _continued(model, spec, earlier, new_ids, empty_init)
-            return peft.get_peft_model(model, _settings(model, spec, list(new_ids)))
+                wrapper = _continued(model, spec, earlier, new_ids, empty_init)
+            else:
+                wrapper = peft.get_peft_model(model, _settings(model, spec, list(new_ids)))
         except UserError:
             raise
         except ValueError as error:
             raise UserError(f"adapter: peft cannot adapt this model so: {error}") from None
+    wrappers.freeze_towers(model)
+    for mixer in model.modules():
+        if (
+            hasattr(mixer, "A_log")
+            and hasattr(mixer, "D")
+            and hasattr(getattr(mixer, "out_proj", None), "lora_A")
+        ):
+            mixer.register_forward_pre_hook(_call_out_proj)
+    return wrapper
+
+
+def _call_out_proj(mixer: Any, inputs: Any) -> None:
+    """In training mode Mamba's fused kernel takes the bare matrix, so its adapter would never be trained."""
+    mixer.training = False
+
+
+def _unfit(model: Any) -> list[str]:
+    """The linear layers that an adapter cannot add to."""
+    # Mamba never calls its dt_proj, and takes the bare matrix. Some routers return the chosen experts too.
+    ends = (".dt_proj", ".out_proj") if model.config.model_type in _LIKE_MAMBA else ".dt_proj"
+    return [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear) and (name.endswith(ends) or "Router" in type(module).__name__)
+    ]
 
 
 def _matches(name: str, target: str) -> bool:
@@ -64,10 +93,14 @@ def _settings(model: Any, spec: load.Spec, new_ids: list[int]) -> Any:
     adapter = spec.adapter
     # A classifier's head is trained whole.
     trunk = set((model.base_model if spec.heads else model).modules())
+    trunk -= {each for tower in wrappers.towers(model).values() for each in tower.modules()}
+    unfit = _unfit(model)
     layers = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D) and module in trunk
+        if isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D)
+        and module in trunk
+        and name not in unfit
     }
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     ends = [name for name, module in layers.items() if module is embedding or module is head]
@@ -92,6 +125,7 @@ def _settings(model: Any, spec: load.Spec, new_ids: list[int]) -> Any:
         use_dora=adapter.dora,
         use_rslora=adapter.rslora,
         target_modules=targets or _ALL,
+        exclude_modules=adapters.beside_text(model, unfit),
         target_parameters=stacks or None,
         trainable_token_indices=tokens,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
@@ -143,11 +177,14 @@ def _continued(model: Any, spec: load.Spec, folder: str, new_ids: Sequence[int],
             f"the adapter {spec.model.name} cannot be continued: {'; '.join(differences)}. To train a new "
             "adapter on top of it, set model.name to the merged model, which a run keeps in model/."
         )
-    settings.lora_dropout, settings.inference_mode = asked.dropout, False
-    if not empty_init:
-        return adapters.load(model, folder, config=settings, is_trainable=True)
-    settings.init_lora_weights = True  # Other ways read the base's weights.
-    return peft.get_peft_model(model, settings)
+    if spec.model.quantize and locate.changes_base(folder):
+        raise UserError(
+            f"model.quantize: the adapter {spec.model.name} changes its base's weights, as PiSSA does. "
+            "Merge it with task=export, and set model.name to the result."
+        )
+    if empty_init:
+        return adapters.load(model, folder, asked.dropout, read=False)
+    return load.with_adapter(model, spec, folder, asked.dropout)
 
 
 def describe(wrapper: Any) -> str:

@@ -1,5 +1,6 @@
 """A model's safetensors files as lazy tensors."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,13 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 
 from mixtune import files
 from mixtune.errors import UserError
-from mixtune.models import lazy, quantize, tensor_files
+from mixtune.models import hub_kernels, lazy, narrow, quantize, tensor_files
 
 
-def tensors(name: str, commit: str | None) -> dict[str, torch.Tensor] | None:
-    """By their names in the files. None if the model has only files of another kind."""
+def tensors(
+    name: str, commit: str | None, quantization: dict[str, Any] | None = None
+) -> dict[str, torch.Tensor] | None:
+    """By their names in the files, and not quantised. None if the model has only files of another kind."""
 
     def find(file: str, needed: bool = False) -> Any:
         return cached_file(name, file, revision=commit, _raise_exceptions_for_missing_entries=needed)
@@ -27,7 +30,20 @@ def tensors(name: str, commit: str | None) -> dict[str, torch.Tensor] | None:
     # Pages of a mapped file would count as this process's memory until all of the file is let go.
     opened = [safetensors.safe_open(path, "pt", backend="pread") for path in paths]
     found = {key: _tensor(file, key) for file in opened for key in file.offset_keys()}
+    if quantization and quantization.get("quant_method") in hub_kernels.WIDENED:
+        return narrow.widened(found, quantization)
     return quantize.widened(found)
+
+
+def names(name: str, commit: str | None) -> list[str]:
+    """Of the tensors, as far as files that are here already tell."""
+    for file in (SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME):
+        with suppress(OSError, safetensors.SafetensorError):
+            if path := cached_file(name, file, revision=commit, local_files_only=True):
+                if file == SAFE_WEIGHTS_INDEX_NAME:
+                    return list(files.read_json(Path(path))["weight_map"])
+                return safetensors.safe_open(path, "pt", backend="pread").offset_keys()
+    return []
 
 
 def _tensor(file: Any, key: str) -> torch.Tensor:

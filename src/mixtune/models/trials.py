@@ -188,7 +188,7 @@ def _packing_problem(model: Any, stock: Tensor, rows: list[Tensor], layout: _Obs
         return str(error)
     if attention.has_window(text) and not layout.windowed:  # The window is longer than the tokens tried here.
         return "its sliding window exists only in its mask"
-    if differ(after[0], after[1], 2e-6):
+    if differ(after[0], after[1], 1e-5):  # Deep mixtures of experts round by over 1e-6.
         return "one example changes the next one's logits"
     return "packing changes its logits" if differ(after[0], stock, 1e-4) else None
 

@@ -47,7 +47,7 @@ def show_brief(train: Train, sources: dict[str, PreparedSource], schedule: Sched
                 f"{count:,}"
                 for count in (source.examples, source.tokens, source.supervised_tokens, source.rows)
             ),
-            f"{source.tokens / (source.rows * train.seq_len):.1%}",
+            f"{min(1, (source.tokens - source.overflow) / (source.rows * train.seq_len)):.1%}",
             *(
                 ["?", "?"]
                 if schedule.provisional and shares[name]
@@ -120,7 +120,7 @@ def show_resources(needs: dict[str, Any]) -> None:
         name: memory[f"{name}_gb"] for name in ("weights", "gradients", "optimizer", "activations", "buffers")
     }
     parts |= {"process": memory["process_gb"]} if memory["process_gb"] else {}
-    console.table(["part", "GB"], [[name, f"{size:,.2f}"] for name, size in parts.items()])
+    console.table(["part", "size"], [[name, _size(size)] for name, size in parts.items()])
     if sum(parts.values()) - memory["total_gb"] >= 0.01:
         console.say(
             "- The peak is below the sum: a step is one micro-batch, so gradients replace activations."

@@ -28,6 +28,7 @@ def write(
             "dropped": source.dropped,
             "truncated": source.truncated,
             "truncated_tokens": source.truncated_tokens,
+            "unknown_tokens": source.unknown_tokens,
             "split": source.split,
             "holdout_examples": source.holdout_examples,
             "cached": source.cached,

@@ -27,7 +27,7 @@ class Run:
         has_config = folder.config_file.exists() or self.summary["status"] == "finished"
         self.config: Config | None = folder.read_config() if has_config else None
         self.settings = settings.settings(self.config) if self.config else {}
-        # A later `task=infer` in the same folder has a command of its own.
+        # Under the first two releases, a later `task=infer` replaced the `command`.
         command = self.summary.get("training_command") or self.summary.get("command", [])
         self.command = [word for word in command if "hydra.run.dir=" not in word]
         self.seed = self.config.seed if self.config else None

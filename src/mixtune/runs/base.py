@@ -1,5 +1,6 @@
 """What a training needs of the model that it started from, so that it notices when that was replaced."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,23 @@ from mixtune.config.training import Adapter, Model
 from mixtune.data.builder.identity import hash_file
 from mixtune.errors import UserError
 from mixtune.models import locate
-from mixtune.runs.folder import RunFolder
+from mixtune.runs.folder import RunFolder, trainer_of
+
+_WEIGHTS = (".safetensors", ".bin")
 
 
 def identify(model: Model, adapter: Adapter, objective: Objective, cache_dir: str) -> dict[str, Any]:
     """The commit of `model.name` if it is on the hub, and a hash for each file that is read again later."""
     found = locate.locate(model.name, model.revision, "model.name")
-    # A checkpoint of full tuning holds every weight, so only LoRA and references go back to the base's.
-    frozen = (adapter.kind == "lora" or objective.kind in PREFERENCES) and model.init == "pretrained"
+    # A checkpoint of full tuning holds every weight but a tower's. LoRA and references go back to the base's.
+    is_needed = adapter.kind == "lora" or objective.kind in PREFERENCES or found.has_towers
+    return {
+        "revision": found.revision,
+        "hashes": _hashes(found, is_needed and model.init == "pretrained", cache_dir),
+    }
+
+
+def _hashes(found: locate.ModelInfo, with_weights: bool, cache_dir: str) -> dict[str, str]:
     hashes = {}
     for part, name, commit in (
         ("", found.weights, found.commit),
@@ -27,20 +37,42 @@ def identify(model: Model, adapter: Adapter, objective: Objective, cache_dir: st
         elif name:
             for path in locate.model_files(Path(name)):
                 is_config = path.name in ("config.json", "adapter_config.json")
-                if is_config or (frozen and path.suffix in (".safetensors", ".bin")):
+                if is_config or (with_weights and path.name.endswith(_WEIGHTS)):
                     hashes[part + path.name] = hash_file(str(path), cache_dir)
-    return {"revision": found.revision, "hashes": hashes}
+    return hashes
 
 
-def check(model: Model, adapter: Adapter, objective: Objective, cache_dir: str, folder: RunFolder) -> None:
+def _changed(then: dict[str, str], found: locate.ModelInfo, cache_dir: str) -> list[str]:
+    now = _hashes(found, any(name.endswith(_WEIGHTS) for name in then), cache_dir)
+    return sorted(name for name in then.keys() | now.keys() if then.get(name) != now.get(name))
+
+
+def check(model: Model, cache_dir: str, folder: RunFolder) -> None:
     """Refuse a base other than the one in the run's record. The first release recorded none."""
     recorded = files.read_json(folder.training_file).get("base")
     if recorded is None:
         return
-    then, now = recorded["hashes"], identify(model, adapter, objective, cache_dir)["hashes"]
-    if changed := sorted(name for name in then.keys() | now.keys() if then.get(name) != now.get(name)):
+    if changed := _changed(
+        recorded["hashes"], locate.locate(model.name, model.revision, "model.name"), cache_dir
+    ):
         raise UserError(
             f"{folder.path} holds a training that this command would alter:\n  model.name: the base model "
             f"{model.name} has changed since the training started ({', '.join(changed[:5])})\n"
-            "Put the earlier files back to continue it, or start a new run in another hydra.run.dir."
+            "Put the earlier files back, or start a new run in another hydra.run.dir."
+        )
+
+
+def check_adapter(name: str | None, cache_dir: str) -> None:
+    """If `name` is a run's adapter/, refuse a base other than the one that it was trained on."""
+    if not (name and (run := trainer_of(name)) and Path(name).name == run.adapter.name):
+        return
+    recorded = files.read_json(run.training_file).get("base", {}).get("hashes", {})
+    then = {file: digest for file, digest in recorded.items() if "/" not in file}
+    found = dataclasses.replace(locate.locate(name, None, "the adapter"), adapter=None)
+    # A base with new weights lies in the run, and a copy of a hub model has no commit to compare.
+    is_comparable = then and not (run.path / "base").exists() and ("commit" in then) == bool(found.commit)
+    if is_comparable and (changed := _changed(then, found, cache_dir)):
+        raise UserError(
+            f"the base model of {name}, {found.weights}, has changed since the adapter was trained "
+            f"({', '.join(changed[:5])}). Put the earlier files back, or use the merged model, {run.model}."
         )

@@ -9,12 +9,15 @@ from mixtune import files
 from mixtune.config import chosen
 from mixtune.config.changes import changes
 from mixtune.config.schema import Config
+from mixtune.data import labels
+from mixtune.data.builder.identity import identify_tokenizer
 from mixtune.data.prepare import Versions, prepare
 from mixtune.data.prepared import PreparedSource
 from mixtune.data.store.cache import TOKENS_VERSION
 from mixtune.errors import UserError
 from mixtune.mixing.plan import make_schedule
 from mixtune.mixing.schedule import Schedule
+from mixtune.redaction import public
 from mixtune.runs import base, decision
 from mixtune.runs.folder import FORMAT_VERSION, RunFolder
 
@@ -56,7 +59,7 @@ def has_fixed_defaults(config: Config, folder: RunFolder, parent: RunFolder | No
 
 def versions(config: Config, folder: RunFolder, parent: RunFolder | None = None) -> Versions:
     """The rules of the release that began this run."""
-    recorded = _recorded(folder)
+    recorded = _ancestor(config, folder)
     tokens = TOKENS_VERSION if recorded is None else recorded.get("tokens_version", 1)
     return Versions(tokens, 1) if has_fixed_defaults(config, folder, parent) else Versions(tokens)
 
@@ -68,7 +71,8 @@ def as_begun(config: Config, folder: RunFolder, parent: RunFolder | None = None)
         return chosen.filled(config, chosen.fixed_defaults(config)) if is_old else config
     if config.only_scores:
         return config
-    began = chosen.values(Config.from_dict(recorded["config"]))
+    earlier = Config.from_dict(recorded["config"])  # The first release lacked some of these keys.
+    began = chosen.values(chosen.filled(earlier, chosen.fixed_defaults(earlier)) if is_old else earlier)
     if not _recorded(folder):  # An extension goes on and ends in its own way.
         began = {key: value for key, value in began.items() if key.removeprefix("train.") not in OWN_ENDING}
     if not (is_old or config.train.score_every):  # An inference keeps its own settings, in its ledger.
@@ -90,12 +94,16 @@ def record(
     config: Config, folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule, **further: Any
 ) -> tuple[str, Config]:
     """Note what this training depends on. Returns its id, and `config` with the model's commit pinned."""
+    heads = labels.heads(config.mixture, sources) if config.objective.kind == "classify" else ()
     recorded = _recorded(folder) or {
         "format_version": FORMAT_VERSION,
         "id": uuid.uuid4().hex,
-        "config": config.to_dict(),
+        "config": public(config.to_dict()),
         "fingerprints": {name: source.fingerprint for name, source in sources.items()},
-        "tokens_version": TOKENS_VERSION,
+        "tokens_version": versions(config, folder).tokens,
+        # An export of a checkpoint needs these two, when the data may have changed or gone.
+        "tokenizer": identify_tokenizer(config.model, config.cache_dir)[1],
+        "heads": [dataclasses.asdict(head) for head in heads],
         "stages": schedule.stages,
         **further,
     }
@@ -134,19 +142,24 @@ def check(config: Config, folder: RunFolder) -> None:
     if found := differences(old, config):
         _refuse(folder, found)
     if not folder.model.exists():
-        base.check(config.model, config.adapter, config.objective, config.cache_dir, folder)
-    sources = prepare(config, rules := versions(config, folder))
-    for name, source in sources.items():
-        if source.fingerprint != recorded["fingerprints"][name]:
-            older = ", or the cache has lost the tokens that an earlier release made of it"
-            cause = "its data or the tokenizer changed" + older * (rules.tokens < TOKENS_VERSION)
-            _refuse(folder, [f"mixture.sources.{name}: {cause}"])
+        base.check(config.model, config.cache_dir, folder)
+    sources = unchanged_sources(config, folder)
     if (
         config.sampler._target_
         and make_schedule(config.sampler, config.mixture, config.train, config.seed, sources).stages
         != recorded["stages"]
     ):
         _refuse(folder, ["sampler._target_: it now gives other weights"])
+
+
+def unchanged_sources(config: Config, folder: RunFolder) -> dict[str, PreparedSource]:
+    sources = prepare(config, rules := versions(config, folder))
+    for name, source in sources.items():
+        if source.fingerprint != noted(folder, "fingerprints")[name]:
+            older = ", or the cache has lost the tokens that an earlier release made of it"
+            cause = "its data or the tokenizer changed" + older * (rules.tokens < TOKENS_VERSION)
+            _refuse(folder, [f"mixture.sources.{name}: {cause}"])
+    return sources
 
 
 def check_scoring(digest: str | None, folder: RunFolder) -> None:

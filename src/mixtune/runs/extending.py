@@ -15,7 +15,7 @@ from mixtune.runs.folder import RunFolder
 def origin(
     config: Config, folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule
 ) -> dict[str, Any] | None:
-    """Where the other run's checkpoints are, the `last` step that suits, and the `warmup` that it had."""
+    """The other run's `id` and `checkpoints`, the `last` step that suits, and the `warmup` that it had."""
     if config.train.extend is None:
         return None
     if known := continuing.noted(folder, "origin"):
@@ -43,7 +43,12 @@ def origin(
     if schedule.steps <= steady[0]:
         _refuse(other, f"this run has only {schedule.steps} steps. Raise train.steps or train.epochs")
     location = other.checkpoint_location(earlier.train)
-    return {"checkpoints": location, "last": min(steady), "warmup": warmup}
+    return {
+        "checkpoints": location,
+        "last": min(steady),
+        "warmup": warmup,
+        "id": continuing.noted(other, "id"),
+    }
 
 
 def _draws(schedule: Schedule) -> tuple[Any, ...]:
@@ -67,7 +72,7 @@ def _check_same(
     ]
     if found:
         _refuse(other, "this command differs from that run's:\n  " + "\n  ".join(found) + "\nUndo that")
-    base.check(config.model, config.adapter, config.objective, config.cache_dir, other)
+    base.check(config.model, config.cache_dir, other)
 
 
 def _refuse(other: RunFolder, reason: str) -> NoReturn:

@@ -1,5 +1,6 @@
 """The run folder: the one true record of a run."""
 
+import errno
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,9 +11,11 @@ import filelock
 import yaml
 
 from mixtune import files
+from mixtune.config.overrides import public_command
 from mixtune.config.schema import Config
 from mixtune.config.training import Train
 from mixtune.errors import UserError
+from mixtune.redaction import public
 from mixtune.runs import stored
 
 # Covers config.yaml, summary.json, metrics.jsonl and training.json. Under version 1 no setting was chosen:
@@ -67,7 +70,12 @@ class RunFolder:
                 f"another mixtune is working in {self.path}. Wait, or change hydra.run.dir."
             ) from None
         try:
+            files.remove_leftovers(self.path)
             yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT) and not error.filename:
+                error.filename = str(self.path)
+            raise
         finally:
             lock.release()
 
@@ -79,7 +87,7 @@ class RunFolder:
 
     def write_config(self, config: Config) -> None:
         files.write_text(
-            self.config_file, yaml.safe_dump(config.to_dict(), sort_keys=False, allow_unicode=True)
+            self.config_file, yaml.safe_dump(public(config.to_dict()), sort_keys=False, allow_unicode=True)
         )
 
     def read_config(self) -> Config:
@@ -132,7 +140,7 @@ class RunFolder:
                 if isinstance(value, dict):
                     merged = {**summary.get(name, {}), **value}
                     value = {key: item for key, item in merged.items() if item is not None}
-                summary[name] = value
+                summary[name] = public_command(value) if name.endswith("command") else value
             files.write_json(self.summary_file, summary)
 
     def predictions_files(self) -> dict[str, Path]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from mixtune.config.overrides import public_command
 from mixtune.errors import JobFailed, UserError
 from mixtune.redaction import redact
 from mixtune.runs.folder import RunFolder
@@ -33,8 +34,9 @@ def stage(folder: RunFolder, name: str) -> Iterator[None]:
 
 @contextmanager
 def command(folder: RunFolder, words: list[str], owns_folder: bool) -> Iterator[None]:
-    """The folder's status is that of the command that owns it: its training's, if it has one."""
-    folder.update_summary(command=words)
+    """The folder's command and status are those of its owner: its training, if it has one."""
+    if owns_folder:
+        folder.update_summary(command=words)
     try:
         if owns_folder:
             with _recorded(lambda status: folder.update_summary(**status)):
@@ -46,5 +48,5 @@ def command(folder: RunFolder, words: list[str], owns_folder: bool) -> Iterator[
             if folder.model.exists() and all(each["status"] == "finished" for each in stages):
                 folder.update_summary(status="finished", error=None)
     except (KeyboardInterrupt, JobFailed) as error:
-        error.add_note(f"To continue this run: {shlex.join(words)}")
+        error.add_note(f"To continue this run: {shlex.join(public_command(words))}")
         raise

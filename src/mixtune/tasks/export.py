@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from mixtune import console
+from mixtune import console, files
 from mixtune.config.schema import Config
 from mixtune.config.training import Model
 from mixtune.errors import UserError
@@ -13,6 +13,7 @@ from mixtune.export import place
 from mixtune.imports import require_extra
 from mixtune.launch import local
 from mixtune.models import locate
+from mixtune.runs import base
 from mixtune.runs.folder import RunFolder, trainer_of
 from mixtune.tasks import preload, snapshots
 
@@ -33,7 +34,10 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
             f"{f'step-{step:06d}' if step else 'model'}-{export.dtype}{'.gguf' * (export.format == 'gguf')}"
         )
         path = Path(export.path or folder.path / "export" / usual)
+        files.remove_leftovers(folder.path / "export")
+        files.remove_leftovers(path.parent, path.name)
         place.check_free(path, Path(name))
+        base.check_adapter(name, config.cache_dir)
         if export.hub:
             from mixtune.export import hub
 

@@ -3,11 +3,13 @@
 import dataclasses
 import gc
 import json
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from mixtune.config import chosen
 from mixtune.config.schema import Config
+from mixtune.errors import UserError
 from mixtune.inference import entries, suiting
 from mixtune.inference.job import Job
 from mixtune.inference.targets import local
@@ -23,6 +25,11 @@ def check(config: Config, has_fixed_defaults: bool) -> str | None:
     suiting.check_objective(config.inference, config.objective.kind)
     if (found := digest(config, has_fixed_defaults)) is None:  # Or it has read the data.
         entries.read_through(config.inference, before_training=True)
+    elif not has_fixed_defaults and not any(islice(entries.read_entries(config.inference.data), 1, 2)):
+        raise UserError(
+            "train.select_by: half of inference.data chooses the step and the other half is reported, so it "
+            "needs at least two records."
+        )
     return found
 
 

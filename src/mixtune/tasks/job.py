@@ -10,7 +10,7 @@ from mixtune.data import labels
 from mixtune.errors import JobFailed, UserError
 from mixtune.inference.entries import read_through
 from mixtune.report import results
-from mixtune.runs import benchmarks, continuing, status
+from mixtune.runs import base, benchmarks, continuing, status
 from mixtune.runs.folder import TRAIN, RunFolder
 from mixtune.tasks import benchmark, infer, plan, preload, train
 from mixtune.tasks.prepare import Plan, prepare_and_plan
@@ -116,6 +116,8 @@ def _baseline(config: Config) -> Config:
 def _check(config: Config, folder: RunFolder) -> None:
     if kind := folder.summary().get("kind"):
         raise UserError(f"{folder.path} holds a {kind}, not a run. Choose another hydra.run.dir.")
+    for name in (config.model.name, config.inference.model):
+        base.check_adapter(name, config.cache_dir)
     if not config.only_scores:
         if not config.mixture.sources:
             raise UserError("mixture.sources is empty. Choose a mixture, such as mixture=file.")

@@ -1,8 +1,8 @@
 """Turn a checkpoint into a model folder, so that it can be scored or exported."""
 
+import dataclasses
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from mixtune import console
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
 from mixtune.launch import local
-from mixtune.runs import continuing
+from mixtune.runs import base, continuing
 from mixtune.runs.folder import RunFolder
 
 
@@ -39,8 +39,13 @@ def run_of(checkpoint: str, folder: RunFolder, key: str) -> tuple[RunFolder, Con
     raise UserError(f"{key}: {checkpoint} lies in no run. Set hydra.run.dir to the run that wrote it.")
 
 
-def _names_code(config: Config) -> bool:
-    sources = config.mixture.sources.values() if config.objective.kind == "classify" else ()
+def _needs_data(config: Config, run: RunFolder) -> bool:
+    """The first two releases did not store a classifier's classes."""
+    return config.objective.kind == "classify" and not continuing.noted(run, "heads")
+
+
+def _names_code(config: Config, run: RunFolder) -> bool:
+    sources = config.mixture.sources.values() if _needs_data(config, run) else ()
     model = config.model
     return any(
         [
@@ -55,13 +60,11 @@ def _names_code(config: Config) -> bool:
 def as_model(checkpoint: str, folder: RunFolder, key: str) -> Iterator[tuple[Path, Config]]:
     """A model folder that lasts for the block, and the config that trained it."""
     run, config = run_of(checkpoint, folder, key)
-    if run.path != folder.path and _names_code(config):
+    if run.path != folder.path and _names_code(config, run):
         raise UserError(
             f"{key}: reading {checkpoint} takes code that its run names, and mixtune runs only code that you "
             f"ask for. If you trust that run, set hydra.run.dir={run.path}."
         )
-    for leftover in folder.path.glob(".snapshot.*.partial"):  # Of a command that was killed.
-        shutil.rmtree(leftover)
     with tempfile.TemporaryDirectory(".partial", ".snapshot.", folder.path) as scratch:
         console.say(f"Reading {checkpoint}")
         model = Path(scratch, f"step-{step_of(checkpoint):06d}")
@@ -71,7 +74,8 @@ def as_model(checkpoint: str, folder: RunFolder, key: str) -> Iterator[tuple[Pat
 
 
 def _write(payload: dict[str, Any]) -> None:
-    from mixtune.data.prepare import prepare
+    from mixtune.data.builder.identity import identify_tokenizer
+    from mixtune.data.labels import Head
     from mixtune.data.tokenizer import load_tokenizer
     from mixtune.export import hf
     from mixtune.imports import hide_deepspeed
@@ -81,8 +85,20 @@ def _write(payload: dict[str, Any]) -> None:
     hide_deepspeed()
     config, run = Config.from_dict(payload["config"]), RunFolder(payload["run"])
     weights = reading.weights(payload["checkpoint"])
-    classifies = config.objective.kind == "classify"
-    spec = load.Spec.of(config, prepare(config, continuing.versions(config, run)) if classifies else None)
+    spec = load.Spec.of(
+        config, continuing.unchanged_sources(config, run) if _needs_data(config, run) else None
+    )
+    if heads := continuing.noted(run, "heads"):
+        spec = dataclasses.replace(spec, heads=tuple(Head(**head) for head in heads))
+    base.check(config.model, config.cache_dir, run)
+    if continuing.noted(run, "tokenizer") not in (
+        None,
+        identify_tokenizer(config.model, config.cache_dir)[1],
+    ):
+        raise UserError(
+            f"the tokenizer or the chat template that {run.path} was trained with has changed since. Put the "
+            "earlier files back to read its checkpoints."
+        )
     tokenizer = load_tokenizer(config.model)
     model = load.build(spec, tokenizer.vocab_size)
     trained = hf.Trained(load.embeddings_of(model, spec, tokenizer), weights, hf.buffers_of(model))

@@ -20,9 +20,9 @@ from mixtune.imports import hide_deepspeed
 from mixtune.mixing import steering
 from mixtune.mixing.samplers import adaptive
 from mixtune.mixing.schedule import Schedule
-from mixtune.models import classifier, load, lora, quantize, trials
+from mixtune.models import classifier, hub_kernels, load, lora, quantize, trials
 from mixtune.models import precision as precisions
-from mixtune.runs import decision
+from mixtune.runs import continuing, decision
 from mixtune.runs.folder import RunFolder
 from mixtune.training import backends, objectives, optim, references, sizing
 from mixtune.training import device as devices
@@ -98,6 +98,11 @@ def _train(
 def _take_over(origin: dict[str, Any], loop: Loop) -> int:
     """Load the state and the metrics of the run in `train.extend`, and return the step that they are of."""
     other, last = RunFolder(str(loop.train.extend)), origin["last"]
+    if origin.get("id") not in (None, continuing.noted(other, "id")):
+        raise UserError(
+            f"train.extend: {other.path} no longer holds the run that this one began to extend. Put that "
+            "back, or start a new run in another hydra.run.dir."
+        )
     if not (done := Checkpoints(origin["checkpoints"], loop.train, loop.world).restore(loop.backend, last)):
         raise UserError(
             f"train.extend: {origin['checkpoints']} has no checkpoint up to step {last}, after which the "
@@ -255,6 +260,8 @@ def _model(
 
 
 def _mark_quantized(model: Any, spec: load.Spec, world: World) -> None:
+    if (method := load.locate(spec.model).stored_as) in hub_kernels.WIDENED:
+        world.notice(f"this model is stored as {method}, and is widened for training. So is its export.")
     if not (kind := spec.model.quantize):
         for stored in quantize.stored_kinds(model):
             kept = f" With adapter=lora, model.quantize={stored} keeps it so." * (stored in quantize.BYTES)

@@ -40,7 +40,7 @@ class Input:
     files: list[File]
     stats: Any  # Of the local files, from before they were hashed.
     folder: Path
-    earlier: Path  # Where version 1 of the tokens would be.
+    earlier: dict[int, Path] = dataclasses.field(default_factory=dict)  # By version, the latest first.
     is_sized: bool = True  # False once a `_target_` has given records that may be endless.
 
     @property
@@ -185,7 +185,7 @@ class Builder:
         item.is_sized = not source._target_ or isinstance(origin, Sized)
         total = item.size if source.path else len(origin) if isinstance(origin, Sized) else None
         with ExitStack() as stack:
-            dtype = token_dtype(self._worker.tokenizer.vocab_size)
+            dtype = token_dtype(self._worker.tokenizer.id_limit)
             writer = Writer(item.folder, dtype, stack, self.form.is_tagged)
             chunks = stack.enter_context(closing(read_chunks(origin, source, where)))
             advance = stack.enter_context(closing(_Bar(item.name, total, bool(source.path)))).advance

@@ -89,7 +89,8 @@ class Encoder:
         self._refiner = Refiner(job.source, job.where)
         self._shaper = self.shaper()
         self._control = job.source.special_tokens == "control"
-        self._dtype = token_dtype(tokenizer.vocab_size)
+        self._control |= job.form.kind == "classify" and tokenizer.joins_pair(job.source.text)
+        self._dtype = token_dtype(tokenizer.id_limit)
 
     def shaper(self) -> Shaper:
         return Shaper(self.job.source, self.job.where)
@@ -168,7 +169,7 @@ class Encoder:
         try:
             made = self.encode_alike(run, check)
             ids = made.ids
-            outside = ids.size and (ids.max() >= self._tokenizer.vocab_size or ids.min() < 0)
+            outside = ids.size and (ids.max() >= self._tokenizer.id_limit or ids.min() < 0)
             if outside:
                 wrong = ids.min() if ids.min() < 0 else ids.max()
                 raise BadRecord(
@@ -204,9 +205,17 @@ class Encoder:
         except Exception as error:
             raise BadRecord(f"made the tokenizer fail with {describe(error)}", "tokenizer failed") from None
 
-    def texts(self, texts: list[str], check: int, start: Sequence[int], end: Sequence[int]) -> Encoded:
+    def texts(
+        self,
+        texts: list[str],
+        check: int,
+        start: Sequence[int],
+        end: Sequence[int],
+        are_targets: bool = False,
+    ) -> Encoded:
         """Each between the tokens `start` and `end`."""
         tokenizer, spelled = self._tokenizer, []
+        engine = tokenizer.target_engine if are_targets and not self.job.fast else self._engine
         examples = np.empty(len(texts), EXAMPLE)
         examples["hash"] = np.fromiter(map(xxh3_64_intdigest, map(str.encode, texts)), np.uint64, len(texts))
         if self._control:
@@ -215,7 +224,7 @@ class Encoder:
             texts = [text.removeprefix(first).removesuffix(last) for text in texts]
         elif tokenizer.spells_special("\n".join(texts)):
             spelled = [number for number, text in enumerate(texts) if tokenizer.specials.search(text)]
-        body, lengths = self._call(self._engine.encode, texts, self._control)
+        body, lengths = self._call(engine.encode, texts, self._control)
         if isinstance(self._engine, FastEngine):
             self._engine.cross_check(texts, self._control, check)
         lengths = lengths + len(start) + len(end)

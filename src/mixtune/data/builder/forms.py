@@ -51,13 +51,18 @@ class Seq2Seq(Encoder):
         return ExchangeShaper(self.job.source, self.job.where)
 
     def encode_alike(self, run: list[Exchange], check: int) -> Encoded:
-        frame, texts = self.job.form.frame, [text for each in run for text in (each.prompt, each.reply)]
-        made = self.texts(texts, check, frame.start, frame.end)
-        lengths = made.examples["length"].astype(np.int64)
-        ignored = np.repeat(np.arange(len(texts)) % 2 == 0, lengths)
+        frame = self.job.form.frame
+        prompts = self.texts([each.prompt for each in run], check, frame.start, frame.end)
+        replies = self.texts(
+            [each.reply for each in run], check, *frame.reply or (frame.start, frame.end), True
+        )
+        lengths = np.stack([prompts.examples["length"], replies.examples["length"]], 1).astype(np.int64)
+        ignored = np.repeat(np.tile([True, False], len(run)), lengths.ravel())
+        ids = np.empty(len(ignored), np.int64)
+        ids[ignored], ids[~ignored] = prompts.ids, replies.ids
         hashes = [xxh3_64_intdigest(f"{each.prompt}\0{each.reply}".encode()) for each in run]
-        examples = described(hashes, lengths[::2] + lengths[1::2], ignored, False)
-        return Encoded(made.ids, ignored, examples, sorted({number // 2 for number in made.spelled}))
+        examples = described(hashes, lengths.sum(1), ignored, False)
+        return Encoded(ids, ignored, examples, sorted({*prompts.spelled, *replies.spelled}))
 
 
 class Preference(Encoder):

@@ -14,6 +14,7 @@ from mixtune.config.sources import Source
 from mixtune.config.training import Model
 from mixtune.data import notes
 from mixtune.data.readers.locations import File, readable
+from mixtune.data.store.cache import TOKENS_VERSION
 from mixtune.data.tokenizer import Tokenizer, load_tokenizer
 from mixtune.data.tokenizer.description import Description, given_template, source_of
 from mixtune.files import hash_stream
@@ -147,9 +148,9 @@ def identify_tokenizer(model: Model, cache_dir: str) -> tuple[Tokenizer, str]:
         if model.chat_template_args
         else given_template(model)
     )
-    note = notes.path(
-        cache_dir, "tokenizer", stamp, versions, template, model.trust_remote_code, *model.add_tokens
-    )
+    options = [*model.add_tokens, *filter(None, [_keys_as_text(model.tokenizer.args)])]
+    options += [TOKENS_VERSION] if not all(map(str.isascii, model.add_tokens)) else []  # They were misread.
+    note = notes.path(cache_dir, "tokenizer", stamp, versions, template, model.trust_remote_code, *options)
     if stamp and (known := notes.recall(note)):
         return Tokenizer(Description(**known["description"]), model), known["key"]
     tokenizer = load_tokenizer(model)

@@ -29,6 +29,7 @@ _SIMPLE = {"role", "content", "weight", reasoning.KEY}
 _MOST_LAYOUTS = 512
 # Each reply's prompt is rendered, so the work grows with the messages times their length.
 _MOST_WORK = 2**30
+_STRETCH = 16  # Exchanges of a long conversation that are split at once.
 
 
 @dataclasses.dataclass
@@ -56,6 +57,8 @@ class ChatTemplate:
         """The examples that train `messages` or, with `generation_prompt`, the one that asks for a reply."""
         conversation = self._adapt(messages)
         text = self._dialect.render(conversation.messages, conversation.tools, generation_prompt)
+        if len(messages) > 4 * _STRETCH and (joined := self._in_stretches(messages, text, generation_prompt)):
+            return joined
         if len(messages) * len(text) > _MOST_WORK:
             raise BadRecord(
                 f"has {len(messages):,} messages and {len(text):,} characters, whose product is over the "
@@ -74,6 +77,35 @@ class ChatTemplate:
                     examples = [[part.format(*slots) for part in parts] for parts in rendered.examples]
                     return Rendered(examples, rendered.trained, rendered.notes)
         return self._search(conversation, text, generation_prompt)
+
+    def _in_stretches(self, messages: Messages, whole: str, generation_prompt: bool) -> Rendered | None:
+        """A long conversation, a few exchanges at a time, if they add up to the template's own text.
+
+        Each stretch is rendered after the first exchange and before the next one, as templates treat the two
+        ends of a conversation in ways of their own."""
+        roles = [message["role"] for message in messages]
+        starts = [at for at in range(1, len(roles)) if (roles[at - 1], roles[at]) == ("assistant", "user")]
+        if len(starts) <= _STRETCH + 2:
+            return None
+        lead, joined, skipped = messages[: starts[0]], Rendered([[]], [[]], set()), 0
+        for index in range(0, len(starts) - 2, _STRETCH):
+            is_last = index + _STRETCH >= len(starts) - 2
+            own = lead + messages[starts[index] : None if is_last else starts[index + _STRETCH]]
+            following = [] if is_last else messages[starts[index + _STRETCH] : starts[index + _STRETCH + 1]]
+            # A reply that ends a stretch is trained here, so that the parts before it are all there.
+            following = [{key: value for key, value in turn.items() if key != "weight"} for turn in following]
+            try:
+                rendered = self.split(own + following, generation_prompt and is_last)
+            except BadRecord:
+                return None
+            if len(rendered.examples) != 1 or len(rendered.examples[0]) != 2 * _replies(own + following) + 1:
+                return None
+            kept = slice(skipped, None if is_last else 2 * _replies(own))
+            joined.examples[0] += rendered.examples[0][kept]
+            joined.trained[0] += [each and not generation_prompt for each in rendered.trained[0][kept]]
+            joined.notes |= rendered.notes
+            skipped = 2 * _replies(lead)
+        return joined if "".join(joined.examples[0]) == whole else None
 
     def _layout(self, messages: Messages, generation_prompt: bool) -> tuple[str, Rendered] | None:
         """A conversation of the same form, split, with a format field for each text."""
@@ -137,6 +169,10 @@ class ChatTemplate:
             parts[-2:] = [last.text, whole[len(last.context + last.text) :]]
         else:
             conversation.notes.add("end in messages with no reply to train, which are left out")
+
+
+def _replies(messages: Messages) -> int:
+    return sum(message["role"] == "assistant" for message in messages)
 
 
 def _as_format(text: str) -> str:

@@ -59,7 +59,31 @@ def _tool_call(call: Any) -> dict[str, Any]:
     )
     identity = {"id": as_text(call["id"])} if call.get("id") else {}
     arguments = decoded(given, "arguments") or {}
+    while isinstance(arguments, str) and arguments.lstrip().startswith(("{", '"')):  # Encoded more than once.
+        arguments = decoded(arguments, "arguments") or {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def read_tool(tool: Any) -> dict[str, Any]:
+    """As OpenAI's `tools` have it, from that or from an entry of its older `functions`."""
+    tool = decoded(tool, "tools")
+    if not isinstance(tool, dict):
+        raise BadRecord("has an entry of 'tools' that does not describe a function.")
+    tool = tool if "function" in tool else {"type": "function", "function": tool}
+    function = decoded(tool["function"], "tools")
+    if isinstance(function, dict) and isinstance(function.get("parameters"), str):
+        function = function | {"parameters": decoded(function["parameters"], "parameters") or {}}
+    return tool | {"function": function}
+
+
+def holds_messages(value: Any) -> bool:
+    """Whether a field is a message, a list of them, or a request that has them under `messages`."""
+    value = value.get("messages", value) if isinstance(value, dict) else value
+    first = value[0] if isinstance(value, list) and value else value
+    speaker = isinstance(first, dict) and (first.get("role") or first.get("from"))
+    return (
+        isinstance(speaker, str) and speaker.strip().lower() in _ROLES and any(key in first for key in _SAID)
+    )
 
 
 def read_message(turn: Any, field: str, notes: set[str]) -> Message:

@@ -5,8 +5,8 @@ from typing import Any
 
 from mixtune.config.sources import Source
 from mixtune.data.examples.messages import Messages
-from mixtune.data.examples.shapes import SIDES, Example, Shaper, as_context, has_reply
-from mixtune.data.examples.unread import VERDICTS
+from mixtune.data.examples.shapes import SIDES, Example, Shaper, as_context, has_reply, with_usual_names
+from mixtune.data.examples.unread import VERDICTS, remarks
 from mixtune.data.readers.chunks import BadRecord, Dropped
 from mixtune.data.readers.fields import Fields, as_text, listing, lookup
 
@@ -39,6 +39,7 @@ class PreferenceShaper(Shaper):
 
     def example(self, fields: Fields) -> Example | Pair | Judged:  # type: ignore[override]
         self.notes.clear()
+        fields = with_usual_names(fields)
         templated = self._templates.keys() & {"text", "response"}
         if "chosen" in self._templates or (not templated and any(fields.get(side) for side in SIDES)):
             return self._pair(fields)
@@ -82,7 +83,7 @@ class PreferenceShaper(Shaper):
 
     def _pair(self, fields: Fields) -> Pair:
         chosen, rejected = (
-            self._fill(side, fields)
+            self._given(side, fields)
             if side in self._templates
             else lookup(fields, side, f"{self._where}.{side}")
             for side in SIDES
@@ -100,13 +101,15 @@ class PreferenceShaper(Shaper):
             pair = Pair(chosen, rejected)
         else:
             pair = self._conversations(fields, prompt or [], chosen, rejected)
+            read, templated = self._named | {*SIDES, *VERDICTS}, "prompt" in self._templates
+            self.notes.update(remarks(fields, [*pair.chosen, *pair.rejected], read, templated))  # type: ignore[list-item]
         if pair.chosen == pair.rejected:
             raise Dropped("chosen and rejected are the same")
         return pair
 
     def _prompt(self, fields: Fields) -> Messages | None:
         if "prompt" in self._templates:
-            return self._turns(self._fill("prompt", fields), "user", "prompt")
+            return self._turns(self._given("prompt", fields), "user", "prompt")
         for name in _PROMPTS:
             if fields.get(name) is not None:
                 return self._opening(fields, name)

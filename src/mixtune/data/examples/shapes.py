@@ -1,6 +1,8 @@
 """From a record's fields to an example: a text, a list of messages, or ready tokens."""
 
+import copy
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +10,17 @@ import numpy as np
 
 from mixtune.config.sources import Records
 from mixtune.data.examples import reasoning, unread
-from mixtune.data.examples.messages import Messages, decoded, read_message
+from mixtune.data.examples.messages import Messages, decoded, holds_messages, read_message, read_tool
 from mixtune.data.examples.records import Record
 from mixtune.data.readers.chunks import BadRecord, Dropped
-from mixtune.data.readers.fields import SHAPES, Fields, as_text, fill, listing, named_fields
+from mixtune.data.readers.fields import SHAPES, Fields, as_text, fill, listing, lookup, named_fields
 
 _PROMPT_ONLY = (("instruction",), ("prompt",))
 SIDES = ("chosen", "rejected")
+# Other tools' names for the fields of a shape, OpenAI's among them.
+_OTHER_NAMES = dict.fromkeys(("preferred_output", "chosen_response"), "chosen") | {"functions": "tools"}
+_OTHER_NAMES |= dict.fromkeys(("non_preferred_output", "rejected_response"), "rejected")
+_WRITTEN_OUT = re.compile(r"""\[\s*\{\s*['"](role|content|from)['"]\s*:""")
 NOT_TEXT = "has bytes that are not valid text. Save the file as UTF-8, or set the source's `encoding`."
 
 
@@ -32,6 +38,18 @@ def _list(value: Any, name: str) -> list[Any]:
     if value is not None and not isinstance(value, list):
         raise BadRecord(f"has {type(value).__name__} in '{name}', which must be a list.")
     return value or []
+
+
+def with_usual_names(fields: Fields) -> Fields:
+    """The record, with each field of a shape under mixtune's name for it too."""
+    request = fields.get("input")
+    added = {ours: fields[other] for other, ours in _OTHER_NAMES.items() if fields.get(other) is not None}
+    if isinstance(request, dict) and "messages" in request:
+        added |= {name: request.get(name) for name in ("messages", "tools")}
+    if added:
+        fields = copy.copy(fields)
+        fields.update({name: value for name, value in added.items() if fields.get(name) is None})
+    return fields
 
 
 def _said(role: str, text: Any) -> Messages:
@@ -100,13 +118,28 @@ class Shaper:
         self.notes: set[str] = set()  # What the last record held that its example does not.
 
     def _turns(self, value: Any, role: str, name: str) -> Messages:
-        if isinstance(value, dict) and (
-            (value.get("role") == role and "content" in value) or (name in SIDES and "from" in value)
-        ):
-            value = [value]
+        if isinstance(value, dict) and holds_messages(value):
+            value = value.get("messages", [value])
         if isinstance(value, list):
             return [read_message(turn, name, self.notes) for turn in value]
+        if isinstance(value, str) and value[:1] == "[" and _WRITTEN_OUT.match(value):
+            self.notes.add(
+                f"have a list of messages written out as text in '{name}', which is trained as that text"
+            )
         return _said(role, value)
+
+    def _given(self, name: str, fields: Fields) -> Any:
+        """What a template makes of the record: its text, or the messages of the one field that it names."""
+        parts = self._templates[name]
+        if len(parts) == 3 and not (parts[0] + parts[2]).strip():
+            value = lookup(fields, parts[1], f"{self._where}.{name}")
+            if not isinstance(value, str) and holds_messages(value):
+                return value
+        return self._fill(name, fields)
+
+    def _has_own_prompt(self, fields: Fields) -> bool:
+        """Whether a template writes the prompt. The record's system message and tools then do not count."""
+        return "prompt" in self._templates and isinstance(self._given("prompt", fields), str)
 
     def _fill(self, name: str, fields: Fields) -> str:
         return fill(self._templates[name], fields, f"{self._where}.{name}")
@@ -142,10 +175,10 @@ class Shaper:
         if "text" in self._templates:
             return self._fill("text", fields)
         if "prompt" in self._templates:
-            messages = _said("user", self._fill("prompt", fields))
+            messages = as_context(self._turns(self._given("prompt", fields), "user", "prompt"))
             # Records to score need not hold a reply.
             if "response" in self._templates and shapes is SHAPES:
-                messages += _said("assistant", self._fill("response", fields))
+                messages += self._turns(self._given("response", fields), "assistant", "response")
         else:
             first, *reply = self._recognise(fields, shapes)
             if first == "text":
@@ -167,7 +200,8 @@ class Shaper:
 
     def _with_system(self, messages: Messages, fields: Fields) -> Messages:
         """With the record's system message and tools."""
-        if "prompt" not in self._templates:
+        is_recorded = ("system" in fields or "tools" in fields) and not self._has_own_prompt(fields)
+        if is_recorded:
             if (system := as_text(fields.get("system"))) and messages and messages[0]["role"] != "system":
                 messages.insert(0, {"role": "system", "content": system})
             elif system.strip() and messages and system.strip() not in messages[0]["content"]:
@@ -176,24 +210,21 @@ class Shaper:
             messages = messages[1:] if messages and messages[0]["role"] == "system" else messages
             if system := self._fill("system", fields):
                 messages.insert(0, {"role": "system", "content": system})
-        if messages and "prompt" not in self._templates and (tools := _list(fields.get("tools"), "tools")):
-            messages[0]["tools"] = [
-                tool
-                if isinstance(tool, dict) and "function" in tool
-                else {"type": "function", "function": tool}
-                for tool in tools
-            ]
+        if messages and is_recorded and (tools := _list(fields.get("tools"), "tools")):
+            messages[0]["tools"] = list(map(read_tool, tools))
         return messages
 
     def example(self, fields: Fields) -> Example:
         """What a record trains on. Raises BadRecord or Dropped."""
         self.notes.clear()
-        example = self._shape(fields, SHAPES)
+        example = self._shape(fields := with_usual_names(fields), SHAPES)
         if isinstance(example, str):
             if "system" in self._templates:
                 raise BadRecord(f"is plain text, which has no use for {self._where}.system. Remove that key.")
             if not example or example.isspace():
                 raise Dropped("empty text")
+            if len(fields) > 1:
+                self.notes.update(unread.beside_text(fields, example, self._named, self.has_templates))
         elif isinstance(example, list):
             if not has_reply(example):
                 missing = "no reply but 'chosen', for objective=dpo" if fields.get("chosen") else "no reply"
@@ -207,7 +238,7 @@ class Shaper:
     def prompt(self, record: Record) -> tuple[Messages | str, str | None]:
         """What a model is given for `record` (text if `raw`), and the reply that was left out of it."""
         try:
-            example = self._shape(record.fields, SHAPES[1:-1] + _PROMPT_ONLY + SHAPES[-1:])
+            example = self._shape(with_usual_names(record.fields), SHAPES[1:-1] + _PROMPT_ONLY + SHAPES[-1:])
             if isinstance(example, Tokens):
                 raise BadRecord("is already tokenized, and inference needs text.")
             if isinstance(example, str):

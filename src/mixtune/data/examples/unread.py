@@ -23,7 +23,10 @@ _REMARKS = {
     },
     **{
         name: f"have '{name}', which their shape does not use. To train it, set a template or a transform"
-        for name in ("completion", "response", "output", "answer", "input", "context")
+        for name in (
+            *("completion", "response", "output", "answer", "input", "context", "instruction", "question"),
+            *("prompt", "history", "system_prompt", "conversation", "conversations", "messages", "dialog"),
+        )
     },
     "chat_template_kwargs": "have 'chat_template_kwargs', which is not read. Set model.chat_template_args",
 }
@@ -38,18 +41,28 @@ def remarks(fields: Fields, messages: Messages, named: set[str], templated: bool
         for name in VERDICTS
         if name in fields and name not in named and as_text(fields[name]).lower() == "false"
     ]
-    for name in () if templated else (_REMARKS.keys() & fields.keys()) - named:
-        if fields[name] not in (None, "", [], {}) and not _is_in(fields[name], messages):
+    # The first of these is a shape by itself, so it was read.
+    read = {next((name for name in ("messages", "conversations") if fields.get(name) is not None), "")}
+    for name in () if templated else (_REMARKS.keys() & fields.keys()) - named - read:
+        is_read = name == "functions" and fields[name] is fields.get("tools")
+        if fields[name] not in (None, "", [], {}) and not is_read and not _is_in(fields[name], messages):
             found.append(_REMARKS[name])
     return found
 
 
+def beside_text(fields: Fields, text: str, named: set[str], templated: bool) -> list[str]:
+    return remarks(fields, [{"content": text}], named | {*VERDICTS}, templated)
+
+
 def _is_in(value: object, messages: Messages) -> bool:
-    if isinstance(value, list) and isinstance(value[-1], dict) and "role" in value[-1]:
-        value = value[-1].get("content")
-        if not isinstance(value, str):
+    """Of a conversation, its last part tells."""
+    if isinstance(value, dict) and "messages" in value:
+        return _is_in(value["messages"], messages)
+    if isinstance(value, list) and value and isinstance(value[-1], dict | list | str):
+        return _is_in(value[-1], messages)
+    if isinstance(value, dict) and ("role" in value or "from" in value):
+        value = value.get("content", value.get("value"))
+        if not isinstance(value, str) or any("tool_calls" in turn for turn in messages):
             return True  # Calls or parts, which were read as messages.
-    elif isinstance(value, dict) and "role" in value:
-        return _is_in([value], messages)
     text = as_text(value).strip()
     return any(text in turn["content"] or text in turn.get(reasoning.KEY, "") for turn in messages)

@@ -24,6 +24,7 @@ from mixtune.config.sources import Records
 from mixtune.data.readers.splits import common_folder, select_split
 from mixtune.errors import UserError, suggest
 from mixtune.imports import require_extra
+from mixtune.redaction import public
 
 _FORMATS = {".txt": "text", ".text": "text", ".md": "text", ".ndjson": "jsonl", ".tab": "tsv"}
 _FORMATS |= {".feather": "arrow", ".pq": "parquet", ".xlsm": "xlsx"}
@@ -102,10 +103,10 @@ def find_files(path: str, records: Records, where: str) -> list[File]:
         )
     except (ValueError, ImportError) as error:
         raise UserError(f"{where}: cannot open {path}: {error}") from None
-    with readable(path):
+    with readable(public(path)):
         filesystem.invalidate_cache()
         if path.startswith(("http://", "https://")) or filesystem.isfile(inner):
-            root, files = inner, [File(filesystem, inner, path, filesystem.info(inner))]
+            root, files = inner, [File(filesystem, inner, public(path), filesystem.info(inner))]
         else:
             if filesystem.isdir(inner):
                 root = inner.rstrip("/") + "/"

@@ -25,7 +25,7 @@ from mixtune.data.notes import key_of, recall, remember
 from mixtune.errors import UserError
 
 # Raise it with any change to the tokens that a record gives. See `upgrade` for older entries.
-TOKENS_VERSION = 2
+TOKENS_VERSION = 3
 ARRAYS = ("tokens.bin", "ignored.bin", "examples.bin")
 _KEY = re.compile(r"[0-9a-f]{32}(\.json)?")
 
@@ -67,9 +67,9 @@ def locked(folder: Path, name: str) -> Iterator[None]:
         lock.release()
 
 
-def current(key: str) -> str:
-    """The name of the entry for a source's key. Under version 1 it was the key itself."""
-    return key_of(key, TOKENS_VERSION)
+def entry_name(key: str, version: int = TOKENS_VERSION) -> str:
+    """For a source's key. Under version 1 it was the key itself."""
+    return key if version == 1 else key_of(key, version)
 
 
 def _ours(cache_dir: str, kind: str) -> list[Path]:

@@ -1,8 +1,7 @@
-"""From a source's examples to its rows: sample, hold out, split or truncate, pack.
+"""From a source's examples to its rows: sample, hold out, cut into pieces, pack.
 
 Everything goes block by block, so memory does not grow with the source."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -11,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from mixtune.data import form as forms
 from mixtune.data.examples.records import sample_keys
 from mixtune.data.store.packing import best_fit
-from mixtune.data.store.rows import PIECE, TAG, map_array, ranges
-from mixtune.data.store.shards import count_targets, example_dtype
+from mixtune.data.store.pieces import Counts, Cutting, cut
+from mixtune.data.store.rows import map_array
+from mixtune.data.store.shards import example_dtype
 
 BLOCK = 2**16  # Examples that are packed together.
 HOLDOUT_VERSION = 2  # Of the rule for a holdout whose size is not stated.
@@ -103,73 +102,6 @@ def holdout_bound(blocks: Blocks, wanted: int) -> int:
     return min(last + 1, max(int(block["hash"].max()) for block in blocks()))
 
 
-@dataclasses.dataclass
-class Counts:
-    examples: int = 0
-    tokens: int = 0
-    supervised_tokens: int = 0
-    rows: int = 0
-    split: int = 0  # Texts that are longer than a row.
-    truncated: int = 0
-    truncated_tokens: int = 0
-    unreachable: int = 0  # Dropped, as no supervised token lies within a row's length.
-    first: int = 0  # The row that holds the first example.
-
-
-@dataclasses.dataclass(frozen=True)
-class Cutting:
-    """How a source's examples become rows."""
-
-    seq_len: int
-    packing: bool
-    form: forms.Form = forms.Form()
-    in_pairs: bool = False
-
-
-def _sides(pairs: np.ndarray) -> np.ndarray:
-    """Each pair as two examples. Their targets are left to be counted."""
-    sides = np.repeat(pairs, 2)
-    sides["start"][1::2] += pairs["tag"]
-    sides["length"][::2], sides["length"][1::2] = pairs["tag"], pairs["length"] - pairs["tag"]
-    sides["tag"][::2], sides["tag"][1::2] = forms.CHOSEN, forms.REJECTED
-    return sides
-
-
-def _pieces(
-    block: np.ndarray, ignored: np.ndarray, cutting: Cutting, counts: Counts
-) -> tuple[np.ndarray, np.ndarray]:
-    """The pieces, and their tags if they have any."""
-    seq_len, kind, together = cutting.seq_len, cutting.form.kind, 1 + cutting.in_pairs
-    block = _sides(block) if cutting.in_pairs else block
-    starts, whole = block["start"], block["length"].astype(np.int64)
-    lengths = np.where(block["splittable"], whole, np.minimum(whole, seq_len))
-    targets = block["targets"].astype(np.int64)
-    # A class is a target however much of its text is left.
-    stale = np.flatnonzero(((lengths < whole) | cutting.in_pairs) & (kind != "classify"))
-    step = max(1, 2**18 // seq_len)
-    for some in (stale[start : start + step] for start in range(0, len(stale), step)):
-        targets[some] = count_targets(ignored, starts[some], lengths[some])
-    reachable = targets.reshape(-1, together).min(1) > 0
-    lost = (whole - lengths).reshape(-1, together).sum(1)[reachable]
-    counts.examples += len(lost)
-    counts.unreachable += len(reachable) - len(lost)
-    counts.truncated += int(np.count_nonzero(lost))
-    counts.truncated_tokens += int(lost.sum())
-    kept = np.flatnonzero(np.repeat(reachable, together))
-    starts, lengths = starts[kept], lengths[kept]
-    # A part starts with the last token of the one before, so that every target keeps a context.
-    overlap = 2 if kind == "masked" else 1
-    parts = np.maximum(1, -(-(lengths - overlap) // (seq_len - overlap)))
-    offsets = ranges(np.zeros_like(parts), parts) * (seq_len - overlap)
-    pieces = np.empty(len(offsets), PIECE)
-    pieces["start"] = np.repeat(starts, parts) + offsets
-    pieces["length"] = np.minimum(np.repeat(lengths, parts) - offsets, seq_len)
-    counts.split += int((parts > 1).sum())
-    counts.supervised_tokens += int(targets[kept].sum())
-    counts.tokens += int(pieces["length"].sum(dtype=np.int64))
-    return pieces, np.repeat(block["tag"][kept], parts) if cutting.form.is_tagged else np.empty(0, TAG)
-
-
 def _rows(lengths: np.ndarray, cutting: Cutting) -> np.ndarray:
     """Each piece's row. A pair that is longer than a row has one to itself."""
     together = 1 + cutting.in_pairs
@@ -184,26 +116,30 @@ def _bounded(blocks: Iterator[np.ndarray], seq_len: int) -> Iterator[np.ndarray]
         yield from np.split(block, np.flatnonzero(np.diff(parts // (2 * BLOCK))) + 1)
 
 
-def write_rows(folder: Path, shards: Path, blocks: Blocks, cutting: Cutting) -> Counts:
+def write_rows(folder: Path, shards: Path, dtype: str, blocks: Blocks, cutting: Cutting) -> Counts:
     counts, written = Counts(), 0
-    ignored = map_array(shards / "ignored.bin", np.bool_)
+    tokens, ignored = map_array(shards / "tokens.bin", dtype), map_array(shards / "ignored.bin", np.bool_)
     folder.mkdir(parents=True)
     with ExitStack() as stack:
-        names = ["pieces.bin", "rows.bin", *["tags.bin"] * cutting.form.is_tagged]
-        piece_file, row_file, *tag_file = (stack.enter_context((folder / name).open("wb")) for name in names)
+        is_written = {"pieces.bin": True, "tags.bin": cutting.form.is_tagged, "gaps.bin": cutting.has_gaps}
+        columns = [
+            stack.enter_context((folder / name).open("wb")) if yes else None
+            for name, yes in is_written.items()
+        ]
+        row_file = stack.enter_context((folder / "rows.bin").open("wb"))
         row_file.write(np.zeros(1, "<i8").tobytes())
         for block in _bounded(blocks(), cutting.seq_len):
-            pieces, tags = _pieces(block, ignored, cutting, counts)
-            if not len(pieces):
+            arrays = cut(block, tokens, ignored, cutting, counts)
+            if not len(pieces := arrays[0]):
                 continue
             rows = _rows(pieces["length"], cutting)
             if not written:
                 counts.first = int(rows[0])
             ends, order = np.cumsum(np.bincount(rows)) + written, np.argsort(rows, kind="stable")
-            piece_file.write(pieces[order].tobytes())
             row_file.write(ends.astype("<i8").tobytes())
-            if tag_file:
-                tag_file[0].write(tags[order].tobytes())
+            for file, array in zip(columns, arrays, strict=True):
+                if file:
+                    file.write(array[order].tobytes())
             written += len(pieces)
             counts.rows += len(ends)
     return counts

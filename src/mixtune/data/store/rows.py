@@ -14,6 +14,8 @@ from mixtune.errors import JobFailed
 
 # A piece is an example, or one part of a text that is longer than a row.
 PIECE = np.dtype([("start", "<i8"), ("length", "<i4")])
+# Tokens that a piece leaves out of its middle: `count` of them, from its position `at`.
+GAP = np.dtype([("at", "<i4"), ("count", "<i4")])
 TAG = np.dtype("<i8")  # Of a piece: see `data/form.py`.
 
 
@@ -72,6 +74,7 @@ class Rows:
             self._pieces = map_array(Path(index, "pieces.bin"), PIECE)
             self._bounds = map_array(Path(index, "rows.bin"), "<i8")
             self._tags = map_array(tags, TAG) if (tags := Path(index, "tags.bin")).exists() else None
+            self._gaps = map_array(gaps, GAP) if (gaps := Path(index, "gaps.bin")).exists() else None
         except FileNotFoundError as error:
             raise JobFailed(
                 f"{error.filename} is missing. Either the cache was cleared, so run the command again, "
@@ -100,6 +103,10 @@ class Rows:
         """Of these rows' pieces, under an objective that has any."""
         return None if self._tags is None else self._tags.take(self._numbers(indices)[0])
 
+    def gaps(self, indices: np.ndarray) -> np.ndarray | None:
+        """Of these rows' pieces, under an objective that has any."""
+        return None if self._gaps is None else self._gaps.take(self._numbers(indices)[0])
+
     def _numbers(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         indices = np.asarray(indices, np.int64)
         if len(indices) and indices.min() < 0:
@@ -113,6 +120,9 @@ class Rows:
     def gather(self, indices: np.ndarray) -> Packed:
         starts, lengths, pieces_per_row = self.locate(indices)
         positions = ranges(starts, lengths)
+        if (gaps := self.gaps(indices)) is not None:
+            is_after = positions >= np.repeat(starts + gaps["at"], lengths)
+            positions += np.repeat(gaps["count"], lengths) * is_after
         supervised = ~self.ignored.take(positions)
         supervised[np.cumsum(lengths) - lengths] = False
         return Packed(self.tokens.take(positions), supervised, lengths, pieces_per_row)

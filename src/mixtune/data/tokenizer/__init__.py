@@ -20,12 +20,14 @@ from mixtune.data.tokenizer.description import (
     describe_custom,
     describe_transformers,
     given_template,
+    has_token_types,
     is_transformers,
     load,
     source_of,
 )
 from mixtune.data.tokenizer.engines import Engine, Flat, PythonEngine, RustEngine, any_of, flatten, unflatten
 from mixtune.errors import UserError
+from mixtune.redaction import public
 
 CUSTOM_FILE = "mixtune_tokenizer.json"
 FORMAT_VERSION = 1
@@ -64,6 +66,42 @@ class Tokenizer:
             encode = partial(encode, add_special_tokens=False, split_special_tokens=True, verbose=False)
         return PythonEngine(encode, decode, self.description.specials)
 
+    @cached_property
+    def target_engine(self) -> Engine:
+        """For an encoder-decoder's replies, which Marian splits by another model than its prompts."""
+        if self.description.definition or self.hf is None:
+            return self.engine
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return PythonEngine(
+            lambda text: self.hf(text_target=text, **options)["input_ids"],
+            self.hf.decode,
+            self.description.specials,
+        )
+
+    @cached_property
+    def id_limit(self) -> int:
+        """Marian's replies may have a vocabulary of their own."""
+        own = () if self.description.definition else getattr(self._loaded, "target_encoder", ())
+        return max(self.vocab_size, len(own))
+
+    @property
+    def unknown_id(self) -> int | None:
+        """Byte-level tokenizers name one too, such as their end token, and never give it."""
+        variables = dict(self.description.variables)
+        unknown = variables.pop("unk_token", None)
+        return None if unknown in variables.values() else self.description.specials.get(unknown or "")
+
+    @property
+    def language_id(self) -> int | None:
+        """The token that a reply must start with, where it says the reply's language."""
+        start = added_ids(self.hf, "text_target")[0] if hasattr(self.hf, "tgt_lang") else ()
+        return start[0] if start else None
+
+    def joins_pair(self, template: str | None) -> bool:
+        """Whether a classifier's template puts the separator between two texts, as `{a} [SEP] {b}` does."""
+        separator = self.description.variables.get("sep_token")
+        return bool(separator and template and separator in template)
+
     def form(self, kind: str) -> Form:
         """For the objective `kind`, which is refused if the tokenizer does not suit it."""
         if kind in CHATTING:
@@ -83,7 +121,11 @@ class Tokenizer:
             end = [self.eos_id]  # Else no reply would learn to stop.
         pad = self.eos_id if not self.hf or self.hf.pad_token_id is None else self.hf.pad_token_id
         specials = tuple(sorted(self.description.specials.values()))
-        return Form(kind, Frame(tuple(start), tuple(end), mask, specials, pad))
+        reply = None
+        if kind == "seq2seq" and self.hf and (own := added_ids(self.hf, "text_target")) != added_ids(self.hf):
+            reply = tuple(own[0]), tuple(own[1])
+        has_types = kind != "seq2seq" and bool(self.hf and end) and has_token_types(self.hf)
+        return Form(kind, Frame(tuple(start), tuple(end), mask, specials, pad, reply, has_types))
 
     def _template(self, source: str) -> ChatTemplate:
         return ChatTemplate(source, self.description.variables, any_of(self.description.markers))
@@ -104,7 +146,7 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, special tokens included. A model may have spare ids, which have no text."""
-        return self.engine.decode([int(id) for id in ids if id < self.vocab_size])
+        return self.engine.decode([int(id) for id in ids if id < self.id_limit])
 
     def spells_special(self, text: str) -> bool:
         return any(start in text for start in self._starts) and self.specials.search(text) is not None
@@ -232,7 +274,7 @@ class Tokenizer:
             return
         stored: dict[str, Any] = {
             "_target_": self.model.tokenizer._target_,
-            "args": self.model.tokenizer.args,
+            "args": public(self.model.tokenizer.args, "model.tokenizer.args"),
         }
         stored |= {"vocab_size": self.vocab_size, "eos_id": self.eos_id}
         files.write_json(Path(folder, CUSTOM_FILE), {"format_version": FORMAT_VERSION, **stored})

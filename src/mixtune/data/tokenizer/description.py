@@ -5,9 +5,11 @@ import dataclasses
 import json
 import operator
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mixtune import console, files
 from mixtune.config.training import Model
 from mixtune.data.chat.jinja import PLAIN_TEMPLATE, check_arguments, with_arguments
 from mixtune.data.readers.streams import blame
@@ -40,7 +42,24 @@ def is_transformers(loaded: Any) -> bool:
 
 def source_of(model: Model) -> tuple[str, str | None]:
     """The hub id or folder of the tokenizer, and its revision."""
-    return (model.tokenizer.name, None) if model.tokenizer.name else (model.name, model.revision)
+    if model.tokenizer.name:
+        return model.tokenizer.name, None
+    adapter = _file_at_hand(model, "adapter_config.json")
+    if adapter and not adapter.with_name("tokenizer_config.json").exists():  # peft saves no tokenizer.
+        settings = files.read_json(adapter)
+        return settings.get("base_model_name_or_path") or model.name, settings.get("revision")
+    return model.name, model.revision
+
+
+def _file_at_hand(model: Model, name: str) -> Path | None:
+    if os.path.isdir(model.name):
+        return Path(model.name, name) if Path(model.name, name).exists() else None
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):  # It is no hub id, which loading will say.
+        if isinstance(found := try_to_load_from_cache(model.name, name, revision=model.revision), str):
+            return Path(found)
+    return None
 
 
 def load(model: Model) -> Any:
@@ -54,7 +73,7 @@ def load(model: Model) -> Any:
         name, revision = source_of(model)
         try:
             loaded = AutoTokenizer.from_pretrained(
-                name, revision=revision, trust_remote_code=model.trust_remote_code
+                name, revision=revision, trust_remote_code=model.trust_remote_code, **model.tokenizer.args
             )
             if loaded.init_kwargs.get(VERBATIM) and type(loaded) is not PreTrainedTokenizerFast:
                 loaded = PreTrainedTokenizerFast.from_pretrained(name, revision=revision)
@@ -65,6 +84,7 @@ def load(model: Model) -> Any:
             ) from None
         if len(loaded) <= len(loaded.added_tokens_decoder):  # What transformers makes of missing files.
             raise UserError(f"'{name}' holds no tokenizer. Set model.tokenizer.name.")
+        _settle_languages(loaded)
     if model.add_tokens:
         _add_tokens(loaded, model.add_tokens)
     if is_transformers(loaded):
@@ -74,12 +94,46 @@ def load(model: Model) -> Any:
     return loaded
 
 
+def _settle_languages(hf: Any) -> None:
+    """NLLB, mBART and M2M100 mark each text with its language."""
+    if not hasattr(hf, "tgt_lang"):
+        return
+    if hf.tgt_lang is None:
+        hf.tgt_lang = hf.src_lang
+        console.notice(
+            f"prompts and replies are both marked as {hf.src_lang}. For other languages, set "
+            "model.tokenizer.args.src_lang and .tgt_lang."
+        )
+    known = getattr(hf, "lang_code_to_id", None) or hf.get_vocab()
+    for name in ("src_lang", "tgt_lang"):
+        if getattr(hf, name) not in known:  # It would become the unknown token.
+            raise UserError(
+                f"model.tokenizer.args.{name}: the tokenizer has no language '{getattr(hf, name)}'."
+            )
+
+
 def _add_tokens(loaded: Any, tokens: list[str]) -> None:
-    from tokenizers import AddedToken
+    from tokenizers import AddedToken, Regex, decoders, pre_tokenizers
 
     # Adding a special token again would make it an ordinary one.
-    known = loaded.get_added_vocab()
-    loaded.add_tokens([AddedToken(each, normalized=False) for each in tokens if each not in known])
+    known, vocabulary = loaded.get_added_vocab(), loaded.get_vocab()
+    new = [each for each in tokens if each not in known]
+    loaded.add_tokens([AddedToken(each, normalized=False) for each in new])
+    backend = getattr(loaded, "backend_tokenizer", None)
+    # A byte-level decoder takes the ö of an added token for its own spelling of one byte.
+    misread = [
+        each
+        for each in new
+        if backend and backend.decoder and backend.decoder.decode([each]).strip() != each.strip()
+    ]
+    if not (misread and '"ByteLevel"' in backend.decoder.__getstate__().decode()):  # type: ignore[union-attr]
+        return
+    for token in filter(vocabulary.__contains__, misread):
+        raise UserError(f"model.add_tokens: this tokenizer spells other bytes as '{token}'. Remove that one.")
+    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
+    escaped = {each: "".join(f"\\x{{{ord(letter):x}}}" for letter in each) for each in misread}
+    steps = [decoders.Replace(Regex(f"\\A{escaped[each]}\\z"), spell(each)[0][0]) for each in misread]
+    backend.decoder = decoders.Sequence([*steps, backend.decoder])  # type: ignore[union-attr]
 
 
 def _with_arguments(template: Any, model: Model) -> Any:
@@ -106,11 +160,19 @@ def given_template(model: Model) -> str | None:
     return template
 
 
-def added_ids(hf: Any) -> tuple[list[int], list[int]]:
-    """What the tokenizer puts before a text, and after it."""
-    bare, whole = hf.encode("a", add_special_tokens=False), hf.encode("a")
+def added_ids(hf: Any, role: str = "text") -> tuple[list[int], list[int]]:
+    """What the tokenizer puts before a `text` or a `text_target`, and after it."""
+    bare, whole = (hf(**{role: "a"}, add_special_tokens=adds)["input_ids"] for adds in (False, True))
     places = (at for at in range(len(whole)) if whole[at : at + len(bare)] == bare)
     return next(((whole[:at], whole[at + len(bare) :]) for at in places), ([], []))
+
+
+def has_token_types(hf: Any) -> bool:
+    """Whether the second text of a pair is marked as in BERT: from after the first end token on."""
+    pair = hf("a", "b")
+    ids, types = pair["input_ids"], pair.get("token_type_ids")
+    first = ids.index(ids[-1]) + 1
+    return types == [0] * first + [1] * (len(ids) - first) and first < len(ids)
 
 
 def describe_transformers(hf: Any) -> Description:

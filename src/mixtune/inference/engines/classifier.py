@@ -9,6 +9,7 @@ from mixtune.inference.engines import padded
 from mixtune.inference.engines.native.decoding import scored
 from mixtune.inference.engines.native.packed import Finished
 from mixtune.inference.engines.native.prompts import Prompt, Settings
+from mixtune.models import classifier
 
 
 def load_model(*arguments: Any, **options: Any) -> Any:
@@ -19,7 +20,10 @@ class Engine(padded.Engine):
     def answer(self, prompts: Sequence[Prompt], settings: Settings) -> Finished:
         if len(prompts) > 1 and self.pad is None:  # A decoder then takes no batch.
             return [each for prompt in prompts for each in self.answer([prompt], settings)]
-        logits = self.model(**self.inputs(prompts), use_cache=False).logits.float().tolist()
+        inputs = self.inputs(prompts)
+        if settings.separator is not None:
+            inputs |= classifier.token_types(self.model, inputs["input_ids"], settings.separator)
+        logits = self.model(**inputs, use_cache=False).logits.float().tolist()
         return [(prompt, scored(each)) for prompt, each in zip(prompts, logits, strict=True)]
 
 

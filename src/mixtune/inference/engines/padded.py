@@ -22,7 +22,8 @@ def load_model(kind: Any, name: str, precision: str, device: str, adapter: str |
     """`kind` is the model's auto class. T5 overflows in fp16, so `auto` is never that."""
     dtype = core.DTYPES.get(precision) or core.fastest(device)
     dtype = torch.float32 if precision == "auto" and dtype is torch.float16 else dtype
-    return core.from_pretrained(kind, name, dtype, device, adapter, **options)
+    model = core.from_pretrained(kind, name, dtype, device, adapter, **options)
+    return core.verified(model, name, adapter, options.get("revision"))
 
 
 class Engine(ABC):

@@ -28,6 +28,8 @@ class Engine(padded.Engine):
             name: getattr(usual, name)
             for name in ("decoder_start_token_id", "bos_token_id", "forced_bos_token_id")
         }
+        if settings.first_token is not None:
+            starts["forced_bos_token_id"] = settings.first_token
         return generate(self.model, inputs, drafts, settings, GenerationConfig(**starts))
 
     def _likelihoods(self, prompts: Sequence[Prompt], inputs: dict[str, Any]) -> Iterator[list[float]]:

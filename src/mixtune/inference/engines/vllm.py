@@ -13,7 +13,7 @@ from mixtune.config.inference import Inference
 from mixtune.errors import UserError
 from mixtune.inference.engines.native.prompts import Prompt, Reply, Settings
 from mixtune.launch.local import LOOPBACK
-from mixtune.models.locate import ModelInfo
+from mixtune.models.locate import ModelInfo, changes_base
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -52,6 +52,7 @@ def problem(inference: Inference, info: ModelInfo | None = None) -> str | None:
         adapter = files.read_json(Path(info.adapter, "adapter_config.json"))
         ends = any(name in str(adapter.get("target_modules")) for name in ("embed_tokens", "lm_head"))
         is_plain = adapter.get("peft_type") == "LORA" and not any(map(adapter.get, _NOT_PLAIN_LORA))
+        is_plain = is_plain and not changes_base(info.adapter)
         if inference.choices:  # In 0.32 the adapter's wrapper of the head fails on a prompt's positions.
             return "it cannot rate inference.choices with an adapter. A run keeps the merged model in model/"
         if ends or not is_plain or adapter["r"] > _LORA_RANKS[-1]:
@@ -65,7 +66,9 @@ class Loaded:
     adapter: Any
 
 
-def load_model(name: str, precision: str, device: str, adapter: str | None, **options: Any) -> Loaded:
+def load_model(
+    name: str, precision: str, device: str, adapter: str | None, selftest: Any = None, **options: Any
+) -> Loaded:
     """`options` go to `vllm.LLM`. It takes the GPUs that are visible."""
     os.environ.update(_ENVIRONMENT | dict(os.environ))
     from vllm import LLM
@@ -75,6 +78,7 @@ def load_model(name: str, precision: str, device: str, adapter: str | None, **op
     usual: dict[str, Any] = {
         "dtype": _DTYPES.get(precision, "float32" if on_cpu else "auto"),
         "generation_config": "vllm",  # And not the model's, with a repetition penalty of its own.
+        "language_model_only": True,  # Else a multimodal model needs its processor, and memory for images.
         "max_model_len": -1,  # As long as fits.
         "structured_outputs_config": {"backend": "guidance"},
         "use_tqdm_on_load": False,
@@ -91,7 +95,41 @@ def load_model(name: str, precision: str, device: str, adapter: str | None, **op
             f"vLLM cannot load {name}: {error}\nChange its arguments under inference.vllm, or set "
             "inference.engine=native."
         ) from None
-    return Loaded(engine, adapter and LoRARequest("adapter", 1, adapter))
+    loaded = Loaded(engine, adapter and LoRARequest("adapter", 1, adapter))
+    if selftest:
+        _verify(loaded, selftest)
+    return loaded
+
+
+def _verify(model: Loaded, test: Any) -> None:
+    """vLLM passes over an adapter's tensors whose names it does not know, with no error."""
+    import safetensors.torch
+
+    config, found = model.engine.model_config, _logprobs(model, test)
+    try:
+        test.check(found, config.dtype, bool(config.quantization))
+    except ValueError as error:
+        raise ValueError(f"under vLLM, {error} Or set inference.engine=native.") from None
+    if model.adapter and found.equal(_logprobs(Loaded(model.engine, None), test)):
+        tensors = safetensors.torch.load_file(Path(model.adapter.lora_path, "adapter_model.safetensors"))
+        if any(value.any() for name, value in tensors.items() if "lora_B" in name):
+            raise ValueError(
+                "vLLM ignores this adapter. Set inference.engine=native, or score the merged model."
+            )
+
+
+def _logprobs(model: Loaded, test: Any) -> Any:
+    """Of the self-test's tokens. One that is not among the likeliest counts as the last of those."""
+    import torch
+
+    engine, found = Engine(model, str, None, print), torch.tensor(test.logprobs)
+    for at in range(min(len(test.input_ids), model.engine.model_config.max_model_len - 1)):
+        engine._add(f"selftest/{at}", test.input_ids[: at + 1], max_tokens=1, temperature=0, logprobs=20)
+    for output in (each for outputs in engine._steps() for each in outputs if each.finished):
+        at, (rated,) = int(output.request_id.rpartition("/")[2]), output.outputs[0].logprobs
+        least = min(each.logprob for each in rated.values())
+        found[at] = torch.tensor([rated[id].logprob if id in rated else least for id in test.tokens[at]])
+    return found
 
 
 @dataclasses.dataclass

@@ -6,7 +6,7 @@ from typing import Any
 
 from mixtune import console
 from mixtune.config.inference import Inference
-from mixtune.config.training import Model
+from mixtune.config.training import Adapter, Model
 from mixtune.errors import JobFailed, UserError
 from mixtune.imports import require_extra
 from mixtune.inference import engines, json_schema
@@ -15,6 +15,7 @@ from mixtune.inference.ledger import Result
 from mixtune.inference.work import Work
 from mixtune.launch import devices
 from mixtune.launch.local import run_ranks
+from mixtune.models.locate import READABLE
 
 # Prompts are sorted by length within this many.
 _WINDOW = 4096
@@ -69,12 +70,38 @@ def run(work: Work) -> None:
     run_ranks(f"{__name__}:worker", work.to_dict() | {"engine": _engine(work)}, processes, gpus_each=each)
 
 
+def spec_of(work: Work) -> Any:
+    """For loading the model as training would, a tensor at a time."""
+    from mixtune.models.load import Spec
+
+    info = work.info
+    return Spec(
+        Model(info.name, info.revision, trust_remote_code=work.model.trust_remote_code), Adapter(), 0, 1
+    )
+
+
+def selftest_of(work: Work, make: bool) -> Any:
+    """The one that the model carries or, if it is to `make` one, that which this machine's libraries give."""
+    from mixtune.export.likeness import sample_ids
+    from mixtune.models import load as models
+    from mixtune.models.selftest import SelfTest, logits_of
+
+    info = work.info
+    test = SelfTest.read(info.adapter) if info.adapter else SelfTest.read(info.weights, info.commit)
+    if test or not make or info.stored_as not in READABLE:
+        return test
+    ids = sample_ids(work.tokenizer, spec := spec_of(work))
+    return SelfTest.of(ids, logits_of(models.load(spec, 0)[0], ids))
+
+
 def _vllm_options(work: Work) -> dict[str, Any]:
     inference, info = work.inference, work.info
     options: dict[str, Any] = {"tensor_parallel_size": inference.tensor_parallel}
+    # What an adapter from elsewhere should give is found out with peft.
+    options["selftest"] = selftest_of(work, make=bool(info.adapter))
     if inference.max_length:
         options["max_model_len"] = inference.max_length
-    if not inference.json_schema:
+    if not (inference.json_schema or info.has_towers):
         options["skip_tokenizer_init"] = True
     elif name := work.model.tokenizer.name or (info.has_tokenizer and info.adapter):
         options |= {"tokenizer": name, "tokenizer_revision": "main"}

@@ -17,7 +17,7 @@ class DDP(Single):
         settings = DistributedDataParallelKwargs(
             broadcast_buffers=False,
             gradient_as_bucket_view=True,
-            # Text never reaches the vision tower of a multimodal model.
+            # Text may not reach every weight of a multimodal model's decoder.
             find_unused_parameters=architecture.get_text_config() is not architecture,
         )
         accelerator = self.accelerator(kwargs_handlers=[settings])

@@ -110,10 +110,7 @@ class FSDP(Single):
             width = self.objective.compute_dtype.itemsize
             weights = sum(min(width, each.itemsize) * each.numel() for each in self.objective.parameters())
             gradients = 4 * sum(shape.numel() for shape in self.shapes.values())
-            # FSDP cannot hold back the gradients of a unit that never runs, as a vision tower's layers.
-            architecture = self.objective.model.config
-            all_run = architecture.get_text_config() is architecture
-            self._keep(weights <= spare, all_run and weights + gradients <= spare)
+            self._keep(weights <= spare, weights + gradients <= spare)
             if self.keeps_weights:
                 kept = "weights and gradients" if self.keeps_gradients else "weights"
                 self.world.notice(f"there is memory to spare, so FSDP keeps whole {kept} during each step.")

@@ -6,6 +6,7 @@ which has no rename, the manifest is written last.
 """
 
 import dataclasses
+import functools
 import math
 import os
 import re
@@ -23,6 +24,7 @@ import torch
 
 from mixtune.config.training import Train
 from mixtune.errors import JobFailed, UserError
+from mixtune.models import wrappers
 from mixtune.training.backends import Backend, Pieces
 from mixtune.training.checkpoints import manifests, reading, writing
 from mixtune.training.device import total_memory
@@ -125,6 +127,7 @@ class Checkpoints:
         reader: Any = reads and reading.Reader(self.fs, self._path(step), manifest)
         names = self._stored_shapes(manifest, backend)
         for key, shape in backend.layout.items() if reads else ():
+            reader.take_for(key, wrappers.text_only_name(key))  # As the second release trained some wrappers.
             if key.partition("/")[2] in names and reader.shapes.get(key) != shape:
                 problem = f"does not fit {key}" if key in reader.shapes else f"has no {key}"
                 raise JobFailed(f"the checkpoint {problem}; did the model's files change?")
@@ -154,24 +157,38 @@ class Checkpoints:
         return {name: shape for name, shape in backend.shapes.items() if name in stored}
 
     def _newest_whole(self, last: float) -> manifests.Manifest | None:
-        """The ranks share the work of checking the files."""
-        world = self.world
-        readers = world.size if self._all_reach else 1
+        """The newest from which the run can end as an unbroken one would."""
+        world, checked = self.world, functools.cache(self._checked)
         for step in world.from_main(
             [step for step in self._steps() if step <= last] if world.is_main else []
         ):
-            manifest, damage = None, ""
-            try:
-                if world.rank < readers:
-                    manifest = manifests.read(self.fs, self._path(step), step)
-                    own = dict(list(manifest["files"].items())[world.rank :: readers])
-                    manifests.check_files(self.fs, self._path(step), manifest, own)
-            except manifests.Damaged as error:
-                damage = str(error)
-            if not (damage := max(world.gather(damage))):
-                return world.from_main(manifest)
-            world.notice(f"checkpoint {self._path(step)} is damaged ({damage}) and is passed over.")
+            manifest, damage = checked(step)
+            if damage:
+                world.notice(f"checkpoint {self._path(step)} is damaged ({damage}) and is passed over.")
+                continue
+            # A run that extends another takes over no best step.
+            best = Standing(**manifest.get("standing", {})).selected(self.train) if last == math.inf else None
+            if best is None or not (damage := checked(best)[1]):
+                return manifest
+            world.notice(
+                f"checkpoint {self._path(step)} is passed over, as that of its best step, {best}, is damaged "
+                f"({damage}) and has to be trained again."
+            )
         return None
+
+    def _checked(self, step: int) -> tuple[Any, str]:
+        """The manifest, or else the damage. The ranks share the work of checking the files."""
+        world, manifest, damage = self.world, None, ""
+        readers = world.size if self._all_reach else 1
+        try:
+            if world.rank < readers:
+                manifest = manifests.read(self.fs, self._path(step), step)
+                own = dict(list(manifest["files"].items())[world.rank :: readers])
+                manifests.check_files(self.fs, self._path(step), manifest, own)
+        except manifests.Damaged as error:
+            damage = str(error)
+        damage = max(world.gather(damage))
+        return None if damage else world.from_main(manifest), damage
 
     def weights(self, step: int) -> dict[str, torch.Tensor]:
         """Of the best step."""

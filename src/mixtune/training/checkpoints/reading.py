@@ -38,6 +38,11 @@ class Reader:
                 self._pieces.setdefault(key, []).append(piece)
                 self.shapes[key] = torch.Size(manifest.get("shapes", {}).get(key, own["shape"]))
 
+    def take_for(self, key: str, other: str) -> None:
+        """If there is no tensor `key`, let `other` stand for it."""
+        if key not in self.shapes and other in self.shapes:
+            self.shapes[key], self._pieces[key] = self.shapes[other], self._pieces[other]
+
     def stretch(self, key: str, start: int, count: int) -> torch.Tensor:
         """So many values of the flattened tensor."""
         values = torch.empty(count, dtype=self._pieces[key][0].dtype)

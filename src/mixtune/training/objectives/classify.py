@@ -106,7 +106,7 @@ class Objective(encoders.Objective):
                 hooks.enter_context(encoders.narrowed(trunk, firsts))
                 if (pooler := getattr(trunk, "pooler", None)) is not None:
                     hooks.enter_context(pooler.register_forward_pre_hook(lambda _, inputs: firsts(inputs[0])))
-            return model(**encoders.inputs_of(model, batch, self.paths.packed)).logits
+            return model(**encoders.inputs_of(model, batch, self.paths.packed, self.setup.frame)).logits
 
     def forward(
         self, batch: MicroBatch, weight: float = 1.0, loss_scale: float = 1.0

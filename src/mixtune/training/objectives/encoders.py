@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from mixtune.data.form import Frame
 from mixtune.data.store.rows import ranges
 from mixtune.errors import UserError
-from mixtune.models import spans, trials
+from mixtune.models import classifier, spans, trials
 from mixtune.models.attention import Unsupported
 from mixtune.models.compiler import differ, first_line
 from mixtune.models.head import LogitRule, head_loss, plain_layer
@@ -63,17 +64,18 @@ def layout_of(batch: MicroBatch) -> spans.Layout:
     return spans.Layout(spans.Spans(batch.lengths, batch.lengths, False, batch.input_ids.device))
 
 
-def inputs_of(model: Any, batch: MicroBatch, packed: bool) -> dict[str, Any]:
+def inputs_of(model: Any, batch: MicroBatch, packed: bool, frame: Frame) -> dict[str, Any]:
     """For BERT and its relatives."""
+    inputs = {"input_ids": batch.input_ids}
+    if frame.has_types:
+        inputs |= classifier.token_types(
+            model, batch.input_ids, frame.end[0], batch.position_ids if packed else None
+        )
     if not packed:
-        return {"input_ids": batch.input_ids, "attention_mask": padding_mask(batch)}
+        return inputs | {"attention_mask": padding_mask(batch)}
     # RoBERTa counts positions from the one after its padding token's id.
     first = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", -1) + 1
-    return {
-        "input_ids": batch.input_ids,
-        "position_ids": batch.position_ids + first,
-        "spans": layout_of(batch),
-    }
+    return inputs | {"position_ids": batch.position_ids + first, "spans": layout_of(batch)}
 
 
 def narrowed(trunk: Any, select: Callable[[torch.Tensor], torch.Tensor]) -> Any:

@@ -100,6 +100,6 @@ class Objective(encoders.Objective):
         self, batch: MicroBatch, weight: float = 1.0, loss_scale: float = 1.0
     ) -> tuple[torch.Tensor, torch.Tensor]:
         with self.autocast(batch):
-            inputs = encoders.inputs_of(self.model, batch, self.paths.packed)
+            inputs = encoders.inputs_of(self.model, batch, self.paths.packed, self.setup.frame)
             total, losses = self.token_loss(batch, inputs, weight * loss_scale, narrow=True)
         return total * (0.0 if batch.idle else weight), losses

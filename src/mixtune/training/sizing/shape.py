@@ -39,7 +39,7 @@ class Shape:
     parameters: int
     trainable: int
     active: int  # The layers' parameters that one token meets: of the experts, only those chosen for it.
-    layers: int  # That text passes through.
+    layers: int
     layer: Count  # The largest one.
     outside_layers: Count
     embedding: Count
@@ -59,7 +59,7 @@ class Shape:
 
     @staticmethod
     def of(model: Any) -> "Shape":
-        text, layers = model.config.get_text_config(), text_layers(model)
+        text, layers = model.config.get_text_config(), load.layers(model)
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         vocabulary, hidden = embedding.weight.shape
         outputs, encoder = (
@@ -70,11 +70,10 @@ class Shape:
             head = classifier.last_layer(model)[1]
             outputs = head.out_features
         heads = _number([text], ["num_attention_heads"]) or 0
-        every_layer = load.layers(model)
-        linear = {each.weight for each in quantize.candidates(every_layer)}
+        linear = {each.weight for each in quantize.candidates(layers)}
         whole = Count.of(model.parameters(), linear)
         narrowed = adamw_8bit.narrowed((each for each in model.parameters() if each.requires_grad), model)
-        inside = {value for layer in every_layer for value in layer.parameters()}
+        inside = {value for layer in layers for value in layer.parameters()}
         return Shape(
             parameters=whole.total,
             trainable=whole.trainable,
@@ -116,17 +115,9 @@ class Shape:
         return 2 * times * products + 12 * self.layers * self.heads * self.head_size * pairs
 
 
-def text_layers(model: Any) -> list[torch.nn.Module]:
-    """The layers without those of a vision or audio tower."""
-    if model.config.is_encoder_decoder:
-        return load.layers(model)
-    layers, decoder = load.layers(model), set(model.get_decoder().modules())
-    return [layer for layer in layers if layer in decoder] or layers
-
-
 def chosen_experts(model: Any) -> int | None:
     """How many take each token, if the model has experts."""
-    layers = text_layers(model)
+    layers = load.layers(model)
     if not any("expert" in name for layer in layers for name, _ in layer.named_parameters()):
         return None
     return _number(

@@ -16,10 +16,10 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mixtune.models import load
 from mixtune.models.attention import repeat_kv
 from mixtune.training import micro_batches
 from mixtune.training.objectives import Objective
-from mixtune.training.sizing.shape import text_layers
 
 
 class Peaks(NamedTuple):
@@ -114,7 +114,7 @@ class _Layers:
     """Runs the first layer of each kind. The others hand on the last result and are charged the same."""
 
     def __init__(self, model: Any) -> None:
-        layers, types = text_layers(model), getattr(model.config.get_text_config(), "layer_types", None) or ()
+        layers, types = load.layers(model), getattr(model.config.get_text_config(), "layer_types", None) or ()
         self._stand_for: list[int] = []  # For each layer, the one that is run in its place.
         kinds: dict[Any, int] = {}
         for index, layer in enumerate(layers):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
 from mixtune.inference.engines.native import cpu
 from mixtune.inference.engines.native.attention import Prefill
@@ -16,9 +16,10 @@ from mixtune.inference.engines.native.decoding import Decode
 from mixtune.inference.engines.native.packed import Finished, Packed
 from mixtune.inference.engines.native.plain import Plain
 from mixtune.inference.engines.native.prompts import Prompt, Settings
-from mixtune.models import adapters, hub_kernels
+from mixtune.models import adapters, hub_kernels, wrappers
 from mixtune.models.attention import Unsupported, has_window
 from mixtune.models.rope import rope_switch
+from mixtune.models.selftest import Mismatch, SelfTest
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _CPU_CACHE_BYTES = 2 << 30
@@ -26,24 +27,51 @@ _CPU_CACHE_BYTES = 2 << 30
 
 def load_model(name: str, precision: str, device: str, adapter: str | None = None, **options: Any) -> Any:
     dtype = fastest(device) if precision == "auto" else DTYPES[precision]
-    model = from_pretrained(AutoModelForCausalLM, name, dtype, device, adapter, **options)
+    model = from_pretrained(None, name, dtype, device, adapter, **options)
     if precision == "auto" and (problem := _unrankable(model)):
         print(f"notice: {problem} It is loaded in fp32 instead.", file=sys.stderr)
         del model
         gc.collect()
         return load_model(name, "fp32", device, adapter, **options)
+    return verified(model, name, adapter, options.get("revision"))
+
+
+def verified(model: Any, name: str, adapter: str | None, revision: str | None) -> Any:
+    """`model`, if it passes the self-test that it was exported with."""
+    if test := SelfTest.read(adapter) if adapter else SelfTest.read(name, revision):
+        test.check_model(model)
     return model
 
 
 def from_pretrained(
     kind: Any, name: str, dtype: torch.dtype, device: str, adapter: str | None, **options: Any
 ) -> Any:
-    """`options` go to `kind.from_pretrained`. An adapter is merged in."""
+    """`kind` is an auto class, or None for a causal LM. An adapter is merged in.
+
+    `options` are `revision` and `trust_remote_code`."""
     hub_kernels.allow(options.get("trust_remote_code", False))
-    options |= {"use_kernels": False, **hub_kernels.OWN_IMPLEMENTATIONS}
-    model = kind.from_pretrained(name, dtype=dtype, device_map=device, **options)
+    config = AutoConfig.from_pretrained(name, **options)
+    quantization = getattr(config, "quantization_config", None) or {}
+    if quantization.get("quant_method") in hub_kernels.WIDENED:
+        quantization["dequantize"] = True
+    for key, value in hub_kernels.OWN_IMPLEMENTATIONS.items():
+        setattr(config, f"_{key}", value)
+    options |= {"config": config, "use_kernels": False, "output_loading_info": True}
+    kind = kind or wrappers.generating_class(config)
+    model, report = kind.from_pretrained(name, dtype=dtype, device_map=device, **options)
+    wrappers.drop_towers(model)
+    missing = report["missing_keys"] & model.state_dict().keys()
+    if adapter:
+        wrapper = adapters.load(model, adapter)
+        saved = getattr(wrapper.peft_config["default"], "modules_to_save", None) or ()
+        missing = {key for key in missing if not any(f".{each}." in f".{key}" for each in saved)}
+        model = adapters.merge(wrapper)
+    if missing:  # transformers would go on with random ones.
+        raise Mismatch(
+            f"it lacks {len(missing)} of the weights of a {type(model).__name__}, such as {min(missing)}."
+        )
     hub_kernels.keep_soft_cap(model)
-    return (adapters.merge(adapters.load(model, adapter)) if adapter else model).eval()
+    return model.eval()
 
 
 def fastest(device: str) -> torch.dtype:

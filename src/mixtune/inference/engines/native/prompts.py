@@ -29,4 +29,6 @@ class Settings:
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0
+    first_token: int | None = None  # That an encoder-decoder is made to write: its reply's language.
+    separator: int | None = None  # After which a classifier's tokens are of the second type.
     grammar: Any = None  # It has a JSON `schema`, and `start()` gives an llguidance matcher of it.

@@ -121,7 +121,7 @@ def _environment(inference: Inference, trust_remote_code: bool) -> dict[str, str
             "SM_VLLM_MODEL": _MODEL_DIR,
             "SM_VLLM_GENERATION_CONFIG": "vllm",  # Not the model's own sampling defaults.
             "SM_VLLM_DTYPE": precision and _DTYPES[precision],
-            "SM_VLLM_MAX_MODEL_LEN": inference.max_length,
+            "SM_VLLM_MAX_MODEL_LEN": inference.max_length or -1,  # Else it insists on the whole context.
             "SM_VLLM_TRUST_REMOTE_CODE": trust_remote_code and "true",
         }
     elif inference.container == "lmi":

@@ -18,6 +18,7 @@ from mixtune.launch.local import run_ranks
 from mixtune.models import locate
 
 _ENTRY = b"from mixtune.inference.engines.native.handler import model_fn, transform_fn\n"
+_SELFTEST = "mixtune_selftest.json"
 # The part of mixtune that runs in the container. A contract in pyproject.toml keeps it closed.
 _SHIPPED = (
     "inference/engines/native/*.py",
@@ -26,6 +27,8 @@ _SHIPPED = (
     "models/hub_kernels.py",
     "models/products.py",
     "models/rope.py",
+    "models/selftest.py",
+    "models/wrappers.py",
 )
 
 
@@ -45,28 +48,46 @@ def _code(work: Work) -> dict[str, bytes]:
 
 def file_name(work: Work) -> str:
     """Named by content, so that an unchanged model is uploaded once."""
-    merged_in = work.info.adapter and work.inference.precision
+    merged_in = _is_rewritten(work) and work.inference.precision
     digest = hashlib.sha256(json.dumps([work.info.identity, merged_in, work.model.tokenizer.name]).encode())
     for name, content in _code(work).items():
         digest.update(name.encode() + content)
     return f"{digest.hexdigest()[:32]}.tar.gz"
 
 
-def merge(payload: dict[str, Any]) -> None:
-    """In a child process. Stock servers take no adapter, and the job may not reach the hub for its base."""
+def _is_rewritten(work: Work) -> bool:
+    """Stock servers take no adapter, and the job may not reach the hub for its base. The handler's image
+    has no kernels for quantised weights."""
+    is_quantised = work.info.stored_as and work.info.stored_as in locate.READABLE
+    return bool(work.info.adapter or (is_quantised and work.inference.container == "handler"))
+
+
+def prepare(payload: dict[str, Any]) -> None:
+    """In a child process: write the weights if they need to be, and a self-test."""
+    import torch
+
+    from mixtune.export import hf
+    from mixtune.models import load, precision
+
     hide_deepspeed()
-    local.load(Work.from_dict(payload["work"]), "cpu", "native").save_pretrained(payload["folder"])
+    work, folder = Work.from_dict(payload["work"]), Path(payload["folder"])
+    if test := local.selftest_of(work, make=True):
+        test.write(folder)
+    if _is_rewritten(work):
+        model = load.load(local.spec_of(work), 0)[0]
+        hf.cast(model, precision.DTYPES.get(work.inference.precision, torch.float32))
+        hf.save_model(model, model.generation_config, folder, work.info)
+        hf.copy(hf.PROCESSOR_FILES, work.info.weights, work.info.commit, folder)
 
 
 def build(work: Work, path: Path) -> None:
-    info = work.info
+    info, is_rewritten = work.info, _is_rewritten(work)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        members = []
-        if info.adapter:
-            run_ranks(f"{__name__}:merge", {"work": work.to_dict(), "folder": scratch}, use_gpus=False)
-        else:
-            members = locate.model_files(locate.download(info.weights, info.commit))
-        if info.adapter or work.model.tokenizer.name:
+        members = [] if is_rewritten else locate.model_files(locate.download(info.weights, info.commit))
+        is_tested = work.inference.container != "handler" or any(each.name == _SELFTEST for each in members)
+        if is_rewritten or not is_tested:
+            run_ranks(f"{__name__}:prepare", {"work": work.to_dict(), "folder": scratch}, use_gpus=False)
+        if is_rewritten or work.model.tokenizer.name:
             work.tokenizer.save(Path(scratch))
         members += locate.model_files(Path(scratch))
         # Weights hardly compress, and trying would take minutes. The hub's cache holds links.
@@ -93,8 +114,8 @@ def upload(work: Work, s3: Any, bucket: str, key: str) -> None:
         # S3 says 403 for a missing key to those who may not list it. A real denial shows in the upload.
         if error.response["Error"]["Code"] not in ("404", "403"):
             raise
-    # Beside the ledger, as the system's temporary folder is often small.
-    with tempfile.TemporaryDirectory(dir=work.ledger.path.parent) as scratch:
+    # In the run folder, as the system's temporary folder is often small.
+    with tempfile.TemporaryDirectory(".partial", ".archive.", work.ledger.path.parents[1]) as scratch:
         path = Path(scratch) / "model.tar.gz"
         build(work, path)
         with console.progress("uploading the model", path.stat().st_size, "B", unit_scale=True) as bar:
