@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -64,7 +65,7 @@ def test_the_wheel_runs_the_sample_and_scores_it_again(mixtune, tmp_path):
     for name, share in {"logbook": "25%", "sums": "25%", "tickets": "50%"}.items():
         before, after = (record[f"eval/loss/{name}"] for record in (first, last))
         assert after < before
-        assert [name, share, f"{before:.3f}", f"{after:.3f}"] in map(str.split, output.splitlines())
+        assert re.search(rf"{name} +{share} +{before:.3f} ± \S+ +{after:.3f} ± ", output)
     assert "accuracy before" in output and len(read_jsonl(run / "predictions.jsonl")) == 48
 
     mixtune("task=infer", "inference.name=again", *short, **installed)

@@ -52,7 +52,7 @@ def choose(config: Config, sources: Sources, width: int | None) -> tuple[Config,
     schedule = make_schedule(config.sampler, config.mixture, config.train, config.seed, sources)
     settle("lr", lambda: _rate(config, width, schedule.batch_size * examples / rows))
     settle("select", lambda: _select(config, sources, chooses_length))
-    settle("eval_every", lambda: _eval_every(schedule.steps))
+    settle("eval_every", lambda: _eval_every(config, schedule.steps, sources))
     settle("checkpoint_every", lambda: _checkpoint_every(config, schedule.steps))
     return config, choices, schedule
 
@@ -126,8 +126,11 @@ def is_scored(source: Source, data: Records) -> bool:
     return same_place and source.weight == 0 and (source.split, source.filter) == (data.split, data.filter)
 
 
-def _eval_every(steps: int) -> Choice:
-    every = min(500, max(5, math.ceil(steps / 10)))
+def _eval_every(config: Config, steps: int, sources: Sources) -> Choice:
+    """The best of many losses on few examples is the luckiest, and is often an early one."""
+    held_out = sum(source.holdout_examples for source in sources.values())
+    times = min(10, max(3, held_out // 16)) if config.train.select == "best" and held_out else 10
+    every = min(500, max(5, math.ceil(steps / times)))
     return Choice(every, f"{math.ceil(steps / every):,} evaluation(s) in {steps:,} step(s)")
 
 
