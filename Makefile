@@ -4,6 +4,8 @@ LOWEST := .venv-lowest/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # The tests load exported models with this older version too.
 TRANSFORMERS_4 := transformers==4.51.3 'tokenizers<0.22' 'huggingface-hub<1'
+# And the handler for SageMaker runs under the version of AWS's image.
+TRANSFORMERS_IMAGE := transformers==5.5.3 'tokenizers<0.23' 'huggingface-hub<2' httpx httpcore
 
 # These run on the lowest versions too.
 CORE_TESTS := $(addprefix tests/training/test_,objective.py loop.py model_kinds.py fused.py precision.py) \
@@ -73,6 +75,7 @@ pins: .venv/.dev  ## Record the versions in .venv, once the tests pass on them.
 	$(INSTALL) --editable '.[aws,benchmark,dev,gguf,joblib,json,optuna,quantize,ray,standin,text]' ninja wheel
 	$(INSTALL) --no-build-isolation deepspeed
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/transformers-4 $(TRANSFORMERS_4)
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/transformers-image $(TRANSFORMERS_IMAGE)
 	touch $@
 
 # The tests of GGUF files need llama-server, here or on the PATH, and are skipped without it.

@@ -93,12 +93,10 @@ class Case:
 
 CASES = {
     "classify-100": Case(reviews, 100, DISTILBERT, "classify", False, 128, 1, (3e-5, 1e-4, 3e-4), (3, 10)),
-    "classify-3000": Case(categories, 3000, MINILM, "classify", False, 128, 2, (3e-5, 1e-4, 3e-4), (2, 4)),
+    "classify-3000": Case(categories, 3000, MINILM, "classify", False, 128, 2, (5e-5, 1.5e-4, 5e-4), (3,)),
     "classify-300-lora": Case(reviews, 300, DISTILBERT, "classify", True, 128, 1, (1e-4, 3e-4, 1e-3), (2, 5)),
-    "causal-100": Case(reviews, 100, SMOL, "causal", False, 256, 1, (3e-5, 1e-4, 3e-4), (2, 5)),
+    "causal-100-lora": Case(reviews, 100, SMOL, "causal", True, 256, 1, (2e-4, 6e-4, 2e-3), (4,)),
     "causal-300": Case(reviews, 300, SMOL, "causal", False, 256, 2, (3e-5, 1e-4, 3e-4), (3,)),
-    "causal-300-lora": Case(reviews, 300, SMOL, "causal", True, 256, 2, (2e-4, 6e-4, 2e-3), (3,)),
-    "text-3000": Case(speeches, 3000, DISTILGPT2, "causal", False, 128, 4, (5e-5, 1.5e-4, 5e-4), (2,)),
     "text-300": Case(speeches, 300, DISTILGPT2, "causal", False, 128, 1, (3e-5, 1e-4, 3e-4), (1, 3)),
     "dpo-300": Case(pairs, 300, SMOL, "dpo", False, 256, 4, (5e-6, 2e-5, 6e-5), (2,)),
     # These were first run once the rules were fixed.

@@ -1,4 +1,4 @@
-"""Tiny random checkpoints that are laid out as the published ones: their class, towers, names and number formats.
+"""Tiny random checkpoints laid out as the published ones: class, towers, names and number formats.
 
 Each is the architecture's default config, with every size that `_SMALL` knows made small.
 """

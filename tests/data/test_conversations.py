@@ -247,8 +247,9 @@ def test_preference_data_with_no_other_reply_is_refused_by_name(trained):
 
 
 def test_an_enormous_conversation_is_refused_before_its_replies_are_sought(trained):
+    replies = [{"role": "assistant", "content": "yes"}] * 9_999
     with pytest.raises(UserError, match="line 1 has 10,000 messages"):
-        trained("chatml", {"messages": turns(*["yes"] * 10_000)})
+        trained("chatml", {"messages": turns("q") + replies})
 
 
 def test_public_preference_data_is_not_trained_on_without_a_word(prepared, shared_data, tiny_model):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import urllib.request
 
+import checkpoint_layouts
 import pytest
 from support import make_tiny_model, read_jsonl
 from written_runs import wait_until
@@ -117,6 +118,26 @@ def test_a_killed_job_on_smollm2_loses_nothing_and_gives_the_native_answers(mixt
 def test_tensor_parallelism_with_an_adapter(scoring, adapter):
     scoring(tensor_parallel=2, model=str(adapter[0]))
     assert scoring.outputs() == scoring.stock(adapter[1]) != scoring.stock()
+
+
+@pytest.mark.parametrize("layout", ["qwen3_5", "gemma3"])
+def test_a_multimodal_model_with_the_adapter_that_a_run_wrote(mixtune, tmp_path, layout):
+    usual = {"hidden_size": 128, "head_dim": 64}
+    if layout == "qwen3_5":
+        usual |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+        usual |= {"rope_parameters": {"partial_rotary_factor": 0.25, "mrope_section": [4, 2, 2]}}
+    base = checkpoint_layouts.write(layout, tmp_path / "base", **usual)
+    job = [f"model.name={base}", "adapter=lora", "train.steps=3", "train.lr=1e-2", "train.seq_len=128"]
+    job += ["inference.data.max_examples=4", "inference.max_new_tokens=4", "inference.baseline=true"]
+    job += ["inference.precision=fp32", "tracking=none", "hydra.run.dir=out"]
+    mixtune(*job, "inference.engine=native")
+    on_vllm = [*job, "task=infer", "inference.engine=vllm", "inference.model=out/adapter"]
+    mixtune(*on_vllm, "inference.name=vllm", "inference.baseline=false")
+    theirs, ours, before = (
+        [line["output"] for line in read_jsonl(tmp_path / f"out/{name}.jsonl")]
+        for name in ("vllm", "predictions", "predictions_before")
+    )
+    assert theirs == ours != before
 
 
 @pytest.fixture(scope="module")

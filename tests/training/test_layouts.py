@@ -1,4 +1,4 @@
-"""Checkpoints as they are published go in, and come out as what they were. Stock transformers and peft judge."""
+"""Published layouts come out as what they were, by stock transformers and peft."""
 
 import json
 import shutil

@@ -128,9 +128,8 @@ def test_targets_are_the_stock_tokenizers(train, tmp_path, make, languages):
         assert trained(run) == sorted((each["input_ids"], each["labels"]) for each in stock)
     model = AutoModelForSeq2SeqLM.from_pretrained(run.model)
     written = [model.generate(torch.tensor([each["input_ids"]]), max_new_tokens=5)[0] for each in stock]
-    assert [
-        line["output"].strip() for line in read_jsonl(run.path / "predictions.jsonl")
-    ] == tokenizer.batch_decode(written, skip_special_tokens=True)
+    outputs = [line["output"].strip() for line in read_jsonl(run.path / "predictions.jsonl")]
+    assert outputs == [each.strip() for each in tokenizer.batch_decode(written, skip_special_tokens=True)]
     if languages:
         assert tokenizer.convert_ids_to_tokens(written[0])[1] == "swe_Latn"
         with pytest.raises(UserError, match="has no language 'swedish'"):

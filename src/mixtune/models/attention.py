@@ -13,6 +13,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
+from mixtune.models import wrappers
+
 Tensor = torch.Tensor
 
 NAME = "mixtune_packed"
@@ -134,11 +136,11 @@ def installed(model: Any, layout: Layout) -> Iterator[None]:
 def selected(model: Any) -> Iterator[None]:
     """Within this, `model` takes a `packed_layout`."""
     usual = model.config._attn_implementation  # It has no public getter.
-    model.set_attn_implementation(NAME)
+    wrappers.set_attention(model, NAME)
     try:
         yield
     finally:
-        model.set_attn_implementation(usual)
+        wrappers.set_attention(model, usual)
 
 
 @contextmanager

@@ -14,6 +14,8 @@ import torch
 from transformers import integrations
 from transformers.integrations import hub_kernels
 
+from mixtune.models import wrappers
+
 # A model's config.json may name a kernel for these. None lets transformers choose among its own.
 OWN_IMPLEMENTATIONS = {"attn_implementation": None, "experts_implementation": None}
 # Checkpoints of these kinds would need such kernels, so they are widened as they are loaded.
@@ -34,7 +36,7 @@ def allow(trusted: bool) -> None:
 def keep_soft_cap(model: Any) -> None:
     """transformers 5.17 chooses SDPA for Gemma 2, and then leaves out the cap on its attention scores."""
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        model.set_attn_implementation("eager")
+        wrappers.set_attention(model, "eager")
 
 
 def _refuse(name: str, *_: Any, **__: Any) -> NoReturn:

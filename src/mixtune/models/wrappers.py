@@ -53,6 +53,13 @@ def drop_towers(model: Any) -> Any:
     return model
 
 
+def set_attention(model: Any, name: str) -> None:
+    """Of the language model alone. transformers would warn of each tower that is gone."""
+    config = model.config
+    text = [key for key in config.sub_configs if getattr(config, key) is config.get_text_config()]
+    model.set_attn_implementation(dict.fromkeys(["", *text], name) if is_wrapper(config) else name)
+
+
 def text_only_name(name: str) -> str:
     """What a wrapper's tensor or module is called in the class that has the language model alone."""
     return name.replace(_INNER, "", 1)

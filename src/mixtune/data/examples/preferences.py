@@ -102,7 +102,7 @@ class PreferenceShaper(Shaper):
         else:
             pair = self._conversations(fields, prompt or [], chosen, rejected)
             read, templated = self._named | {*SIDES, *VERDICTS}, "prompt" in self._templates
-            self.notes.update(remarks(fields, [*pair.chosen, *pair.rejected], read, templated))  # type: ignore[list-item]
+            self.notes.update(remarks(fields, [*pair.chosen, *pair.rejected], read, templated))
         if pair.chosen == pair.rejected:
             raise Dropped("chosen and rejected are the same")
         return pair

@@ -19,7 +19,7 @@ _UTF8_IN_CP1252 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
 
 
 def _encoding(block: bytes) -> tuple[str, int]:
-    """Going by the line with the most evidence, so that a stray byte breaks only its own record. And where."""
+    """That of the line with the most evidence, and its place. So a stray byte breaks only one record."""
     import chardet
 
     sample = (
@@ -46,8 +46,8 @@ def read_text(file: IO[bytes], name: str, stated: str | None, where: str) -> Ite
             if mixed or found in _REFUSED:
                 line += block.count(b"\n", 0, mixed.start() if mixed else at)
                 raise UserError(
-                    f"{name} line {line} is neither UTF-8 nor cp1252, or the file mixes encodings. Save it as "
-                    f"UTF-8, or set {where}.encoding (such as cp1251, gbk or shift_jis)."
+                    f"{name} line {line} is neither UTF-8 nor cp1252, or the file mixes encodings. Save it "
+                    f"as UTF-8, or set {where}.encoding (such as cp1251, gbk or shift_jis)."
                 )
             if encoding == "ascii":
                 encoding, decoder = found, codecs.getincrementaldecoder(found)("surrogateescape")

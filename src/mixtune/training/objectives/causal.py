@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from mixtune.errors import UserError
 from mixtune.mixing.batches import Batch
-from mixtune.models import attention, mixers, trials
+from mixtune.models import attention, mixers, trials, wrappers
 from mixtune.models.head import LogitRule, head_loss
 from mixtune.models.packing import PackedLayout
 from mixtune.models.rope import rope_switch
@@ -42,7 +42,7 @@ def inputs_of(batch: MicroBatch, paths: FastPaths) -> dict[str, Any]:
 
 def pack(model: Any) -> None:
     """From now on `model` takes the `packed_layout` of `inputs_of`."""
-    model.set_attn_implementation(attention.NAME)
+    wrappers.set_attention(model, attention.NAME)
     mixers.keep_apart(model)
 
 

@@ -4,6 +4,7 @@ from mixtune.config.inference import Inference
 from mixtune.config.training import Model
 from mixtune.imports import require_extra
 from mixtune.inference.work import Work
+from mixtune.models import locate
 
 
 def check(inference: Inference, model: Model, trains: bool) -> None:
@@ -11,8 +12,11 @@ def check(inference: Inference, model: Model, trains: bool) -> None:
     from mixtune.inference.targets.sagemaker import checks
 
     checks.check_requests(inference, model)
-    if trains and not inference.dry_run:
-        checks.check_account(inference)  # Not only after hours of training.
+    if trains:  # Not only after hours of training.
+        if not inference.model:
+            checks.check_image(inference, model, locate.locate(model.name, model.revision, "model.name"))
+        if not inference.dry_run:
+            checks.check_account(inference)
 
 
 def run(work: Work) -> None:

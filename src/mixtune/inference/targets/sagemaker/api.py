@@ -19,10 +19,12 @@ _REGIONS_OF_ACCOUNT = (
     *("eu-west-1", "eu-west-2", "eu-west-3", "eu-central-1", "eu-north-1"),
     *("ap-northeast-1", "ap-northeast-2", "ap-south-1", "ap-southeast-1", "ap-southeast-2"),
 )
+IMAGE_TRANSFORMERS = "5.5.3"  # With another, check image_models.txt again.
+_HANDLER = f"huggingface-pytorch-inference:2.6.0-transformers{IMAGE_TRANSFORMERS}"
 # By container, and by whether the instance has a GPU. The newest that sagemaker-core 2.27 lists.
 _IMAGES = {
-    ("handler", True): "huggingface-pytorch-inference:2.6.0-transformers5.5.3-gpu-py312-cu124-ubuntu22.04",
-    ("handler", False): "huggingface-pytorch-inference:2.6.0-transformers5.5.3-cpu-py312-ubuntu22.04",
+    ("handler", True): f"{_HANDLER}-gpu-py312-cu124-ubuntu22.04",
+    ("handler", False): f"{_HANDLER}-cpu-py312-ubuntu22.04",
     ("vllm", True): "vllm:0.30.0-gpu-py312-cu130-ubuntu24.04-sagemaker",
     ("lmi", True): "djl-inference:0.38.0-lmi29.0.0-cu130",
 }

@@ -1,5 +1,7 @@
 """What can be refused before a job is paid for."""
 
+from pathlib import Path
+
 import boto3
 
 from mixtune.config.inference import Inference
@@ -7,6 +9,7 @@ from mixtune.config.training import Model
 from mixtune.errors import UserError
 from mixtune.inference.targets.sagemaker import api
 from mixtune.inference.targets.sagemaker.attempt import AWS_ERRORS
+from mixtune.models.locate import ModelInfo
 
 
 def check_requests(inference: Inference, model: Model) -> None:
@@ -23,6 +26,18 @@ def check_requests(inference: Inference, model: Model) -> None:
         problems.append("inference.environment: HF_MODEL_ID would bypass the handler. Use inference.model.")
     if problems:
         raise UserError("\n".join(problems))
+
+
+def check_image(inference: Inference, model: Model, info: ModelInfo) -> None:
+    """The handler's self-test would find this too, but only once an instance is paid for."""
+    _, *lines = Path(__file__).with_name("image_models.txt").read_text().splitlines()
+    is_usual = inference.container == "handler" and not inference.image and not model.trust_remote_code
+    if is_usual and info.model_type not in " ".join(lines).split():
+        raise UserError(
+            f"inference=sagemaker: the handler's image has transformers {api.IMAGE_TRANSFORMERS}, which cannot "
+            f"read a {info.model_type} model as later versions save it. Set inference.container=vllm, or "
+            "inference.image to an image with a later transformers."
+        )
 
 
 def check_account(inference: Inference) -> None:

@@ -13,7 +13,7 @@ from mixtune.errors import JobFailed
 from mixtune.inference.ledger import PENDING
 from mixtune.inference.targets.sagemaker import api, archive, containers
 from mixtune.inference.targets.sagemaker.attempt import AWS_ERRORS, Attempt, location, new_state
-from mixtune.inference.targets.sagemaker.checks import check_account
+from mixtune.inference.targets.sagemaker.checks import check_account, check_image
 from mixtune.inference.work import Work
 
 _RETRIES = 2
@@ -26,6 +26,7 @@ _MOST_FILES = 5000
 
 def run(work: Work) -> None:
     inference, ledger = work.inference, work.ledger
+    check_image(inference, work.model, work.info)
     if inference.dry_run:
         _dry_run(work)
         return
