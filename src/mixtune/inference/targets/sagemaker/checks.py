@@ -34,9 +34,9 @@ def check_image(inference: Inference, model: Model, info: ModelInfo) -> None:
     is_usual = inference.container == "handler" and not inference.image and not model.trust_remote_code
     if is_usual and info.model_type not in " ".join(lines).split():
         raise UserError(
-            f"inference=sagemaker: the handler's image has transformers {api.IMAGE_TRANSFORMERS}, which cannot "
-            f"read a {info.model_type} model as later versions save it. Set inference.container=vllm, or "
-            "inference.image to an image with a later transformers."
+            f"inference=sagemaker: the handler's image has transformers {api.IMAGE_TRANSFORMERS}, which "
+            f"cannot read a {info.model_type} model as later versions save it. Set inference.container=vllm, "
+            "or inference.image to an image with a later transformers."
         )
 
 
