@@ -169,3 +169,26 @@ def test_the_card_has_the_licence_and_the_name_of_the_base(mixtune, tiny_model, 
     mixtune("task=export", "hydra.run.dir=second")
     card = ModelCard.load(tmp_path / "second/export/model-bf16/README.md")
     assert (card.data.license, card.data.base_model) == ("apache-2.0", "some/model")
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("path", "https://h.example/my data.csv?sig=Zx81kQp0"),
+        ("path", "zip://data/a.csv::https://Zx81kQp0@h.example/a.zip"),
+        ("path", "s3://KEYID:abc/Zx81kQp0@bucket/a.csv"),
+        ("args.db", "jdbc:sqlserver://db.example;user=bob;password=Zx81kQp0"),
+        ("args.db", "postgresql://bob:ab/Zx81kQp0@db/x"),
+        ("args.url", "https://api.example/v6/Zx81kQp0Zx81kQp0/latest"),
+        ("args.connection_string", "sb://h.example/;SharedAccessKey=Zx81kQp0"),
+        ("args.cache", "redis://Zx81kQp0@h"),
+    ],
+)
+def test_a_secret_in_any_part_of_an_address(key, value):
+    assert "Zx81" not in (stored := public(value, f"mixture.sources.a.{key}")) and "://" in stored
+
+
+def test_ordinary_arguments_stay():
+    given = {"text_key": "question", "pass_k": 5, "set": "openai/gsm8k", "since": "2024-01-31T09:30:00Z"}
+    given |= {"model": "Qwen/Qwen2.5-0.5B-Instruct", "url": "http://localhost:8000/a@b"}
+    assert public(given, "mixture.sources.a.args") == given

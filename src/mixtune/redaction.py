@@ -24,8 +24,11 @@ _KNOWN_SHAPES = re.compile(r"\b(hf_[A-Za-z0-9]{30,}|(AKIA|ASIA)[A-Z0-9]{16}|sk-[
 # Shorter values, such as the dummy key "testing", would match ordinary text.
 _SHORTEST = 8
 
+# A password may hold a slash, and a path a space.
 _URL = re.compile(
-    r"(?P<scheme>[\w+:.-]+://)(?P<user>[^/?#\s]*@)?(?P<place>[^?#\s]*)(?P<query>[?#].*)?", re.DOTALL
+    r"(?P<scheme>[\w+:.-]+://)(?P<user>[^/?#\s]*@|[^/?#:\s]+:(?!\d+/)[^?#\s]*@)?(?P<place>[^?#\n]*)"
+    r"(?P<query>[?#].*)?",
+    re.DOTALL,
 )
 _OPEN_KEYS = re.compile(r"\.(args|transform_args|environment|extra_body|vllm|tags|judge\.inference)\.(.*)")
 # Functions that fetch data or call a service. Of their text, only what reads as plain words is stored.
@@ -37,6 +40,12 @@ _TELLING = (
 )
 _TELLING += "|token|sas|bearer|apikey|dsn"
 _SUSPECT = f"{_TELLING}|keys?|headers?|session|storage|conn(ection)?"
+# Names that have such a word in another sense: text_key, pass_k, token_pattern.
+_HARMLESS_NAME = re.compile(
+    r"(?i)(\w*(text|label|prompt|answer|input|output|target|question|response|sort)s?_?keys?"
+    r"|\w+_(k|pattern|type|count|limit|length|size|rate|field|column))"
+)
+_PLAIN_FORM = re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.+Z-]+|[\w-]{2,20}/[^\W_]{1,12}([._-][^\W_]{1,12})*")
 _PLAIN_WORD = re.compile(r"\w{1,4}|\d{5,8}|[A-Z]{5,12}|([A-Z]?[a-z]{2,14})([A-Z][a-z]{2,14}){0,3}([A-Z]\d?)?")
 
 
@@ -75,7 +84,8 @@ def is_credential(key: str, value: str) -> bool:
 
 def _says(words: str, name: str) -> bool:
     parts = re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
-    return not _SPECIAL_TOKEN.search(name) and any(re.fullmatch(words, part, re.IGNORECASE) for part in parts)
+    is_harmless = _SPECIAL_TOKEN.search(name) or _HARMLESS_NAME.fullmatch(name)
+    return not is_harmless and any(re.fullmatch(words, part, re.IGNORECASE) for part in parts)
 
 
 def _is_plain(text: str) -> bool:
@@ -83,13 +93,14 @@ def _is_plain(text: str) -> bool:
         rf"(?i)secret|passw|^(bearer|basic) \S+$|\b({_SUSPECT})['\"]?\s*[=:]", text.replace("_", " ")
     ):
         return False
-    return all(_PLAIN_WORD.fullmatch(word) for word in re.findall("[A-Za-z0-9]+", text))
+    words = re.findall("[A-Za-z0-9]+", text)
+    return bool(_PLAIN_FORM.fullmatch(text)) or all(map(_PLAIN_WORD.fullmatch, words))
 
 
-def _of_url(url: re.Match[str], found: dict[str, str]) -> str:
+def _of_url(url: re.Match[str], is_argument: bool, found: dict[str, str]) -> str:
     """Any part of a web address's query may be what grants access."""
     is_web, user = bool(re.search("(http|ftp)s?://", url["scheme"])), url["user"] or ""
-    if user and (is_web or ":" in user):
+    if user and (is_web or ":" in user or not _is_plain(user)):
         found |= {f"//{user}": f"//{MASK}@", user[:-1]: MASK}
         user = f"{MASK}@"
 
@@ -104,12 +115,16 @@ def _of_url(url: re.Match[str], found: dict[str, str]) -> str:
             )
         return mark + name + MASK
 
-    return (
-        url["scheme"]
-        + user
-        + url["place"]
-        + re.sub(r"([?&#])([\w.\[\]-]+=(?!=|$))?([^&#]*)", masked, url["query"] or "")
-    )
+    def hidden(part: re.Match[str]) -> str:
+        found[part[2]] = MASK
+        return part[1] + MASK
+
+    # A connection string has its settings after semicolons, and some services take their key in the path.
+    place = re.sub(rf"(?i)(;[^;=]*(?:{_SUSPECT})=)([^;]+)", hidden, url["place"])
+    if is_argument:
+        place = re.sub(r"(/)((?=[\w:-]*\d)[\w:-]{16,})(?=/|$)", hidden, place)
+    query = re.sub(r"([?&#])([\w.\[\]-]+=(?!=|$))?([^&#]*)", masked, url["query"] or "")
+    return url["scheme"] + user + place + query
 
 
 def _public(value: Any, key: str, found: dict[str, str]) -> Any:
@@ -123,8 +138,10 @@ def _public(value: Any, key: str, found: dict[str, str]) -> Any:
         return MASK if type(value) is int and _says("pin|pass(word)?|pwd|secret", own_name) else value
     if not value or value == MASK or os.path.exists(value):
         return value
-    if not _says(_TELLING, own_name) and (url := _URL.fullmatch(value)):
-        return _of_url(url, found)
+    if not _says(_TELLING, own_name) and _URL.match(value):
+        links = [_URL.fullmatch(link) for link in re.split(r"::(?=\w+://)", value)]  # fsspec chains them.
+        if all(links):
+            return "::".join(_of_url(link, bool(own_name), found) for link in links if link)
     if not (_says(_SUSPECT, own_name) or (_FETCHING.match(key) and not _is_plain(value))):
         return value
     if _says(_TELLING, own_name) or not _is_plain(value):

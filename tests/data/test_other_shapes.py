@@ -9,6 +9,7 @@ from support import write_jsonl
 from mixtune.config.sources import Source
 from mixtune.data.examples.preferences import PreferenceShaper
 from mixtune.data.examples.shapes import Shaper
+from mixtune.data.readers.chunks import BadRecord
 from mixtune.errors import UserError
 
 FUNCTION = {"name": "add", "parameters": {"type": "object", "properties": {"a": {"type": "number"}}}}
@@ -113,3 +114,42 @@ def test_replies_that_differ_only_where_they_are_cut_are_dropped(prepared, tmp_p
     each = 1 if kind == "dpo" else 2
     assert (source.examples, list(source.dropped.values())) == (2 * each, [each])
     assert source.tokens - source.overflow <= source.rows * 64
+
+
+def test_a_reply_that_is_a_whole_conversation_has_its_prompt_once():
+    record = {"prompt": "q", "chosen": turns("q", "a"), "rejected": turns("q", "b")}
+    shaper = Shaper(Source(prompt="{prompt}", response="{chosen}"), "data")
+    assert shaper.example(record) == turns("q", "a")
+    with pytest.raises(BadRecord, match="with another prompt than"):
+        pair(record, prompt="Be brief: {prompt}", chosen="{chosen}", rejected="{rejected}")
+
+
+@pytest.mark.parametrize(
+    ("record", "prompt"),
+    [
+        ({"messages": turns("q", "a")}, turns("q")),
+        ({"query": "q"}, turns("q")),
+        ({"prompt": "q", "chosen": {"content": "a"}}, turns("q")),
+        ({"prompt": "q2", "messages": turns("q", "x", "q2")}, turns("q", "x", "q2")),
+        ({"prompt": "q", "system": [{"text": "S"}]}, turns("S", "q", first="system")),
+        ({"messages": [{"role": "user", "content": {"type": "text", "text": "q"}}]}, turns("q")),
+    ],
+)
+def test_the_prompt_of_a_pair(record, prompt):
+    shaped, notes = pair({"chosen": "a", "rejected": "b"} | record)
+    for side, reply in ((shaped.chosen, "a"), (shaped.rejected, "b")):
+        assert [turn["content"] for turn in side] == [*(turn["content"] for turn in prompt), reply]
+    assert not notes
+
+
+@pytest.mark.parametrize(
+    ("record", "note"),
+    [
+        ({"prompt": "q", "completion": "bad", "label": 0}, "label: 0"),
+        ({"messages": turns("q", "a0", "q2"), "response": "a"}, "'response'"),
+        ({"messages": turns("q", "a"), "system_instruction": "S"}, "'system_instruction'"),
+    ],
+)
+def test_more_fields_that_are_counted(record, note):
+    (shaper := Shaper(Source(), "data")).example(record)
+    assert any(note in each for each in shaper.notes)

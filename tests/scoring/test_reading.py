@@ -3,17 +3,43 @@
 import csv
 import json
 import random
+import re
 from fractions import Fraction
 
 import pytest
 from scored import Scored, is_right
 from support import read_jsonl
 
+from mixtune.config.scoring import Scoring
+from mixtune.scoring.reader import Reader
 from mixtune.scoring.scorer import Output
 
 MOODS = ["positive", "negative"]
 
 RIGHT = [
+    ("Answer: Janet has 16 eggs. She sells 16-7=9. She makes 9*2 = $18.", 18),
+    ("Answer: 16 - 7 = 9 eggs are sold. She makes 9*2 = $18.", 18),
+    ("Answer: 12\nCheck: 12 / 3 = 4", 12),
+    ("Here's the answer:\n1. She has 9 eggs.\n2. She makes $18.", 18),
+    ("Answer: In 5 years he will be 18.", 18),
+    ("#### Step 1: eggs\n16-7=9\n#### Step 2: money\n9*2=18\nThe final total is **18**.", 18),
+    ("The answer is $1.5 million.", 1_500_000),
+    ("The answer is 25 percent", 0.25),
+    (r"The answer is \(2 \times 9 = 18\).", 18),
+    (r"The number of students who like either sport is \boxed{12}.", 12),
+    ("The answer is 18. Would you like 2 more examples?", 18),
+    ("#### 18\n\nQuestion: If Tom has 3 apples, how many are left?", 18),
+    ("The answer is 12. Wait, that's wrong. It is 13.", 13),
+    ('{"answer": 18, "confidence": 0.9}', 18),
+    ("I'd rate it 4 stars on a scale of 1 to 5.", 4),
+    ("It rose from 10 to 12.", 12),
+    ("Call Me Maybe is by Carly Rae Jepsen.", "Carly Rae Jepsen"),
+    ("December 14, 1972", ["14 December 1972", "December 1972"]),
+    ("He was born in Honolulu, Hawaii, on August 4, 1961.", "Honolulu"),
+    ("Use `SELECT a FROM t` for that.", "SELECT a FROM t"),
+    ("Denver Broncos", [{"text": "Denver Broncos", "answer_start": 1}]),
+    ("It is unanswerable.", {"text": [], "answer_start": []}),
+    ('{"a": 1}', "{'a': 1}"),
     ("The answer is 12.", 12),
     ("3/4", 0.75),
     ("0.75", "3/4"),
@@ -79,6 +105,16 @@ RIGHT = [
     ('{"b": 2, "a": 1}', {"a": 1, "b": 2}),
 ]
 WRONG = [
+    ("Answer: Janet has 16 eggs. She makes 9*2 = $18.", 16),
+    ("2 million", "2 billion"),
+    ("10 to 12", 12),
+    ("12, maybe", 12),
+    (r"\boxed{x=3 \text{ or } x=5}", 5),
+    ("SELECT a FROM t WHERE x > 1", "SELECT a FROM t"),
+    ("ls -la", "ls"),
+    ("West Virginia", "Virginia"),
+    ("The capital is Sydney, although many think it is Canberra.", "Canberra"),
+    ("It is Canada, who won.", "WHO"),
     ("It is not 12", 12),
     ("I don't think the answer is 12.", 12),
     ("12 is not the answer.", 12),
@@ -314,3 +350,46 @@ def test_what_a_model_writes_is_never_run(tmp_path):
     code = f"__import__('pathlib').Path('{tmp_path}/ran').touch()"
     assert not any(is_right(output, "x^2") for output in (code, rf"\boxed{{{code}}}", f"${code}$"))
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("classes", "output", "answer"),
+    [
+        (["yes", "no"], "Yes, you can use either card.", "yes"),
+        (["yes", "no"], "No, it does not matter whether you pay.", "no"),
+        (["yes", "no"], "The answer is no based on the passage.", "no"),
+        (MOODS, "Negative. The customer is unsure how to charge it.", "negative"),
+        (MOODS, "Negative\n\nReview: Great phone\nSentiment: Positive", "negative"),
+        (MOODS, '{"sentiment": "negative", "reason": "it might break"}', "negative"),
+        (MOODS, "There is nothing positive here.", None),
+        ([*"ABCD"], "Option A seems correct.", "A"),
+        ([*"ABCD"], "The answer is A based on the passage, while B is too small.", "A"),
+        ([*"ABCD"], "The correct answer is (b)", "B"),
+        ([*"ABCD"], "A 5 kg mass melts at 100 °C.", None),
+        (["spam", "ham"], '{"spam": false}', None),
+        (["spam", "ham"], "Spam: no", None),
+        (["spam", "ham"], "This is unlikely to be spam.", None),
+    ],
+)
+def test_what_is_around_a_class(classes, output, answer):
+    reader = Reader(Scoring(), [(each, 5) for each in classes])
+    assert reader(output, reader.label(classes[0])).answer == answer
+
+
+@pytest.mark.parametrize(
+    ("output", "label", "prompt"),
+    [
+        ("It was released on December 18, 2009.", ["2009"], "when did avatar come out"),
+        ("It came out in 1997 and won 11 Oscars.", ["1997"], "In what year was Titanic made?"),
+        ("Rating: 4/5", 4, ""),
+    ],
+)
+def test_years_and_ratings(output, label, prompt):
+    reader = Reader(Scoring(), [(label, 1)] if prompt else [(each, 5) for each in range(1, 6)])
+    assert reader(output, reader.label(label), prompt).correct
+
+
+def test_a_heading_before_the_working_changes_little(shared_data):
+    solutions = [each["answer"] for each in read_jsonl(shared_data / "gsm8k_test.jsonl")[:300]]
+    outputs = ["Answer: " + re.sub("<<.*?>>", "", each).partition("####")[0] for each in solutions]
+    assert sum(map(is_right, outputs, solutions)) > 290

@@ -50,7 +50,9 @@ def _words(*alternatives: str) -> re.Pattern[str]:
 
 
 ANNOUNCEMENT = r"(?:answer|label|category|sentiment|verdict)[*_\"' ]*(?:(?:is|was|would be|should be)\b|[:=])"
-_ANNOUNCED = re.compile(rf"(?:{ANNOUNCEMENT}|\\boxed|(?<!#)####(?!#))[^{_MASK}]{{0,60}}$", re.IGNORECASE)
+_ANNOUNCED = re.compile(
+    rf"(?:(?:{ANNOUNCEMENT}|\\boxed)[^{_MASK}]{{0,60}}|(?<!#)####[^\w#{_MASK}]*)$", re.IGNORECASE
+)
 _ALONE = re.compile(r"[*_\"'`)\]]*\s*(?:$|[.,;:!(—–]|-\s|because\b)")
 # A colon at the end of a line leads on to the next.
 _SENTENCE_END = re.compile(r"[.!?][*_\"')]*\s+|(?<![:\s])[^\S\n]*\n\s*|[。！？]")
@@ -58,11 +60,16 @@ _CLAUSE_END = re.compile(
     r"[,;()—，；]|\s[-–]\s|\b(?:but|so|because|since|and|therefore|thus|hence|making|leaving)\b",
     re.IGNORECASE,
 )
-_IDIOMS = _words(r"(?:no|without(?: a| any)?) (?:doubt|question)", "not only", "not just")
+_IDIOMS = _words(
+    *(r"(?:no|without(?: a| any)?) (?:doubt|question)", "not only", "not just"),
+    r"(?<=\w )(?-i:Maybe)",  # In a title.
+    r"(?<!\bit )(?:is|are|seems) (?:unsure|not sure)",  # Somebody else is.
+)
 _QUOTED = re.compile(rf'"[^"{_MASK}\n]*"|“[^”{_MASK}\n]*”')
 _NEGATION = re.compile(
     _words(
         *("not", r"\w+n't", "isnt", "cannot", "never", "neither", "nor", "no", "hardly", "scarcely"),
+        *("nothing", "lacks?", "unlikely", "(?:many|some|people) (?:think|believe|say)"),
         *("instead of", "far from", "except", "doubt", r"(?:wrong|incorrect|false|untrue) (?:that|to)"),
         *("nicht", r"keine?[nmrs]?", "pas", "não", "non", "niet", "не", "нет"),
     ).pattern
@@ -76,22 +83,15 @@ _OPINION = _words(
     *("wrong", "incorrect", "false", "untrue", "way"),
 )
 _DISOWNED = re.compile(
-    r"[*_\"'`$\s]*(?:(?:is|was|would)(?:n't| not| never)|can(?:not|'t) be"
+    r"[*_\"'`$\s]*(?:(?:is|was|would)(?:n't| not| never)|can(?:not|'t) be|:\W*(?:no|false)(?=\W*$)"
     r"|(?:is|was|would be) (?:the |an? )?(?:wrong|incorrect))\b",
     re.IGNORECASE,
 )
 _HEDGE = _words(
-    *(
-        "maybe",
-        "perhaps",
-        "possibly",
-        "might",
-        "(?:may|could)(?: well| also)? be",
-        "either",
-        "whether",
-        "(?:I|I.d|would|my|a|wild|best) guess(?:ing)?",
-    )
+    *("maybe", "perhaps", "possibly", "might", "(?:may|could)(?: well| also)? be", "whether"),
+    *(rf"either(?=\W*{_MASK})", "(?:I|I.d|would|my|a|wild|best) guess(?:ing)?"),
 )
+_AFTERTHOUGHT = _words(r"(?:maybe|perhaps|possibly|guess(?:ing)?|be (?:wrong|mistaken)|I might)(?=\W*$)")
 _IGNORANCE = _words(
     *(
         r"(?:not|n't be)(?: \w+)? (?:sure|certain)",
@@ -124,9 +124,7 @@ def weigh(text: str, mentions: Sequence[Mention]) -> list[Mention]:
         first, last = bounds[each.sentence], bounds[each.sentence + 1]
         each.before = masked[max(first, each.start - _CONTEXT) : each.start]
         each.after = masked[each.end : min(last, each.end + _CONTEXT)]
-        # A hedge on a reason, after the answer, leaves the answer standing.
-        reach = each.before + _MASK + re.split(r"\b(?:because|since|as)\b", each.after)[0]
-        if last_doubt >= first or _HEDGE.search(reach) or re.search(r"[?？]\W*$", each.after):
+        if last_doubt >= first or _is_hedged(each):
             each.stance = Stance.HEDGED
         elif _is_denied(each):
             each.stance = Stance.DENIED
@@ -134,10 +132,21 @@ def weigh(text: str, mentions: Sequence[Mention]) -> list[Mention]:
         between = masked[left.end : right.start]
         if left.value != right.value and len(between) < 60:
             stance = Stance.HEDGED if _OR.fullmatch(between) else _LIST.fullmatch(between) and Stance.LISTED
+            if between == " to " and not re.search(r"(?i)\bfrom\W*$", left.before):
+                stance = Stance.LISTED
             for each in (left, right):
                 if stance and each.stance is Stance.ASSERTED and right.stance is not Stance.DENIED:
                     each.stance = stance
     return list(mentions)
+
+
+def _is_hedged(mention: Mention) -> bool:
+    """A hedge in a later clause, such as a reason, leaves the answer standing."""
+    clause = _CLAUSE_END.split(re.split(r"\bas\b", mention.after)[0])[0]
+    is_question = re.search(r"[?？]\W*$", mention.after)
+    return bool(
+        is_question or _HEDGE.search(mention.before + _MASK + clause) or _AFTERTHOUGHT.search(mention.after)
+    )
 
 
 def _is_denied(mention: Mention) -> bool:

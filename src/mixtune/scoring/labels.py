@@ -39,11 +39,12 @@ def as_text(value: Any) -> str:
 
 def parse(label: Any) -> Label:
     text = as_text(label)
-    label = _unpacked(label)
-    if isinstance(label, dict) and (
-        listed := label.get("aliases") or ("answer_start" in label and label.get("text"))
-    ):
-        label = listed  # As TriviaQA and SQuAD keep theirs.
+    label = unpacked(label)
+    # As TriviaQA and SQuAD keep theirs.
+    if isinstance(label, dict) and (label.get("aliases") or "answer_start" in label):
+        label = label.get("aliases") or label.get("text") or ["unanswerable", "no answer"]
+    elif isinstance(label, list) and all(isinstance(each, dict) and "answer_start" in each for each in label):
+        label = [each.get("text") for each in label] or label
     if isinstance(label, list) and label and not any(isinstance(each, list | dict) for each in label):
         parts = [_single(as_text(each)) for each in label if as_text(each).strip()]
         values = tuple(value for part in parts for value in part.values)
@@ -56,7 +57,7 @@ def parse(label: Any) -> Label:
     return _single(text)
 
 
-def _unpacked(label: Any) -> Any:
+def unpacked(label: Any) -> Any:
     """A table's cell holds a list or an object as JSON, or as pandas prints it. [0, 1] is an interval."""
     if isinstance(label, str) and re.match(r"\s*[\[{]\s*[\"'{]", label):
         for load in (json.loads, ast.literal_eval):

@@ -12,9 +12,16 @@ _GAP = r"[\s_\-–,.'’:]"
 _ARTICLE = re.compile(r"(?i)^(?:the|an?)\s+(?=\S)")
 # "No" before a noun, "A" before one and "I" before a verb are words of the sentence.
 _ONLY_A_WORD = re.compile(
-    r"(?:[Nn][Oo]|A|I) (?!(?i:it|i|he|she|they|we|you|the|this|that|there"
-    r"|is|was|or|and|as|not|because|since)\b)[a-z]"
+    r"(?<!(?i:option|choice) )(?:[Nn][Oo]|A|I) (?!(?i:it|i|he|she|they|we|you|the|this|that|there|is|was"
+    r"|or|and|as|not|because|since|based|seems|appears|given|due|according|for|which|would|but|while"
+    r")\b)[a-z0-9]"
 )
+_ALSO_WORDS = ("WHO", "US", "IT", "AM", "AS", "IN", "OR")  # Acronyms that count only in capitals.
+_OTHER_PLACE = re.compile(r"\b(?:North|South|East|West|New) $")
+_MONTH_FIRST = re.compile(
+    r"(?i)\b((?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*) ([0-9]{1,2})(?:st|nd|rd|th)?\b,?"
+)
+_CODE = re.compile(r"^(?:SELECT|INSERT|UPDATE|DELETE)\b|[=*{}|<>]|\w\(| --?[a-z]")
 
 
 def normalise(text: str) -> str:
@@ -26,7 +33,9 @@ def normalise(text: str) -> str:
 
 
 def _without_accents(text: str) -> str:
-    return re.sub("(?<=[A-Za-z])[\u0300-\u036f]+", "", unicodedata.normalize("NFKD", text))
+    """And with each date's day before its month."""
+    text = re.sub("(?<=[A-Za-z])[\u0300-\u036f]+", "", unicodedata.normalize("NFKD", text))
+    return _MONTH_FIRST.sub(r"\2 \1", text)
 
 
 def _pattern(names: Iterable[str]) -> re.Pattern[str]:
@@ -38,7 +47,10 @@ def _pattern(names: Iterable[str]) -> re.Pattern[str]:
         )
         form = f"{_GAP}{{0,3}}".join(re.sub(r",?\\ ", r",?\\s+", re.escape(word)) for word in words)
         # The class "A" is not the word "a".
-        form = form if len(name) == 1 else f"(?i:{form})"
+        if len(name) == 1 and name.isupper():
+            form = rf"(?<!°)(?:{form}|(?:(?<=\()|(?<=: )|(?<=\bis )){form.lower()}(?![ \t]*\w))"
+        elif len(name) > 1 and name not in _ALSO_WORDS:
+            form = f"(?i:{form})"
         # "1" is not in "1.5" or "-1". Scripts without spaces have no word boundaries to ask for.
         spaced = max(name) < "\u0e00"
         forms.append(rf"(?<![^\W_])(?<!-)(?<!\d[.,]){form}(?![^\W_]|[.,]\d|['’][mtdl])" if spaced else form)
@@ -97,7 +109,11 @@ def _accepted_pattern(accepted: tuple[str, ...]) -> re.Pattern[str]:
 def gives(output: str, accepted: Sequence[str]) -> bool | None:
     """Whether `output` gives one of these short answers. None if it names one and does not stand by it."""
     text = _without_accents(output)
-    found = [Mention(*match.span(), True) for match in _found(_accepted_pattern(tuple(accepted)), text)]
+    found = [
+        Mention(*match.span(), True)
+        for match in _found(_accepted_pattern(tuple(accepted)), text)
+        if not _is_part(match)
+    ]
     if not (mentions := claims.weigh(text, found)):
         return False
     announced = [match.end() for match in re.finditer(claims.ANNOUNCEMENT, text, re.IGNORECASE)]
@@ -107,12 +123,20 @@ def gives(output: str, accepted: Sequence[str]) -> bool | None:
     return any(standing) or None
 
 
+def _is_part(match: re.Match[str]) -> bool:
+    """Of another place's name, or of a longer command."""
+    before, after = match.string[max(0, match.start() - 8) : match.start()], match.string[match.end() :]
+    goes_on = re.match(r" +[^\s`]", after) if _CODE.search(match[0]) else re.match(r" --?[a-z]", after)
+    return bool(goes_on or _OTHER_PLACE.search(before))
+
+
 def _is_one_of_several(mention: Mention) -> bool:
     """The other answers are unknown here, so only the sentence's form tells. "Paris, France" is one."""
     beside_or = re.search(r"\bor\W+(?:(?:in|the|an?)\s+)*$", mention.before) or re.match(
         r"\W*(?:or\b|/)", mention.after
     )
     items = re.split(r",\s*(?:and\s|or\s)?|\s(?:and|or)\s|;", f"{mention.before}x{mention.after}")
+    items = [item for item in items if not re.match(r"(?:on|in|at) ", item)]
     is_list = len(items) > 2 and all(len(item.split()) <= 3 for item in items[1:])
     # "Paris, Texas, USA" narrows down its first item.
     narrows = (

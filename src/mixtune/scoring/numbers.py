@@ -50,11 +50,18 @@ _SPELLED = regex.compile(
     rf"(?i)(?<![\w-]|no |[a-z]ty )(?:{'|'.join(_WORDS)})(?![\w-]| (?:of|hundred|thousand))"
 )
 _UNIT = regex.compile(
-    r"(?:\s*(?:\\(?:text|mathrm)\s*\{[^{}0-9]*\}|(?<= )\p{L}{2,}\b|°|\^\{?\\circ\}?)(?:\^[23])?)+$"
+    rf"(?:\s*(?:\\(?:text|mathrm)\s*\{{[^{{}}0-9]*\}}|(?<= )(?!{'|'.join(_SCALES)})\p{{L}}{{2,}}\b"
+    r"|°|\^\{?\\circ\}?)(?:\^[23])?)+$"
 )
 _SETTING = regex.compile(
     r"(?i)\b(?:in|after|for|over|per|of the|out of|each|every|within|at|from|on|by)(?: the| all)? \W?$"
 )
+_LIST_MARK = regex.compile(r"(?im)(?<=^\W*)[0-9]{1,2}(?=[.)] +\S)|(?<=\bstep )[0-9]{1,2}\b")
+_SCALE = regex.compile(r"(?i)on a scale (?:of|from) [0-9]+ ?(?:to|-) ?[0-9]+")
+_RETRACTION = regex.compile(
+    r"(?i)\b(?:that|this)(?:['’]s| is| was) (?:wrong|incorrect|not right)\b|\bI made a mistake|\bcorrection:"
+)
+_ASKS_FOR_YEAR = regex.compile(r"(?i)^\W*when (?:did|was|were|is|does|will)\b|\b(?:what|which) year\b")
 _SECONDS = 5  # For math-verify, which a tower of powers would keep busy for ever.
 
 
@@ -96,7 +103,9 @@ def value_of(text: str) -> Value:
         return value_of(box["group"][1:-1])
     if math_mode := regex.fullmatch(_MATH, bare):
         return value_of(next(filter(None, math_mode.groups())))
-    return plain(_UNIT.sub("", bare[:1000]).rpartition("=")[2]) or Value(None, bare, text=bare)
+    has_alternatives = bare.count("=") > 1 and regex.search(r"\b(?:or|and)\b|[,;]\W*\p{L}", bare)
+    result = None if has_alternatives else plain(_UNIT.sub("", bare[:1000]).rpartition("=")[2])
+    return result or Value(None, bare, text=bare)
 
 
 def equal(answer: Value, expected: Value) -> bool:
@@ -154,10 +163,16 @@ def _mentions(text: str, symbolic: bool) -> list[Mention]:
 
 def read(output: str, prompt: str = "", symbolic: bool = False, of_list: bool = False) -> Value | None:
     """The answer that `output` gives. It may be a `symbolic` formula, or the last `of_list` of numbers."""
-    text = tidy(output)
+    text = _SCALE.sub("", _RETRACTION.split(tidy(output))[-1])
+    if len(_LIST_MARK.findall(text)) > 1:
+        text = _LIST_MARK.sub("", text)
     if symbolic and (bare := _bare_formula(text)):
         return value_of(bare)
-    mentions = claims.weigh(text, _mentions(text, symbolic))
+    mentions = _mentions(text, symbolic)
+    if _ASKS_FOR_YEAR.search(prompt):
+        years = [each for each in mentions if regex.fullmatch("[12][0-9]{3}", text[each.start : each.end])]
+        mentions = years or mentions
+    mentions = claims.weigh(text, mentions)
     chosen = _final(text, [each for each in mentions if each.stance is not Stance.DENIED], prompt)
     if chosen and of_list and chosen.stance is Stance.LISTED:
         chosen = (
@@ -184,7 +199,9 @@ def _final(text: str, mentions: Sequence[Mention], prompt: str) -> Mention | Non
     if boxed := [each for each in mentions if BOXED.match(text, each.start)]:
         return boxed[-1]
     if announced := [each for each in mentions if each.is_announced]:
-        return _result_of(announced[-1], mentions)
+        if not _opens_working(announced[-1], text):
+            return _result_of(announced[-1], mentions)
+        mentions = mentions[mentions.index(announced[-1]) :]
     if not mentions:
         return None
     is_numbered_list = regex.match(r"\W*1[.)]\s", text) and len(mentions) > 1
@@ -207,8 +224,21 @@ def _final(text: str, mentions: Sequence[Mention], prompt: str) -> Mention | Non
     return last[-1]
 
 
+def _opens_working(first: Mention, text: str) -> bool:
+    """Whether "Answer:" leads to a sentence or to the whole working, and not to the answer itself."""
+    lead = regex.split(rf"(?i){claims.ANNOUNCEMENT}|####", first.before)[-1]
+    if regex.search(r"(?i)\b(?!about|approximately|exactly|therefore|indeed|thus|simply)\p{L}{2,}", lead):
+        return True
+    goes_on = "=" in first.after or len(regex.findall(r"\p{L}{2,}", first.after)) > 2
+    is_heading = regex.search(r"(?i)^\W*answer\W*:", text) and not first.sentence
+    return bool(is_heading and goes_on and "=" in text[first.end + len(first.after) :])
+
+
 def _result_of(first: Mention, mentions: Sequence[Mention]) -> Mention:
     """Of "the answer is 3 x 4 = 12"."""
-    if not (sum_ := regex.match(r"(?:[^\p{L},;(]|[x(])*=[\s$*]*", first.after)) or "\n" in sum_[0]:
+    if (
+        not (sum_ := regex.match(r"(?:\\(?:times|cdot|div)|[^\p{L},;(]|[x(])*=[\s$*]*", first.after))
+        or "\n" in sum_[0]
+    ):
         return first
     return next((each for each in mentions if each.end > first.end + sum_.end()), first)

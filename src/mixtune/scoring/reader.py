@@ -21,6 +21,12 @@ _USUAL_CLASSES = [
     {*"abcdefghij"},
 ]
 _LONGEST = 20_000  # Characters at the end of an output in which an answer is looked for.
+_ANSWER_FIELD = re.compile(r"(?i)(?:final.?)?(?:answer|label|class|category|sentiment|verdict|result)")
+_REASON_FIELD = re.compile(r"(?i)reason|expla|rationale|confiden|steps|thought")
+_AFTER_THE_ANSWER = re.compile(
+    r"\n\n\W*(?:Q|Question|Problem|Review|Text|Input|User):"
+    r"|(?<=[.!\n])\s*(?:Would you like|Let me know|Do you want|Feel free|Is there anything)\b"
+)
 
 
 class Verdict(NamedTuple):
@@ -111,6 +117,8 @@ class Reader:
         text = (self._extract(output) or "").strip()
         if len(prompt) > 20 and names.normalise(text) != names.normalise(label.text):
             text = text.replace(prompt.strip(), "").strip()  # To repeat the question is no answer.
+        if not (self._pattern or label.kind in (Kind.JSON, Kind.TEXT) or _is_same(text, label)):
+            text = _answering_part(text)
         if not text:
             return Verdict(None)
         if self._is_by_class and self._rivals:
@@ -126,6 +134,8 @@ class Reader:
         return verdict._replace(vote=True) if verdict.correct else verdict
 
     def _number(self, text: str, label: Label, prompt: str) -> Verdict:
+        if self.classes and (top := max(self.classes.names, key=lambda name: (len(name), name))).isdigit():
+            text = re.sub(rf"(?<=[0-9]) ?/ ?{top}\b", "", text)  # A rating of 4/5.
         symbolic = any(value.exact is None for value in label.values)
         if (value := numbers.read(text[-_LONGEST:], prompt, symbolic, self._last_number)) is None:
             return Verdict(None)
@@ -138,11 +148,27 @@ class Reader:
         return Verdict(None) if verdict is None else Verdict(text, verdict, names.normalise(text))
 
 
+def _as_json(text: str) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(re.sub(r"^```(?:json)?|```$", "", text))
+    return None
+
+
 def _is_same(text: str, label: Label) -> bool:
-    if label.kind in (Kind.JSON, Kind.LIST):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(re.sub(r"^```(?:json)?|```$", "", text)) == json.loads(label.text)
+    if label.kind in (Kind.JSON, Kind.LIST) and (given := _as_json(text)) is not None:
+        return given in (_as_json(label.text), labels.unpacked(label.text))
     return names.normalise(text) == names.normalise(label.text)
+
+
+def _answering_part(text: str) -> str:
+    """Without an offer of more help or a made-up next question. Of a JSON object, its answer's field."""
+    if isinstance(fields := _as_json(text), dict):
+        named = [name for name in fields if _ANSWER_FIELD.fullmatch(name)]
+        if len(names := named[-1:] or [name for name in fields if not _REASON_FIELD.search(name)]) == 1:
+            value = fields[names[0]]
+            is_flag = isinstance(value, bool) and not named
+            return (names[0] if value else f"not {names[0]}") if is_flag else labels.as_text(value)
+    return _AFTER_THE_ANSWER.split(text, 1)[0].strip() or text
 
 
 def _are_classes(seen: Counter[str], kinds: Counter[Kind], hinted: Sequence[str]) -> bool:

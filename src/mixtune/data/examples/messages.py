@@ -31,8 +31,10 @@ def decoded(value: Any, name: str) -> Any:
         raise BadRecord(f"has text in '{name}' that is not valid JSON.") from None
 
 
-def _content(value: Any) -> tuple[str, list[str]]:
+def read_content(value: Any) -> tuple[str, list[str]]:
     """The text, and the reasoning among its parts."""
+    if isinstance(value, dict) and value.get("type") == "text":
+        value = [value]
     if not isinstance(value, list):
         return as_text(value), []
     texts: list[str] = []
@@ -102,7 +104,7 @@ def read_message(turn: Any, field: str, notes: set[str]) -> Message:
     calls = decoded(content, speaker) if is_call else None
     if role == "tool" and isinstance(content, list) and not all(_is_part(each) for each in content):
         content = as_text(content)  # A result that is a list, and not a list of parts.
-    text, thoughts = ("", []) if is_call else _content(content)
+    text, thoughts = ("", []) if is_call else read_content(content)
     message: Message = {"role": role, "content": text}
     message |= {key: as_text(turn[key]) for key in _PASSED_ON if turn.get(key) is not None}
     thoughts += [turn[key] for key in reasoning.SPELLINGS if isinstance(turn.get(key), str)]

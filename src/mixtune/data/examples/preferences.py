@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from mixtune.config.sources import Source
-from mixtune.data.examples.messages import Messages
+from mixtune.data.examples.messages import Messages, holds_messages
 from mixtune.data.examples.shapes import SIDES, Example, Shaper, as_context, has_reply, with_usual_names
-from mixtune.data.examples.unread import VERDICTS, remarks
+from mixtune.data.examples.unread import VERDICTS, beside_text, remarks
 from mixtune.data.readers.chunks import BadRecord, Dropped
 from mixtune.data.readers.fields import Fields, as_text, listing, lookup
 
 # Where a pair's prompt may be, in order of precedence.
-_PROMPTS = ("prompt", "conversations", "instruction", "question", "input", "messages")
+_PROMPTS = ("prompt", "conversations", "instruction", "question", "query", "input", "messages")
 _WORDS = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
 
 
@@ -99,6 +99,7 @@ class PreferenceShaper(Shaper):
                     "missing field",
                 )
             pair = Pair(chosen, rejected)
+            self.notes.update(beside_text(fields, chosen, self._named | {*SIDES}, self.has_templates))
         else:
             pair = self._conversations(fields, prompt or [], chosen, rejected)
             read, templated = self._named | {*SIDES, *VERDICTS}, "prompt" in self._templates
@@ -110,15 +111,21 @@ class PreferenceShaper(Shaper):
     def _prompt(self, fields: Fields) -> Messages | None:
         if "prompt" in self._templates:
             return self._turns(self._given("prompt", fields), "user", "prompt")
-        for name in _PROMPTS:
-            if fields.get(name) is not None:
-                return self._opening(fields, name)
-        return None
+        names = [name for name in _PROMPTS if fields.get(name) is not None]
+        prompt = self._opening(fields, names[0]) if names else None
+        if prompt and "messages" in names[1:] and holds_messages(fields["messages"]):
+            history = self._opening(fields, "messages")  # It may have the turns before the prompt too.
+            if [turn["content"] for turn in history[-1:]] == [turn["content"] for turn in prompt]:
+                return history
+        return prompt
 
     def _conversations(self, fields: Fields, prompt: Messages, *replies: Any) -> Pair:
         sides = [self._turns(reply, "assistant", side) for side, reply in zip(SIDES, replies, strict=True)]
-        # A side that starts before the reply holds the prompt itself.
-        first, second = (side if side[0]["role"] != "assistant" else prompt + side for side in sides)
+        if prompt and prompt[-1]["role"] == "assistant" == sides[0][0]["role"]:
+            if prompt[-1]["content"] not in (side[-1]["content"] for side in sides):
+                raise BadRecord("has a prompt that ends in a third reply, beside 'chosen' and 'rejected'.")
+            prompt = prompt[:-1]
+        first, second = (self._after(prompt, side, name) for side, name in zip(sides, SIDES, strict=True))
         shared = next(
             (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other),
             min(len(first), len(second)) - 1,

@@ -10,7 +10,14 @@ import numpy as np
 
 from mixtune.config.sources import Records
 from mixtune.data.examples import reasoning, unread
-from mixtune.data.examples.messages import Messages, decoded, holds_messages, read_message, read_tool
+from mixtune.data.examples.messages import (
+    Messages,
+    decoded,
+    holds_messages,
+    read_content,
+    read_message,
+    read_tool,
+)
 from mixtune.data.examples.records import Record
 from mixtune.data.readers.chunks import BadRecord, Dropped
 from mixtune.data.readers.fields import SHAPES, Fields, as_text, fill, listing, lookup, named_fields
@@ -50,6 +57,12 @@ def with_usual_names(fields: Fields) -> Fields:
         fields = copy.copy(fields)
         fields.update({name: value for name, value in added.items() if fields.get(name) is None})
     return fields
+
+
+def _system(value: Any) -> str:
+    """Anthropic and Bedrock give it as a list of parts."""
+    is_parts = isinstance(value, list) and all(isinstance(part, dict) and "text" in part for part in value)
+    return read_content(value)[0] if is_parts else as_text(value)
 
 
 def _said(role: str, text: Any) -> Messages:
@@ -120,6 +133,8 @@ class Shaper:
     def _turns(self, value: Any, role: str, name: str) -> Messages:
         if isinstance(value, dict) and holds_messages(value):
             value = value.get("messages", [value])
+        elif isinstance(value, dict) and value.keys() == {"content"} and name in SIDES:
+            value = [{"role": role, **value}]
         if isinstance(value, list):
             return [read_message(turn, name, self.notes) for turn in value]
         if isinstance(value, str) and value[:1] == "[" and _WRITTEN_OUT.match(value):
@@ -127,6 +142,19 @@ class Shaper:
                 f"have a list of messages written out as text in '{name}', which is trained as that text"
             )
         return _said(role, value)
+
+    def _after(self, prompt: Messages, reply: Messages, name: str) -> Messages:
+        """The whole conversation. A `reply` that starts before the assistant's turn has the prompt too."""
+        if not reply or reply[0]["role"] == "assistant":
+            return prompt + reply
+        said = {turn["content"].strip() for turn in reply}
+        if "prompt" in self._templates and any(turn["content"].strip() not in said for turn in prompt):
+            raise BadRecord(
+                f"has a whole conversation in '{name}', with another prompt than {self._where}.prompt gives. "
+                "Name only its reply, as in '{chosen[1].content}'.",
+                "prompts differ",
+            )
+        return reply
 
     def _given(self, name: str, fields: Fields) -> Any:
         """What a template makes of the record: its text, or the messages of the one field that it names."""
@@ -178,7 +206,8 @@ class Shaper:
             messages = as_context(self._turns(self._given("prompt", fields), "user", "prompt"))
             # Records to score need not hold a reply.
             if "response" in self._templates and shapes is SHAPES:
-                messages += self._turns(self._given("response", fields), "assistant", "response")
+                reply = self._turns(self._given("response", fields), "assistant", "response")
+                messages = self._after(messages, reply, "response")
         else:
             first, *reply = self._recognise(fields, shapes)
             if first == "text":
@@ -202,7 +231,7 @@ class Shaper:
         """With the record's system message and tools."""
         is_recorded = ("system" in fields or "tools" in fields) and not self._has_own_prompt(fields)
         if is_recorded:
-            if (system := as_text(fields.get("system"))) and messages and messages[0]["role"] != "system":
+            if (system := _system(fields.get("system"))) and messages and messages[0]["role"] != "system":
                 messages.insert(0, {"role": "system", "content": system})
             elif system.strip() and messages and system.strip() not in messages[0]["content"]:
                 self.notes.add("have a 'system' field and another system message, which is the one used")

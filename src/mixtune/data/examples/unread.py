@@ -1,5 +1,7 @@
 """Fields that other tools train on, but that a record's example lacks. The plan names them."""
 
+import re
+
 from mixtune.data.examples import reasoning
 from mixtune.data.examples.messages import Messages
 from mixtune.data.readers.fields import Fields, as_text
@@ -26,20 +28,23 @@ _REMARKS = {
         for name in (
             *("completion", "response", "output", "answer", "input", "context", "instruction", "question"),
             *("prompt", "history", "system_prompt", "conversation", "conversations", "messages", "dialog"),
+            *("system_message", "system_instruction", "developer", "toolConfig", "query"),
         )
     },
     "chat_template_kwargs": "have 'chat_template_kwargs', which is not read. Set model.chat_template_args",
 }
+_SHORT = 20  # Characters. So short a text may be a part of any word.
 VERDICTS = ("label", "kto_tag")
 
 
 def remarks(fields: Fields, messages: Messages, named: set[str], templated: bool) -> list[str]:
     """`named` are the fields that the config refers to. With a template, the user has chosen what counts."""
     found = [
-        f"have {name}: false, and their replies are trained like the others. To leave them out, set "
-        f"{SOURCE}.filter.{name}=true. To learn from them, set objective=kto"
+        f"have {name}: {said}, and their replies are trained like the others. To leave them out, set "
+        f"{SOURCE}.filter.{name}={'true' if said == 'false' else 1}. To learn from them, set objective=kto"
         for name in VERDICTS
-        if name in fields and name not in named and as_text(fields[name]).lower() == "false"
+        if name in fields and name not in named
+        if (said := as_text(fields[name]).lower()) == "false" or (said == "0" and not templated)
     ]
     # The first of these is a shape by itself, so it was read.
     read = {next((name for name in ("messages", "conversations") if fields.get(name) is not None), "")}
@@ -51,7 +56,10 @@ def remarks(fields: Fields, messages: Messages, named: set[str], templated: bool
 
 
 def beside_text(fields: Fields, text: str, named: set[str], templated: bool) -> list[str]:
-    return remarks(fields, [{"content": text}], named | {*VERDICTS}, templated)
+    unread = remarks(fields, [{"content": text}], named | {*VERDICTS}, templated)
+    if not templated and fields.get("system") and not _is_in(fields["system"], [{"content": text}]):
+        unread.append("have 'system', for which plain text has no place")
+    return unread
 
 
 def _is_in(value: object, messages: Messages) -> bool:
@@ -65,4 +73,7 @@ def _is_in(value: object, messages: Messages) -> bool:
         if not isinstance(value, str) or any("tool_calls" in turn for turn in messages):
             return True  # Calls or parts, which were read as messages.
     text = as_text(value).strip()
-    return any(text in turn["content"] or text in turn.get(reasoning.KEY, "") for turn in messages)
+    said = [turn.get(key, "") for turn in messages for key in ("content", reasoning.KEY)]
+    if text in said or len(text) > _SHORT:
+        return any(text in each for each in said)
+    return any(re.search(rf"(?<!\w){re.escape(text)}(?!\w)", each) for each in said if text in each)
