@@ -15,10 +15,10 @@ from transformers import AutoTokenizer
 
 from mixtune import console
 from mixtune.config.schema import Config
+from mixtune.generation.native.core import load_model
 from mixtune.inference import predictions
-from mixtune.inference.engines.native.core import load_model
 from mixtune.inference.entries import read_entries
-from mixtune.inference.targets import local
+from mixtune.inference.targets.local import target as local
 from mixtune.inference.work import Work
 from mixtune.models import locate
 from mixtune.runs.folder import RunFolder
@@ -147,7 +147,7 @@ def against_generate(title, config, sizes, arguments, vllm=None):
 
 
 def on_the_standin(arguments):
-    from mixtune.inference.targets.sagemaker.standin import BUCKET, ROLE, StandIn
+    from mixtune.inference.targets.sagemaker.standin.service import BUCKET, ROLE, StandIn
 
     os.environ.update(
         AWS_ACCESS_KEY_ID="testing", AWS_SECRET_ACCESS_KEY="testing", AWS_EC2_METADATA_DISABLED="true"

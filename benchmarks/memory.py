@@ -28,14 +28,16 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from mixtune.config import gpus
 from mixtune.config.compose import compose
+from mixtune.launch.world import World
 from mixtune.models import load, lora, trials
 from mixtune.models.precision import DTYPES
+from mixtune.objectives import micro_batches
+from mixtune.objectives.causal.loss import CausalObjective as Objective
 from mixtune.planning import resources
-from mixtune.training import backends, micro_batches, optim
-from mixtune.training.objectives.causal import Objective
+from mixtune.training import optim
+from mixtune.training.backends import base as backends
 from mixtune.training.sizing import GB
 from mixtune.training.sizing.activations import Blueprint
-from mixtune.training.world import World
 
 
 def architecture(kind, layers, hidden, inner, heads, key_heads, vocabulary, tied, **others):

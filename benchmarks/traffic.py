@@ -22,8 +22,8 @@ from mixtune import console
 from mixtune.models.compiler import Compiler
 from mixtune.models.packing import PackedLayout
 from mixtune.models.trials import FastPaths
-from mixtune.training.micro_batches import from_pieces
-from mixtune.training.objectives.causal import Objective
+from mixtune.objectives.causal.loss import CausalObjective as Objective
+from mixtune.objectives.micro_batches import from_pieces
 
 FLOP_RATE, BYTE_RATE = 700e12, 2.8e12  # About what an H100 reaches.
 # Hidden size, MLP size, layers, heads; then LoRA's rank, and the tokens of a micro-batch.

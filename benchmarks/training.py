@@ -25,14 +25,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from mixtune import console
 from mixtune.config.compose import compose
 from mixtune.data.prepare import prepare
+from mixtune.launch.world import World
 from mixtune.mixing.batches import iter_batches
 from mixtune.mixing.plan import make_schedule
 from mixtune.models.precision import fastest_first
+from mixtune.objectives.micro_batches import Splitter
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.metrics import MetricsLog
 from mixtune.training.device import matmul_rate
-from mixtune.training.micro_batches import Splitter
-from mixtune.training.world import World
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PRECISION = fastest_first("auto", DEVICE)[0]

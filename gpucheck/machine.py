@@ -84,7 +84,12 @@ def jobs(facts: dict[str, Any]) -> int:
 
 def preload() -> bool:
     """Import once for all processes. False if that failed or started CUDA, which a fork then cannot use."""
-    modules = ["mixtune.cli", "mixtune.tasks.job", "mixtune.training.rank", "mixtune.training.backends.fsdp"]
+    modules = [
+        "mixtune.cli",
+        "mixtune.tasks.job",
+        "mixtune.tasks.ranks",
+        "mixtune.training.backends.fsdp.backend",
+    ]
     modules += ["mixtune.launch.serving", "gpucheck.stock", "gpucheck.peers", "transformers.trainer", "peft"]
     os.environ[_NVML_CHECK] = "1"  # Else `torch.cuda.is_available()` starts it.
     try:

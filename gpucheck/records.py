@@ -75,9 +75,10 @@ def masks(texts: list[list[int]], vocabulary: int) -> list[Example]:
     import torch
 
     from mixtune.data.form import Frame
+    from mixtune.launch.world import World
     from mixtune.mixing.batches import Batch
-    from mixtune.training.objectives import Setup, masked
-    from mixtune.training.world import World
+    from mixtune.objectives.base import Setup
+    from mixtune.objectives.masked import loss as masked
 
     setup = Setup(frame=Frame((END,), (END,), 0, (0, END), END))
     splitter = masked.MaskingSplitter(World(), True, 1, None, None, setup, vocabulary)

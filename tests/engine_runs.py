@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from mixtune.inference.engines.native.prompts import Prompt
+from mixtune.generation.native.prompts import Prompt
 
 # So many that replies end at very different steps.
 STOP_IDS = list(range(3, 384, 11))

@@ -14,7 +14,7 @@ from mixtune.launch import forkserver
 
 _MODULES = [
     *["mixtune.cli", "mixtune.tasks.job", "mixtune.experiments.sweep", "mixtune.tasks.report"],
-    *["mixtune.training.rank", "mixtune.training.backends.fsdp", "mixtune.inference.engines.native.core"],
+    *["mixtune.tasks.ranks", "mixtune.training.backends.fsdp.backend", "mixtune.generation.native.core"],
     *["mixtune.tasks.preload:load_transformers", "peft"],
     # Most of the seconds that bitsandbytes takes to load, and peft loads it for every LoRA.
     *["torch._inductor.compile_fx", "torch._dynamo.repro.after_dynamo"],

@@ -9,9 +9,11 @@ import torch
 
 from mixtune import cli
 from mixtune.models import load
-from mixtune.tasks import train
-from mixtune.training import rank
+from mixtune.tasks import ranks, train
+from mixtune.training.evaluate import Evaluator
+from mixtune.training.job import TrainingJob
 from mixtune.training.loop import Loop
+from mixtune.training.stepper import Stepper
 
 
 def command():
@@ -24,7 +26,7 @@ def live_bytes():
     return sum(each.nbytes for each in tensors if not each.is_meta)
 
 
-def rank_main(job):
+def rank_main(job: TrainingJob):
     """A fault is `[step, rank, micro-batch, place]`, and strikes once. Each rank reports what it saw."""
     plan, me = json.loads(os.environ["FAULTS"]), int(os.environ["RANK"])
     report = {"struck": 0, "sizes": {}, "collectives": {}}
@@ -48,8 +50,8 @@ def rank_main(job):
 
         return hook
 
-    def run(self, done):
-        objective = self.backend.objective
+    def run(self, *given):
+        objective = self.stepper.objective
         first, last = load.layers(objective.model)
         objective.register_forward_pre_hook(count)
         last.mlp.register_forward_pre_hook(lambda *_: strike("forward" if last.training else "evaluation"))
@@ -57,45 +59,45 @@ def rank_main(job):
         first.mlp.register_forward_hook(in_backward("backward"))
         objective.model.get_input_embeddings().register_forward_hook(in_backward("backward, last"))
         report["units"] = [name for name, each in objective.named_modules() if hasattr(each, "unshard")]
-        now["splitter"] = self.accumulator.splitter.limited_to(plan["tokens"])
-        real["run"](self, done)
+        now["splitter"] = self.stepper.policy.splitter.limited_to(plan["tokens"])
+        return real["run"](self, *given)
 
-    def arm(loop, step, evaluating):
+    def arm(stepper, step, evaluating):
         mine = [fault for fault in plan["faults"] if fault[0] == step]
         if mine:  # So that there is always something left to halve.
-            loop.accumulator.splitter = now["splitter"]
+            stepper.policy.splitter = now["splitter"]
         armed[:] = [each for each in mine if each[1] == me and (each[3] == "evaluation") == evaluating]
         now["micro_batch"] = -1
 
-    def step(self, step, split):
-        arm(self, step, False)
+    def update(self, split, lr):
+        arm(self, step := split.batch.step, False)
         now["step"] = step
-        result = real["step"](self, step, split)
+        result = real["update"](self, split, lr)
         report["sizes"][step] = [each.input_ids.numel() for each in split.micro_batches]
         return result
 
     def evaluate(self, step):
-        arm(self, step, True)
+        arm(self.stepper, step, True)
         now["step"] = "evaluation"
         return real["evaluate"](self, step)
 
-    real = {name: getattr(Loop, name) for name in ("run", "step", "evaluate")}
-    Loop.run, Loop.step, Loop.evaluate = run, step, evaluate
-    if job["config"]["backend"]["kind"] == "fsdp":
+    real = {"run": Loop.run, "update": Stepper.update, "evaluate": Evaluator.losses}
+    Loop.run, Stepper.update, Evaluator.losses = run, update, evaluate
+    if job.config.backend.kind == "fsdp":
         _watch_fsdp(plan, report, now, strike)
     before = live_bytes()
-    rank.main(job)
+    ranks.main(job)
     report["kept_bytes"] = live_bytes() - before
-    Path(job["folder"], f"rank-{me}.json").write_text(json.dumps(report))
+    Path(job.folder, f"rank-{me}.json").write_text(json.dumps(report))
 
 
 def _watch_fsdp(plan, report, now, strike):
-    from mixtune.training.backends import fsdp, fsdp_replay
+    from mixtune.training.backends.fsdp import backend, replay
 
-    fsdp.spare_memory = lambda device: plan["spare"]
+    backend.spare_memory = lambda device: plan["spare"]
     for kind, place in (
-        (fsdp_replay.DefaultAllGather, "gather"),
-        (fsdp_replay.DefaultReduceScatter, "reduce"),
+        (replay.DefaultAllGather, "gather"),
+        (replay.DefaultReduceScatter, "reduce"),
     ):
 
         def allocate(*arguments, real=kind.allocate, place=place, **options):

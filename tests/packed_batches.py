@@ -5,10 +5,10 @@ import pytest
 import torch
 from training_runs import pieces_of, stock_loss
 
+from mixtune.launch.world import World
 from mixtune.mixing.batches import Batch
-from mixtune.training.micro_batches import Splitter
-from mixtune.training.objectives.causal import Objective
-from mixtune.training.world import World
+from mixtune.objectives.causal.loss import CausalObjective as Objective
+from mixtune.objectives.micro_batches import Splitter
 
 
 def make_batch(rows, seed=0):

@@ -4,9 +4,10 @@ import os
 import signal
 
 from mixtune import cli
-from mixtune.tasks import train
-from mixtune.training import checkpoints, rank
+from mixtune.tasks import ranks, train
+from mixtune.training import checkpoints
 from mixtune.training.checkpoints.writing import Writer
+from mixtune.training.job import TrainingJob
 
 
 def command():
@@ -14,7 +15,7 @@ def command():
     cli.main()
 
 
-def rank_main(job):
+def rank_main(job: TrainingJob):
     fault, write, start = os.environ["FAULT"], Writer._write_file, checkpoints.Checkpoints.__init__
 
     def dying(self, path, tensors):
@@ -25,7 +26,9 @@ def rank_main(job):
 
     if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
         if fault == "blind":
-            checkpoints.Checkpoints.__init__ = lambda self, where, *rest: start(self, f"{where}-own", *rest)
+            checkpoints.Checkpoints.__init__ = lambda self, where, *rest, **more: start(
+                self, f"{where}-own", *rest, **more
+            )
         else:
             Writer._write_file = dying
-    rank.main(job)
+    ranks.main(job)

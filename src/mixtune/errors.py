@@ -14,7 +14,6 @@ _NEEDED_FOR = {
     "mlflow": ("mlflow", "tracking=mlflow"),
     "openpyxl": ("openpyxl", "Excel workbooks"),
     "scipy": ("scipy", "reports and task=search"),
-    "sklearn": ("scikit-learn", "task=search"),
 }
 
 
@@ -23,7 +22,7 @@ class UserError(ValueError):
 
 
 class JobFailed(RuntimeError):
-    """The input was acceptable but the job was not done: a non-finite loss, a dead rank, owed ids."""
+    """The input was acceptable but the job was not done: a non-finite loss, a dead rank, pending ids."""
 
 
 class Interrupted(KeyboardInterrupt):

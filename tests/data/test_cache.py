@@ -260,7 +260,7 @@ def test_large_plain_text_of_version_1_is_taken_over_if_it_starts_the_same(
 ):
     (tmp_path / "a.txt").write_text("".join(f"{number:01023}\n" for number in range(2000)))
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "current", lambda key: key)
+        patch.setattr(cache, "entry_name", lambda key, version=1: key)
         if not same:
             patch.setattr("data_support.Bytes.encode", lambda self, text: list(b'"' + text.encode()))
         old = prepared({"path": tmp_path / "a.txt"})

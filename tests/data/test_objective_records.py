@@ -50,7 +50,9 @@ def shown(prepared, rows):
     """Each piece as its tag, what is not supervised, and what is."""
     batch, decode = everything(rows), load_tokenizer(prepared.config.model).decode
     pieces = zip(
-        *(np.split(each, batch.starts[1:]) for each in (batch.ids, batch.supervised)), batch.tags, strict=True
+        *(np.split(each, batch.starts[1:]) for each in (batch.ids, batch.supervised)),
+        batch.per_piece["tag"],
+        strict=True,
     )
     return [(tag, decode(ids[~supervised]), decode(ids[supervised])) for ids, supervised, tag in pieces]
 
@@ -114,7 +116,7 @@ def test_pairs_stay_whole_in_packed_rows_and_what_is_lost_is_counted(prepared):
     source = prepared("dpo", data, seq_len=128)
     batch = everything(source.train)
     assert (source.examples, source.truncated, sum(source.dropped.values())) == (41, 1, 3)
-    assert batch.tags.tolist() == [forms.CHOSEN, forms.REJECTED] * 41 and source.rows < 30
+    assert batch.per_piece["tag"].tolist() == [forms.CHOSEN, forms.REJECTED] * 41 and source.rows < 30
     assert (
         not (batch.pieces_per_row % 2).any() and (batch.tokens_per_row[batch.pieces_per_row > 2] <= 128).all()
     )

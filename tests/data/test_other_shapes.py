@@ -6,6 +6,7 @@ import pytest
 from data_support import example, turns
 from support import write_jsonl
 
+from mixtune.config.objective import Format
 from mixtune.config.sources import Source
 from mixtune.data.examples.preferences import PreferenceShaper
 from mixtune.data.examples.shapes import Shaper
@@ -20,7 +21,7 @@ OPENAI = {"input": {"messages": ASKED, "tools": TOOLS}, "preferred_output": GOOD
 
 
 def pair(record, **templates):
-    shaper = PreferenceShaper(Source(**templates), "mixture.sources.data", "dpo")
+    shaper = PreferenceShaper(Source(**templates), "mixture.sources.data", Format.PAIRS)
     return shaper.example(record), shaper.notes
 
 
@@ -86,7 +87,7 @@ def test_a_call_and_its_tools_however_often_they_were_encoded(times):
     ],
 )
 def test_a_part_of_the_conversation_that_is_left_out_is_counted(record, name):
-    shaper = PreferenceShaper(Source(), "s", "dpo") if "chosen" in record else Shaper(Source(), "s")
+    shaper = PreferenceShaper(Source(), "s", Format.PAIRS) if "chosen" in record else Shaper(Source(), "s")
     shaper.example(record)
     assert [f"'{name}'" in note for note in shaper.notes] == ([True] if name else [])
 

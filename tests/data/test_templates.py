@@ -29,14 +29,14 @@ TOOLS = [
 def conversation(form):
     """s, u and t are system, user and tool; a is an answer, c a call, p two calls, x a call beside text.
     A capital also reasons. Every text is a word that occurs nowhere else."""
-    messages, owed = [], []
+    messages, pending = [], []
     for at, letter in enumerate(form):
         role = {"s": "system", "u": "user", "t": "tool"}.get(letter, "assistant")
         message = {"role": role, "content": "" if letter in "cCpP" else f"{role}Text{at}z"}
         if letter.isupper():
             message["reasoning_content" if len(form) % 2 else "thinking"] = f"reasoningText{at}z"
         if letter in "cCpPxX":
-            owed = [
+            pending = [
                 (f"call{at:03}{n}x", name)
                 for n, name in enumerate(["weather", "clock"][: 1 + (letter in "pP")])
             ]
@@ -46,10 +46,10 @@ def conversation(form):
                     "type": "function",
                     "function": {"name": name, "arguments": {"city": f"{name}Text{at}z"}},
                 }
-                for id, name in owed
+                for id, name in pending
             ]
         if letter == "t":
-            message["tool_call_id"], message["name"] = owed.pop(0)
+            message["tool_call_id"], message["name"] = pending.pop(0)
         messages.append(message)
     return {"messages": messages} | ({"tools": TOOLS} if "t" in form or "c" in form.lower() else {})
 

@@ -16,8 +16,6 @@ from mixtune.report.runs import Run
 from mixtune.runs.folder import RunFolder
 from mixtune.tasks import job
 
-FOUR = [f"mixture.sources.more.path={__file__}", "mixture.sources.more.format=text"]
-
 
 @pytest.fixture
 def overrides(tiny_model, tmp_path):
@@ -37,7 +35,7 @@ def trainings(monkeypatch):
     jobs = []
 
     def run_here(target, job, processes):
-        jobs.append(job["config"])
+        jobs.append(job.config.to_dict())
         load_target(target, "target")(job)
 
     for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
@@ -120,54 +118,35 @@ def test_seeds_confirm_every_rule_within_the_sources_caps(overrides, trainings, 
     assert all(run.sources["tickets"]["epochs"] <= 0.05 and not run.realised("sums") for run in full)
 
 
-def test_regmix_confirms_on_unseen_rows_and_writes_a_mixture(overrides, trainings, shared_store, tmp_path):
+def test_a_rerun_trains_nothing_and_sends_mlflow_all_that_it_lacks(
+    overrides, trainings, shared_store, tmp_path
+):
     experiment, path = uuid.uuid4().hex, tmp_path / "search"
     overrides += ["mixture.sources.sums.weight=0", "train.eval_sources=[sums]", "sampler=temperature"]
-    overrides += ["sampler.alpha=0.1", "search.trials=5", "search.seeds=2"]
-    result = run_search([*overrides, "search.method=regmix"], path)
-
-    proxies, confirming = trainings[:5], trainings[5:]
-    assert {(each["train"]["eval_part"], each["train"]["steps"], each["seed"]) for each in proxies} == {
-        ("even", 2, 0)
-    }
-    assert sorted(
-        (each["train"]["eval_part"], each["train"]["steps"], each["seed"]) for each in confirming
-    ) == ([("odd", 8, 1)] * 4 + [("odd", 8, 2)] * 4)
-    runs = children(path)
-    assert all(run.realised("sums") == 0 and is_of_its_command(run.config, run.command) for run in runs)
-    assert len(list(path.glob("*/model"))) == 8
-    tokens = {name: runs[0].sources[name]["tokens"] for name in ("logbook", "tickets")}
-    for name, alpha in (("uniform", 0), ("proportional", 1), ("temperature 0.5", 0.5)):
-        share = tokens["logbook"] ** alpha / sum(size**alpha for size in tokens.values())
-        assert result["mixtures"][name]["weights"]["logbook"] == pytest.approx(share)
-    winner = result["mixtures"][result["winner"]]
-    assert winner["mean"] == min(mixture["mean"] for mixture in result["mixtures"].values())
-    best, original = compose(["mixture=best"], path).mixture, compose(overrides).mixture
-    for name, source in original.sources.items():
-        source.weight = pytest.approx(winner["weights"][name], rel=1e-3)
-    assert best == original
-
-    # A rerun trains nothing, and sends MLflow all that it lacks. The first release recorded no method.
-    summary = RunFolder(path).summary()
-    del summary["method"]
-    (path / "summary.json").write_text(json.dumps(summary))
+    overrides += ["sampler.alpha=0.1", "search.trials=4"]
+    result, count = run_search(overrides, path), len(trainings)
+    assert all(
+        run.realised("sums") == 0 and is_of_its_command(run.config, run.command) for run in children(path)
+    )
     tracking = ["tracking=mlflow", f"tracking.uri={shared_store}", f"tracking.experiment={experiment}"]
     assert run_search([word for word in overrides if word != "tracking=none"] + tracking, path) == result
-    assert len(trainings) == 13
+    assert len(trainings) == count
     logged = mlflow_runs(shared_store, experiment)
     parent = RunFolder(path).summary()["mlflow_run_id"]
-    assert [run.data.tags.get("mlflow.parentRunId") for run in logged].count(parent) == 13 == len(logged) - 1
+    assert (
+        [run.data.tags.get("mlflow.parentRunId") for run in logged].count(parent) == count == len(logged) - 1
+    )
     assert {run.info.status for run in logged} == {"FINISHED"}
     with pytest.raises(UserError, match="source 'sums' has other tokens"):
         run_search([*overrides, "mixture.sources.sums.holdout=20"], path)
 
 
-def test_a_failed_proxy_run_stops_the_search(overrides, trainings, tiny_models, tmp_path):
-    overrides += ["train.lr=1e30", f"search.proxy_model={tiny_models('gpt2')}", "search.proxy_steps=3"]
-    overrides += ["search.method=regmix"]
+def test_a_failed_proxy_run_stops_the_search(overrides, trainings, tiny_models, tmp_path, monkeypatch):
+    overrides += [f"search.proxy_model={tiny_models('gpt2')}", "search.proxy_steps=3"]
+    monkeypatch.setattr("mixtune.experiments.refine._shrunk", lambda *_: {"train.lr": 1e30})
     with pytest.raises(JobFailed, match="'proxy 1' failed"):
         run_search(overrides, tmp_path / "search")
-    assert [each["model"]["name"] for each in trainings] == [str(tiny_models("gpt2"))]
+    assert [each["model"]["name"] for each in trainings[1:]] == [str(tiny_models("gpt2"))]
     assert RunFolder(tmp_path / "search").summary()["status"] == "failed"
     (proxy,) = tmp_path.glob("search/proxy*")
     assert "finite" in RunFolder(proxy).summary()["error"]
@@ -177,7 +156,7 @@ def test_a_failed_proxy_run_stops_the_search(overrides, trainings, tiny_models, 
     ("wrong", "message"),
     [
         (["mixture.sources.sums.weight=0", "mixture.sources.tickets.weight=0"], "two or more sources"),
-        (["search.method=regmix", "search.trials=4", *FOUR], "cannot fit the weights of 4 sources"),
+        (["search.method=regmix"], "search.method cannot be 'regmix'"),
         (["report.metric=loss"], "held-out loss"),
         (["train.eval_part=odd"], "Unset train.eval_part"),
         (["mixture.sources.sums.holdout=1"], "Raise mixture.sources.sums.holdout"),
@@ -211,7 +190,7 @@ def test_the_verdict_is_plain(searched, winner, said, tmp_path, capsys):
             folder.metrics_file.write_text("".join(json.dumps(point) + "\n" for point in curve))
             folder.update_summary(status="finished", metrics=curve[-1])
             group.runs.append(Run(folder))
-    found = search_result.Found("regmix", groups, list(groups)[1:], [], 0.9, 8, leads_in_proxies=True)
+    found = search_result.Found("refine", groups, list(groups)[1:], [], 0.9, 8, leads_in_proxies=True)
     search_result.write(make_config().mixture, "eval/loss", RunFolder(tmp_path), 10, found)
     result, output = json.loads((tmp_path / "search.json").read_text()), capsys.readouterr().out
     assert (result["winner"], result["beat_baselines"]) == (winner, searched[0] == 2)
@@ -228,3 +207,14 @@ def test_the_written_mixture_keeps_text_as_it_was(tmp_path):
     )
     config.mixture.sources["no"].weight, config.mixture.sources["c++"].weight = 1e-06, 1
     assert compose(["mixture=best"], tmp_path).mixture == config.mixture
+
+
+def test_steps_to_reach_a_loss():
+    curve = {0: 5.0, 10: 3.0, 20: 2.0}
+    assert [search_result.steps_to_reach(curve, loss) for loss in (6, 3, 2.5, 2, 1.9)] == [
+        0,
+        10,
+        15,
+        20,
+        None,
+    ]

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from mixtune.experiments.variations import Mix, moves
-from mixtune.mixing.steering import Finding, Run
+from mixtune.mixing.samplers.adaptive.steering import Finding, Run
 
 RUN = Run({"small": 10, "large": 900, "near": 500, "far": 500, "junk": 500}, 100, 4, lambda step: 1)
 EFFECTS = {"near": 0.2, "far": 0.0, "junk": -0.3}

@@ -169,7 +169,7 @@ def test_a_tokenizer_with_other_rules_is_refused(export, tmp_path):
 def modelfile(folder, template, **inference):
     real_templates.make_tokenizer(template).save_pretrained(folder)
     tokenizer = load_tokenizer(Model(str(folder)))
-    return ollama.modelfile(tokenizer, tokenizer.stop_ids, "my model.gguf", Inference(**inference))
+    return ollama.modelfile(tokenizer, tokenizer.stop_ids, "my model.gguf", Inference.of(**inference))
 
 
 def test_the_modelfile(tmp_path):

@@ -12,9 +12,9 @@ from support import Command, write_jsonl
 from transformers import AutoModelForSequenceClassification
 from written_runs import mlflow_runs
 
+from mixtune import generation
 from mixtune.errors import UserError
-from mixtune.inference import engines
-from mixtune.inference.engines.native import handler
+from mixtune.generation.native import handler
 from mixtune.models import selftest
 from mixtune.runs.folder import RunFolder
 
@@ -103,7 +103,7 @@ def test_a_classifiers_checkpoint_keeps_its_classes_whatever_becomes_of_the_data
         path / "model.safetensors",
     )
     with pytest.raises(selftest.Mismatch):
-        engines.find("classifier").load_model(str(path), "fp32", "cpu", None)
+        generation.find("classifier").load_model(str(path), "fp32", "cpu", None)
 
 
 def test_what_a_killed_export_left_is_removed_by_the_next(trained, export, tmp_path):
@@ -134,7 +134,7 @@ def test_the_engine_and_the_handler_load_only_the_model_that_was_exported(
     monkeypatch.setenv("MIXTUNE_PRECISION", precision)
     for load in (
         handler.model_fn,
-        lambda name: engines.find("native").load_model(name, precision, "cpu", None),
+        lambda name: generation.find("native").load_model(name, precision, "cpu", None),
     ):
         if damage is None:
             assert load(str(model))

@@ -10,7 +10,8 @@ from support import read_jsonl, write_jsonl
 
 from mixtune.config import keys
 from mixtune.config.schema import Config
-from mixtune.inference.targets import local
+from mixtune.inference.targets.local import target as local
+from mixtune.launch import jobs
 from mixtune.runs.folder import RunFolder
 from mixtune.tasks import infer
 
@@ -177,7 +178,7 @@ def answering(monkeypatch):
 
     def use(result):
         def run(work):
-            results = {at: result(at) for chats in work.ledger.owed(100) for at in chats}
+            results = {at: result(at) for chats in work.ledger.pending(100) for at in chats}
             work.ledger.save({at: each for at, each in results.items() if each})
 
         monkeypatch.setattr(local, "run", run)
@@ -192,7 +193,7 @@ def workers(monkeypatch):
 
     def run_ranks(target, payload, processes, gpus_each):
         calls.append(target)
-        local.worker(payload)
+        jobs.call(target, jobs.encode(payload))
 
     monkeypatch.setattr(local, "run_ranks", run_ranks)
     return calls

@@ -6,11 +6,11 @@ import torch
 from engine_runs import STOP_IDS, likelihood, make_prompts, one_by_one, replies
 from support import TINY_ARCHITECTURES, make_tiny_model
 
-from mixtune.inference.engines.native import cpu
-from mixtune.inference.engines.native.attention import DecodeStep, KVCache
-from mixtune.inference.engines.native.core import Engine, load_model
-from mixtune.inference.engines.native.decoding import Draft, advance
-from mixtune.inference.engines.native.prompts import Prompt, Settings
+from mixtune.generation.native import cpu
+from mixtune.generation.native.attention import DecodeStep, KVCache
+from mixtune.generation.native.core import Engine, load_model
+from mixtune.generation.native.decoding import Draft, advance
+from mixtune.generation.native.prompts import Prompt, Settings
 
 LLAMA = TINY_ARCHITECTURES["llama"]
 
@@ -238,3 +238,17 @@ def test_a_wide_and_uneven_batch_on_the_cpus_own_products(tmp_path, architecture
         model, prompts, settings
     )
     assert not notices and not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_replies_have_the_models_log_probabilities(llama, fast):
+    engine, prompts = Engine(llama), make_prompts(0, 12, shared=4, longest=14)
+    engine.fast_length, engine._said_plain = engine.fast_length if fast else 0, True
+    found = replies(engine, prompts, Settings(9, STOP_IDS, temperature=1.5, logprobs=True))
+    assert {reply["finish"] for reply in found.values()} == {"stop", "length"}
+    for prompt in prompts:
+        reply = found[prompt.id]
+        written = reply["tokens"] + ([] if reply["stop_token"] is None else [reply["stop_token"]])
+        logits = llama(torch.tensor([prompt.tokens + written])).logits[0, len(prompt.tokens) - 1 : -1]
+        stock = logits.log_softmax(-1)[range(len(written)), written]
+        assert reply["logprobs"] == pytest.approx(stock.tolist(), abs=1e-4)

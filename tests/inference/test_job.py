@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from mixtune import files
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.errors import JobFailed, UserError
+from mixtune.generation.native.core import Engine
 from mixtune.inference import inputs, job
-from mixtune.inference.engines.native.core import Engine
 from mixtune.inference.ledger import Ledger
-from mixtune.inference.targets import local
+from mixtune.inference.targets.local import target as local
 from mixtune.tasks import infer
 
 pytestmark = pytest.mark.usefixtures("workers")
@@ -277,7 +277,7 @@ def test_a_ledger_from_a_later_release_is_refused(scoring):
 
 def test_memory_does_not_grow_with_the_records(scoring, monkeypatch):
     def answer(work):
-        for chats in work.ledger.owed(500):
+        for chats in work.ledger.pending(500):
             work.ledger.save({position: {"output": "Positive" + " " * 1000} for position in chats})
 
     def records(count):

@@ -5,7 +5,7 @@ import pytest
 from mixtune.errors import JobFailed, UserError
 from mixtune.inference import continuing, entries, job
 from mixtune.inference.ledger import Entry, Ledger
-from mixtune.inference.targets import local
+from mixtune.inference.targets.local import target as local
 
 PAGE = 4096
 
@@ -15,7 +15,7 @@ def echo(monkeypatch):
     """A target whose output is its prompt."""
 
     def answer(work):
-        for chats in work.ledger.owed(3):
+        for chats in work.ledger.pending(3):
             work.ledger.save({position: {"output": chat[-1]["content"]} for position, chat in chats.items()})
 
     monkeypatch.setattr(local, "run", answer)
@@ -61,7 +61,7 @@ def test_a_ledger_at_the_file_size_limit_is_named_and_continues(scoring, echo, t
 def test_long_prompts_come_a_few_at_a_time():
     with Ledger("") as ledger:
         ledger.fill(Entry(index, "here", "x" * 3_000_000, None) for index in range(5))
-        assert [list(chats) for chats in ledger.owed(4096)] == [[0, 1, 2], [3, 4]]
+        assert [list(chats) for chats in ledger.pending(4096)] == [[0, 1, 2], [3, 4]]
 
 
 def test_an_empty_prompt_that_an_earlier_release_still_owes_is_not_run(scoring, echo, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 from support import read_jsonl
 from transformers import AutoTokenizer
 
-from mixtune.inference.targets import local
+from mixtune.inference.targets.local import target as local
 
 
 @pytest.fixture

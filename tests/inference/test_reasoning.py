@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from mixtune import files
 from mixtune.data.tokenizer import load_tokenizer
-from mixtune.inference.engines.native import decoding
-from mixtune.inference.engines.native.core import Engine
+from mixtune.generation.native import decoding
+from mixtune.generation.native.core import Engine
 from mixtune.inference.ledger import Entry, Ledger
 from mixtune.inference.targets.sagemaker import containers
 from mixtune.inference.work import Work
@@ -83,7 +83,7 @@ def test_every_container_gives_the_same_fields(scoring, family, container):
         work = Work(
             config.inference, config.model, config.seed, locate.find(folder, None, "model.name"), ledger
         )
-        (request,) = containers.requests(work, work.inputs.encode(next(ledger.owed(1))), 1)
+        (request,) = containers.requests(work, work.inputs.encode(next(ledger.pending(1))), 1)
         body = json.loads(request.line)
         settings = body.get("settings") or body.get("parameters") or body
         assert not settings.get("stop")

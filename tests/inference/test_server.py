@@ -145,7 +145,7 @@ def numbered(scoring, count):
     scoring.write([{"key": index, "text": str(index), "label": 0} for index in range(count)])
 
 
-def owed(scoring):
+def pending(scoring):
     return [line["id"] for line in scoring.lines() if line.get("owed")]
 
 
@@ -163,7 +163,7 @@ def test_records_that_always_fail_go_last_and_hold_up_no_other(scoring, endpoint
     endpoint.script = lambda prompt, attempt: (500, {}) if int(prompt) in poison else None
     with pytest.raises(JobFailed, match="60 of 300 records got no result"):
         scoring(**endpoint.settings, retries=0, concurrency=1)
-    assert owed(scoring) == sorted(poison)
+    assert pending(scoring) == sorted(poison)
     again = [int(body["messages"][-1]["content"]) in tried for body, _ in endpoint.requests]
     assert again == sorted(again) and any(again)
 
@@ -213,7 +213,7 @@ def test_a_reply_past_the_limits_leaves_its_record_owed(scoring, endpoint, reply
     endpoint.script = lambda prompt, attempt: (200, reply()) if prompt == texts(scoring)[6] else None
     with pytest.raises(JobFailed, match=f"(?s)1 of 12 records got no result.*{reason}"):
         scoring(**endpoint.settings, retries=1)
-    assert owed(scoring) == ["r6"]
+    assert pending(scoring) == ["r6"]
 
 
 def as_openai_reasoning_model(body):

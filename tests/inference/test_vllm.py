@@ -16,10 +16,10 @@ from support import make_tiny_model, read_jsonl
 from written_runs import wait_until
 
 from mixtune.errors import UserError
-from mixtune.inference.engines import vllm
-from mixtune.inference.targets import local
-from mixtune.inference.targets.sagemaker.standin import BUCKET, ROLE, StandIn
+from mixtune.generation import vllm
+from mixtune.inference.targets.local import target as local
 from mixtune.inference.targets.sagemaker.standin.process import Container
+from mixtune.inference.targets.sagemaker.standin.service import BUCKET, ROLE, StandIn
 
 pytestmark = pytest.mark.skipif(not vllm.is_installed(), reason="`make test-vllm` installs vLLM")
 
@@ -109,7 +109,7 @@ def test_a_killed_job_on_smollm2_loses_nothing_and_gives_the_native_answers(mixt
         process.kill()
         output = process.communicate()[0]
     assert 0 < (done := saved(ledger) or 0) < 12, output
-    assert f"{12 - done} of 12 records are still owed" in mixtune(*on_vllm)
+    assert f"{12 - done} of 12 records are still pending" in mixtune(*on_vllm)
     mixtune(*job, "inference.name=native")
     lines = read_jsonl(mixtune.folder / "out/predictions.jsonl")
     assert len(lines) == 12 and lines == read_jsonl(mixtune.folder / "out/native.jsonl")

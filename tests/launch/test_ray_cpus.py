@@ -1,6 +1,6 @@
 import pytest
 
-from mixtune.launch.ray_train import cpus_per_worker
+from mixtune.launch.launchers.ray.train import cpus_per_worker
 
 HEAD = {"CPU": 2.0}
 

@@ -5,12 +5,8 @@ import pytest
 
 from mixtune.config import keys
 from mixtune.config.compose import compose
-from mixtune.config.sampler import Sampler
 from mixtune.config.schema import Config
-from mixtune.config.sources import Mixture, Source
-from mixtune.config.training import Train
 from mixtune.errors import UserError
-from mixtune.mixing import samplers
 from mixtune.mixing.plan import make_schedule
 from mixtune.mixing.samplers import Size
 from mixtune.mixing.shares import temperature
@@ -247,22 +243,6 @@ def test_refusals_before_any_data_is_read(overrides, message):
 
 def test_a_large_alpha_does_not_overflow():
     assert temperature([10**12, 10**12, 0], 500) == [0.5, 0.5, 0]
-
-
-def test_a_new_sampler_is_one_file(tmp_path, monkeypatch):
-    (tmp_path / "smallest_first.py").write_text(
-        "from mixtune.mixing.samplers import Stage\n"
-        "def stages(sampler, sources, notes):\n"
-        "    sizes = sources.measured(sampler.size_by)\n"
-        "    notes.append('Small data first.')\n"
-        "    first = sources.times_weights({min(sizes, key=sizes.get): 1})\n"
-        "    return [Stage(first, until=0.25), Stage(sources.weights)]\n"
-    )
-    monkeypatch.setattr(samplers, "__path__", [str(tmp_path)])
-    mixture = Mixture(sources={name: Source() for name in SIZES})
-    schedule = make_schedule(Sampler(kind="smallest_first"), mixture, Train(steps=4, batch_size=3), 0, SIZES)
-    assert schedule.counts(4) == {"web": 3, "maths": 3, "poems": 6}
-    assert schedule.notes == ["Small data first."]
 
 
 def test_a_mixtures_own_stages_multiply_its_weights_under_the_default_sampler_only():

@@ -4,8 +4,8 @@ import random
 import numpy as np
 import pytest
 
-from mixtune.mixing import steering
-from mixtune.mixing.steering import Finding, Run
+from mixtune.mixing.samplers.adaptive import steering
+from mixtune.mixing.samplers.adaptive.steering import Finding, Run
 
 
 def cosine(steps):
@@ -33,7 +33,9 @@ def test_the_turn_is_found_between_the_points_or_a_little_beyond(turn):
 
 def test_a_turn_is_trusted_by_the_tokens_that_it_was_judged_on():
     curve = [(passes, 3 + (passes - 4 / 3) ** 2) for passes in (0, 1, 2)]
-    assert [steering.turn(curve, tokens) for tokens in (0, 400, 10**9)] == pytest.approx([3, 2, 4 / 3])
+    assert [steering.epochs_before_overfitting(curve, tokens) for tokens in (0, 400, 10**9)] == pytest.approx(
+        [3, 2, 4 / 3]
+    )
 
 
 def test_a_curve_without_a_turn_gives_twice_its_passes_or_one():

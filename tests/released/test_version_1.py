@@ -55,7 +55,7 @@ def test_a_half_done_ledger_is_finished(release):
     with closing(sqlite3.connect(release.folder / "ledger/inference/predictions.sqlite")) as ledger:
         (done,) = ledger.execute("select count(*) from results").fetchone()
     assert 0 < done < 40
-    assert f"{40 - done} of 40 records are still owed" in release.again("ledger")
+    assert f"{40 - done} of 40 records are still pending" in release.again("ledger")
     ours, theirs = (
         read_jsonl(release.folder / name) for name in ("ledger/predictions.jsonl", "expected/ledger.jsonl")
     )

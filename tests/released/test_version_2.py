@@ -56,7 +56,7 @@ def test_the_changelogs_keys_give_a_new_run_the_fixed_defaults(release):
 
 @of_both_releases
 def test_an_inference_begun_on_the_fixed_length_keeps_it(release):
-    assert "records are still owed" in release.again("defaults_ledger")
+    assert "records are still pending" in release.again("defaults_ledger")
     ours, theirs = (
         read_jsonl(release.folder / name)
         for name in ("defaults_ledger/predictions.jsonl", "expected/defaults_ledger.jsonl")
@@ -78,7 +78,12 @@ def test_a_sweep_begun_on_the_fixed_defaults_knows_its_jobs_and_gives_new_ones_t
 def test_a_search_trains_nothing_again_and_opens_in_a_report(release_in_place, name):
     release = release_in_place
     before, jobs = release.read(f"{name}/search.json"), set((release.folder / name).glob("*/summary.json"))
-    release.again(name)
+    if name == "regmix":
+        assert "which was removed" in release(
+            "task=search", f"hydra.run.dir={release.folder / name}", ok=False
+        )
+    else:
+        release.again(name)
     after = release.read(f"{name}/search.json")
     assert (after["winner"], after["trials"]) == (before["winner"], before["trials"])
     assert set((release.folder / name).glob("*/summary.json")) == jobs

@@ -44,12 +44,16 @@ def usual(settings, tiny_model):
 @pytest.fixture
 def train(usual, tmp_path, monkeypatch):
     """A function that runs a few steps of the whole job in this process, and returns the run's folder."""
-    from mixtune.training import device, rank
+    from mixtune.launch import jobs
+    from mixtune.training import device
 
     for name, value in {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setitem(sys.modules, "deepspeed", sys.modules.get("deepspeed"))
-    monkeypatch.setattr("mixtune.tasks.train._launch", lambda *arguments: rank.main(arguments[-1]))
+    monkeypatch.setattr(
+        "mixtune.launch.launchers.local.LocalLauncher.run_ranks",
+        lambda self, target, job, *_: jobs.call(target, jobs.encode(job)),
+    )
     monkeypatch.setattr(device, "matmul_rate", lambda *_: 1e9)
     monkeypatch.setattr("gc.collect", lambda *_: 0)  # It would walk all that other tests have left.
     monkeypatch.setattr(device, "tune", lambda *_: None)

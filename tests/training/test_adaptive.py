@@ -11,7 +11,7 @@ from training_runs import LONG, WORDS, assert_same_curve, wait_for_step
 from written_runs import mlflow_runs
 
 from mixtune.errors import UserError
-from mixtune.training import pilot
+from mixtune.mixing.samplers.adaptive import pilot
 
 AIMED = ("sampler=adaptive", "train.eval_sources=[qa]", *LONG, "train.batch_size=3")
 

@@ -191,7 +191,7 @@ def test_a_step_whose_scoring_breaks_off_is_saved_and_scored_later(train, scorin
             raise error("no room")
         return {"predictions/size": [0, 1, 5, 2, 3][len(calls) - 1 - (len(calls) > step)]}
 
-    monkeypatch.setattr(interim, "score", score)
+    monkeypatch.setattr(interim.Scorer, "__call__", score)
     with pytest.raises(error):
         train(*command)
     folder = train(*command)
@@ -203,7 +203,7 @@ def test_a_step_whose_scoring_breaks_off_is_saved_and_scored_later(train, scorin
 @pytest.mark.parametrize(("name", "step"), [("wer", 3), ("f1", 2), ("oddness", None)])
 def test_the_direction_of_your_own_score_is_known_or_asked_for(train, scoring, monkeypatch, name, step):
     values = iter([0, 2, 5, 1, 3])
-    monkeypatch.setattr(interim, "score", lambda *_: {f"predictions/{name}": next(values)})
+    monkeypatch.setattr(interim.Scorer, "__call__", lambda *_: {f"predictions/{name}": next(values)})
     command = [
         *scoring,
         "train.steps=4",

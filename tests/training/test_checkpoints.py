@@ -10,9 +10,9 @@ import torch
 
 from mixtune.config.training import Train
 from mixtune.errors import JobFailed, UserError
+from mixtune.launch.world import World
 from mixtune.training.checkpoints import Checkpoints, writing
-from mixtune.training.shards import Piece
-from mixtune.training.world import World
+from mixtune.training.shards import Shard
 
 
 class Tensors:
@@ -29,11 +29,11 @@ class Tensors:
         }
         self.layout = {key: value.shape for key, value in self.values.items()}
 
-    def pieces(self):
-        return {key: Piece(0, value) for key, value in self.values.items()}
+    def shards(self):
+        return {key: Shard(0, value) for key, value in self.values.items()}
 
     def load(self, fill, step):
-        fill(self.pieces())
+        fill(self.shards())
         self.step = step
 
 
@@ -68,7 +68,7 @@ def test_the_writer_has_let_go_of_the_state_after_a_wait(tmp_path):
             freed.append(True)
 
     backend, store = Tensors(1), opened(tmp_path)
-    backend.pieces = lambda: Slow(Tensors(1).pieces())
+    backend.pieces = lambda: Slow(Tensors(1).shards())
     store.save(backend, 1, None)
     store.wait()
     assert freed

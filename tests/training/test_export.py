@@ -16,7 +16,7 @@ from mixtune.config.training import Model
 from mixtune.data.tokenizer import load_tokenizer
 from mixtune.errors import UserError
 from mixtune.export import weights
-from mixtune.inference.engines.native.core import load_model
+from mixtune.generation.native.core import load_model
 from mixtune.models import locate
 from mixtune.runs.folder import RunFolder
 

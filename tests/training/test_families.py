@@ -11,15 +11,16 @@ from support import ROOT, TINY_ARCHITECTURES, make_tiny_model
 from training_runs import assert_same_curve, pieces_of, stock_loss
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from mixtune.config.objective import Objective as Settings
 from mixtune.errors import UserError
-from mixtune.inference.engines.native import attention, prompts
-from mixtune.inference.engines.native.core import Engine
+from mixtune.generation.native import attention, prompts
+from mixtune.generation.native.core import Engine
+from mixtune.launch.world import World
 from mixtune.models import load, packing, trials
-from mixtune.training import objectives
+from mixtune.objectives import base as objectives
+from mixtune.objectives.causal import CausalConfig
+from mixtune.objectives.causal.loss import CausalObjective as Objective
+from mixtune.objectives.transforms import Origin
 from mixtune.training.accumulation import Accumulator
-from mixtune.training.objectives.causal import Objective
-from mixtune.training.world import World
 
 LLAMA = TINY_ARCHITECTURES["llama"]
 WINDOW = LLAMA | {"head_dim": 8, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
@@ -121,9 +122,11 @@ def test_decoding_is_stock(family, shared):
 @pytest.mark.parametrize("family", ["Qwen3 MoE", "Mixtral", "gpt-oss"])
 def test_the_router_loss_is_that_of_one_batch_of_all_examples(family, packed):
     model, stock, batch = tiny(family), tiny(family), make_batch([[10], [100, 2, 17], [30, 30, 30, 9, 1]])
-    setup = objectives.Setup(Settings(router_loss=0.5))
+    setup = objectives.Setup(CausalConfig(router_loss=0.5))
     objective = Objective(model, trials.FastPaths(packed, packed), torch.float32, setup=setup)
-    accumulator = Accumulator(Plain(objective), objective.splitter(World(), 128, None), 3)
+    accumulator = Accumulator(Plain(objective), objective.splitter(World(), 128, None))
+    (count_experts,), batch.step = objective.transforms(Origin("", None)), 1
+    count_experts(batch, accumulator)
     accumulator.train(accumulator.split(batch), 1 / batch.supervised.sum(), 0, "it")
     # A piece's last token is no input, and a piece with nothing to predict is not run.
     inputs = [torch.tensor(ids[:-1]) for ids, supervised in pieces_of(batch) if any(supervised)]

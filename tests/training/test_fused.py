@@ -17,8 +17,8 @@ from mixtune.config.compose import compose
 from mixtune.models import compiler, fused, lazy, load, precision, trials
 from mixtune.models.fused import norms
 from mixtune.models.trials import FastPaths
-from mixtune.training.micro_batches import from_pieces
-from mixtune.training.objectives.causal import Objective
+from mixtune.objectives.causal.loss import CausalObjective as Objective
+from mixtune.objectives.micro_batches import from_pieces
 
 
 @pytest.mark.parametrize("kind", [LlamaRMSNorm, Gemma2RMSNorm, torch.nn.RMSNorm])

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations import hub_kernels as library
 
 from mixtune.config.compose import compose
-from mixtune.inference.engines.native.core import load_model
+from mixtune.generation.native.core import load_model
 from mixtune.models import hub_kernels, load
 
 LOADERS = {

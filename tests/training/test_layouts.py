@@ -13,8 +13,8 @@ from training_runs import held_out_loss
 from transformers import AutoModelForCausalLM
 
 from mixtune.errors import UserError
-from mixtune.inference.engines.native import core
-from mixtune.inference.engines.native.prompts import Prompt, Settings
+from mixtune.generation.native import core
+from mixtune.generation.native.prompts import Prompt, Settings
 
 IDS = torch.tensor([[5 + 7 * at % 300 for at in range(30)]])
 SHORT = ("train.steps=2", "train.lr=5e-3")

@@ -16,8 +16,8 @@ from mixtune.config.training import Train
 from mixtune.data.prepare import prepare
 from mixtune.mixing.batches import load_batch
 from mixtune.mixing.plan import make_schedule
+from mixtune.mixing.rates import learning_rate
 from mixtune.runs.folder import RunFolder
-from mixtune.training.rates import learning_rate
 
 
 def test_twenty_steps_equal_a_plain_loop(reference, tiny_model):

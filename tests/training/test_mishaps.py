@@ -16,7 +16,9 @@ from mixtune.errors import Interrupted, JobFailed, UserError
 from mixtune.launch import stop
 from mixtune.runs.folder import RunFolder
 from mixtune.training.checkpoints import space
+from mixtune.training.evaluate import Evaluator
 from mixtune.training.loop import Loop
+from mixtune.training.stepper import Stepper
 
 LORA = ("adapter=lora", "adapter.rank=4")
 MODEL_BYTES = 4 * 30_880  # Of the tiny model.
@@ -27,15 +29,15 @@ def stopped(train, tmp_path, monkeypatch):
     """Like `train`, but Ctrl-C comes during step 2."""
 
     def run(*overrides):
-        real = Loop.step
+        real = Stepper.update
 
-        def step(self, step, *rest):
-            if step == 2:
+        def update(self, split, lr):
+            if split.batch.step == 2:
                 stop.requested.set()
-            return real(self, step, *rest)
+            return real(self, split, lr)
 
         with monkeypatch.context() as patch, pytest.raises(Interrupted):
-            patch.setattr(Loop, "step", step)
+            patch.setattr(Stepper, "update", update)
             train(*overrides)
         stop.requested.clear()
         return RunFolder(tmp_path / "run")
@@ -66,7 +68,7 @@ def test_a_replaced_base_is_refused_until_it_is_put_back(train, stopped, tiny_mo
 
 def test_a_base_replaced_during_the_run_is_not_merged(train, tiny_model, tmp_path, monkeypatch):
     base, real = shutil.copytree(tiny_model, tmp_path / "base"), Loop.run
-    monkeypatch.setattr(Loop, "run", lambda self, done: (real(self, done), other_weights(base)))
+    monkeypatch.setattr(Loop, "run", lambda *given: (real(*given), other_weights(base))[0])
     with pytest.raises(UserError, match="has changed"):
         train(*LORA, f"model.name={base}")
     assert not (tmp_path / "run/model").exists()
@@ -117,7 +119,7 @@ def test_an_adapter_of_the_first_release_goes_on_and_trains_its_added_tokens(
 
 def test_the_best_evaluated_step_is_kept(train, monkeypatch):
     losses = [5.0, 4.0, 2.0, 3.0, 2.5]
-    monkeypatch.setattr(Loop, "evaluate", lambda self, step: {"eval/loss": losses[step // 2]})
+    monkeypatch.setattr(Evaluator, "losses", lambda self, step: {"eval/loss": losses[step // 2]})
     folder = train("train.steps=8", "train.eval_every=2", "train.keep_best=1", "train.keep_last=1")
     assert sorted(os.listdir(folder.checkpoints)) == ["step-000004", "step-000008"]
 

@@ -8,14 +8,14 @@ from training_runs import held_out_loss, pieces_of, stock_loss
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mixtune.errors import UserError
-from mixtune.inference.engines.native.core import Engine
-from mixtune.inference.engines.native.prompts import Prompt, Settings
+from mixtune.generation.native.core import Engine
+from mixtune.generation.native.prompts import Prompt, Settings
+from mixtune.launch.world import World
 from mixtune.mixing.batches import Batch
 from mixtune.models import locate
 from mixtune.models.trials import FastPaths, probe
-from mixtune.training.micro_batches import Splitter
-from mixtune.training.objectives.causal import Objective
-from mixtune.training.world import World
+from mixtune.objectives.causal.loss import CausalObjective as Objective
+from mixtune.objectives.micro_batches import Splitter
 
 LLAMA = TINY_ARCHITECTURES["llama"]
 SWITCH = 16

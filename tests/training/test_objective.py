@@ -12,11 +12,11 @@ from packed_batches import assert_matches_stock, make_batch
 from training_runs import pieces_of
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from mixtune.launch.world import World
 from mixtune.models import attention, packing, trials
 from mixtune.models.head import LogitRule, head_loss
 from mixtune.models.trials import FastPaths, probe
-from mixtune.training.micro_batches import Splitter
-from mixtune.training.world import World
+from mixtune.objectives.micro_batches import Splitter
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gpt_neox", "mistral", "granite", "cohere", "gemma2"])
@@ -187,7 +187,7 @@ def test_ranks_share_every_target_once_in_equally_many_passes(rows, ranks, packe
         for triple in zip(
             each.input_ids.flatten()[each.predictors].tolist(),
             each.targets.tolist(),
-            each.sources.tolist(),
+            batch.piece_sources[each.owners].tolist(),
             strict=True,
         )
     ]

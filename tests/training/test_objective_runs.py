@@ -11,7 +11,7 @@ from peft import AutoPeftModelForSeq2SeqLM, AutoPeftModelForSequenceClassificati
 from support import read_jsonl, write_jsonl
 
 from mixtune.errors import UserError
-from mixtune.training.references import References
+from mixtune.objectives.reference import Reference
 
 LORA = ["adapter=lora", "adapter.rank=4"]
 
@@ -28,7 +28,7 @@ def run(train, tmp_path, tiny_models):
 @pytest.fixture
 def scored(tmp_path, monkeypatch):
     """Overrides that score these records after training, in this process."""
-    from mixtune.inference.targets import local
+    from mixtune.inference.targets.local import target as local
 
     monkeypatch.setattr(local, "run_ranks", lambda _, payload, __, **___: local.worker(payload))
 
@@ -66,8 +66,8 @@ def test_preferences_start_even_and_are_learnt(run, kind):
 
 
 def test_references_are_scored_once_for_each_model(run, monkeypatch, tmp_path):
-    counts, score = [], References._score
-    monkeypatch.setattr(References, "_score", lambda *given: counts.append(score(*given)) or counts[-1])
+    counts, score = [], Reference._score
+    monkeypatch.setattr(Reference, "_score", lambda *given: counts.append(len(given[2])) or score(*given))
 
     def scores(name, *own):
         counts.clear()
@@ -220,8 +220,8 @@ def test_an_inference_that_cannot_work_is_refused_before_training(run, scored, t
 @pytest.mark.parametrize(
     ("kind", "model", "message"),
     [
-        ("masked", "llama", "needs an encoder.* suits objective=causal or objective=dpo"),
-        ("seq2seq", "bert", "needs an encoder-decoder.* suits objective=masked or objective=classify"),
+        ("masked", "llama", "needs an encoder.* suits objective=causal or objective=classify"),
+        ("seq2seq", "bert", "needs an encoder-decoder.* suits objective=classify or objective=masked"),
         ("dpo", "t5", "needs a causal language model.* suits objective=seq2seq"),
         ("classify", "bart", "suits objective=seq2seq"),
     ],

@@ -14,13 +14,14 @@ from transformers import AutoTokenizer
 from mixtune.config.schema import Config
 from mixtune.data.prepare import prepare
 from mixtune.data.tokenizer import load_tokenizer
+from mixtune.launch.world import World
 from mixtune.mixing.batches import gather
 from mixtune.models import head, lazy, load
 from mixtune.models.trials import FastPaths
-from mixtune.training import objectives
+from mixtune.objectives import base as objectives
+from mixtune.objectives.transforms import Origin
 from mixtune.training.accumulation import Accumulator
-from mixtune.training.references import References
-from mixtune.training.world import World
+from mixtune.training.stepper import Stepper
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def case(usual, tmp_path, tiny_models):
             values["objective"] |= {"kind": kind, **settings}
             values["model"] |= {
                 "name": str(tiny_models(model)),
-                "chat_template": TEMPLATE if kind in ("dpo", "kto") else None,
+                "chat_template": TEMPLATE if kind in ("dpo", "kto", "orpo") else None,
             }
             values["train"]["packing"] = packing
             values["mixture"]["sources"] = {
@@ -44,7 +45,7 @@ def case(usual, tmp_path, tiny_models):
             prepared, tokenizer = prepare(config), load_tokenizer(config.model)
             self.spec, self.tokenizer = load.Spec.of(config, prepared), tokenizer.hf
             self.model = lazy.settle(load.build(self.spec, tokenizer.vocab_size))
-            self.stock, chosen = copy.deepcopy(self.model), objectives.find(kind)
+            self.stock, chosen = copy.deepcopy(self.model), objectives.find(config.objective)
             setup = objectives.Setup.of(self.spec, load.embeddings_of(self.model, self.spec, tokenizer))
             self.found, self.notes = chosen.probe(self.model, setup)
             self.objective = chosen(self.model, paths or self.found, torch.float32, setup=setup)
@@ -53,11 +54,13 @@ def case(usual, tmp_path, tiny_models):
             batch = gather(rows, places, np.concatenate([np.arange(len(each)) for each in rows]))
             self.batch, self.sources = dataclasses.replace(batch, step=1), len(rows)
             splitter = self.objective.splitter(World(), tokens, None)
-            self.accumulator = Accumulator(Plain(self.objective), splitter, len(rows))
+            self.accumulator = Accumulator(Plain(self.objective), splitter)
+            transforms = self.objective.transforms(Origin(str(tmp_path), "about"))
+            self.stepper = Stepper(self.accumulator, transforms, 0)
 
         def move_on(self):
             """Take the references, and then change both models alike. Returns the model as it was."""
-            References(self.accumulator, str(tmp_path), "about").gather([self.batch], [])
+            self.stepper.start([self.batch])
             first = copy.deepcopy(self.stock)
             torch.manual_seed(1)
             with torch.no_grad():
@@ -66,9 +69,11 @@ def case(usual, tmp_path, tiny_models):
             return first
 
         def assert_matches(self, loss):
-            weights = self.objective.weights(self.batch, self.sources)
-            self.sums, _ = self.accumulator.train(self.accumulator.split(self.batch), weights.max(), 0, "it")
-            assert weights @ self.sums[:, 0] == pytest.approx(loss.item(), abs=1e-4)
+            self.batch = self.stepper.annotate(self.batch)
+            weights = self.objective.weights(self.batch)
+            sums, _ = self.accumulator.train(self.accumulator.split(self.batch), weights.max(), 0, "it")
+            assert weights @ sums[:, 0] == pytest.approx(loss.item(), abs=1e-4)
+            self.sums = np.array([sums[self.batch.piece_sources == at].sum(0) for at in range(self.sources)])
             loss.backward()
             whole = torch.nn.utils.get_total_norm([each.grad for each in self.stock.parameters()])
             assert whole > 1e-3
@@ -129,7 +134,24 @@ def test_kto_is_trls(case, tmp_path, paths):
         model.model.norm.weight.data *= 0.8
     loss, logged = trl_loss("KTO", made, first, data, tmp_path, **settings)
     made.assert_matches(loss)
-    assert 0.1 < made.objective.drift == pytest.approx(logged["kl"][0], abs=1e-4)
+    assert 0.1 < made.batch.per_piece["kl"][0] == pytest.approx(logged["kl"][0], abs=1e-4)
+
+
+@pytest.mark.parametrize("paths", PATHS[:2])
+def test_orpo_is_the_papers_formula_on_stock_transformers(case, paths):
+    data = records("dpo", 7)
+    made, losses = case("orpo", "llama", {"pairs": data}, paths, tokens=300, beta=0.3), []
+
+    def mean_logprob(prompt, reply):
+        start = len(made.tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"])
+        ids = torch.tensor([made.tokenizer.apply_chat_template(prompt + reply)["input_ids"]])
+        return -made.stock(ids, labels=ids.where(torch.arange(ids.shape[1]) >= start, -100)).loss
+
+    for each in data:
+        chosen, rejected = (mean_logprob(each["prompt"], each[side]).exp() for side in ("chosen", "rejected"))
+        ratio = (chosen / (1 - chosen)) / (rejected / (1 - rejected))
+        losses.append(-chosen.log() - 0.3 * ratio.log().sigmoid().log())
+    made.assert_matches(torch.stack(losses).mean())
 
 
 def test_a_supervised_source_counts_by_its_share_of_the_rows(case, tmp_path):
@@ -227,7 +249,7 @@ def test_masks_follow_the_recipe_and_the_step(case):
     assert framing.sum() == 2 * len(made.batch) and not (labels[framing] >= 0).any()
     assert (~framing).sum() == len(made.tokenizer.encode(long["text"], add_special_tokens=False))
     assert len(targets) / (~framing).sum() == pytest.approx(0.3, abs=0.01)
-    assert len(targets) == made.objective.count(made.batch, 1)
+    assert len(targets) == made.objective.count(made.batch).sum()
     assert [(shown == 3).float().mean(), (shown == targets).float().mean()] == pytest.approx(
         [0.8, 0.1], abs=0.02
     )

@@ -19,9 +19,9 @@ from mixtune.data.prepare import prepare
 from mixtune.errors import UserError
 from mixtune.mixing.batches import load_batch
 from mixtune.mixing.plan import make_schedule
+from mixtune.mixing.rates import learning_rate
 from mixtune.training import optim
 from mixtune.training.optim import muon
-from mixtune.training.rates import learning_rate
 
 SGD = ["optimizer._target_=torch.optim.SGD", "optimizer.args={momentum: 0.9}"]
 

@@ -5,7 +5,7 @@ import torch
 from support import read_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from mixtune.inference.engines.native.core import Engine, load_model
+from mixtune.generation.native.core import Engine, load_model
 from mixtune.models import precision
 
 CPU, IDS = torch.device("cpu"), torch.arange(5, 45)
@@ -87,7 +87,7 @@ def test_inference_says_so_too(offset_model, tiny_model):
 def test_inference_s_auto_precision_falls_back_as_training_s_does(
     offset_model, tiny_model, monkeypatch, capsys
 ):
-    monkeypatch.setattr("mixtune.inference.engines.native.core.fastest", lambda _: torch.bfloat16)
+    monkeypatch.setattr("mixtune.generation.native.core.fastest", lambda _: torch.bfloat16)
     assert load_model(tiny_model, "auto", "cpu").dtype is torch.bfloat16
     assert "fp32 instead" not in capsys.readouterr().err
     assert load_model(offset_model, "auto", "cpu").dtype is torch.float32

@@ -15,8 +15,8 @@ from mixtune.config.compose import compose
 from mixtune.errors import UserError
 from mixtune.experiments.identity import identity
 from mixtune.models import load
+from mixtune.objectives import micro_batches
 from mixtune.planning.resources import budget_for
-from mixtune.training import micro_batches
 from mixtune.training.sizing import GB, Shape, advice, tracing
 from mixtune.training.sizing.activations import Blueprint
 

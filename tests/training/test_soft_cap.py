@@ -6,7 +6,7 @@ from training_runs import logits
 from transformers import AutoModelForCausalLM
 
 from mixtune.config.training import Adapter, Model
-from mixtune.inference.engines.native.core import load_model
+from mixtune.generation.native.core import load_model
 from mixtune.models import load
 
 

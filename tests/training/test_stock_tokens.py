@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from mixtune.data.prepare import prepare
 from mixtune.errors import UserError
-from mixtune.inference.targets import local
+from mixtune.inference.targets.local import target as local
 from mixtune.mixing.batches import gather
 
 WORDS = sorted(
@@ -180,7 +180,7 @@ def test_a_pair_has_the_stock_token_types_and_truncation(train, tmp_path, bert, 
         for at, (a, b) in enumerate(sizes)
     ]
     if packing == "false":
-        monkeypatch.setattr("mixtune.training.objectives.encoders._WINDOWS", ("hidden_size",))
+        monkeypatch.setattr("mixtune.objectives.encoder._WINDOWS", ("hidden_size",))
     short = write_jsonl(tmp_path / "short.jsonl", [data[0], *data[-2:]])
     keys = [
         source(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mixtune.config.keys import Section, chosen_key, key
+from mixtune.config.keys import Affects, Section, chosen_key, key
 
 
 @dataclass
@@ -14,5 +14,5 @@ class Benchmark(Section):
     chat: bool | None = chosen_key(
         "Put the questions in a chat template. Unset, if the model has one.", False
     )
-    batch_size: int = key(8, "Requests in one forward pass.", minimum=1, free=True)
-    run_unsafe_code: bool = key(False, "Allow tasks that run what the model writes.", free=True)
+    batch_size: int = key(8, "Requests in one forward pass.", minimum=1, affects=Affects.SPEED)
+    run_unsafe_code: bool = key(False, "Allow tasks that run what the model writes.", affects=Affects.SPEED)

@@ -7,10 +7,15 @@ from mixtune.config import keys
 from mixtune.redaction import public
 
 
-def changes(recorded: Any, now: Any, where: str) -> list[str]:
-    """One line per key that differs and can alter a result. Both sides are sections or plain values."""
+def changes(recorded: Any, now: Any, where: str = "") -> list[str]:
+    """One line per key that differs and is fixed once the work has begun. Both are sections or values."""
     if isinstance(now, keys.Section) and isinstance(recorded, keys.Section):
-        fields = {field.name: field for field in dataclasses.fields(now) if not keys.rules(field).free}
+        # Of the whole config that gives the keys of training, and of `inference` those of its outputs.
+        fields = {
+            field.name: field
+            for field in dataclasses.fields(now)
+            if keys.rules(field).affects is None and hasattr(recorded, field.name)
+        }
         pairs = [
             (
                 name,

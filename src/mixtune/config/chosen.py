@@ -17,35 +17,26 @@ class Choice(NamedTuple):
 Choices = dict[str, Choice]  # By dotted key.
 
 
-def _chosen_keys(section: keys.Section) -> list[tuple[keys.Section, str, str, Any]]:
-    """Of each such key: its section, its name there, its dotted name, and the default of earlier releases."""
-    entries = list(keys.entries(section))
-    sections = {"": section} | {
-        dotted: value for dotted, _, value in entries if isinstance(value, keys.Section)
-    }
-    return [
-        (sections[dotted.rpartition(".")[0]], field.name, dotted, keys.rules(field).was)
-        for dotted, field, _ in entries
-        if keys.rules(field).chosen
-    ]
+def _chosen_keys(section: keys.Section) -> list[keys.Entry]:
+    return [entry for entry in keys.entries(section) if keys.rules(entry.field).chosen]
 
 
 def values(section: keys.Section) -> dict[str, Any]:
     """By dotted key; None where it is still unset."""
-    return {dotted: getattr(owner, name) for owner, name, dotted, _ in _chosen_keys(section)}
+    return {entry.key: entry.value for entry in _chosen_keys(section)}
 
 
 def fixed_defaults(section: keys.Section) -> dict[str, Any]:
     """What these keys were, when unset, in a run folder of version 1."""
-    return {dotted: was for _, _, dotted, was in _chosen_keys(section)}
+    return {entry.key: keys.rules(entry.field).was for entry in _chosen_keys(section)}
 
 
 def filled(section: S, given: Mapping[str, Any]) -> S:
     """A copy, in which each unset key has its value in `given`."""
     section = copy.deepcopy(section)
-    for owner, name, dotted, _ in _chosen_keys(section):
-        if getattr(owner, name) is None:
-            setattr(owner, name, given.get(dotted))
+    for entry in _chosen_keys(section):
+        if entry.value is None:
+            setattr(entry.owner, entry.field.name, given.get(entry.key))
     return section
 
 
@@ -56,9 +47,9 @@ def applied(section: S, choices: Choices) -> S:
 def without_fixed_defaults(section: S) -> S:
     """Version 1 left a default out of its digests, and a key that is unset is left out of them now."""
     section = copy.deepcopy(section)
-    for owner, name, _, was in _chosen_keys(section):
-        if getattr(owner, name) == was:
-            setattr(owner, name, None)
+    for entry in _chosen_keys(section):
+        if entry.value == keys.rules(entry.field).was:
+            setattr(entry.owner, entry.field.name, None)
     return section
 
 

@@ -16,7 +16,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mixtune import console
-from mixtune.config import keys, overrides, recipes, yaml_text
+from mixtune.config import advice, keys, overrides, recipes, yaml_text
+from mixtune.config.parts import Part
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
 from mixtune.redaction import hide
@@ -27,11 +28,25 @@ CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parents[1] /
 PRIMARY = "mixtune"
 
 
+def _defaults() -> dict[str, Any]:
+    """A group has the keys of all of its options, except those on whose default they disagree."""
+    defaults = Config().to_dict()
+    for name, section in vars(Config()).items():
+        if isinstance(section, Part):
+            options = [dataclasses.asdict(option()) for option in section.options().values()]
+            for key, value in (item for option in options for item in option.items()):
+                if all(option.get(key, value) == value for option in options):
+                    defaults[name].setdefault(key, value)
+                elif key != "kind":
+                    defaults[name].pop(key, None)
+    return defaults
+
+
 def _register() -> None:
     yaml_text.install()
     OmegaConf.register_new_resolver("mixtune.sample", lambda name: str(PACKAGE / "sample" / name))
     OmegaConf.register_new_resolver("mixtune.unique", lambda: secrets.token_hex(2), use_cache=True)
-    defaults = OmegaConf.create(Config().to_dict())
+    defaults = OmegaConf.create(_defaults())
     for name in defaults:
         # Open sections let an override set any key without a `+`. `keys.build` refuses the wrong ones.
         if isinstance(defaults[name], DictConfig):
@@ -63,6 +78,8 @@ def readable_errors() -> Iterator[None]:
     """Report Hydra's, OmegaConf's and YAML's complaints as the user's mistakes that they are."""
     try:
         yield
+    except keys.UnknownKey as error:
+        raise UserError(f"{error} {advice.for_key(error.where, error.name, error.nearby)}") from None
     except yaml.YAMLError as error:
         raise UserError(
             f"invalid YAML: {error}\nText that starts with '{{' or has ': ' needs quotes."
@@ -106,11 +123,12 @@ def resolve(composed: DictConfig) -> Config:
         raise UserError("an experiment's YAML file must start with the line: # @package _global_")
     _refuse_credentials(values, "")
     hide(values)
-    config = keys.build(Config, values)
-    if config.mixture.score and config.inference.data == type(config.inference.data)():
-        config.inference.data = config.mixture.score
-    _reset_unused(config)
-    keys.check(config)
+    with readable_errors():
+        config = keys.build(Config, values)
+        if config.mixture.score and config.inference.data == type(config.inference.data)():
+            config.inference.data = config.mixture.score
+        _reset_unused(config)
+        keys.check(config)
     return config
 
 
@@ -125,7 +143,8 @@ def _check_experiments(arguments: Sequence[str], folders: Sequence[Path]) -> Non
 
 def clean(arguments: Sequence[str], folders: Sequence[Path]) -> list[str]:
     """The overrides as Hydra should see them, once all that can be checked beforehand has been."""
-    cleaned = overrides.last_wins([overrides.clean(argument, folders) for argument in arguments])
+    with readable_errors():
+        cleaned = overrides.last_wins([overrides.clean(argument, folders) for argument in arguments])
     _check_experiments(cleaned, folders)
     return cleaned
 
@@ -139,7 +158,7 @@ def _refuse_credentials(value: Any, where: str) -> None:
 
 
 def _reset_unused(config: Config) -> None:
-    """An option ignores the keys it has no use for, so that one sweep can span a group's options."""
+    """As `Part.variant_for` does, for the groups whose options are fixed."""
     for group in dataclasses.fields(config):
         section = getattr(config, group.name)
         for field in dataclasses.fields(section) if hasattr(section, "kind") else ():

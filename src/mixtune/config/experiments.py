@@ -9,12 +9,10 @@ from mixtune.config.keys import Section, key
 @dataclass
 class Report(Section):
     runs: list[str] = key(
-        [], "Run or sweep folders, or globs; else `hydra.run.dir`, else outputs/.", path=True, free=True
+        [], "Run or sweep folders, or globs; else `hydra.run.dir`, else outputs/.", path=True
     )
-    metric: str = key("eval/loss", "The metric that ranks runs and that a sweeper optimises.", free=True)
-    goal: str | None = key(
-        None, "Which end is best; else as the metric's name says.", choices=("min", "max"), free=True
-    )
+    metric: str = key("eval/loss", "The metric that ranks runs and that a sweeper optimises.")
+    goal: str | None = key(None, "Which end is best; else as the metric's name says.", choices=("min", "max"))
 
     @property
     def minimise(self) -> bool:
@@ -26,17 +24,9 @@ class Report(Section):
 
 @dataclass
 class Search(Section):
-    method: str | None = key(
-        None, "Else `refine`, or the one that the folder's search began with.", choices=("refine", "regmix")
-    )
-    trials: int | None = key(
-        None, "Proxy runs; else what five full runs leave, or 24 for `regmix`.", minimum=4, maximum=10_000
-    )
-    proxy_steps: int | None = key(
-        None, "Steps of a proxy run; else a sixth of the full run's, or a quarter for `regmix`.", minimum=1
-    )
+    method: str = key("refine", "How mixtures are proposed.", choices=("refine",))
+    trials: int | None = key(None, "Proxy runs; else what five full runs leave.", minimum=4, maximum=10_000)
+    proxy_steps: int | None = key(None, "Steps of a proxy run; else a sixth of the full run's.", minimum=1)
     proxy_model: str | None = key(None, "A smaller model with the same vocabulary, for the proxy runs.")
-    seeds: int | None = key(
-        None, "Confirm against every rule, with so many seeds; 3 for `regmix`.", minimum=2, maximum=100
-    )
-    concentration: float = key(1.0, "Lower gives bolder variations and more lopsided draws.", minimum=0.05)
+    seeds: int | None = key(None, "Confirm against every rule, with so many seeds.", minimum=2, maximum=100)
+    concentration: float = key(1.0, "Lower gives bolder variations.", minimum=0.05)

@@ -10,14 +10,12 @@ from mixtune.errors import UserError
 
 @dataclass
 class Export(Section):
-    model: str | None = key(None, "A run, checkpoint, model or adapter; else this run.", free=True)
-    format: str = key("hf", "Hugging Face's, or llama.cpp's and Ollama's.", choices=("hf", "gguf"), free=True)
-    dtype: str = key(
-        "bf16", "Of the weights; q8_0 is for gguf.", choices=("bf16", "fp16", "fp32", "q8_0"), free=True
-    )
-    path: str | None = key(None, "A folder, or for gguf a file; else in export/.", path=True, free=True)
-    hub: str | None = key(None, "A repository to push it to, such as `you/router`.", free=True)
-    private: bool = key(True, "Whether that repository is private.", free=True)
+    model: str | None = key(None, "A run, checkpoint, model or adapter; else this run.")
+    format: str = key("hf", "Hugging Face's, or llama.cpp's and Ollama's.", choices=("hf", "gguf"))
+    dtype: str = key("bf16", "Of the weights; q8_0 is for gguf.", choices=("bf16", "fp16", "fp32", "q8_0"))
+    path: str | None = key(None, "A folder, or for gguf a file; else in export/.", path=True)
+    hub: str | None = key(None, "A repository to push it to, such as `you/router`.")
+    private: bool = key(True, "Whether that repository is private.")
 
     def __post_init__(self) -> None:
         if self.model:

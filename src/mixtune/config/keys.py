@@ -3,13 +3,26 @@
 import contextlib
 import copy
 import dataclasses
+import enum
 import math
 import os
 import types
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar, get_args, get_origin
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar, cast, get_args, get_origin
 
 from mixtune.errors import UserError, suggest
+
+
+class Affects(enum.Enum):
+    """What a key can change. A key that does not say is like its section."""
+
+    TRAINING = enum.auto()  # The trained model. It is fixed once a training has begun.
+    OUTPUTS = enum.auto()  # An inference's outputs. It is fixed once that has any.
+    # Where the work is done, or where its input is read from. It may change when a run is resumed, as the
+    # content is checked instead. It does tell the runs of a sweep apart.
+    SETUP = enum.auto()
+    SPEED = enum.auto()  # Runs that differ only in such keys are the same run.
+    NOTHING = enum.auto()  # Bookkeeping, which all runs of a sweep share.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +33,8 @@ class Rules:
     above: float | None = None
     maximum: float | None = None
     used_by: Sequence[str] = ()  # The group's options that read this key; all of them if empty.
-    free: bool = False  # It cannot alter a result, so it may change when a run is continued.
+    affects: Affects | None = None
+    ending: bool = False  # It says only how a run goes on and ends, so `train.extend` may change it.
     path: bool = False  # Made absolute, unless it is a URL.
     unset_like: Any = None  # A value that compares equal to unset, because earlier runs recorded it so.
     # mixtune fills it in if it is left unset, before any code reads it. So its type need not allow None.
@@ -30,9 +44,11 @@ class Rules:
 
 def key(default: Any, help: str, **rules: Any) -> Any:
     """A dataclass field: its default, its line in the reference, and the `Rules` for its value."""
-    return dataclasses.field(
-        default_factory=lambda: copy.deepcopy(default), metadata={"rules": Rules(help, **rules)}
-    )
+    return section_key(lambda: copy.deepcopy(default), help, **rules)
+
+
+def section_key(make_default: Callable[[], Any], help: str, **rules: Any) -> Any:
+    return dataclasses.field(default_factory=make_default, metadata={"rules": Rules(help, **rules)})
 
 
 def chosen_key(help: str, was: Any, **rules: Any) -> Any:
@@ -57,6 +73,24 @@ def comparable(field: dataclasses.Field[Any], value: Any) -> Any:
 class Section:
     def check(self, where: str) -> None:
         """Refuse what no single key's rules can. `where` is this section's dotted key."""
+
+    @classmethod
+    def variants(cls) -> dict[str, type["Section"]]:
+        """By name, the classes that may stand for this section. See `parts.Part`."""
+        return {"": cls}
+
+    @classmethod
+    def variant_for(cls, values: dict[str, Any], where: str) -> tuple[type["Section"], dict[str, Any]]:
+        """The one of `variants` that `values` are for, and the values that it takes."""
+        return cls, values
+
+
+class UnknownKey(UserError):
+    """`compose` adds advice, for which it needs the whole schema."""
+
+    def __init__(self, schema: type[Section], where: str, name: str) -> None:
+        super().__init__(f"unknown key '{join(where, name)}'.")
+        self.where, self.name, self.nearby = where, name, [dotted for dotted, _ in declared(schema, where)]
 
 
 S = TypeVar("S", bound=Section)
@@ -83,44 +117,64 @@ def is_section(annotation: Any) -> bool:
     return isinstance(annotation, type) and issubclass(annotation, Section)
 
 
+def fields_of(schema: type[Section]) -> dict[str, dataclasses.Field[Any]]:
+    """Those of all of its variants."""
+    fields: dict[str, dataclasses.Field[Any]] = {}
+    for variant in schema.variants().values():
+        fields |= {field.name: field for field in dataclasses.fields(variant) if field.name not in fields}
+    return fields
+
+
 def build(schema: type[S], values: Any, where: str = "") -> S:
     """Check plain `values` against `schema`. Omitted keys take their defaults."""
     if not isinstance(values, dict):
         raise UserError(f"{where} must be a mapping of keys to values, not {values!r}.")
-    fields = {field.name: field for field in dataclasses.fields(schema)}
-    built = {}
-    for name, value in values.items():
+    variant, values = schema.variant_for(values, where)
+    fields = {field.name: field for field in dataclasses.fields(variant)}
+    for name in values:
         if name not in fields:
-            raise unknown_key(schema, where, str(name))
-        built[name] = _convert(fields[name].type, value, rules(fields[name]), join(where, name))
-    return schema(**built)
+            raise UnknownKey(schema, where, str(name))
+    return cast(S, variant(**{name: convert(fields[name], value, where) for name, value in values.items()}))
+
+
+def convert(field: dataclasses.Field[Any], value: Any, where: str) -> Any:
+    return _convert(field.type, value, rules(field), join(where, field.name))
 
 
 def check(section: Section, where: str = "") -> None:
     """Run every section's own `check`, outermost first."""
     section.check(where)
-    for dotted, _, value in entries(section, where):
-        if isinstance(value, Section):
-            value.check(dotted)
+    for entry in entries(section, where):
+        if isinstance(entry.value, Section):
+            entry.value.check(entry.key)
 
 
-def entries(section: Section, where: str = "") -> Iterator[tuple[str, dataclasses.Field[Any], Any]]:
-    """Every (dotted key, field, value) in `section`, each nested section before its own keys."""
+class Entry(NamedTuple):
+    key: str  # Dotted.
+    field: dataclasses.Field[Any]
+    value: Any
+    owner: Section
+    affects: Affects
+
+
+def entries(section: Section, where: str = "", affects: Affects = Affects.TRAINING) -> Iterator[Entry]:
+    """Every key in `section`, each nested section before its own keys."""
     for field in dataclasses.fields(section):
         dotted, value = join(where, field.name), getattr(section, field.name)
-        yield dotted, field, value
+        own = rules(field).affects or affects
+        yield Entry(dotted, field, value, section, own)
         if isinstance(value, Section):
-            yield from entries(value, dotted)
+            yield from entries(value, dotted, own)
         elif isinstance(value, dict | list):
             for name, item in value.items() if isinstance(value, dict) else enumerate(value):
                 if isinstance(item, Section):
-                    yield join(dotted, name), field, item
-                    yield from entries(item, join(dotted, name))
+                    yield Entry(join(dotted, name), field, item, section, own)
+                    yield from entries(item, join(dotted, name), own)
 
 
 def declared(schema: type[Section], where: str = "") -> Iterator[tuple[str, dataclasses.Field[Any]]]:
     """Every leaf key of `schema`, with `<name>` standing for a name of the user's."""
-    for field in dataclasses.fields(schema):
+    for field in fields_of(schema).values():
         annotation = without_none(field.type)
         if is_section(annotation):
             yield from declared(annotation, join(where, field.name))
@@ -130,22 +184,15 @@ def declared(schema: type[Section], where: str = "") -> Iterator[tuple[str, data
             yield join(where, field.name), field
 
 
-def unknown_key(schema: type[Section], where: str, name: str) -> UserError:
-    from mixtune.config import advice
-
-    nearby = [dotted for dotted, _ in declared(schema, where)]
-    return UserError(f"unknown key '{join(where, name)}'. {advice.for_key(where, name, nearby)}")
-
-
 def annotation_of(schema: type[Section], dotted: str) -> Any:
     """The type of the key `dotted`, which is refused if `schema` has no such key."""
     annotation: Any = schema
     where = ""
     for name in dotted.split("."):
         if is_section(annotation):
-            fields = {field.name: field.type for field in dataclasses.fields(annotation)}
+            fields = {name: field.type for name, field in fields_of(annotation).items()}
             if name not in fields:
-                raise unknown_key(annotation, where, name)
+                raise UnknownKey(annotation, where, name)
             annotation = without_none(fields[name])
         elif get_origin(annotation) in (dict, list):
             annotation = without_none(get_args(annotation)[-1])

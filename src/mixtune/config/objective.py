@@ -1,58 +1,86 @@
-"""Keys that say what is minimised."""
+"""What every objective declares. `mixtune/objectives/` has a folder for each."""
 
+import enum
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from mixtune.config.keys import Section, key
-from mixtune.config.sources import Mixture
+from mixtune.config.parts import Part
 from mixtune.errors import UserError
 
-PREFERENCES = ("dpo", "kto")
-# These render conversations with a chat template. The others take plain text.
-CHATTING = ("causal", *PREFERENCES)
-# For a key of a source, the objectives that read it.
+
+class Format(enum.Enum):
+    """What an example is. `data/form.py` says how each lies in the token cache."""
+
+    CHATS = enum.auto()  # A text or a conversation.
+    PAIRS = enum.auto()  # A prompt, with a chosen and a rejected reply.
+    VERDICTS = enum.auto()  # A prompt, and a reply that is good or bad.
+    TEXTS = enum.auto()  # A text between the tokenizer's start and end tokens.
+    EXCHANGES = enum.auto()  # One prompt and one response.
+    CLASSES = enum.auto()  # A text and its class.
+
+    @property
+    def has_preferences(self) -> bool:
+        return self in (Format.PAIRS, Format.VERDICTS)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self is Format.CHATS or self.has_preferences
+
+    @property
+    def objectives(self) -> str:
+        """For a message: those that train on it."""
+        return ObjectiveConfig.names(lambda option: option.examples is self)
+
+
+class ModelClass(enum.Enum):
+    """Which of transformers' auto classes loads the model. The values are for messages."""
+
+    DECODER = "a causal LM"
+    ENCODER = "a masked LM"
+    ENCODER_DECODER = "an encoder-decoder"
+    CLASSIFIER = "a classifier"
+
+    @property
+    def generates(self) -> bool:
+        return self in (ModelClass.DECODER, ModelClass.ENCODER_DECODER)
+
+
+# For a key of a source, the formats that read it.
 _READERS = {
-    "chosen": PREFERENCES,
-    "label": ("classify", "kto"),
-    "head": ("classify",),
-    "response": (*CHATTING, "seq2seq"),
-    "text": (*CHATTING, "masked", "classify"),
+    "chosen": (Format.PAIRS, Format.VERDICTS),
+    "label": (Format.CLASSES, Format.VERDICTS),
+    "head": (Format.CLASSES,),
+    "response": (Format.CHATS, Format.PAIRS, Format.VERDICTS, Format.EXCHANGES),
+    "text": (Format.CHATS, Format.PAIRS, Format.VERDICTS, Format.TEXTS, Format.CLASSES),
 }
 
 
 @dataclass
-class Objective(Section):
-    kind: str = key(
-        "causal", "Set by the `objective` group.", choices=(*CHATTING, "masked", "seq2seq", "classify")
-    )
-    beta: float = key(
-        0.1, "The higher, the closer it stays to the first model.", above=0, used_by=PREFERENCES
-    )
-    supervised_weight: float = key(
-        1.0, "A factor on the loss of sources without preferences.", above=0, used_by=PREFERENCES
-    )
-    desirable_weight: float = key(1.0, "A factor on the loss of good replies.", above=0, used_by=("kto",))
-    undesirable_weight: float = key(1.0, "A factor on the loss of bad replies.", above=0, used_by=("kto",))
-    mask_rate: float = key(0.15, "The share of tokens to predict.", above=0, maximum=1, used_by=("masked",))
-    router_loss: float = key(
-        0.0,
-        "A factor on the loss that evens the load of a mixture of experts.",
-        minimum=0,
-        used_by=("causal",),
+class ObjectiveConfig(Part):
+    package = "mixtune.objectives"
+
+    examples: ClassVar[Format] = Format.CHATS
+    model: ClassVar[ModelClass] = ModelClass.DECODER
+    base_rate: ClassVar[float] = 1e-4  # `planning/settings.py` scales it to the model and the batch.
+    measures: ClassVar[tuple[str, ...]] = ()  # What is logged for each source beside its loss.
+    needs_reference: ClassVar[bool] = (
+        False  # Whether its loss looks back at the model that the run began with.
     )
 
-    @property
-    def measures(self) -> tuple[str, ...]:
-        """What is logged for each source beside its loss."""
-        if self.kind in PREFERENCES:
-            return ("reward_accuracy", "reward_margin")
-        return ("accuracy",) * (self.kind == "classify")
+    @classmethod
+    def names(cls, suits: Callable[[type["ObjectiveConfig"]], bool]) -> str:
+        return " or ".join(f"objective={kind}" for kind, option in cls.options().items() if suits(option))
 
+    @classmethod
+    def for_model(cls, model: ModelClass) -> "ObjectiveConfig":
+        return next(option() for option in cls.options().values() if option.model is model)
 
-def check_sources(objective: Objective, mixture: Mixture) -> None:
-    for name, source in mixture.sources.items():
-        for field, readers in _READERS.items():
-            if getattr(source, field) is not None and objective.kind not in readers:
-                raise UserError(
-                    f"mixture.sources.{name}.{field} does not suit objective={objective.kind}. Remove it, or "
-                    f"set {' or '.join(f'objective={each}' for each in readers)}."
-                )
+    def check_config(self, config: Any) -> None:
+        for name, source in config.mixture.sources.items():
+            for field, formats in _READERS.items():
+                if getattr(source, field) is not None and self.examples not in formats:
+                    raise UserError(
+                        f"mixture.sources.{name}.{field} does not suit objective={self.kind}. Remove it, or "
+                        f"set {' or '.join(each.objectives for each in formats)}."
+                    )

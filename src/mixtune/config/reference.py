@@ -12,6 +12,7 @@ import yaml
 
 from mixtune.config import advice, keys, overrides
 from mixtune.config.compose import CONF
+from mixtune.config.parts import Part
 from mixtune.config.schema import Config
 from mixtune.errors import UserError, suggest
 
@@ -41,6 +42,7 @@ Flags:
   --cfg job         print the composed config and stop
   --help SECTION    list a section's keys: {sections}
   --version         print the version"""
+_DEFAULTS = vars(Config())
 _COMMON = ("train.epochs", "train.batch_size", "train.seq_len", "train.lr", "backend.processes")
 
 
@@ -67,20 +69,34 @@ def _default(field: dataclasses.Field[Any]) -> str:
     return value if isinstance(value, str) and value else json.dumps(value)
 
 
-def _meaning(field: dataclasses.Field[Any]) -> str:
+def _readers(dotted: str, field: dataclasses.Field[Any]) -> Sequence[str]:
+    """The options of its group that read a key, unless all do."""
+    section = _DEFAULTS.get(dotted.rpartition(".")[0])
+    if not isinstance(section, Part):
+        return keys.rules(field).used_by
+    readers = [
+        kind
+        for kind, option in section.options().items()
+        if field.name in option.__dataclass_fields__.keys() - set(option.ignores)
+    ]
+    return readers if len(readers) < len(section.options()) else ()
+
+
+def _meaning(dotted: str, field: dataclasses.Field[Any]) -> str:
     rules = keys.rules(field)
     choices = f" One of: {', '.join(map(str, rules.choices))}." if rules.choices else ""
     if rules.chosen and "nset" not in rules.help:
         choices += " Chosen if unset."
-    return rules.help + choices + (f" Read by: {', '.join(rules.used_by)}." if rules.used_by else "")
+    readers = _readers(dotted, field)
+    return rules.help + choices + (f" Read by: {', '.join(readers)}." if readers else "")
 
 
 def _lines(fields: dict[str, dataclasses.Field[Any]]) -> str:
-    names = {f"  {dotted}={_default(field)}  ": field for dotted, field in fields.items()}
+    names = {f"  {dotted}={_default(field)}  ": _meaning(dotted, field) for dotted, field in fields.items()}
     width = max(map(len, names))
     return "\n".join(
-        textwrap.fill(_meaning(field), 118, initial_indent=name.ljust(width), subsequent_indent=" " * width)
-        for name, field in names.items()
+        textwrap.fill(meaning, 118, initial_indent=name.ljust(width), subsequent_indent=" " * width)
+        for name, meaning in names.items()
     )
 
 
@@ -135,7 +151,7 @@ def markdown() -> str:
         for dotted, field in fields.items():
             repeated = dotted.startswith("inference.data.") and field.name in of_sources
             if not repeated and not dotted.startswith("mixture.score."):
-                meaning = _meaning(field).replace("|", "\\|")
+                meaning = _meaning(dotted, field).replace("|", "\\|")
                 lines.append(f"| `{dotted}` | `{_default(field)}` | {meaning} |")
     return "\n".join([*lines, *_porting()])
 

@@ -3,18 +3,20 @@
 import dataclasses
 from typing import Any
 
-from mixtune.config import keys
+from mixtune.config import keys, migrations
 from mixtune.config.benchmark import Benchmark
 from mixtune.config.experiments import Report, Search
 from mixtune.config.export import Export
 from mixtune.config.inference import Inference
-from mixtune.config.keys import Section, key
-from mixtune.config.objective import Objective, check_sources
+from mixtune.config.keys import Affects, Section, key, section_key
+from mixtune.config.objective import ObjectiveConfig
 from mixtune.config.optimizer import Optimizer
-from mixtune.config.sampler import Sampler, check_weights
+from mixtune.config.parts import Part
+from mixtune.config.ranks import BackendConfig, Launcher
+from mixtune.config.sampler import Sampler
 from mixtune.config.sources import Cache, Mixture, Tokenization
 from mixtune.config.tracking import Tracking
-from mixtune.config.training import Adapter, Backend, Launcher, Model, Train
+from mixtune.config.training import Adapter, Model, Train
 from mixtune.errors import UserError, suggest
 
 TASKS = ("run", "plan", "prepare", "train", "infer", "benchmark", "export", "search", "report", "cache")
@@ -22,30 +24,36 @@ TASKS = ("run", "plan", "prepare", "train", "infer", "benchmark", "export", "sea
 
 @dataclasses.dataclass
 class Config(Section):
-    task: str = key("run", "Set by the `task` group.", choices=TASKS)
+    task: str = key("run", "Set by the `task` group.", choices=TASKS, affects=Affects.SETUP)
     seed: int = key(0, "Seeds the order of rows, new weights and dropout.", minimum=0, maximum=2**32 - 1)
-    cache_dir: str = key("~/.cache/mixtune", "Where token shards are kept.", path=True)
-    cache: Cache = key(Cache(), "The token cache.")
-    objective: Objective = key(Objective(), "What is minimised.")
+    cache_dir: str = key(
+        "~/.cache/mixtune", "Where token shards are kept.", path=True, affects=Affects.NOTHING
+    )
+    cache: Cache = key(Cache(), "The token cache.", affects=Affects.SPEED)
+    objective: ObjectiveConfig = section_key(ObjectiveConfig.of, "What is minimised.")
     mixture: Mixture = key(Mixture(), "The sources.")
-    sampler: Sampler = key(Sampler(), "How often each source is drawn.")
-    tokenization: Tokenization = key(Tokenization(), "How sources are tokenized.")
+    sampler: Sampler = section_key(Sampler.of, "How often each source is drawn.")
+    tokenization: Tokenization = key(Tokenization(), "How sources are tokenized.", affects=Affects.SPEED)
     model: Model = key(Model(), "The model and its tokenizer.")
     adapter: Adapter = key(Adapter(), "Which weights are trained.")
     optimizer: Optimizer = key(Optimizer(), "How they are updated.")
     train: Train = key(Train(), "The training loop.")
-    backend: Backend = key(Backend(), "How the model is spread over devices.")
-    launcher: Launcher = key(Launcher(), "Where the ranks start.")
-    inference: Inference = key(Inference(), "Batch inference.")
-    benchmark: Benchmark = key(Benchmark(), "Standard benchmarks.")
-    export: Export = key(Export(), "Writing a model for serving.")
-    tracking: Tracking = key(Tracking(), "MLflow.")
-    report: Report = key(Report(), "Comparing runs.")
-    search: Search = key(Search(), "The mixture search.")
+    backend: BackendConfig = section_key(BackendConfig.of, "How the model is spread.", affects=Affects.SETUP)
+    launcher: Launcher = section_key(Launcher.of, "Where the ranks start.", affects=Affects.SPEED)
+    inference: Inference = section_key(Inference.of, "Batch inference.", affects=Affects.OUTPUTS)
+    benchmark: Benchmark = key(Benchmark(), "Standard benchmarks.", affects=Affects.OUTPUTS)
+    export: Export = key(Export(), "Writing a model for serving.", affects=Affects.NOTHING)
+    tracking: Tracking = key(Tracking(), "MLflow.", affects=Affects.NOTHING)
+    report: Report = key(Report(), "Comparing runs.", affects=Affects.NOTHING)
+    search: Search = key(Search(), "The mixture search.", affects=Affects.NOTHING)
 
     @property
     def only_scores(self) -> bool:
         return self.task in ("infer", "benchmark")
+
+    @property
+    def trains_or_plans(self) -> bool:
+        return self.task in ("run", "train", "plan", "search")
 
     @property
     def benchmarks(self) -> bool:
@@ -54,33 +62,20 @@ class Config(Section):
     @property
     def selects_by_scores(self) -> bool:
         """Whether the step to keep, or to stop at, is chosen on records of `inference.data`."""
-        return self.train.judges and self.train.select_by.startswith(f"{self.inference.name}/")
+        return self.train.tracks_best_step and self.train.select_by.startswith(f"{self.inference.name}/")
 
     def check(self, where: str) -> None:
-        check_weights(self.sampler, self.mixture)
-        check_sources(self.objective, self.mixture)
-        if self.objective.kind == "masked" and (self.train.seq_len or 3) < 3:
-            raise UserError("objective=masked needs train.seq_len=3 or more, as each end takes a token.")
-        if self.objective.kind == "seq2seq" and (self.tracking.log_model or self.tracking.register_model):
-            raise UserError(
-                "MLflow logs a model as a pipeline, and transformers has none for objective=seq2seq. Unset "
-                "tracking.log_model and tracking.register_model; the run folder has the model."
-            )
-        if self.optimizer.kind != "adamw" and self.backend.kind == "deepspeed":
-            raise UserError(
-                f"optimizer={self.optimizer.kind} needs whole matrices, and DeepSpeed flattens them. Use "
-                "backend=fsdp or ddp."
-            )
+        for section in vars(self).values():
+            if isinstance(section, Part):
+                section.check_config(self)
         if self.inference.name in self.objective.measures:
             raise UserError(f"inference.name cannot be '{self.inference.name}', which training uses.")
-        if self.sampler.kind == "adaptive" and self.train.until and not self.train.steps:
-            raise UserError(
-                "sampler=adaptive needs the run's length before it chooses the shares, so it cannot take "
-                "train.until. Set train.steps or train.epochs."
-            )
-        if self.task in ("run", "train", "plan", "search"):
+        if self.trains_or_plans:
             self._check_scoring()
-            self._check_quantizing()
+            if self.model.quantize and self.adapter.kind != "lora":
+                raise UserError(
+                    f"model.quantize={self.model.quantize} freezes the weights. Add adapter=lora."
+                )
         if self.task != "export" and self.export != Export():
             raise UserError(
                 f"export.* is read by task=export alone. Run task={self.task} without those keys, and then "
@@ -91,15 +86,9 @@ class Config(Section):
                 hint = suggest(name, self.mixture.sources)
                 raise UserError(f"train.eval_sources: there is no source '{name}'. {hint}")
 
-    def _check_quantizing(self) -> None:
-        if self.model.quantize and self.adapter.kind != "lora":
-            raise UserError(f"model.quantize={self.model.quantize} freezes the weights. Add adapter=lora.")
-        if self.model.quantize and self.backend.kind == "deepspeed":
-            raise UserError("DeepSpeed cannot hold the weights of model.quantize. Use backend=fsdp or ddp.")
-
     def _check_scoring(self) -> None:
         train, inference = self.train, self.inference
-        if train.score_every and (inference.kind != "local" or inference.data.location is None):
+        if train.score_every and (not inference.is_local or inference.data.location is None):
             raise UserError(
                 "train.score_every scores inference.data on the device that trains, so it needs "
                 "inference=local, and inference.data.path, .hub or ._target_."
@@ -120,5 +109,5 @@ class Config(Section):
 
     @staticmethod
     def from_dict(values: dict[str, Any]) -> "Config":
-        """Rebuild a config that was already checked, as a child process does."""
-        return keys.build(Config, values)
+        """Rebuild a config that was already checked, whichever release stored it."""
+        return keys.build(Config, migrations.migrate_config(values))

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from mixtune.config.keys import Section, chosen_key, key
+from mixtune.config.keys import Affects, Section, chosen_key, key
 from mixtune.config.stages import Stage, check_order
 from mixtune.errors import UserError, suggest
 from mixtune.redaction import public
@@ -39,7 +39,7 @@ def parse_template(template: str, where: str) -> list[str]:
 class Records(Section):
     """Where records come from and how they become examples; shared by sources and `inference.data`."""
 
-    path: str | None = key(None, "A file, folder, glob or fsspec URL.", path=True, free=True)
+    path: str | None = key(None, "A file, folder, glob or fsspec URL.", path=True, affects=Affects.SETUP)
     hub: str | None = key(None, "A dataset on the Hugging Face hub.")
     config: str | None = key(None, "The configuration (subset) of a hub set.")
     split: str | None = key(
@@ -48,7 +48,7 @@ class Records(Section):
         unset_like="train",
     )
     revision: str | None = key(None, "A branch, tag or commit of a hub set.")
-    streaming: bool = key(False, "Stream a hub set instead of downloading it first.", free=True)
+    streaming: bool = key(False, "Stream a hub set instead of downloading it first.", affects=Affects.SPEED)
     _target_: str | None = key(None, "A function that returns an iterable of dicts.")
     args: dict[str, Any] = key({}, "Keyword arguments of `_target_`.")
     version: int = key(0, "Raise it to rebuild after a change that mixtune cannot see.")
@@ -152,7 +152,7 @@ def _check_filter(test: str, value: Any, where: str) -> None:
 class Source(Records):
     chosen: str | None = key(None, "Template of the preferred reply.")
     rejected: str | None = key(None, "Template of the other reply.")
-    label: str | None = key(None, "The field with a class, or with KTO's true or false; else `label`.")
+    label: str | None = key(None, "The field with a class, or with a reply's true or false; else `label`.")
     head: str | None = key(None, "The classifier's head that it trains; else one for each set of labels.")
     max_tokens: int | None = key(None, "Use whole examples up to this many tokens.", minimum=1)
     weight: float | None = key(None, "Its weight in the mixture; 0 evaluates it and never trains.", minimum=0)
@@ -160,7 +160,9 @@ class Source(Records):
     holdout: float | None = key(
         None, "Held-out examples: below 1 a fraction, else a count; else chosen from its size.", minimum=0
     )
-    eval_path: str | None = key(None, "Evaluate on this file instead of a holdout.", path=True, free=True)
+    eval_path: str | None = key(
+        None, "Evaluate on this file instead of a holdout.", path=True, affects=Affects.SETUP
+    )
     eval_split: str | None = key(None, "Evaluate on this split instead of a holdout.")
 
     def check(self, where: str) -> None:
@@ -189,7 +191,9 @@ class InferenceData(Records):
 @dataclass
 class Mixture(Section):
     sources: dict[str, Source] = key({}, "The sources, by name.")
-    score: InferenceData | None = key(None, "What to score when `inference.data` names nothing.", free=True)
+    score: InferenceData | None = key(
+        None, "What to score when `inference.data` names nothing.", affects=Affects.SETUP
+    )
     stages: list[Stage] = key([], "Factors on the weights that change during the run, for `sampler=weights`.")
 
     def check(self, where: str) -> None:
@@ -205,23 +209,20 @@ class Mixture(Section):
 @dataclass
 class Tokenization(Section):
     kind: str = key(
-        "auto", "Set by the `tokenization` group.", choices=("auto", "threads", "processes", "ray"), free=True
+        "auto", "Set by the `tokenization` group.", choices=("auto", "threads", "processes", "ray")
     )
-    workers: int | None = key(
-        None, "Threads, processes or Ray tasks; else the CPUs available.", minimum=1, free=True
-    )
+    workers: int | None = key(None, "Threads, processes or Ray tasks; else the CPUs available.", minimum=1)
     address: str | None = key(
         None,
         "A Ray cluster; else `launcher.address`, RAY_ADDRESS or a new local one.",
         used_by=("ray",),
-        free=True,
     )
-    fast_engine: bool = key(True, "Use `fastokens` where it gives the ids of `tokenizers`.", free=True)
+    fast_engine: bool = key(True, "Use `fastokens` where it gives the ids of `tokenizers`.")
     stream_limit: int = key(
-        1_000_000, "Records after which an unbounded `_target_` counts as endless.", minimum=1, free=True
+        1_000_000, "Records after which an unbounded `_target_` counts as endless.", minimum=1
     )
 
 
 @dataclass
 class Cache(Section):
-    clear: bool = key(False, "Under `task=cache`, empty the token cache.", free=True)
+    clear: bool = key(False, "Under `task=cache`, empty the token cache.")

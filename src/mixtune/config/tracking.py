@@ -9,15 +9,15 @@ from mixtune.errors import UserError
 
 @dataclass
 class Tracking(Section):
-    kind: str = key("mlflow", "Set by the `tracking` group.", choices=("mlflow", "none"), free=True)
-    uri: str | None = key(None, "MLflow's URI; else MLFLOW_TRACKING_URI, else SQLite in outputs/.", free=True)
-    experiment: str = key("mixtune", "The MLflow experiment.", free=True)
-    tags: dict[str, str] = key({}, "Your own tags for the MLflow run.", free=True)
-    system_metrics: bool = key(True, "Log this machine's CPU, memory, disk, network and GPU use.", free=True)
-    log_model: bool = key(False, "Log the trained model, for `mlflow.transformers` to load.", free=True)
-    register_model: str | None = key(None, "Log the model and register it under this name.", free=True)
+    kind: str = key("mlflow", "Set by the `tracking` group.", choices=("mlflow", "none"))
+    uri: str | None = key(None, "MLflow's URI; else MLFLOW_TRACKING_URI, else SQLite in outputs/.")
+    experiment: str = key("mixtune", "The MLflow experiment.")
+    tags: dict[str, str] = key({}, "Your own tags for the MLflow run.")
+    system_metrics: bool = key(True, "Log this machine's CPU, memory, disk, network and GPU use.")
+    log_model: bool = key(False, "Log the trained model, for `mlflow.transformers` to load.")
+    register_model: str | None = key(None, "Log the model and register it under this name.")
     patience: float = key(
-        20.0, "Seconds for which a job that has ended keeps trying to reach MLflow.", minimum=0, free=True
+        20.0, "Seconds for which a job that has ended keeps trying to reach MLflow.", minimum=0
     )
 
     def check(self, where: str) -> None:

@@ -5,9 +5,8 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mixtune.config import gpus
 from mixtune.config.goals import known_goal
-from mixtune.config.keys import Section, chosen_key, key
+from mixtune.config.keys import Affects, Section, chosen_key, key
 from mixtune.errors import UserError
 
 
@@ -29,7 +28,7 @@ class Model(Section):
     quantize: str | None = key(
         None, "QLoRA: the format of the layers' frozen matrices while training.", choices=("nf4", "int8")
     )
-    trust_remote_code: bool = key(False, "Run code that ships with the model.", free=True)
+    trust_remote_code: bool = key(False, "Run code that ships with the model.", affects=Affects.SETUP)
     tokenizer: TokenizerConfig = key(TokenizerConfig(), "The tokenizer.")
 
     def __post_init__(self) -> None:
@@ -76,77 +75,100 @@ class Adapter(Section):
 @dataclass
 class Train(Section):
     epochs: float = chosen_key(
-        "One epoch is as many rows as the trained sources hold together.", 1.0, above=0
+        "One epoch is as many rows as the trained sources hold together.", 1.0, above=0, ending=True
     )
-    steps: int | None = key(None, "The run's length; wins over `epochs`.", minimum=1)
+    steps: int | None = key(None, "The run's length; wins over `epochs`.", minimum=1, ending=True)
     until: str | None = key(
         None,
         "Last until the first or the last source is used up; wins over `epochs`.",
         choices=("first_exhausted", "all_exhausted"),
+        ending=True,
     )
     subset: float = key(1.0, "The fraction of each source's rows that is trained on.", above=0, maximum=1)
     batch_size: int = chosen_key("Rows per step, over all ranks.", 64, minimum=1)
     micro_batch_size: int | None = key(
-        None, "Rows per forward pass on one rank; else chosen to fit.", minimum=1, free=True
+        None, "Rows per forward pass on one rank; else chosen to fit.", minimum=1, affects=Affects.SPEED
     )
     seq_len: int = chosen_key("Tokens per row.", 2048, minimum=2)
     packing: bool = key(True, "Fill each row with several examples of one source.")
     lr: float = chosen_key("The peak learning rate.", 2e-5, minimum=0)
-    schedule: str = key("cosine", "Its decay after warm-up.", choices=("cosine", "linear", "constant", "wsd"))
-    min_lr: float = key(0.0, "The rate at which the decay ends.", minimum=0)
-    decay: float = key(0.2, "The decay of `wsd`: below 1 a fraction of the run, else steps.", above=0)
+    schedule: str = key(
+        "cosine", "Its decay after warm-up.", choices=("cosine", "linear", "constant", "wsd"), ending=True
+    )
+    min_lr: float = key(0.0, "The rate at which the decay ends.", minimum=0, ending=True)
+    decay: float = key(
+        0.2, "The decay of `wsd`: below 1 a fraction of the run, else steps.", above=0, ending=True
+    )
     warmup: float = key(0.03, "Below 1 a fraction of the run, else steps.", minimum=0)
     weight_decay: float = key(0.0, "Applied to matrices, not to biases or norms.", minimum=0)
     max_grad_norm: float = key(1.0, "Clip gradients to this norm; 0 turns clipping off.", minimum=0)
     precision: str = key(
         "auto", "Of the matrix products; weights stay fp32.", choices=("auto", "fp32", "bf16", "fp16")
     )
-    activation_checkpointing: bool = key(False, "Recompute activations to save memory.", free=True)
+    activation_checkpointing: bool = key(
+        False, "Recompute activations to save memory.", affects=Affects.SPEED
+    )
     kernels: str = key(
         "auto",
         "Fused norms, RoPE, MLPs and loss; `auto` compiles them on a GPU, and `stock` fuses no layer.",
         choices=("auto", "compiled", "eager", "stock"),
-        free=True,
+        affects=Affects.SPEED,
     )
-    compile: bool = key(False, "Compile the layers with `torch.compile`; for long runs.", free=True)
+    compile: bool = key(
+        False, "Compile the layers with `torch.compile`; for long runs.", affects=Affects.SPEED
+    )
     eval_every: int = chosen_key(
-        "Steps between evaluations; 0 keeps the first and last.", 100, minimum=0, free=True
+        "Steps between evaluations; 0 keeps the first and last.",
+        100,
+        minimum=0,
+        affects=Affects.SPEED,
+        ending=True,
     )
     eval_sources: list[str] | None = key(None, "The sources averaged in `eval/loss`; else all held out.")
     eval_part: str = key("all", "Which held-out rows are evaluated.", choices=("all", "even", "odd"))
-    score_every: int | None = key(None, "Steps between scorings of `inference.data`; else none.", minimum=1)
-    select: str = chosen_key("Which step becomes model/.", "last", choices=("last", "best"))
+    score_every: int | None = key(
+        None, "Steps between scorings of `inference.data`; else none.", minimum=1, ending=True
+    )
+    select: str = chosen_key("Which step becomes model/.", "last", choices=("last", "best"), ending=True)
     select_by: str = key(
-        "eval/loss", "What `select=best` and `patience` go by, such as predictions/accuracy."
+        "eval/loss", "What `select=best` and `patience` go by, such as predictions/accuracy.", ending=True
     )
     select_goal: str | None = key(
-        None, "Which end of it is best; else as the metric's name says.", choices=("min", "max")
+        None, "Which end of it is best; else as the metric's name says.", choices=("min", "max"), ending=True
     )
-    patience: int | None = key(None, "Stop after so many evaluations without a new best.", minimum=1)
+    patience: int | None = key(
+        None, "Stop after so many evaluations without a new best.", minimum=1, ending=True
+    )
     extend: str | None = key(
-        None, "A run to go on from, with its optimizer state and its place in the data.", path=True
+        None,
+        "A run to go on from, with its optimizer state and its place in the data.",
+        path=True,
+        ending=True,
     )
     checkpoint_every: int = chosen_key(
-        "Steps between checkpoints; 0 keeps the last.", 500, minimum=0, free=True
+        "Steps between checkpoints; 0 keeps the last.", 500, minimum=0, affects=Affects.SPEED
     )
     checkpoint_minutes: float = key(
-        30.0, "The longest time without one, unless this or `checkpoint_every` is 0.", minimum=0, free=True
+        30.0,
+        "The longest time without one, unless this or `checkpoint_every` is 0.",
+        minimum=0,
+        affects=Affects.SPEED,
     )
-    keep_last: int = key(2, "How many of the newest checkpoints stay.", minimum=1, free=True)
+    keep_last: int = key(2, "How many of the newest checkpoints stay.", minimum=1, affects=Affects.SPEED)
     keep_best: int = key(
-        0, "How many checkpoints with the lowest `eval/loss` stay too.", minimum=0, free=True
+        0, "How many checkpoints with the lowest `eval/loss` stay too.", minimum=0, affects=Affects.SPEED
     )
     checkpoint_uri: str | None = key(
-        None, "A folder or URL (s3://...) for checkpoints; else the run folder.", path=True
+        None, "A folder or URL (s3://...) for checkpoints; else the run folder.", path=True, ending=True
     )
-    profile: bool = key(False, "Write a profiler trace of one step to profile/.", free=True)
+    profile: bool = key(False, "Write a profiler trace of one step to profile/.", affects=Affects.SPEED)
 
     def check(self, where: str) -> None:
         if self.lr is not None and self.min_lr > self.lr:
             raise UserError(f"{where}.min_lr={self.min_lr:g} is above {where}.lr={self.lr:g}.")
 
     @property
-    def judges(self) -> bool:
+    def tracks_best_step(self) -> bool:
         """Whether steps are compared by `select_by`."""
         return self.select == "best" or self.patience is not None
 
@@ -155,7 +177,7 @@ class Train(Section):
         return (self.select_goal or known_goal(self.select_by)) == "min"
 
     @property
-    def judged_every(self) -> int:
+    def compared_every(self) -> int:
         """0 if only the last step is."""
         periods = [self.score_every, self.eval_every if self.select_by.startswith("eval/") else None]
         return min(filter(None, periods), default=0)
@@ -169,7 +191,7 @@ class Train(Section):
         """How many are saved after step `done` and before the last, however the evaluations go."""
         periods = range(self.checkpoint_every, steps, self.checkpoint_every) if self.checkpoint_every else ()
         others = {self.steady_steps(steps)} if self.schedule == "wsd" else set()
-        others |= {self.judged_every} if self.select == "best" else set()
+        others |= {self.compared_every} if self.select == "best" else set()
         regular = max(0, len(periods) - done // (self.checkpoint_every or 1))
         return regular + sum(done < step < steps and step not in periods for step in others)
 
@@ -182,71 +204,10 @@ class Train(Section):
         return max(self.warmup_steps(steps), steps - decaying)
 
 
+def is_due(step: int, every: int | None, steps: int) -> bool:
+    """For what happens `every` so many steps, and after the last."""
+    return step == steps or bool(every and step % every == 0)
+
+
 def _in_steps(length: float, steps: int) -> int:
     return math.ceil(round(length * steps, 9) if length < 1 else length)
-
-
-_PARALLEL = ("auto", "ddp", "fsdp", "deepspeed")
-
-
-@dataclass
-class Backend(Section):
-    kind: str = key("auto", "Set by the `backend` group.", choices=("single", *_PARALLEL))
-    processes: int | None = key(None, "Ranks over all nodes; else one per GPU.", minimum=1, used_by=_PARALLEL)
-    device: str | None = key(
-        None, "The GPU that `task=plan` plans for: h100, a100-40, t4, ... or a size in GB.", free=True
-    )
-    stage: int = key(2, "The ZeRO stage.", choices=(1, 2, 3), used_by=("deepspeed",))
-    offload: bool = key(False, "Keep optimizer state in host memory.", used_by=("fsdp", "deepspeed"))
-    shard_size: int | None = key(
-        None, "Hybrid sharding: shard within groups of this many ranks.", minimum=1, used_by=("fsdp",)
-    )
-    deepspeed: dict[str, Any] = key({}, "Further DeepSpeed settings.", used_by=("deepspeed",))
-
-    @property
-    def ranks(self) -> int | None:
-        """None leaves it to the launcher, which takes one per GPU."""
-        return 1 if self.kind == "single" else self.processes
-
-    def check(self, where: str) -> None:
-        if self.device is not None:
-            gpus.find(self.device, f"{where}.device")
-        if self.processes and self.shard_size and self.processes % self.shard_size:
-            raise UserError(f"{where}.shard_size={self.shard_size} does not divide {where}.processes.")
-        for setting, instead in _DEEPSPEED_CONFLICTS.items():
-            found: Any = self.deepspeed
-            for name in setting.split("."):
-                found = found.get(name) if isinstance(found, dict) else None
-            if found is not None:
-                raise UserError(f"{where}.deepspeed.{setting} conflicts with mixtune's own. Set {instead}.")
-
-
-# DeepSpeed settings that would change the mathematics or contradict a key, and the key to use.
-_DEEPSPEED_CONFLICTS = {
-    "train_batch_size": "train.batch_size",
-    "train_micro_batch_size_per_gpu": "train.micro_batch_size",
-    "gradient_accumulation_steps": "train.micro_batch_size",
-    "managed_gradient_accumulation": "train.micro_batch_size",
-    "gradient_clipping": "train.max_grad_norm",
-    "optimizer": "optimizer.betas, optimizer.eps or optimizer._target_",
-    "scheduler": "train.schedule and train.warmup",
-    "fp16.enabled": "train.precision",
-    "bf16.enabled": "train.precision",
-    "bfloat16": "train.precision",
-    "torch_autocast": "train.precision",
-    "activation_checkpointing": "train.activation_checkpointing",
-    "zero_optimization.stage": "backend.stage",
-    "zero_optimization.offload_optimizer.device": "backend.offload",
-}
-
-
-@dataclass
-class Launcher(Section):
-    kind: str = key("local", "Set by the `launcher` group.", choices=("local", "ray"))
-    address: str | None = key(
-        None, "A Ray cluster; else RAY_ADDRESS, else a new local one.", used_by=("ray",)
-    )
-    use_gpu: bool | None = key(
-        None, "Give each worker a GPU; else if the cluster has any now.", used_by=("ray",)
-    )
-    max_restarts: int = key(3, "Restarts after a worker dies.", minimum=0, used_by=("ray",))

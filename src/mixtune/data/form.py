@@ -1,11 +1,11 @@
-"""How each objective's examples lie in the token cache. Ranks import this, so it needs no tokenizer.
+"""How the examples of each `Format` lie in the token cache. Ranks import this, so it needs no tokenizer.
 
-causal    the tokens, of which the targets are not `ignored`
-seq2seq   the prompt, all ignored, and then the reply; as the tokenizer frames a text and a target
-masked    a framed text. Each part of a long one has a spare token at both ends, for a frame of its own
-classify  a framed text, whose tag stands for its class
-kto       as causal, with a tag for its verdict
-dpo       the chosen conversation and then the rejected one. They become two pieces of one row
+CHATS      the tokens, of which the targets are not `ignored`
+EXCHANGES  the prompt, all ignored, and then the reply; as the tokenizer frames a text and a target
+TEXTS      a framed text. Each part of a long one has a spare token at both ends, for a frame of its own
+CLASSES    a framed text, whose tag stands for its class
+VERDICTS   as CHATS, with a tag for the verdict
+PAIRS      the chosen conversation and then the rejected one. They become two pieces of one row
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ from typing import Any
 
 import xxhash
 
-from mixtune.config.objective import PREFERENCES
+from mixtune.config.migrations import FORMAT_KEYS
+from mixtune.config.objective import Format
 
 # The tags of a preference run's pieces.
 SUPERVISED, CHOSEN, REJECTED, DESIRABLE, UNDESIRABLE = range(5)
@@ -37,19 +38,20 @@ class Frame:
 
 @dataclass(frozen=True)
 class Form:
-    kind: str = "causal"  # Of the objective.
+    format: Format = Format.CHATS
     frame: Frame = Frame()  # Only where there is no chat template.
 
     @property
     def is_tagged(self) -> bool:
-        return self.kind in (*PREFERENCES, "classify")
+        return self.format.has_preferences or self.format is Format.CLASSES
 
     def as_key(self) -> dict[str, Any]:
         """What the tokens depend on. A later field counts only when set, so that older entries are found."""
         frame = {
             name: value for name, value in vars(self.frame).items() if name not in ("reply", "has_types")
         }
-        return {"kind": self.kind, "frame": frame | ({"reply": self.frame.reply} if self.frame.reply else {})}
+        kind = FORMAT_KEYS.get(self.format.name, self.format.name)
+        return {"kind": kind, "frame": frame | ({"reply": self.frame.reply} if self.frame.reply else {})}
 
 
 def class_tag(name: str) -> int:

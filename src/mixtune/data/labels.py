@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mixtune.config.objective import PREFERENCES
+from mixtune.config.objective import Format, ObjectiveConfig
 from mixtune.config.sources import Mixture
 from mixtune.data import form as forms
 from mixtune.data.prepared import PreparedSource
@@ -25,8 +25,10 @@ class Head:
     places: tuple[int, ...]  # Of those in the mixture.
 
 
-def heads(mixture: Mixture, sources: Sources) -> tuple[Head, ...]:
+def heads(examples: Format, mixture: Mixture, sources: Sources) -> tuple[Head, ...]:
     """Sources share a head if they name the same one, or else if they have the same labels."""
+    if examples is not Format.CLASSES:
+        return ()
     members: dict[str, list[str]] = {}
     classes: dict[str, set[str]] = {}
     # Those that name a head or have a choice of labels go first, so that the others can join them.
@@ -59,8 +61,8 @@ def has_preferences(source: PreparedSource) -> bool:
     return bool(source.labels.keys() - {forms.PLAIN})
 
 
-def check_source(kind: str, name: str, labels: Mapping[str, int]) -> None:
-    if kind in PREFERENCES and forms.PLAIN in labels and len(labels) > 1:
+def check_source(examples: Format, name: str, labels: Mapping[str, int]) -> None:
+    if examples.has_preferences and forms.PLAIN in labels and len(labels) > 1:
         plain = labels[forms.PLAIN]
         raise UserError(
             f"source '{name}' has {sum(labels.values()) - plain:,} example(s) with a preference and "
@@ -68,11 +70,14 @@ def check_source(kind: str, name: str, labels: Mapping[str, int]) -> None:
         )
 
 
-def check(kind: str, mixture: Mixture, sources: Sources) -> None:
-    if kind in PREFERENCES and not any(map(has_preferences, sources.values())):
-        wanted = "'chosen' and 'rejected'" + ", or a 'label' of true or false" * (kind == "kto")
-        raise UserError(f"objective={kind} needs a source with {wanted}. These suit objective=causal.")
-    for head in heads(mixture, sources) if kind == "classify" else ():
+def check(objective: ObjectiveConfig, mixture: Mixture, sources: Sources) -> None:
+    if objective.examples.has_preferences and not any(map(has_preferences, sources.values())):
+        verdicts = ", or a 'label' of true or false" if objective.examples is Format.VERDICTS else ""
+        raise UserError(
+            f"objective={objective.kind} needs a source with 'chosen' and 'rejected'{verdicts}. These suit "
+            f"{Format.CHATS.objectives}."
+        )
+    for head in heads(objective.examples, mixture, sources):
         key = f"mixture.sources.{head.sources[0]}"
         if len(head.classes) < 2:
             raise UserError(

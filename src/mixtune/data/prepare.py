@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mixtune import console, files
+from mixtune.config.objective import Format
 from mixtune.config.schema import Config
 from mixtune.config.sources import Source
 from mixtune.data import labels, lengths, notes
@@ -47,7 +48,7 @@ class Tokenized:
 
     def __init__(self, config: Config, versions: Versions) -> None:
         self._config, self._versions = config, versions
-        cache_dir, kind = config.cache_dir, config.objective.kind
+        cache_dir, kind = config.cache_dir, config.objective.examples
         with cache.writable(cache_dir):
             # Files are found first, so that a wrong path is reported before anything is downloaded.
             parts = {
@@ -56,12 +57,9 @@ class Tokenized:
             tokenizer, tokenizer_key = identity.identify_tokenizer(config.model, cache_dir)
             inputs = [item for items in parts.values() for item in items]
             self._form = tokenizer.form(kind)
-            # The first release had one objective, and its keys name none.
-            engine = [
-                tokenizer_key,
-                config.tokenization.fast_engine,
-                *[self._form.as_key()] * (kind != "causal"),
-            ]
+            engine: list[Any] = [tokenizer_key, config.tokenization.fast_engine]
+            if kind is not Format.CHATS:  # The first release had that format alone, and its keys name none.
+                engine.append(self._form.as_key())
             for item in inputs:
                 key = identity.source_key(item.source, item.files, item.where, engine, cache_dir)
                 older = range(cache.TOKENS_VERSION - 1, 0, -1)
@@ -74,10 +72,10 @@ class Tokenized:
                     item.folder = item.earlier[versions.tokens]
             self._unknown_id = tokenizer.unknown_id
             missing = [item for item in inputs if not integrity.finished(item.folder, "source.json")]
-            address = config.tokenization.address or config.launcher.address
+            address = config.tokenization.address or config.launcher.cluster
             tokenization = dataclasses.replace(config.tokenization, address=address)
             with closing(Builder(tokenization, tokenizer, missing, self._form)) as builder:
-                if len(inputs) > 1 and kind != "causal":
+                if len(inputs) > 1 and kind is not Format.CHATS:
                     builder.check_first_records()
                 self._sources = {name: _tokenize(items, builder, cache_dir) for name, items in parts.items()}
 
@@ -109,7 +107,7 @@ class Tokenized:
                 if self._unknown_id is not None:
                     _count_unknown(source, entries, self._unknown_id, config.cache_dir)
             sources[name] = source.subset(config.train.subset)
-        labels.check(config.objective.kind, config.mixture, sources)
+        labels.check(config.objective, config.mixture, sources)
         return sources
 
 
@@ -133,7 +131,7 @@ def _tokenize(items: list[Input], builder: Builder, cache_dir: str) -> _Entries:
         stored.append(manifest)
         cached &= was_cached
     labelled = sum((Counter(part.get("labels", {})) for part in stored), Counter())
-    labels.check_source(builder.form.kind, name, labelled)
+    labels.check_source(builder.form.format, name, labelled)
     return _Entries(items, stored, cached, labelled)
 
 
@@ -161,7 +159,7 @@ def _entry(item: Input, builder: Builder, cache_dir: str) -> tuple[dict[str, Any
         if earlier and is_plain and (first := builder.first_shard(item)):
             manifest = upgrade.link(folder, earlier, item.folder, first)
     manifest = manifest or builder.build(item)
-    integrity.vouch(item.folder, manifest, cache_dir)
+    integrity.mark_verified(item.folder, manifest, cache_dir)
     if earlier and earlier["digest"] != manifest["digest"]:
         console.notice(
             f"source '{item.name}': an earlier release cached other tokens for it, so they were made again."
@@ -169,10 +167,10 @@ def _entry(item: Input, builder: Builder, cache_dir: str) -> tuple[dict[str, Any
     return manifest, earlier is not None and earlier["digest"] == manifest["digest"]
 
 
-def _parts(name: str, source: Source, kind: str, cache_dir: str) -> list[Input]:
+def _parts(name: str, source: Source, kind: Format, cache_dir: str) -> list[Input]:
     """The source and, if it has its own, its evaluation data."""
     where = f"mixture.sources.{name}"
-    if kind == "classify":
+    if kind is Format.CLASSES:
         source = dataclasses.replace(source, label=source.label or "label")
     variants = [hub.pin_revision(source, where, cache_dir)]
     whole = dataclasses.replace(variants[0], max_examples=None, max_tokens=None, shuffle=False)
@@ -203,14 +201,14 @@ def _indexed(
     }
     if source.holdout is None and len(items) == 1 and holdout_version > 1:
         settings["holdout_version"] = holdout_version
-    if cutting.form.kind not in ("causal", "masked") and not cutting.at_end_only:
+    if cutting.form.format not in (Format.CHATS, Format.TEXTS) and not cutting.at_end_only:
         settings["cutting"] = 2
     only_evaluated = source.weight == 0
     digests = [part["digest"] for part in stored]
     folder = main.folder / "index" / notes.key_of(digests, settings, only_evaluated)
     if not (made := integrity.intact(folder, "index.json", cache_dir)):
         made = _write_index(folder, items, stored[0]["dtype"], settings, only_evaluated, cutting)
-        integrity.vouch(folder, made, cache_dir)
+        integrity.mark_verified(folder, made, cache_dir)
     trained, held = Counts(**made["train"]), Counts(**made["holdout"])
     counted = [trained] if made["evaluates_all"] else [trained, held]
     dropped = sum((Counter(part["dropped"]) for part in stored), Counter())

@@ -4,7 +4,8 @@ import json
 from collections.abc import Collection
 from contextlib import suppress
 
-from mixtune.config import chosen
+from mixtune.config import chosen, migrations
+from mixtune.config.keys import Affects
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
 from mixtune.runs import text
@@ -13,7 +14,7 @@ from mixtune.runs.settings import settings
 
 
 def identity(config: Config, also: Collection[str] = (), version: int = 2) -> str:
-    """A digest of what the job would find, and of the free keys at or under those in `also`.
+    """A digest of what the job would find, and of the speed keys at or under those in `also`.
 
     Version 1 left out some keys that alter a result, such as `inference.model`."""
     # Defaults are left out, so that a release with a new key still knows the jobs of the one before.
@@ -22,7 +23,7 @@ def identity(config: Config, also: Collection[str] = (), version: int = 2) -> st
         for key, setting in settings(config).items()
         if not setting.is_default
         and (
-            not (setting.may_change if version == 1 else setting.is_free)
+            not (setting.affects is Affects.SPEED or (version == 1 and migrations.left_out_of_digest(key)))
             or any(f"{key}.".startswith(f"{other}.") for other in also)
         )
     ]

@@ -18,13 +18,14 @@ from mixtune.experiments import variations
 from mixtune.experiments.search_result import SEARCHED, Found
 from mixtune.experiments.search_runs import Choice, SearchRuns
 from mixtune.experiments.variations import Mix
-from mixtune.mixing import steering
+from mixtune.mixing.calibration import Stages
 from mixtune.mixing.caps import CannotFill
 from mixtune.mixing.plan import make_schedule
+from mixtune.mixing.rates import peak_share
+from mixtune.mixing.samplers.adaptive import steering
 from mixtune.mixing.schedule import Schedule
 from mixtune.report.groups import Group
 from mixtune.runs import decision
-from mixtune.training.rates import peak_share
 
 _PROXY_BUDGET = 1.75  # Of five full runs; `adaptive` takes up to 1.25, and two more confirm.
 _SHRINK = 6
@@ -188,7 +189,7 @@ def _schedule(runs: SearchRuns, choice: Choice) -> Schedule:
     return make_schedule(config.sampler, config.mixture, config.train, config.seed, runs.sources)
 
 
-def _staged(runs: SearchRuns, stages: steering.Stages) -> Choice:
+def _staged(runs: SearchRuns, stages: Stages) -> Choice:
     mixture = runs.child(Choice("staged"), {})[0].mixture
     return Choice("staged", {"sampler.stages": decision.as_config(mixture, stages)})
 

@@ -5,9 +5,9 @@ from mixtune.config import chosen
 from mixtune.config.schema import Config
 from mixtune.data.prepared import PreparedSource
 from mixtune.errors import UserError, suggest
-from mixtune.experiments import children, refine, regmix, search_result
+from mixtune.experiments import children, refine, search_result
 from mixtune.experiments.search_runs import SearchRuns
-from mixtune.mixing.samplers import adaptive
+from mixtune.mixing.calibration import evaluated
 from mixtune.runs import continuing
 from mixtune.runs.folder import RunFolder
 from mixtune.tasks import prepare
@@ -17,10 +17,11 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
     trained = [name for name, source in config.mixture.sources.items() if source.weight != 0]
     _check(config, trained)
     summary = folder.summary()
-    # The first release had one method, and did not record it.
-    method = config.search.method or summary.get(
-        "method", "regmix" if "fingerprints" in summary else "refine"
-    )
+    if "fingerprints" in summary and summary.get("method") != config.search.method:
+        raise UserError(
+            f"the search in {folder.path} is of search.method=regmix, which was removed. task=report still "
+            "compares its runs. For a new search, choose another hydra.run.dir."
+        )
     # All of its runs share the settings that it began with. They are compared at their last step.
     began = chosen.values(folder.read_config()) if "fingerprints" in summary else {"train.select": "last"}
     config = chosen.filled(config, began)
@@ -36,13 +37,11 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
             )
     # Every mixture gets the same number of steps, whatever `train.epochs` would mean for it.
     runs = SearchRuns(config, folder, command, sources, trained, targets, schedule.steps)
-    if method == "regmix":
-        regmix.check(runs)
     with children.parent_run(config.tracking, folder, "search", command):
         folder.write_config(config)
-        folder.update_summary(fingerprints=fingerprints, method=method)
+        folder.update_summary(fingerprints=fingerprints, method=config.search.method)
         planned.show()
-        found = regmix.search(runs) if method == "regmix" else refine.search(runs)
+        found = refine.search(runs)
         search_result.write(config.mixture, config.report.metric, folder, schedule.steps, found)
 
 
@@ -58,14 +57,14 @@ def _check(config: Config, trained: list[str]) -> None:
         raise UserError(
             "a search chooses on the even held-out rows and confirms on the odd. Unset train.eval_part."
         )
-    if config.sampler.kind != "weights" or config.sampler._target_:
+    if not config.sampler.is_default or config.sampler.runs_own_code:
         console.notice("a search chooses the shares itself; the sampler only sets the length of its runs.")
 
 
 def _targets(config: Config, sources: dict[str, PreparedSource]) -> list[str]:
     """The sources whose mean loss is `report.metric`."""
     one = config.report.metric.partition("eval/loss/")[2]
-    targets = [one] if one else adaptive.evaluated(config.train, sources)
+    targets = [one] if one else evaluated(config.train, sources)
     for name in targets:
         if len(sources[name].holdout) < 2:
             raise UserError(

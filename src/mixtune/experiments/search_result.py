@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import math
 import shlex
 from collections.abc import Sequence
@@ -12,7 +13,6 @@ import yaml
 from mixtune import console, files
 from mixtune.config import keys
 from mixtune.config.sources import Mixture
-from mixtune.experiments import regression
 from mixtune.mixing.schedule import Schedule
 from mixtune.redaction import public
 from mixtune.report import output
@@ -23,7 +23,6 @@ from mixtune.runs.folder import RunFolder
 
 FORMAT_VERSION = 1
 SEARCHED = "searched"
-_WEAK_FIT = 0.5
 _TIE = 0.005  # Of a loss. The seeds of one mixture differ by about as much.
 _NAMED = 4  # Proxy runs in the verdict.
 _UNUSED = 1e-9  # A weight of 0 would change what is evaluated.
@@ -77,7 +76,7 @@ def write(mixture: Mixture, metric: str, folder: RunFolder, steps: int, found: F
         "best_baseline": rules[0],
         "beat_baselines": leads and (found.leads_in_proxies if None in gaps else all(gaps)),
         "steps": steps,
-        "steps_to_match": regression.steps_to_reach(curve, mixtures[rules[0]]["mean"]),
+        "steps_to_match": steps_to_reach(curve, mixtures[rules[0]]["mean"]),
         "cost": found.cost,
         "mixtures": mixtures,
         "trials": found.trials,
@@ -108,6 +107,17 @@ def write(mixture: Mixture, metric: str, folder: RunFolder, steps: int, found: F
     console.say(f"The winner, {ranked[0]}, is in {best_file}. Train on it with: {use}")
 
 
+def steps_to_reach(curve: dict[int, float], loss: float) -> float | None:
+    """When `curve` first falls to `loss`, read off the straight line between two evaluations."""
+    points = sorted(curve.items())
+    if points[0][1] <= loss:
+        return points[0][0]
+    for (before, above), (after, below) in itertools.pairwise(points):
+        if below <= loss:
+            return before + (after - before) * (above - loss) / (above - below)
+    return None
+
+
 def verdict(result: dict[str, Any]) -> list[str]:
     lines = [_proxies(result), _outcome(result)]
     baseline = result["best_baseline"]
@@ -118,12 +128,8 @@ def verdict(result: dict[str, Any]) -> list[str]:
 
 
 def _proxies(result: dict[str, Any]) -> str:
-    trials, correlation = result["trials"], result["rank_correlation"]
+    trials = result["trials"]
     line = f"The search trained as much as {result['cost']:.1f} full runs, with {len(trials)} proxy runs."
-    if result["method"] == "regmix":
-        weak = " That is weak: raise search.trials or search.proxy_steps, or hold out more."
-        fit = f" The fit's cross-validated rank correlation is {correlation:.2f}."
-        return line + fit + weak * (correlation < _WEAK_FIT)
     ranked = sorted(trials, key=lambda trial: trial["loss"])[:_NAMED]
     return f"{line} The best were: {', '.join('{name} ({loss:.4f})'.format(**trial) for trial in ranked)}."
 

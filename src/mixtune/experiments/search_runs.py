@@ -9,6 +9,7 @@ from typing import Any
 
 from mixtune import console
 from mixtune.config.experiments import Search
+from mixtune.config.keys import default
 from mixtune.config.overrides import override
 from mixtune.config.sampler import Sampler
 from mixtune.config.schema import Config
@@ -75,11 +76,13 @@ class SearchRuns:
     def child(self, choice: Choice, own: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
         """A run's config, and the overrides that make it from the search's."""
         config = dataclasses.replace(copy.deepcopy(self.config), search=Search())
-        config.sampler = Sampler(kind=choice.sampler, batching=config.sampler.batching)
+        config.sampler = Sampler.of(choice.sampler, batching=config.sampler.batching)
         keys: dict[str, Any] = {"task": "train", "train.until": None, **own}
-        for field, value in vars(config.sampler).items():
-            if field != "kind" and getattr(self.config.sampler, field) != value:
-                keys[f"sampler.{field}"] = value
+        for field in dataclasses.fields(self.config.sampler):  # Undo the search's own, for the command.
+            if field.name not in ("kind", "batching") and getattr(self.config.sampler, field.name) != default(
+                field
+            ):
+                keys[f"sampler.{field.name}"] = default(field)
         if config.mixture.stages:
             keys["mixture.stages"] = []
         keys |= {f"mixture.sources.{name}.weight": None for name in self.trained} | choice.keys
@@ -87,8 +90,8 @@ class SearchRuns:
             *sections, last = key.split(".")
             if sections[:2] == ["mixture", "sources"]:
                 setattr(config.mixture.sources[".".join(sections[2:])], last, value)
-            else:
-                setattr(functools.reduce(getattr, sections, config), last, value)
+            elif hasattr(section := functools.reduce(getattr, sections, config), last):
+                setattr(section, last, value)
         return config, {"sampler": choice.sampler, **keys}
 
     def _train(self, name: str, choice: Choice, own: dict[str, Any]) -> RunFolder:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np
 
-from mixtune.mixing import steering
+from mixtune.mixing.samplers.adaptive import steering
 
 _FACTOR = 1.5  # By which one move changes the passes over a source.
 _TRIED_HELPERS = 2

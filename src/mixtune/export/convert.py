@@ -1,26 +1,22 @@
 """The work of `task=export`, in a process of its own: read a model, write it anew, and check the result."""
 
-import dataclasses
 import shutil
 from pathlib import Path
 from typing import Any
 
 from mixtune import console, files
-from mixtune.config import keys
-from mixtune.config.export import Export
 from mixtune.config.inference import Inference
-from mixtune.config.objective import Objective
-from mixtune.config.training import Adapter, Model
+from mixtune.config.objective import ModelClass, ObjectiveConfig
+from mixtune.config.training import Adapter
 from mixtune.data.tokenizer import CUSTOM_FILE, Tokenizer, load_tokenizer
 from mixtune.errors import UserError
 from mixtune.export import card, hf, place
-from mixtune.export.likeness import Likeness
+from mixtune.export.check import ExportCheck
 from mixtune.imports import hide_deepspeed
-from mixtune.models import families, load, locate, precision
+from mixtune.models import load, locate, precision
 from mixtune.models.selftest import Mismatch, SelfTest, logits_of
 from mixtune.runs.folder import RunFolder
 
-_KINDS = {families.ENCODER: "masked", families.SEQ2SEQ: "seq2seq"}
 # A model's folder may also hold its data, which must not be pushed with it.
 _COPIED = (
     *("tokenizer*", "*tokens*.json", "vocab.*", "target_vocab.json", "merges.txt", "*.model", "*.spm"),
@@ -36,33 +32,21 @@ _COPIED = (
 )
 
 
-@dataclasses.dataclass
-class _Job:
-    export: Export
-    spec: load.Spec
-    path: Path
-    run: RunFolder | None  # That trained the model,
-    step: int | None  # and the checkpoint's step, if it is one.
-
-    def card(self, error: float) -> str:
-        return card.write(self.export, load.locate(self.spec.model), self.path, self.run, self.step, error)
-
-
-def main(payload: dict[str, Any]) -> float:
+def main(job: place.ExportJob) -> float:
     """Returns how far the export's predictions are from the model's, in nats a token."""
     hide_deepspeed()
-    export, settings = keys.build(Export, payload["export"]), keys.build(Model, payload["model"])
-    found = locate.locate(settings.name, settings.revision, "export.model")
-    kind = "classify" if found.classes else _KINDS.get(found.family, "causal")
-    spec = load.Spec(settings, Adapter(), 0, 1, Objective(kind))
-    job = _Job(
-        export, spec, Path(payload["path"]), payload["run"] and RunFolder(payload["run"]), payload["step"]
-    )
-    tokenizer = load_tokenizer(settings, found.name if found.has_tokenizer else found.weights)
-    return (_to_gguf if export.format == "gguf" else _to_hf)(job, tokenizer)
+    info = locate.locate(job.model.name, job.model.revision, "export.model")
+    spec = load.Spec(job.model, Adapter(), 0, 1, ObjectiveConfig.for_model(info.model_class))
+    tokenizer = load_tokenizer(job.model, info.name if info.has_tokenizer else info.weights)
+    return (_to_gguf if job.export.format == "gguf" else _to_hf)(job, spec, tokenizer)
 
 
-def _loaded(spec: load.Spec, tokenizer: Tokenizer) -> tuple[Any, Any, Likeness]:
+def _card(job: place.ExportJob, error: float) -> str:
+    run = RunFolder(job.run) if job.run else None
+    return card.write(job.export, load.locate(job.model), job.path, run, job.step, error)
+
+
+def _loaded(spec: load.Spec, tokenizer: Tokenizer) -> tuple[Any, Any, ExportCheck]:
     model, is_whole = load.load(spec, 0)
     if not is_whole:
         raise UserError(
@@ -75,13 +59,13 @@ def _loaded(spec: load.Spec, tokenizer: Tokenizer) -> tuple[Any, Any, Likeness]:
     except Mismatch as error:
         raise UserError(f"export.model: cannot export {spec.model.name}: {error}") from None
     generation = hf.generation_config(spec.model, model, tokenizer, []) if model.can_generate() else None
-    return model, generation, Likeness(model, tokenizer, spec)
+    return model, generation, ExportCheck(model, tokenizer, spec)
 
 
-def _to_hf(job: _Job, tokenizer: Tokenizer) -> float:
-    spec, name = job.spec, job.export.dtype
-    model, generation, likeness = _loaded(spec, tokenizer)
-    if (harm := precision.rounding_error(model, likeness.ids, name)) > precision.HARMLESS:
+def _to_hf(job: place.ExportJob, spec: load.Spec, tokenizer: Tokenizer) -> float:
+    name = job.export.dtype
+    model, generation, reference = _loaded(spec, tokenizer)
+    if (harm := precision.rounding_error(model, reference.ids, name)) > precision.HARMLESS:
         console.notice(
             f"running this model in {name} adds about {harm:.2f} to its loss. Have it run in fp32."
         )
@@ -90,11 +74,11 @@ def _to_hf(job: _Job, tokenizer: Tokenizer) -> float:
         hf.save_model(model, generation, scratch, load.locate(spec.model))
         del model
         _copy_the_rest(load.locate(spec.model), scratch)
-        written, ids = spec.of_export(scratch), likeness.ids.tolist()
+        written, ids = spec.of_export(scratch), reference.ids.tolist()
         model = load.load(written, 0)[0]
-        error = likeness.check(model, name, load_tokenizer(written.model))
+        error = reference.check(model, name, load_tokenizer(written.model))
         SelfTest.of(ids, logits_of(model, ids)).write(scratch)
-        (scratch / place.CARD).write_text(job.card(error), encoding="utf-8")
+        (scratch / place.CARD).write_text(_card(job, error), encoding="utf-8")
         place.write_record(scratch)
     return error
 
@@ -112,23 +96,23 @@ def _copy_the_rest(found: locate.ModelInfo, folder: Path) -> None:
         shutil.copytree(templates, folder / templates.name)
 
 
-def _to_gguf(job: _Job, tokenizer: Tokenizer) -> float:
+def _to_gguf(job: place.ExportJob, spec: load.Spec, tokenizer: Tokenizer) -> float:
     from mixtune.export import gguf
     from mixtune.export.gguf import ollama
 
-    spec, path = job.spec, job.path
-    if spec.objective.kind != "causal":
+    path = job.path
+    if spec.objective.model is not ModelClass.DECODER:
         raise UserError(f"export.format=gguf is for causal language models, and {spec.model.name} is none.")
     gguf.check(load.load_architecture(spec), tokenizer)
-    model, generation, likeness = _loaded(spec, tokenizer)
+    model, generation, reference = _loaded(spec, tokenizer)
     ends, architecture = generation.eos_token_id, model.config
     stop_ids = ends if isinstance(ends, list) else [ends]
-    scored = job.run.read_config().inference if job.run else Inference()
+    scored = RunFolder(job.run).read_config().inference if job.run else Inference.of()
     modelfile = ollama.modelfile(tokenizer, stop_ids, path.name, scored)
     with hf.writing(path) as scratch:
         gguf.write(model, tokenizer, stop_ids, job.export.dtype, scratch, path.stem)
         del model
-        error = likeness.check(gguf.read(scratch, architecture), job.export.dtype)
+        error = reference.check(gguf.read(scratch, architecture), job.export.dtype)
     files.write_text(place.beside(path)[place.MODELFILE], modelfile)
-    files.write_text(place.beside(path)[place.CARD], job.card(error))
+    files.write_text(place.beside(path)[place.CARD], _card(job, error))
     return error

@@ -13,13 +13,12 @@ from transformers import AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
 from mixtune import console, files
-from mixtune.config.objective import CHATTING
 from mixtune.config.training import Model
 from mixtune.data.chat.jinja import PLAIN_TEMPLATE
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.data.tokenizer.description import source_of
 from mixtune.errors import JobFailed
-from mixtune.export import heads, likeness, portable, weights
+from mixtune.export import check, heads, portable, weights
 from mixtune.models import classifier, lazy, load, lora, quantize, stored, tensor_files, wrappers
 from mixtune.models.head import plain_layer
 from mixtune.models.locate import ModelInfo
@@ -76,7 +75,7 @@ def export(
             _save_tokenizer(spec, tokenizer, scratch)
             copy(PROCESSOR_FILES, found.weights, found.commit, scratch)
 
-        ids = likeness.sample_ids(tokenizer, spec)
+        ids = check.sample_ids(tokenizer, spec)
         if len(spec.heads) > 1:
             heads.save(model, spec.heads, scratch, save, ids)
         else:
@@ -141,7 +140,7 @@ def _export_adapter(
         (scratch / "README.md").unlink(missing_ok=True)  # An empty model card.
         _save_tokenizer(spec, tokenizer, scratch)
         copy(PROCESSOR_FILES, found.weights, found.commit, scratch)
-        ids = likeness.sample_ids(tokenizer, spec)
+        ids = check.sample_ids(tokenizer, spec)
         # Under QLoRA too, a loader puts it on the base as that is stored.
         tested = load.load(spec.of_export(scratch), 0)[0] if spec.model.quantize else model
         SelfTest.of(ids, logits_of(tested, ids)).write(scratch)
@@ -212,7 +211,7 @@ def save_model(
 
 def _save_tokenizer(spec: load.Spec, tokenizer: Tokenizer, folder: Path) -> None:
     settings, stock = spec.model, tokenizer.hf
-    if stock is not None and spec.objective.kind not in CHATTING:
+    if stock is not None and not spec.objective.examples.has_chat_template:
         if str(stock.chat_template).endswith(PLAIN_TEMPLATE):  # The model was not trained with it.
             stock.chat_template = None
         stock.pad_token = stock.pad_token or stock.eos_token

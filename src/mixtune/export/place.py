@@ -1,13 +1,25 @@
 """Where an export goes, and which files it has. It replaces an earlier export there, and nothing else."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from mixtune import files
+from mixtune.config.export import Export
+from mixtune.config.training import Model
 from mixtune.errors import UserError
 
 FORMAT_VERSION = 1
 RECORD, VERSION_KEY = "mixtune_export.json", "mixtune.format_version"  # In a folder, and in a GGUF file.
 CARD, MODELFILE = "README.md", "Modelfile"
+
+
+@dataclass
+class ExportJob:
+    export: Export
+    model: Model
+    path: Path
+    run: Path | None  # That trained the model,
+    step: int | None  # and the checkpoint's step, if it is one.
 
 
 def beside(gguf: Path) -> dict[str, Path]:

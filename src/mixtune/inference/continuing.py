@@ -43,8 +43,8 @@ def identity(inference: Inference, seed: int, info: ModelInfo | None) -> str:
     """Equal for two inferences on the same prompts only if they give the same outputs."""
     shaping = {
         name: public(value, f"inference.{name}")
-        for name, field, value in keys.entries(inference)
-        if "." not in name and not (keys.rules(field).free or value == keys.default(field))
+        for name, field, value, *_ in keys.entries(inference)
+        if "." not in name and not (keys.rules(field).affects or value == keys.default(field))
     }
     return json.dumps(
         [shaping, seed if inference.temperature else None, info and info.identity], default=repr
@@ -76,8 +76,9 @@ def refuse_changes(path: Path, now: dict[str, Any], will_train: bool = False) ->
     before, after = (keys.build(Inference, each["inference"], "inference") for each in (old, now))
     found = changes(before, after, "inference")
     # As text too, since a field that is null differs from one that is absent.
-    if not found and before.extra_body != after.extra_body:
-        found = changes(json.dumps(before.extra_body), json.dumps(after.extra_body), "inference.extra_body")
+    bodies = [each["inference"].get("extra_body", {}) for each in (old, now)]
+    if not found and bodies[0] != bodies[1]:
+        found = changes(json.dumps(bodies[0]), json.dumps(bodies[1]), "inference.extra_body")
     found += changes(old.get("chat_template_args", {}), now["chat_template_args"], "model.chat_template_args")
     if old.get("json_schema") != now["json_schema"]:
         found.append("inference.json_schema: the schema changed")

@@ -48,10 +48,10 @@ def fill(ledger: Ledger, inference: Inference, before_training: bool) -> str:
     if not counts.records:
         raise UserError(f"inference.data: {inference.data.location} has no records.")
     # After training, a bad record costs no other. Before it, there is still time to fix the data.
-    if not counts.owed or (before_training and counts.errors > inference.max_errors):
+    if not counts.pending or (before_training and counts.errors > inference.max_errors):
         first = next(line["error"] for line in ledger.lines() if not line.get("owed"))
         rest = f"\nTo go on without {counts.errors} such record(s), set inference.max_errors={counts.errors}."
-        raise UserError(first + (rest if counts.owed else ""))
+        raise UserError(first + (rest if counts.pending else ""))
     # These refuse labels that no answer could match, and a score whose library is missing.
     Totals(inference.scoring, scorer(ledger, inference).reader)
     return digest.hexdigest()

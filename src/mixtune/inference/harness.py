@@ -1,19 +1,18 @@
 """lm-evaluation-harness, in a process of its own, on a model that mixtune loads."""
 
+import dataclasses
 import difflib
 import json
 import logging
 from pathlib import Path
 from typing import Any
 
-from mixtune import console, files
-from mixtune.config import keys
+from mixtune import console, files, generation
 from mixtune.config.benchmark import Benchmark
 from mixtune.config.training import Model
 from mixtune.data.chat.jinja import PLAIN_TEMPLATE
 from mixtune.data.tokenizer import load_tokenizer
 from mixtune.errors import JobFailed, UserError, suggest
-from mixtune.inference import engines
 from mixtune.models import families
 from mixtune.models.locate import ModelInfo
 from mixtune.runs import benchmarks
@@ -37,31 +36,43 @@ def _manager(benchmark: Benchmark) -> Any:
     return manager
 
 
-def check(payload: dict[str, Any]) -> None:
-    _manager(keys.build(Benchmark, payload))
+@dataclasses.dataclass
+class BenchmarkJob:
+    benchmark: Benchmark
+    model: Model
+    info: ModelInfo
+    precision: str
+    trained_on_chats: bool
+    folder: Path
 
 
-def run(payload: dict[str, Any]) -> dict[str, Any]:
-    """Write each task's records into the payload's folder. Returns the entries of `benchmarks.record`."""
+def check(job: Benchmark) -> None:
+    _manager(job)
+
+
+def run(job: BenchmarkJob) -> dict[str, Any]:
+    """Write each task's records into the job's folder. Returns the entries of `benchmarks.record`."""
     import lm_eval
     import torch
     import transformers
     from lm_eval.models.huggingface import HFLM
 
-    benchmark, model = keys.build(Benchmark, payload["benchmark"]), keys.build(Model, payload["model"])
-    info, manager = ModelInfo(**payload["info"]), _manager(benchmark)
+    benchmark, model = job.benchmark, job.model
+    info, manager = job.info, _manager(benchmark)
     transformers.logging.disable_progress_bar()
     logging.getLogger("lm_eval.models.huggingface").setLevel(logging.ERROR)  # It warns of a ready model.
     tokenizer = load_tokenizer(model, info.name if info.has_tokenizer else info.weights).hf
     chat = benchmark.chat
     if chat is None:  # mixtune gives a model that has no template a plain one.
-        chat = not str(tokenizer.chat_template).endswith(PLAIN_TEMPLATE) or payload["trained_on_chats"]
-        chat = chat and info.family != families.SEQ2SEQ
+        chat = not str(tokenizer.chat_template).endswith(PLAIN_TEMPLATE) or job.trained_on_chats
+        chat = chat and info.family != families.ENCODER_DECODER
     console.say(
         f"benchmark: the questions are {'in the chat template' if chat else 'plain text'} (benchmark.chat)."
     )
-    loaded = engines.find("seq2seq" if info.family == families.SEQ2SEQ else "native").load_model(
-        *(info.weights, payload["precision"], "cuda:0" if torch.cuda.is_available() else "cpu", info.adapter),
+    loaded = generation.find(
+        "encoder_decoder" if info.family == families.ENCODER_DECODER else "native"
+    ).load_model(
+        *(info.weights, job.precision, "cuda:0" if torch.cuda.is_available() else "cpu", info.adapter),
         revision=info.commit,
         trust_remote_code=model.trust_remote_code,
     )
@@ -88,7 +99,7 @@ def run(payload: dict[str, Any]) -> dict[str, Any]:
         raise JobFailed(f"lm-evaluation-harness failed: {type(error).__name__}: {error}{hint}") from None
     for task, samples in found["samples"].items():
         lines = (json.dumps(line) + "\n" for line in _records(samples))
-        files.write_text(benchmarks.records_file(Path(payload["folder"]), task), "".join(lines))
+        files.write_text(benchmarks.records_file(job.folder, task), "".join(lines))
     return {
         task: {
             "scores": {

@@ -9,7 +9,7 @@ from mixtune.data.examples.plain import prompt_text
 from mixtune.data.form import Frame
 from mixtune.data.tokenizer.engines import unflatten
 from mixtune.errors import UserError
-from mixtune.inference.engines.native.prompts import Prompt
+from mixtune.generation.native.prompts import Prompt
 from mixtune.inference.ledger import Chat, Ledger, Result
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""The job around every target: choose the model, have the owed records answered, and record the scores."""
+"""The job around every target: choose the model, have the pending records answered, and record the scores."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 from mixtune import console, files
 from mixtune.config.chosen import Choice
 from mixtune.config.inference import Inference
+from mixtune.config.objective import ObjectiveConfig
 from mixtune.config.training import Model
 from mixtune.errors import JobFailed, UserError
-from mixtune.inference import continuing, display, entries, json_schema, length, predictions, suiting, targets
+from mixtune.inference import compatibility, continuing, display, entries, json_schema, length, predictions
 from mixtune.inference.judging import Judge
 from mixtune.inference.ledger import PENDING, Ledger
 from mixtune.inference.work import Work
@@ -37,7 +38,7 @@ class Job:
     seed: int
     folder: RunFolder
     trains: bool = False
-    objective: str = "causal"  # Of that training.
+    objective: ObjectiveConfig = dataclasses.field(default_factory=ObjectiveConfig.of)  # Of that training.
     checkpoint: str | None = None  # What `inference.model` was made of for this command.
     part: entries.Part = entries.Part.ALL  # The records that are scored.
 
@@ -49,16 +50,16 @@ class Job:
     def check(self) -> None:
         """Every refusal that can come before training."""
         inference, output = self.inference, self._predictions_file
-        if inference.kind == "none":
+        if not inference.is_on:
             raise UserError(
                 "task=infer has nothing to do with inference=none. Choose local, server or sagemaker."
             )
         if inference.data.location is None:
             raise UserError("task=infer needs records to score. Set inference.data.path, .hub or ._target_.")
         if self.will_train:
-            suiting.check_objective(inference, self.objective)
+            compatibility.check_objective(inference, self.objective)
         json_schema.read(inference.json_schema)
-        targets.find(inference.kind).check(inference, self.model, self.trains)
+        inference.implementation("target").check(inference, self.model, self.trains)
         if inference.scoring.judge.rubric:
             Judge(inference, self.model, self.seed)
         if output.exists() and not (
@@ -92,7 +93,7 @@ class Job:
         ):
             with Ledger("") as scratch:
                 entries.fill(scratch, self.inference, self.trains)
-                suiting.check_labels(scratch.labels(2 * len(classes) + 1), classes, several_heads)
+                compatibility.check_labels(scratch.labels(2 * len(classes) + 1), classes, several_heads)
 
     def planned_length(self, info: ModelInfo, tokenizer: "Tokenizer", longest_reply: int) -> Choice:
         """`inference.max_new_tokens` for what is yet to be trained from the model of `info`."""
@@ -123,24 +124,26 @@ class Job:
         )
 
     def run(self, model_name: str | None = None) -> dict[str, float]:
-        """Do what is still owed, then record and return the metrics. `model_name` overrules the config."""
+        """Do what is still pending, then record and return the metrics. `model_name` overrules the config."""
         model, info = self.choose_model(model_name)
         name = self.checkpoint or (info and info.name)
         with self.open_ledger(model, info) as ledger:
             self._settle_length(ledger, model, info)
             inference = self._with_classes(info)
-            if inference.retry_errors and not (ledger.get(PENDING) or inference.dry_run):
+            if inference.retry_errors and not (ledger.get(PENDING) or inference.is_dry_run):
                 ledger.forget_errors()
             counts = ledger.counts()
             if counts.outputs:
                 unit = "records" if inference.samples == 1 else "samples"
-                console.notice(f"{inference.name}: {counts.owed} of {counts.records} {unit} are still owed.")
-            if counts.owed and info:
-                role = "tokenizing as" if inference.kind == "server" else "scoring"
+                console.notice(
+                    f"{inference.name}: {counts.pending} of {counts.records} {unit} are still pending."
+                )
+            if counts.pending and info:
+                role = "tokenizing as" if inference.server_url else "scoring"
                 console.say(f"\n{inference.name}: {role} {name}")
-            if counts.owed or ledger.get(PENDING):
-                targets.find(inference.kind).run(Work(inference, model, self.seed, info, ledger))
-            if inference.dry_run:
+            if counts.pending or ledger.get(PENDING):
+                inference.implementation("target").run(Work(inference, model, self.seed, info, ledger))
+            if inference.is_dry_run:
                 return {}
             # Written before the judge is asked too, so that the outputs are there whatever becomes of that.
             outcome = predictions.write(ledger, inference, self._predictions_file, self.part)
@@ -149,16 +152,18 @@ class Job:
                 rulings = Judge(inference, self.model, self.seed).rule(ledger)
                 outcome = predictions.write(ledger, inference, self._predictions_file, self.part, rulings)
                 failure = predictions.failure(outcome, inference, self._predictions_file)
-            scored = f"{ledger.get('served_model')} at {inference.url}" if inference.url else None
+            scored = (
+                f"{ledger.get('served_model')} at {inference.server_url}" if inference.server_url else None
+            )
         metrics = self._record(outcome, scored or name or None, is_done=not failure)
         if failure:
             raise failure
         display.show(inference, outcome, self._predictions_file)
         return metrics
 
-    def scores(self, answer: Callable[[Work], None]) -> dict[str, float]:
+    def scores(self, info: ModelInfo, answer: Callable[[Work], None]) -> dict[str, float]:
         """The metrics alone, with `answer` in the target's place. It prints and records nothing."""
-        model, info = self.choose_model(None)
+        model = self.model
         with self.open_ledger(model, info) as ledger:
             self._settle_length(ledger, model, info)
             inference, positions = self._with_classes(info), range(ledger.counts().records)
@@ -169,7 +174,7 @@ class Job:
             outcome = predictions.write(ledger, inference, self._predictions_file, self.part)
         if predictions.failure(outcome, inference, self._predictions_file):
             raise JobFailed(
-                f"{outcome.errors + outcome.owed} of {outcome.records} records ended in an error, such as "
+                f"{outcome.errors + outcome.pending} of {outcome.records} records ended in an error, such as "
                 f"{'; '.join(outcome.problems('errors') or outcome.problems('owed'))} Mend them, or raise "
                 "inference.max_errors."
             )
@@ -208,7 +213,7 @@ class Job:
         trained = folder.training_config()
         # The command need not repeat how the run was trained.
         as_trained = trained.model.exported(model) if trained else model
-        if inference.kind == "server" and inference.sent_as == "messages":
+        if not inference.needs_tokenizer:
             return dataclasses.replace(model, chat_template_args=as_trained.chat_template_args), None
         key = "inference.model" if inference.model else "model.name"
         name = name or inference.model
@@ -225,7 +230,7 @@ class Job:
             )
         name = name or model.name
         info = locate.find(name, model.revision if name == model.name else None, key)
-        suiting.check_model(inference, info, key)
+        compatibility.check_model(inference, info, key)
         if info.name == str(folder.model):
             model = as_trained
         # A model that was trained with them has them in its own tokenizer, and no other has rows for them.
@@ -246,7 +251,7 @@ class Job:
             "max_new_tokens": inference.max_new_tokens,
             **counts,
             "chose_step": outcome.set_aside,
-            "owed": outcome.owed,
+            "owed": outcome.pending,
             "truncated": outcome.truncated,
             "unfinished": outcome.unfinished,
             "confusion": outcome.confusion if is_done else None,

@@ -14,7 +14,7 @@ from mixtune.config.inference import Inference
 from mixtune.config.training import Model
 from mixtune.data.readers.streams import blame
 from mixtune.errors import JobFailed, UserError
-from mixtune.inference import continuing, length, suiting, targets
+from mixtune.inference import compatibility, continuing, length
 from mixtune.inference.ledger import PENDING, Entry, Ledger
 from mixtune.inference.work import Work
 from mixtune.models import locate
@@ -38,12 +38,12 @@ class Judge:
             raise UserError(f"{_KEY}.rubric: there is no file {self._rubric}.")
         self._model = Model(inference.model or model.name, trust_remote_code=model.trust_remote_code)
         self._info = None
-        if inference.kind != "server" or inference.sent_as != "messages":
+        if inference.needs_tokenizer:
             self._info = locate.find(self._model.name, None, f"{_KEY}.model")
-            suiting.check_model(inference, self._info, f"{_KEY}.model")
+            compatibility.check_model(inference, self._info, f"{_KEY}.model")
             if self._info.classes:
                 raise UserError(f"{_KEY}.model: {self._info.name} is a classifier, and can give no reason.")
-        targets.find(inference.kind).check(inference, self._model, False)
+        inference.implementation("target").check(inference, self._model, False)
 
     def rule(self, ledger: Ledger) -> dict[int, Ruling]:
         """By position in `ledger`. An output that is missing, empty or cut off gets the worst score."""
@@ -85,7 +85,7 @@ class Judge:
     def _for_the_score(self) -> Inference:
         """Where the target gives likelihoods, the judge cannot fail to name a score."""
         inference = self._inference
-        if inference.kind == "server" or inference.container != "handler":
+        if not inference.gives_likelihoods:
             return inference
         scores = [str(score) for score in range(self._scale[0], self._scale[1] + 1)]
         return dataclasses.replace(inference, choices=scores, max_new_tokens=1, json_schema=None)
@@ -106,13 +106,15 @@ class Judge:
         with Ledger(path) as ledger:
             if self._scored.retry_errors and not ledger.get(PENDING):
                 ledger.forget_errors()
-            if ledger.counts().owed or ledger.get(PENDING):
-                console.say(f"\n{inference.name}: asking {self._info.name if self._info else inference.url}")
-                targets.find(inference.kind).run(self._work(inference, ledger))
-            if owed := ledger.counts().owed:
+            if ledger.counts().pending or ledger.get(PENDING):
+                console.say(
+                    f"\n{inference.name}: asking {self._info.name if self._info else inference.server_url}"
+                )
+                inference.implementation("target").run(self._work(inference, ledger))
+            if pending := ledger.counts().pending:
                 reason = next(line["error"] for line in ledger.lines() if "owed" in line)
                 raise JobFailed(
-                    f"the judge gave no answer for {owed} of {count} outputs ({reason}). The others are "
+                    f"the judge gave no answer for {pending} of {count} outputs ({reason}). The others are "
                     "saved. Running the command again asks only for these."
                 )
             yield from ledger.lines()
@@ -120,7 +122,7 @@ class Judge:
     def _work(self, inference: Inference, ledger: Ledger) -> Work:
         work = Work(inference, self._model, self._seed, self._info, ledger)
         # The key of the server that is scored must not go to another.
-        if JUDGE_API_KEY in os.environ or self._scored.url not in (None, inference.url):
+        if JUDGE_API_KEY in os.environ or self._scored.server_url not in (None, inference.server_url):
             work.api_key = JUDGE_API_KEY
         if inference.max_new_tokens is None:
             tokens = _ON_A_SERVER

@@ -1,4 +1,4 @@
-"""Which records have a result and which are owed. On disk, so memory stays flat and results outlive us."""
+"""Which records have a result and which are pending. On disk, so memory stays flat and results outlive us."""
 
 import contextlib
 import json
@@ -50,7 +50,7 @@ class Counts(NamedTuple):
     errors: int
 
     @property
-    def owed(self) -> int:
+    def pending(self) -> int:
         return self.records - self.outputs - self.errors
 
 
@@ -160,7 +160,7 @@ class Ledger:
                 if entry.error:
                     self._db.execute(_SAVE, (position, True, json.dumps({"error": entry.error})))
 
-    def owed(
+    def pending(
         self, size: int, part: int = 0, parts: int = 1, failed: bool | None = None
     ) -> Iterator[dict[int, Chat]]:
         """The prompts that have no result, by position, up to `size` at a time; of every `parts`, one.
@@ -191,7 +191,7 @@ class Ledger:
         return chats
 
     def failed(self) -> frozenset[int]:
-        """The owed positions that were tried."""
+        """The pending positions that were tried."""
         rows = self._rows(f"select position from records where failure not null and {_OWED}")
         return frozenset(position for (position,) in rows)
 
@@ -204,7 +204,7 @@ class Ledger:
         self._write(_SAVE, [(at, "error" in result, json.dumps(result)) for at, result in results.items()])
 
     def note_failures(self, reasons: Mapping[int, str]) -> None:
-        """Say why records got no result this time. They stay owed."""
+        """Say why records got no result this time. They stay pending."""
         self._note("failure", {position: json.dumps(reason) for position, reason in reasons.items()})
 
     def note_truncated(self, tokens: Mapping[int, int]) -> None:
@@ -254,7 +254,7 @@ class Ledger:
             yield from (self._load(prompt) for (prompt,) in rows)
 
     def lines(self) -> Iterator[dict[str, Any]]:
-        """Every position's prediction, in input order. An owed one says so as its error."""
+        """Every position's prediction, in input order. An pending one says so as its error."""
         query = (
             "select id, label, truncated, failure, value from records left join results using (position) "
             "order by position"

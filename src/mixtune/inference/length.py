@@ -50,8 +50,8 @@ def choose(
     ):
         wanted, reason = wanted + _FOR_REASONING, f"{reason}, and for the model's reasoning"
     # A server has a limit of its own, which the model on this machine does not tell.
-    context = inference.max_length or (info.context if info and inference.kind != "server" else None)
-    if info and info.family == families.SEQ2SEQ:  # Its output takes none of its prompt's positions.
+    context = inference.max_length or (info.context if info and not inference.server_url else None)
+    if info and info.family == families.ENCODER_DECODER:  # Its output takes none of its prompt's positions.
         room = info.context or wanted
     elif context and tokenizer:
         least = min(wanted, max(_LEAST, longest + 1), context // 2)

@@ -25,7 +25,7 @@ class Outcome:
     scorer: str  # How the outputs were read.
     records: int = 0
     errors: int = 0
-    owed: int = 0
+    pending: int = 0
     truncated: int = 0  # Prompts that lost their middle.
     unfinished: int = 0  # Outputs that were cut off.
     only_reasoned: int = 0  # Those of them that had not got to an answer.
@@ -35,12 +35,12 @@ class Outcome:
     scores: dict[str, float] = dataclasses.field(default_factory=dict)
     confusion: dict[str, Any] | None = None
     example: str | None = None  # The first output in which no answer was found.
-    # A few reasons, each with an id: why records are owed, and why they ended in an error.
+    # A few reasons, each with an id: why records are pending, and why they ended in an error.
     reasons: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     def count(self, line: Line) -> None:
         self.records += 1
-        self.owed += "owed" in line
+        self.pending += "owed" in line
         self.errors += "error" in line and "owed" not in line
         self.truncated += "truncated" in line
         self.unfinished += "unfinished" in line
@@ -161,10 +161,10 @@ def failure(outcome: Outcome, inference: Inference, path: Path) -> JobFailed | N
     def examples(kind: str) -> str:
         return "".join(f"\n  {problem}" for problem in outcome.problems(kind))
 
-    if outcome.owed:
+    if outcome.pending:
         such_as = f", such as:{examples('owed')}" if examples("owed") else "."
         return JobFailed(
-            f"{outcome.owed} of {outcome.records} records got no result{such_as}\n"
+            f"{outcome.pending} of {outcome.records} records got no result{such_as}\n"
             "The others are saved. Running the command again does only these."
         )
     if outcome.errors > inference.max_errors:

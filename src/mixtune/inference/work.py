@@ -1,17 +1,18 @@
-"""What the job hands to a target: the ledger of what is owed, and the means to answer it."""
+"""What the job hands to a target: the ledger of what is pending, and the means to answer it."""
 
 import contextlib
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from mixtune import console
 from mixtune.config import keys
 from mixtune.config.inference import Inference
+from mixtune.config.objective import Format
 from mixtune.config.training import Model
-from mixtune.inference.engines.native.prompts import Reply, Settings
+from mixtune.generation.native.prompts import Reply, Settings
 from mixtune.inference.inputs import PlainEncoder, PromptEncoder
 from mixtune.inference.json_schema import Grammar
 from mixtune.inference.ledger import Ledger, Result
@@ -22,18 +23,20 @@ from mixtune.models.locate import ModelInfo
 if TYPE_CHECKING:
     from mixtune.data.tokenizer import Tokenizer
 
-_OBJECTIVES = {"classifier": "classify", "seq2seq": "seq2seq"}  # By engine.
+Target = TypeVar("Target", bound=Inference)
+_FORMATS = {"classifier": Format.CLASSES, "encoder_decoder": Format.EXCHANGES}  # By engine.
 
 
 @dataclasses.dataclass
-class Work:
-    inference: Inference
+class Work(Generic[Target]):
+    inference: Target
     model: Model
     seed: int
     local_model: ModelInfo | None  # None for a server that takes messages.
     ledger: Ledger
     # The variable with a server's key. Not OPENAI_API_KEY, which would then go to whatever URL is given.
     api_key: str = "MIXTUNE_API_KEY"
+    chosen_engine: str | None = None  # In the place of `engine`.
 
     def to_dict(self) -> dict[str, Any]:
         """For a worker process."""
@@ -43,12 +46,14 @@ class Work:
             "seed": self.seed,
             "info": dataclasses.asdict(self.info),
             "ledger": str(self.ledger.path),
+            "chosen_engine": self.chosen_engine,
         }
 
     @staticmethod
     def from_dict(values: dict[str, Any]) -> "Work":
         inference, model = keys.build(Inference, values["inference"]), keys.build(Model, values["model"])
-        return Work(inference, model, values["seed"], ModelInfo(**values["info"]), Ledger(values["ledger"]))
+        info, ledger = ModelInfo(**values["info"]), Ledger(values["ledger"])
+        return Work(inference, model, values["seed"], info, ledger, chosen_engine=values["chosen_engine"])
 
     @property
     def info(self) -> ModelInfo:
@@ -60,7 +65,7 @@ class Work:
         model = self.local_model
         if model and model.classes:
             return "classifier"
-        return "seq2seq" if model and model.family == families.SEQ2SEQ else "native"
+        return "encoder_decoder" if model and model.family == families.ENCODER_DECODER else "native"
 
     @functools.cached_property
     def tokenizer(self) -> "Tokenizer":
@@ -72,10 +77,10 @@ class Work:
     @functools.cached_property
     def inputs(self) -> PromptEncoder:
         # A server has a limit of its own, which the model on this machine does not tell.
-        context = None if self.inference.kind == "server" else self.info.context
+        context = None if self.inference.server_url else self.info.context
         arguments = (self.inference, self.tokenizer, self.inference.max_length or context, self.ledger)
-        if self.engine in _OBJECTIVES:
-            return PlainEncoder(self.tokenizer.form(_OBJECTIVES[self.engine]).frame, *arguments)
+        if self.engine in _FORMATS:
+            return PlainEncoder(self.tokenizer.form(_FORMATS[self.engine]).frame, *arguments)
         return PromptEncoder(*arguments)
 
     @functools.cached_property
@@ -99,7 +104,7 @@ class Work:
     def settings(self, remote: bool = False) -> Settings:
         """A `remote` engine cannot tell reasoning from an answer."""
         inference, schema = self.inference, self.outputs.schema
-        frame = self.tokenizer.form("classify").frame if self.engine == "classifier" else None
+        frame = self.tokenizer.form(Format.CLASSES).frame if self.engine == "classifier" else None
         return Settings(
             max_new_tokens=inference.max_new_tokens,
             stop_ids=self.stop_ids,
@@ -116,7 +121,7 @@ class Work:
     def progress(self, shown: bool = True) -> Iterator[Callable[..., None]]:
         """A bar over all records. Call what it yields, with any status to show, after saving results."""
         counts, before = self.ledger.counts(), self.ledger.saved()
-        name, done = self.inference.name, counts.records - counts.owed
+        name, done = self.inference.name, counts.records - counts.pending
         unit = "record" if self.inference.samples == 1 else "sample"
         with console.progress(name, counts.records, unit, initial=done, disable=not shown) as bar:
 

@@ -17,7 +17,7 @@ import psutil
 
 from mixtune import console
 from mixtune.errors import Interrupted, UserError
-from mixtune.launch import devices, forkserver, outcome, worker
+from mixtune.launch import devices, forkserver, jobs, outcome, worker
 from mixtune.launch.environment import library_defaults
 from mixtune.launch.forkserver import Child
 
@@ -34,10 +34,8 @@ def preload(modules: Sequence[str]) -> None:
     _server().preload(modules)
 
 
-def run_ranks(
-    target: str, payload: Any, processes: int = 1, use_gpus: bool = True, gpus_each: int = 1
-) -> Any:
-    """Call `target` ("module:function") with `payload` in each process, and return rank 0's result.
+def run_ranks(target: str, job: Any, processes: int = 1, use_gpus: bool = True, gpus_each: int = 1) -> Any:
+    """Call `target` ("module:function") with `job` in each process, and return rank 0's result.
 
     The first failure is raised here, and no process outlives this call or this process.
     """
@@ -46,7 +44,7 @@ def run_ranks(
         raise UserError(f"{processes} processes need a GPU each, and {len(gpus)} are visible here.")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mixtune-")))
-        (folder / "job.json").write_text(json.dumps({"target": target, "payload": payload}))
+        (folder / "job.json").write_text(json.dumps({"target": target, "payload": jobs.encode(job)}))
         environment = _environment(folder, processes)
         if gpus:
             claimed = stack.enter_context(devices.claim_gpus(gpus, processes * gpus_each))

@@ -1,10 +1,10 @@
 """Carry a function's result or failure from one process to another, as JSON."""
 
-import pkgutil
 import time
 from typing import Any, NoReturn
 
 from mixtune.errors import Interrupted, JobFailed, UserError, explain, is_expected
+from mixtune.launch import jobs
 
 Outcome = dict[str, Any]
 
@@ -12,7 +12,7 @@ Outcome = dict[str, Any]
 def capture(target: str, payload: Any) -> Outcome:
     """Call `target` ("module:function") with `payload`."""
     try:
-        return {"kind": "done", "value": pkgutil.resolve_name(target)(payload)}
+        return {"kind": "done", "value": jobs.call(target, payload)}
     except BaseException as error:
         return of_error(error)
 

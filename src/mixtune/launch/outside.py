@@ -7,7 +7,6 @@ until it hands them a function to run. No collective is open meanwhile, so a lon
 import functools
 import json
 import os
-import pkgutil
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from datetime import timedelta
 from typing import Any
 
 from mixtune.errors import UserError
-from mixtune.launch import outcome
+from mixtune.launch import jobs, outcome
 
 _handed_over = False
 
@@ -75,15 +74,15 @@ def lead() -> Iterator[None]:
     _hand_over({"kind": "done"})
 
 
-def run_ranks(target: str, payload: Any, processes: int | None) -> Any:
+def run_ranks(target: str, job: Any, processes: int | None) -> Any:
     """On rank 0: call `target` here and on every other rank."""
     if processes not in (None, world_size()):
         raise UserError(
             f"the config asks for {processes} process(es), but the outside launcher started {world_size()}. "
             "Leave backend.processes unset, and choose a backend other than single."
         )
-    _hand_over({"kind": "run", "target": target, "payload": payload})
-    return pkgutil.resolve_name(target)(payload)
+    _hand_over({"kind": "run", "target": target, "payload": (payload := jobs.encode(job))})
+    return jobs.call(target, payload)
 
 
 def follow() -> None:
@@ -92,6 +91,6 @@ def follow() -> None:
     message = json.loads(store().get("job"))
     store().set(f"read/{rank()}", "")
     if message["kind"] == "run":
-        pkgutil.resolve_name(message["target"])(message["payload"])
+        jobs.call(message["target"], message["payload"])
     elif message["kind"] != "done":
         outcome.raise_failure(message, 0)

@@ -34,7 +34,7 @@ def deferred(deferring: bool = True) -> Iterator[None]:
 
 
 @contextmanager
-def postponed() -> Iterator[None]:
+def block_signals() -> Iterator[None]:
     """A signal that would raise within this block does so at its end."""
     before = requested.is_set()
     with deferred():

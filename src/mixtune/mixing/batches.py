@@ -11,6 +11,8 @@ import numpy as np
 from mixtune.data.store.rows import Rows, ranges
 from mixtune.mixing.schedule import Schedule
 
+Columns = dict[str, np.ndarray]
+
 _TOKENS_AHEAD = 2**22  # Enough to spread NumPy's cost per call; they take about 20 MB.
 _MOST_STEPS_AHEAD = 1024
 
@@ -24,7 +26,9 @@ class Batch:
     lengths: np.ndarray  # Per piece.
     pieces_per_row: np.ndarray
     sources: np.ndarray  # Per row: the source's place in the mixture.
-    tags: np.ndarray | None = None  # Per piece, under an objective that has any.
+    # Named columns, with a value for each piece or token. The data may give a "tag", and transforms add more.
+    per_piece: Columns = dataclasses.field(default_factory=dict)
+    per_token: Columns = dataclasses.field(default_factory=dict)
     step: int = 0  # That trains on it; 0 for an evaluation.
 
     def __len__(self) -> int:
@@ -51,10 +55,27 @@ class Batch:
         """The batch of these rows, in this order."""
         rows = np.asarray(rows, np.int64)
         pieces = ranges(_offsets(self.pieces_per_row)[rows], self.pieces_per_row[rows])
-        lengths = self.lengths[pieces]
-        tokens = ranges(_offsets(self.lengths)[pieces], lengths)
-        ids, supervised, tags = self.ids[tokens], self.supervised[tokens], _part(self.tags, pieces)
-        return Batch(ids, supervised, lengths, self.pieces_per_row[rows], self.sources[rows], tags, self.step)
+        tokens = ranges(_offsets(self.lengths)[pieces], self.lengths[pieces])
+        return self.cut(tokens, pieces, rows, self.step)
+
+    def cut(self, tokens: Any, pieces: Any, rows: Any, step: int) -> "Batch":
+        """Each of the three is a slice or an array of indices, and they must agree."""
+        return Batch(
+            self.ids[tokens],
+            self.supervised[tokens],
+            self.lengths[pieces],
+            self.pieces_per_row[rows],
+            self.sources[rows],
+            {name: column[pieces] for name, column in self.per_piece.items()},
+            {name: column[tokens] for name, column in self.per_token.items()},
+            step,
+        )
+
+    def with_columns(self, **per_piece: np.ndarray) -> "Batch":
+        return dataclasses.replace(self, per_piece=self.per_piece | per_piece)
+
+    def sum_by_piece(self, per_token: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(per_token, self.starts, dtype=np.int64)
 
 
 def load_batch(schedule: Schedule, rows: Sequence[Rows], step: int) -> Batch:
@@ -88,12 +109,11 @@ def gather(rows: Sequence[Rows], sources: np.ndarray, indices: np.ndarray) -> Ba
     first_piece = _offsets(pieces_per_row)
     pieces = {source: ranges(first_piece[at], pieces_per_row[at]) for source, at in wanted.items()}
     lengths = np.empty(first_piece[-1], np.int64)
-    tags = None
+    columns: Columns = {}
     for source, at in pieces.items():
         lengths[at] = located[source][1]
         if (own := rows[source].tags(indices[wanted[source]])) is not None:
-            tags = np.empty_like(lengths) if tags is None else tags
-            tags[at] = own
+            columns.setdefault("tag", np.empty_like(lengths))[at] = own
 
     first_token = _offsets(lengths)
     ids = np.empty(first_token[-1], np.result_type(*(rows[source].tokens for source in wanted)))
@@ -107,14 +127,19 @@ def gather(rows: Sequence[Rows], sources: np.ndarray, indices: np.ndarray) -> Ba
             kept, resumed = gaps["at"][cut], located[source][0][cut] + gaps["at"][cut] + gaps["count"][cut]
             _copy_pieces(arrays, resumed, lengths[at[cut]] - kept, first_token[at[cut]] + kept)
     ignored[first_token[:-1]] = True
-    return Batch(ids, np.logical_not(ignored, out=ignored), lengths, pieces_per_row, sources, tags)
+    return Batch(ids, np.logical_not(ignored, out=ignored), lengths, pieces_per_row, sources, columns)
 
 
 def join(batches: Sequence[Batch]) -> Batch:
-    """The rows of all of them, which have tags."""
-    names = ("ids", "supervised", "lengths", "pieces_per_row", "sources", "tags")
-    arrays: list[Any] = [np.concatenate([getattr(batch, name) for batch in batches]) for name in names]
-    return Batch(*arrays)
+    """The rows of all of them, which have the same columns."""
+    fields = [[getattr(batch, field.name) for batch in batches] for field in dataclasses.fields(Batch)[:-1]]
+    joined: list[Any] = [
+        {name: np.concatenate([each[name] for each in values]) for name in values[0]}
+        if isinstance(values[0], dict)
+        else np.concatenate(values)
+        for values in fields
+    ]
+    return Batch(*joined)
 
 
 def rank_rows(batch: Batch, world_size: int) -> list[np.ndarray]:
@@ -163,21 +188,10 @@ def _split(batch: Batch, size: int, step: int) -> Iterator[Batch]:
     """Consecutive runs of `size` rows, of which the first is for `step`."""
     pieces = _offsets(batch.pieces_per_row)[::size]
     tokens = _offsets(batch.lengths)[pieces]
-    for (piece, piece_end), (token, token_end), pieces_per_row, sources in zip(
-        pairwise(pieces.tolist()),
-        pairwise(tokens.tolist()),
-        batch.pieces_per_row.reshape(-1, size),
-        batch.sources.reshape(-1, size),
-        strict=True,
-    ):
-        ids, supervised = batch.ids[token:token_end], batch.supervised[token:token_end]
-        at = slice(piece, piece_end)
-        yield Batch(ids, supervised, batch.lengths[at], pieces_per_row, sources, _part(batch.tags, at), step)
-        step += 1
-
-
-def _part(tags: np.ndarray | None, at: np.ndarray | slice) -> np.ndarray | None:
-    return None if tags is None else tags[at]
+    spans = zip(pairwise(tokens.tolist()), pairwise(pieces.tolist()), strict=True)
+    for number, (token_span, piece_span) in enumerate(spans):
+        rows = slice(number * size, (number + 1) * size)
+        yield batch.cut(slice(*token_span), slice(*piece_span), rows, step + number)
 
 
 def _offsets(lengths: np.ndarray) -> np.ndarray:

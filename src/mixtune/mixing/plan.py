@@ -10,7 +10,6 @@ from mixtune.config.sampler import Sampler
 from mixtune.config.sources import Mixture
 from mixtune.config.training import Train
 from mixtune.errors import UserError
-from mixtune.mixing import samplers
 from mixtune.mixing.caps import CannotFill, Caps, Limit
 from mixtune.mixing.samplers import Sizes, Sources, as_typed, listed
 from mixtune.mixing.schedule import MAX_ROWS, Schedule
@@ -18,17 +17,13 @@ from mixtune.mixing.schedule import MAX_ROWS, Schedule
 
 def make_schedule(sampler: Sampler, mixture: Mixture, train: Train, seed: int, sizes: Sizes) -> Schedule:
     notes: list[str] = []
-    section = "sampler"
-    if mixture.stages and sampler.kind == "weights" and not sampler._target_:
-        sampler, section = dataclasses.replace(sampler, kind="staged", stages=mixture.stages), "mixture"
-    elif mixture.stages:
-        notes.append("mixture.stages is ignored, as only sampler=weights without a _target_ follows it.")
-    module, batch_size = samplers.find(sampler.kind), train.batch_size
+    asked_for, sampler = sampler, sampler.for_mixture(mixture, notes)
+    section, batch_size = "sampler" if sampler is asked_for else "mixture", train.batch_size
     names, rows = list(sizes), [size.rows for size in sizes.values()]
-    stages = module.stages(sampler, _sources(mixture, sizes), notes)
+    stages = sampler.shares(_sources(mixture, sizes), notes)
     trained = {name: rows[at] for at, name in enumerate(names) if any(stage.weights[at] for stage in stages)}
-    limits_all, homogeneous = hasattr(module, "LIMITS_EPOCHS"), sampler.batching == "homogeneous"
-    limits = _limits(mixture, trained, sampler.max_epochs if limits_all else None)
+    limits_all, homogeneous = bool(sampler.epoch_limit), sampler.batching == "homogeneous"
+    limits = _limits(mixture, trained, sampler.epoch_limit)
 
     wanted = math.ceil(as_typed(train.epochs or 1) * sum(trained.values()))
     if not (train.steps or train.until or limits_all) and 2 * wanted <= batch_size:
@@ -64,7 +59,7 @@ def make_schedule(sampler: Sampler, mixture: Mixture, train: Train, seed: int, s
             f"{skipped} of the {len(stages)} {section}.stages would last less than one of the run's "
             f"{schedule.steps} steps and will be skipped."
         )
-    schedule.provisional = hasattr(module, "PROVISIONAL")
+    schedule.provisional = sampler.calibrates
     schedule.notes = notes + ([] if schedule.provisional else _warnings(schedule, trained))
     return schedule
 
@@ -72,8 +67,7 @@ def make_schedule(sampler: Sampler, mixture: Mixture, train: Train, seed: int, s
 def epoch_limit(sampler: Sampler, mixture: Mixture, sizes: Sizes) -> float:
     """The most `train.epochs` that the limits on the sources' passes can fill."""
     rows = {name: size.rows for name, size in sizes.items() if mixture.sources[name].weight != 0}
-    limits_all = hasattr(samplers.find(sampler.kind), "LIMITS_EPOCHS")
-    limits = _limits(mixture, rows, sampler.max_epochs if limits_all else None)
+    limits = _limits(mixture, rows, sampler.epoch_limit)
     if limits.keys() != rows.keys() or not (total := sum(rows.values())):
         return math.inf
     allowed = (

@@ -119,13 +119,13 @@ class Schedule:
         for start, end, weights in zip([0, *self.ends], self.ends, self.weights, strict=False):
             draws = (end - start) * (1 if self.homogeneous else self.batch_size)
             due = due + np.array(normalised(weights)) * draws
-            quota = Quota(self.names, _owed(weights, due, drawn) if start else weights)
+            quota = Quota(self.names, _catching_up(weights, due, drawn) if start else weights)
             stages.append(_Stage(start, drawn, quota))
             drawn = drawn + quota.counts(np.array([draws]))[0]
         return stages
 
 
-def _owed(weights: Sequence[float], due: np.ndarray, drawn: np.ndarray) -> Sequence[float]:
+def _catching_up(weights: Sequence[float], due: np.ndarray, drawn: np.ndarray) -> Sequence[float]:
     """Weights that make up for earlier stages' rounding, which could otherwise starve a small source."""
-    owed = np.where(np.array(weights, bool), np.maximum(due - drawn, 0), 0).tolist()
-    return owed if any(owed) else weights
+    behind = np.where(np.array(weights, bool), np.maximum(due - drawn, 0), 0).tolist()
+    return behind if any(behind) else weights

@@ -1,10 +1,12 @@
 """A classifier's last layer. It has a column for every class of every task, so the tasks share all else."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from mixtune.config.objective import Format
 from mixtune.data.labels import Head
 
 
@@ -78,3 +80,20 @@ def describe(heads: Sequence[Head], known: Sequence[str]) -> str:
         f"{kept:,} classes start from the model's own head" if kept else "all classes start from new weights"
     )
     return f"the classifier's head(s): {tasks}. {start.capitalize()}."
+
+
+@contextmanager
+def first_head(model: Any, heads: Sequence[Head], tokenizer: Any) -> Iterator[None]:
+    """Within this, a classifier that is being trained answers as its export would."""
+    if not heads:
+        yield
+        return
+
+    def narrow(module: Any, inputs: Any, output: Any) -> None:
+        output.logits = output.logits[:, : len(heads[0].classes)]
+
+    if is_decoder(model):  # It finds each text's last token by this id.
+        pad = tokenizer.form(Format.CLASSES).frame.pad
+        model.config.pad_token_id = model.config.get_text_config().pad_token_id = pad
+    with model.register_forward_hook(narrow):
+        yield

@@ -2,23 +2,26 @@
 
 from typing import Any
 
-CAUSAL, ENCODER, SEQ2SEQ, OTHER = "causal", "encoder", "seq2seq", "other"
+from mixtune.config.objective import ModelClass, ObjectiveConfig
+
+DECODER, ENCODER, ENCODER_DECODER, OTHER = "decoder", "encoder", "encoder-decoder", "other"
 CUSTOM = "custom"  # Remote code, of which a config tells nothing.
 
 _IS = {
-    CAUSAL: "a causal language model",
+    DECODER: "a causal language model",
     ENCODER: "an encoder, which sees a whole text at once",
-    SEQ2SEQ: "an encoder-decoder model",
+    ENCODER_DECODER: "an encoder-decoder model",
     OTHER: "another kind of model",
 }
-_WRITER = "a causal language model, such as Llama, Qwen or GPT-2"
+# The families that each class can load, and how a message puts that.
 _NEEDS = {
-    "causal": ((CAUSAL,), _WRITER),
-    "dpo": ((CAUSAL,), _WRITER),
-    "kto": ((CAUSAL,), _WRITER),
-    "masked": ((ENCODER,), "an encoder, such as BERT or XLM-R"),
-    "seq2seq": ((SEQ2SEQ,), "an encoder-decoder model, such as T5 or BART"),
-    "classify": ((ENCODER, CAUSAL), "an encoder or a causal language model, such as BERT or Llama"),
+    ModelClass.DECODER: ((DECODER,), "a causal language model, such as Llama, Qwen or GPT-2"),
+    ModelClass.ENCODER: ((ENCODER,), "an encoder, such as BERT or XLM-R"),
+    ModelClass.ENCODER_DECODER: ((ENCODER_DECODER,), "an encoder-decoder model, such as T5 or BART"),
+    ModelClass.CLASSIFIER: (
+        (ENCODER, DECODER),
+        "an encoder or a causal language model, such as BERT or Llama",
+    ),
 }
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 # These count positions from the one after their padding token's id.
@@ -27,26 +30,28 @@ _LIKE_ROBERTA = ("roberta", "camembert", "xmod", "data2vec-text", "longformer", 
 
 def family(config: dict[str, Any]) -> str:
     if "model_type" not in config or "auto_map" in config:
-        return SEQ2SEQ if config.get("is_encoder_decoder") else CUSTOM
+        return ENCODER_DECODER if config.get("is_encoder_decoder") else CUSTOM
     names = config.get("architectures") or []
     writes = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
     # BERT's relatives have a class of that name too. The rest are spared the import.
     if config.get("is_decoder") or (
         writes and "type_vocab_size" not in config and not config.get("is_encoder_decoder")
     ):
-        return CAUSAL
+        return DECODER
     from transformers.models.auto import configuration_auto, modeling_auto
 
     kind = config["model_type"]
     if config.get("is_encoder_decoder"):
-        return SEQ2SEQ if kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES else OTHER
+        return (
+            ENCODER_DECODER if kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES else OTHER
+        )
     if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         return ENCODER
     generating = {
         *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
         *modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,  # A server may run these.
     }
-    return OTHER if kind in configuration_auto.CONFIG_MAPPING_NAMES and kind not in generating else CAUSAL
+    return OTHER if kind in configuration_auto.CONFIG_MAPPING_NAMES and kind not in generating else DECODER
 
 
 def classes(config: dict[str, Any]) -> list[str]:
@@ -78,11 +83,11 @@ def describe(family: str) -> str:
     return _IS[family]
 
 
-def misfit(family: str, objective: str) -> str | None:
+def misfit(family: str, objective: ObjectiveConfig) -> str | None:
     """Why `objective` cannot train such a model, as the end of a sentence about it; None if it can."""
-    taken, wanted = _NEEDS[objective]
+    taken, wanted = _NEEDS[objective.model]
     if family == CUSTOM or family in taken:
         return None
-    suiting = [f"objective={name}" for name, (families, _) in _NEEDS.items() if family in families]
-    instead = f" This one suits {' or '.join(suiting)}." * bool(suiting)
-    return f"is {_IS[family]}, and objective={objective} needs {wanted}.{instead}"
+    others = ObjectiveConfig.names(lambda option: family in _NEEDS[option.model][0])
+    instead = f" This one suits {others}." if others else ""
+    return f"is {_IS[family]}, and objective={objective.kind} needs {wanted}.{instead}"

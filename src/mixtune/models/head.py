@@ -60,7 +60,7 @@ class _HeadLoss(torch.autograd.Function):
         factor = None if upstream is None else losses.new_full((), upstream * rule.scale)
         for rows in _chunks(hidden, weight):
             logits = inputs[rows] @ matrix.T
-            slopes = _slopes(logits, bias, targets[rows], rule, factor, losses[rows], compiler)
+            slopes = _logit_gradients(logits, bias, targets[rows], rule, factor, losses[rows], compiler)
             del logits
             if gradients[0] is not None:
                 gradients[0][rows] = slopes @ matrix
@@ -104,7 +104,7 @@ class _PositionLosses(torch.autograd.Function):
         for index, rows in enumerate(_chunks(hidden, weight)):
             keeps = trains and index < _KEPT_ON_CPU and not hidden.is_cuda
             logits = inputs[rows] @ matrix.T
-            slopes = _slopes(
+            slopes = _logit_gradients(
                 logits, bias, targets[rows], rule, factor if keeps else None, losses[rows], compiler
             )
             if keeps:
@@ -125,7 +125,7 @@ class _PositionLosses(torch.autograd.Function):
         for index, rows in enumerate(_chunks(inputs, weight)):
             if (slopes := ctx.kept.pop(index, None)) is None:
                 logits, unused = inputs[rows] @ matrix.T, torch.empty_like(upstream[rows])
-                slopes = _slopes(logits, bias, targets[rows], ctx.rule, factor, unused, ctx.compiler)
+                slopes = _logit_gradients(logits, bias, targets[rows], ctx.rule, factor, unused, ctx.compiler)
                 del logits
             if of_hidden is not None:
                 of_hidden[rows] = (slopes @ matrix) * scales[rows]
@@ -178,7 +178,7 @@ def _cross_entropy(
     return losses, slopes.mul_(factor).to(logits.dtype)
 
 
-def _slopes(
+def _logit_gradients(
     logits: torch.Tensor,
     bias: torch.Tensor | None,
     targets: torch.Tensor,

@@ -15,7 +15,7 @@ from transformers import AutoConfig, GenerationConfig
 from transformers.initialization import no_init_weights
 
 from mixtune import files
-from mixtune.config.objective import Objective
+from mixtune.config.objective import ModelClass, ObjectiveConfig
 from mixtune.config.schema import Config
 from mixtune.config.training import Adapter, Model
 from mixtune.data import labels
@@ -28,13 +28,16 @@ from mixtune.models import locate as models
 from mixtune.models.selftest import SelfTest
 from mixtune.models.vocabulary import changed_ids, start_added_tokens
 
-# For an objective: the auto class of its model, peft's name for the task, and ours.
-_TASKS = {
-    "masked": ("AutoModelForMaskedLM", None, "a masked LM"),
-    "seq2seq": ("AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM", "an encoder-decoder"),
-    "classify": ("AutoModelForSequenceClassification", "SEQ_CLS", "a classifier"),
+_AUTO_CLASSES = {
+    ModelClass.ENCODER: "AutoModelForMaskedLM",
+    ModelClass.ENCODER_DECODER: "AutoModelForSeq2SeqLM",
+    ModelClass.CLASSIFIER: "AutoModelForSequenceClassification",
 }
-_CAUSAL = ("AutoModelForCausalLM", "CAUSAL_LM", "a causal LM")
+_PEFT_TASKS = {
+    ModelClass.DECODER: "CAUSAL_LM",
+    ModelClass.ENCODER_DECODER: "SEQ_2_SEQ_LM",
+    ModelClass.CLASSIFIER: "SEQ_CLS",
+}
 
 
 @dataclass(frozen=True)
@@ -45,14 +48,13 @@ class Spec:
     adapter: Adapter
     seed: int  # Of new weights.
     seq_len: int  # A model with fewer positions is refused.
-    objective: Objective = field(default_factory=Objective)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig.of)
     heads: tuple[labels.Head, ...] = ()
 
     @staticmethod
     def of(config: Config, sources: Mapping[str, PreparedSource] | None = None) -> "Spec":
         """A classifier's heads follow from the `sources`."""
-        classifies = config.objective.kind == "classify"
-        heads = labels.heads(config.mixture, sources) if classifies and sources else ()
+        heads = labels.heads(config.objective.examples, config.mixture, sources) if sources else ()
         return Spec(config.model, config.adapter, config.seed, config.train.seq_len, config.objective, heads)
 
     def of_export(self, folder: Path) -> "Spec":
@@ -62,13 +64,13 @@ class Spec:
         return Spec(model, Adapter(), self.seed, self.seq_len, self.objective)
 
     def auto_class(self, architecture: Any) -> Any:
-        if task := _TASKS.get(self.objective.kind):
-            return getattr(transformers, task[0])
+        if name := _AUTO_CLASSES.get(self.objective.model):
+            return getattr(transformers, name)
         return wrappers.generating_class(architecture)
 
     @property
     def peft_task(self) -> str | None:
-        return _TASKS.get(self.objective.kind, _CAUSAL)[1]
+        return _PEFT_TASKS.get(self.objective.model)
 
 
 @dataclass(frozen=True)
@@ -88,10 +90,10 @@ def locate(model: Model) -> models.ModelInfo:
 @contextmanager
 def _loading(spec: Spec) -> Iterator[dict[str, Any]]:
     """The arguments of `from_pretrained` for the model or, if it is an adapter, for its base."""
-    model, kind = spec.model, spec.objective.kind
+    model = spec.model
     hub_kernels.allow(model.trust_remote_code)
     found = locate(model)
-    found.check_suits(kind)
+    found.check_suits(spec.objective)
     try:
         yield {
             "pretrained_model_name_or_path": found.weights,
@@ -103,7 +105,7 @@ def _loading(spec: Spec) -> Iterator[dict[str, Any]]:
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         reason = str(error).strip().splitlines()[0]
         hint = " Set model.trust_remote_code=true if you trust it." * ("trust_remote_code" in str(error))
-        wanted = _TASKS.get(kind, _CAUSAL)[2]
+        wanted = spec.objective.model.value
         raise UserError(f"model.name: cannot load '{model.name}' as {wanted}: {reason}{hint}") from None
 
 
@@ -224,9 +226,7 @@ def with_adapter(model: Any, spec: Spec, folder: str, dropout: float | None = No
     if models.changes_base(folder):  # peft assigns parts of them to its own parameters.
         lazy.settle(model)
     wrapper = adapters.load(model, folder, dropout)
-    is_as_saved = not spec.model.quantize and bool(spec.objective.kind == "classify") == bool(
-        locate(spec.model).classes
-    )
+    is_as_saved = not spec.model.quantize and spec.objective.model is locate(spec.model).model_class
     if is_as_saved and (test := SelfTest.read(folder)):
         test.check_model(model)
     return wrapper
@@ -285,7 +285,7 @@ def embeddings_of(model: Any, spec: Spec, tokenizer: Tokenizer) -> Embeddings:
     if adapter := locate(spec.model).adapter:
         known = max(known, adapters.rows_needed(model, adapter))
     new_ids = sorted({*changed_ids(spec.model, tokenizer), *range(known, tokenizer.vocab_size)})
-    frame = tokenizer.form(spec.objective.kind).frame
+    frame = tokenizer.form(spec.objective.examples).frame
     return Embeddings(len(weight), head is None or head.weight is weight, new_ids, frame)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 
 from mixtune import files
+from mixtune.config.objective import ModelClass, ObjectiveConfig
 from mixtune.errors import UserError
 from mixtune.models import families
 
@@ -33,7 +34,7 @@ class ModelInfo:
     context: int | None  # The most tokens that it takes.
     end_ids: list[int]  # Where its own `generate` stops.
     revision: str | None = None  # The commit of `name` itself, on the hub.
-    family: str = families.CAUSAL
+    family: str = families.DECODER
     classes: list[str] = dataclasses.field(default_factory=list)  # Of a classifier.
     start_id: int | None = None  # The first input of an encoder-decoder's decoder.
     width: int | None = None  # Its hidden size.
@@ -45,7 +46,16 @@ class ModelInfo:
     def stored_as(self) -> str | None:
         return self.quantization.get("quant_method", "bitsandbytes") if self.quantization else None
 
-    def check_suits(self, objective: str) -> None:
+    @property
+    def model_class(self) -> ModelClass:
+        """The one that loads it as it is."""
+        by_family = {
+            families.ENCODER: ModelClass.ENCODER,
+            families.ENCODER_DECODER: ModelClass.ENCODER_DECODER,
+        }
+        return ModelClass.CLASSIFIER if self.classes else by_family.get(self.family, ModelClass.DECODER)
+
+    def check_suits(self, objective: ObjectiveConfig) -> None:
         if problem := families.misfit(self.family, objective):
             raise UserError(f"model.name: {self.name} {problem}")
         if (method := self.stored_as) not in READABLE:
@@ -53,10 +63,10 @@ class ModelInfo:
                 f"model.name: {self.name} is quantised with {method}, which mixtune can score but not "
                 "train or export. Name the model that it was made from, with model.quantize=nf4 for QLoRA."
             )
-        if objective == "seq2seq" and self.start_id is None:
+        if objective.model is ModelClass.ENCODER_DECODER and self.start_id is None:
             raise UserError(
                 f"model.name: {self.name} has no decoder_start_token_id in its config.json, and "
-                "objective=seq2seq needs one, as T5 and BART have."
+                f"objective={objective.kind} needs one, as T5 and BART have."
             )
 
     def check_length(self, seq_len: int, limit: int | None) -> None:

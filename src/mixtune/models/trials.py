@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from mixtune.config.training import Backend, Train
+from mixtune.config.ranks import BackendConfig
+from mixtune.config.training import Train
 from mixtune.errors import UserError
 from mixtune.models import attention, compiler, load, mixers, precision
 from mixtune.models.compiler import differ
@@ -94,11 +95,8 @@ def probe(model: Any) -> tuple[FastPaths, list[str]]:
     return FastPaths(packed=not packing, chunked_head=chunked, heads=frozenset(layout.heads)), notes
 
 
-def for_backend(paths: FastPaths, model: Any, backend: Backend) -> tuple[FastPaths, list[str]]:
-    if paths.packed and (backend.kind, backend.stage) == ("deepspeed", 3) and mixers.of(model):
-        problem = (
-            "ZeRO-3 needs all ranks to call its recurrent layers equally often, and backend=fsdp does not"
-        )
+def for_backend(paths: FastPaths, model: Any, backend: BackendConfig) -> tuple[FastPaths, list[str]]:
+    if paths.packed and (problem := backend.why_not_packed_hybrids) and mixers.of(model):
         return dataclasses.replace(paths, packed=False), [unpacked(model, problem)]
     return paths, []
 

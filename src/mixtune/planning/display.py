@@ -7,6 +7,7 @@ import numpy as np
 
 from mixtune import console
 from mixtune.config.chosen import Choices
+from mixtune.config.objective import Format
 from mixtune.config.overrides import override
 from mixtune.config.training import Train
 from mixtune.data import form as forms
@@ -79,12 +80,12 @@ def show_stages(schedule: Schedule) -> None:
         )
 
 
-def show_examples(sources: dict[str, PreparedSource], tokenizer: Tokenizer, objective: str) -> None:
+def show_examples(sources: dict[str, PreparedSource], tokenizer: Tokenizer, examples: Format) -> None:
     for name, source in sources.items():
         row = gather([source.train], np.zeros(1), np.array([source.first_row]))
-        tags = [forms.SUPERVISED] if row.tags is None else row.tags.tolist()
+        tags = list(row.per_piece.get("tag", [forms.SUPERVISED]))
         names = {forms.class_tag(label): f"class '{label}'" for label in source.labels} | _VERDICTS
-        is_marked = objective not in ("masked", "classify")
+        is_marked = examples not in (Format.TEXTS, Format.CLASSES)
         for piece in range(1 + (tags[0] == forms.CHOSEN)):
             at = slice(row.starts[piece], row.starts[piece] + row.lengths[piece])
             kind = f" ({names[tags[piece]]})" if tags[piece] in names else ""

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from mixtune.config import gpus
-from mixtune.config.training import Backend, Train
+from mixtune.config.ranks import BackendConfig
+from mixtune.config.training import Train
 from mixtune.data.prepared import PreparedSource
 from mixtune.training.sizing import GB, Shape, advice
 from mixtune.training.sizing.activations import Blueprint
@@ -15,7 +16,7 @@ from mixtune.training.sizing.devices import Device
 from mixtune.training.sizing.memory import LIBRARIES
 
 
-def budget_for(model: Blueprint, train: Train, backend: Backend, local_gpus: int) -> Budget:
+def budget_for(model: Blueprint, train: Train, backend: BackendConfig, local_gpus: int) -> Budget:
     """On the GPU that `backend.device` names, or else on this machine's kind of device."""
     # This machine's GPUs say nothing of how many the named one comes with.
     processes = backend.ranks or (1 if backend.device else max(1, local_gpus))

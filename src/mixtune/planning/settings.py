@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 
 from mixtune.config import chosen
 from mixtune.config.chosen import Choice, Choices
-from mixtune.config.objective import PREFERENCES
 from mixtune.config.schema import Config
 from mixtune.config.sources import Records, Source
 from mixtune.data.prepared import PreparedSource
@@ -21,10 +20,9 @@ Sources = Mapping[str, PreparedSource]
 _MOST_TOKENS = 2**17  # In a step.
 _ENOUGH_STEPS = 80
 _MOST_EPOCHS = 8
-# The rate of a model of this width, in a step of this many examples.
+# A base rate is that of a model of this width, in a step of this many examples.
 _WIDTH, _EXAMPLES = 768, 8
-_RATES = {"classify": 6e-5, "masked": 6e-5, "seq2seq": 2e-4} | dict.fromkeys(PREFERENCES, 1.5e-5)
-_USUAL_RATE = 1e-4
+_RANDOM_WEIGHTS_RATE = 1e-4
 _LORA_FACTOR = 8
 _HIGHEST_RATE = 3e-3
 
@@ -84,7 +82,7 @@ def _epochs(config: Config, sources: Sources, rows: int, examples: int) -> Choic
 def _rate(config: Config, width: int | None, examples: float) -> Choice:
     """A wider matrix adds up more updates in each output, and a larger step has less noise."""
     objective, adapter, is_new = config.objective.kind, config.adapter, config.model.init == "random"
-    rate = _USUAL_RATE if is_new else _RATES.get(objective, _USUAL_RATE)
+    rate = _RANDOM_WEIGHTS_RATE if is_new else config.objective.base_rate
     rate *= min(2.0, max(0.7, (examples / _EXAMPLES) ** 0.25))
     narrowness, how = _WIDTH / (width or 2048), "from random weights" if is_new else "in full"
     if adapter.kind == "lora":

@@ -8,9 +8,13 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from mixtune.config.keys import Affects, declared, default
+from mixtune.config.schema import Config
 from mixtune.report.runs import Run
 from mixtune.runs import settings
 from mixtune.runs.text import as_text
+
+_DECLARED = dict(declared(Config))
 
 
 @dataclasses.dataclass
@@ -53,6 +57,8 @@ def _value(run: Run, key: str) -> Any:
     for name in (key, f"{key}.kind"):
         if name in run.settings:
             return run.settings[name].value
+    if key in _DECLARED:  # Of another option than this run's.
+        return default(_DECLARED[key])
     return settings.parse_overrides(run.command).get(key, "default")
 
 
@@ -68,7 +74,7 @@ def _split(runs: Iterable[Run], keys: Sequence[str]) -> list[list[Run]]:
 
 
 def _group(runs: Sequence[Run]) -> list[Group]:
-    is_free = {key: setting.is_free for run in runs for key, setting in run.settings.items()}
+    is_free = {key: each.affects is Affects.SPEED for run in runs for key, each in run.settings.items()}
     keys = [key for key in is_free if not is_free[key] and key != "seed"]
     # A free key splits a group only where it is all that tells two runs apart, as in a comparison of speed.
     free = [key for twins in _split(runs, [*keys, "seed"]) for key in _differing(twins, is_free)]

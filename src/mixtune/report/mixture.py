@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mixtune.mixing import steering
+from mixtune.mixing.samplers.adaptive import steering
 
 _NAMED = 5  # Sources in one sentence.
 

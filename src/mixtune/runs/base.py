@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mixtune import files
-from mixtune.config.objective import PREFERENCES, Objective
+from mixtune.config.objective import ObjectiveConfig
 from mixtune.config.training import Adapter, Model
 from mixtune.data.builder.identity import hash_file
 from mixtune.errors import UserError
@@ -15,11 +15,11 @@ from mixtune.runs.folder import RunFolder, trainer_of
 _WEIGHTS = (".safetensors", ".bin")
 
 
-def identify(model: Model, adapter: Adapter, objective: Objective, cache_dir: str) -> dict[str, Any]:
+def identify(model: Model, adapter: Adapter, objective: ObjectiveConfig, cache_dir: str) -> dict[str, Any]:
     """The commit of `model.name` if it is on the hub, and a hash for each file that is read again later."""
     found = locate.locate(model.name, model.revision, "model.name")
     # A checkpoint of full tuning holds every weight but a tower's. LoRA and references go back to the base's.
-    is_needed = adapter.kind == "lora" or objective.kind in PREFERENCES or found.has_towers
+    is_needed = adapter.kind == "lora" or objective.needs_reference or found.has_towers
     return {
         "revision": found.revision,
         "hashes": _hashes(found, is_needed and model.init == "pretrained", cache_dir),

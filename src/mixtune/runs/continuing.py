@@ -6,9 +6,10 @@ import uuid
 from typing import Any, NoReturn
 
 from mixtune import files
-from mixtune.config import chosen
+from mixtune.config import chosen, keys
 from mixtune.config.changes import changes
 from mixtune.config.schema import Config
+from mixtune.config.training import Train
 from mixtune.data import labels
 from mixtune.data.builder.identity import identify_tokenizer
 from mixtune.data.prepare import Versions, prepare
@@ -21,12 +22,7 @@ from mixtune.redaction import public
 from mixtune.runs import base, decision
 from mixtune.runs.folder import FORMAT_VERSION, RunFolder
 
-_SHAPE_TRAINING = ("seed", "objective", "model", "adapter", "optimizer", "mixture", "sampler", "train")
-# These keys of `train` say how a run goes on and ends, and nothing of the steps that an extension takes over.
-OWN_ENDING = (
-    *("extend", "steps", "epochs", "until", "schedule", "decay", "min_lr", "checkpoint_uri"),
-    *("select", "select_by", "select_goal", "patience", "score_every", "eval_every"),
-)
+OWN_ENDING = [field.name for field in dataclasses.fields(Train) if keys.rules(field).ending]
 _FIELDS = {"format_version", "id", "config", "fingerprints", "stages"}
 
 
@@ -81,7 +77,7 @@ def as_begun(config: Config, folder: RunFolder, parent: RunFolder | None = None)
 
 
 def decided(folder: RunFolder) -> decision.Decision | None:
-    """What `sampler=adaptive` chose when this training began."""
+    """What the sampler's pilot chose when this training began."""
     return decision.read(folder) if _recorded(folder) else None
 
 
@@ -94,7 +90,7 @@ def record(
     config: Config, folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule, **further: Any
 ) -> tuple[str, Config]:
     """Note what this training depends on. Returns its id, and `config` with the model's commit pinned."""
-    heads = labels.heads(config.mixture, sources) if config.objective.kind == "classify" else ()
+    heads = labels.heads(config.objective.examples, config.mixture, sources)
     recorded = _recorded(folder) or {
         "format_version": FORMAT_VERSION,
         "id": uuid.uuid4().hex,
@@ -145,7 +141,7 @@ def check(config: Config, folder: RunFolder) -> None:
         base.check(config.model, config.cache_dir, folder)
     sources = unchanged_sources(config, folder)
     if (
-        config.sampler._target_
+        config.sampler.runs_own_code
         and make_schedule(config.sampler, config.mixture, config.train, config.seed, sources).stages
         != recorded["stages"]
     ):
@@ -170,10 +166,10 @@ def check_scoring(digest: str | None, folder: RunFolder) -> None:
 
 def differences(old: Config, new: Config) -> list[str]:
     """A line for each key that makes them two trainings."""
-    found = [
-        line for name in _SHAPE_TRAINING for line in changes(getattr(old, name), getattr(new, name), name)
-    ]
-    if new.train.judges and new.train.select_by.startswith("eval/"):  # It decides which steps can be best.
+    found = changes(old, new)
+    if new.train.tracks_best_step and new.train.select_by.startswith(
+        "eval/"
+    ):  # It decides which steps can be best.
         found += changes(old.train.eval_every, new.train.eval_every, "train.eval_every")
     if not found and list(old.mixture.sources) != list(new.mixture.sources):
         return ["mixture.sources: their order changed"]

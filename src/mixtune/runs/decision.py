@@ -1,4 +1,4 @@
-"""What `sampler=adaptive` decided. training.json holds it, and plan.json and a staged sampler repeat it."""
+"""The shares that a sampler's pilot chose. training.json holds them, and plan.json repeats them."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -7,14 +7,14 @@ from typing import Any
 import yaml
 
 from mixtune import files
-from mixtune.config.sampler import Sampler
 from mixtune.config.schema import Config
 from mixtune.config.sources import Mixture
 from mixtune.config.stages import Stage
+from mixtune.mixing.calibration import Calibration, Stages
 from mixtune.mixing.plan import make_schedule
 from mixtune.mixing.samplers import Sizes
+from mixtune.mixing.samplers.staged import Staged
 from mixtune.mixing.schedule import Schedule
-from mixtune.mixing.steering import Finding, Stages
 from mixtune.runs.folder import RunFolder
 
 FORMAT_VERSION = 1
@@ -22,16 +22,14 @@ _SPARE = 1e-9  # The share of a source that is drawn only to make up for another
 Decision = dict[str, Any]
 
 
-def make(
-    mixture: Mixture, planned: Schedule, stages: Stages, findings: Mapping[str, Finding], cost: float
-) -> Decision:
+def make(mixture: Mixture, planned: Schedule, calibration: Calibration) -> Decision:
     return {
         "format_version": FORMAT_VERSION,
         "steps": planned.steps,
         "batch_size": planned.batch_size,
-        "stages": [vars(stage) for stage in as_config(mixture, stages)],
-        "cost": cost,
-        "targets": {name: dataclasses.asdict(finding) for name, finding in findings.items()},
+        "stages": [vars(stage) for stage in as_config(mixture, calibration.stages)],
+        "cost": calibration.cost,
+        "targets": calibration.targets,
     }
 
 
@@ -55,7 +53,7 @@ def as_config(mixture: Mixture, stages: Stages) -> list[Stage]:
 def schedule(config: Config, sizes: Sizes, decision: Decision) -> Schedule:
     """Made as the replay's is, so that the two have the same batches."""
     stages = [Stage(**stage) for stage in decision["stages"]]
-    sampler = Sampler(kind="staged", batching=config.sampler.batching, stages=stages)
+    sampler = Staged(batching=config.sampler.batching, stages=stages)
     train = dataclasses.replace(config.train, steps=decision["steps"], batch_size=decision["batch_size"])
     return dataclasses.replace(make_schedule(sampler, config.mixture, train, config.seed, sizes), notes=[])
 
@@ -80,7 +78,7 @@ def store(folder: RunFolder, decision: Decision, decided: Schedule) -> None:
         },
         "train": {name: decision[name] for name in ("steps", "batch_size")},
     }
-    header = "# @package _global_\n# The shares that sampler=adaptive chose.\n"
+    header = "# @package _global_\n# The shares that the sampler's pilot chose.\n"
     files.write_text(folder.replay_file, header + yaml.safe_dump(replay, sort_keys=False, allow_unicode=True))
     plan, shares, epochs = folder.plan(), decided.shares, decided.epochs
     for name, source in plan["sources"].items():

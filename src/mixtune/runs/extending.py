@@ -12,14 +12,23 @@ from mixtune.runs import base, continuing
 from mixtune.runs.folder import RunFolder
 
 
+@dataclasses.dataclass
+class Origin:
+    """The run that is extended."""
+
+    checkpoints: str
+    last: int  # The last of its steps that suits.
+    warmup: int
+    id: str | None = None  # The second release recorded none.
+
+
 def origin(
     config: Config, folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule
-) -> dict[str, Any] | None:
-    """The other run's `id` and `checkpoints`, the `last` step that suits, and the `warmup` that it had."""
+) -> Origin | None:
     if config.train.extend is None:
         return None
     if known := continuing.noted(folder, "origin"):
-        return known
+        return Origin(**known)
     other = RunFolder(config.train.extend)
     if other.path == folder.path:
         raise UserError("train.extend starts a new run, and leaves the old one as it is. Set hydra.run.dir.")
@@ -42,13 +51,9 @@ def origin(
     ]
     if schedule.steps <= steady[0]:
         _refuse(other, f"this run has only {schedule.steps} steps. Raise train.steps or train.epochs")
-    location = other.checkpoint_location(earlier.train)
-    return {
-        "checkpoints": location,
-        "last": min(steady),
-        "warmup": warmup,
-        "id": continuing.noted(other, "id"),
-    }
+    return Origin(
+        other.checkpoint_location(earlier.train), min(steady), warmup, continuing.noted(other, "id")
+    )
 
 
 def _draws(schedule: Schedule) -> tuple[Any, ...]:

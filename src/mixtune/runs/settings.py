@@ -5,47 +5,40 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from mixtune.config import keys
+from mixtune.config.keys import Affects
 from mixtune.config.overrides import unescaped
+from mixtune.config.parts import Part
 from mixtune.config.schema import Config
 from mixtune.runs.text import as_text
-
-_BOOKKEEPING = ("cache_dir", "tracking", "report", "export", "search", "hydra")
-_PLUMBING = ("tokenization", "launcher")
-# These and every path may change while a folder's work goes on, yet two jobs that differ in one can find
-# different things.
-_MAY_ALTER = (
-    *("model.trust_remote_code", "inference.model", "inference.engine", "inference.vllm"),
-    *("inference.image", "inference.environment", "inference.endpoint_url"),
-    "inference.instance_type",  # It decides the image and the precision.
-)
 
 
 class Setting(NamedTuple):
     value: Any
     is_default: bool
-    is_free: bool  # It can change how fast a run is, but not what it finds.
-    may_change: bool  # When a run is continued. Version 1 of a sweep took all of these for free.
+    affects: Affects
 
 
 def is_bookkeeping(key: str) -> bool:
-    return re.split(r"[./]", key)[0] in _BOOKKEEPING
+    section = re.split(r"[./]", key)[0]
+    field = Config.__dataclass_fields__.get(section)
+    return keys.rules(field).affects is Affects.NOTHING if field else section == "hydra"
 
 
 def settings(config: Config) -> dict[str, Setting]:
     """Every key that bears on the run itself."""
-    found = {}
-    for key, field, value in keys.entries(config):
-        items = (
-            list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else [value]
-        )
-        if not is_bookkeeping(key) and not any(isinstance(item, keys.Section) for item in items):
-            rules, value = keys.rules(field), keys.comparable(field, value)
-            # A continued run may find its data at a new path, but two runs on two paths differ.
-            may_change = (rules.free and field.name != "path") or key.partition(".")[0] in _PLUMBING
-            is_free = may_change and not rules.path and key not in _MAY_ALTER
-            is_free = is_free and not (config.train.judges and key == "train.eval_every")
-            found[key] = Setting(value, value == keys.default(field), is_free, may_change)
-    return found
+    by_key = {}
+    for key, field, value, owner, affects in keys.entries(config):
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+        if affects is Affects.NOTHING or any(isinstance(item, keys.Section) for item in items):
+            continue
+        if key == "train.eval_every" and config.train.tracks_best_step:
+            affects = Affects.TRAINING
+        value = keys.comparable(field, value)
+        is_default = value == keys.default(field)
+        if isinstance(owner, Part) and field.name == "kind":
+            is_default = owner.is_default
+        by_key[key] = Setting(value, is_default, affects)
+    return by_key
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, str]:

@@ -43,7 +43,7 @@ def command(folder: RunFolder, words: list[str], owns_folder: bool) -> Iterator[
                 yield
         else:
             yield
-            # It may have been the inference that the training's command still owed.
+            # It may have been the inference that the training's command still pending.
             stages = folder.summary()["stages"].values()
             if folder.model.exists() and all(each["status"] == "finished" for each in stages):
                 folder.update_summary(status="finished", error=None)

@@ -2,14 +2,14 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 from mixtune import console
-from mixtune.config.objective import CHATTING
+from mixtune.config.inference import Inference
 from mixtune.config.schema import Config
 from mixtune.config.training import Model
 from mixtune.errors import UserError
 from mixtune.imports import require_extra
+from mixtune.inference.harness import BenchmarkJob
 from mixtune.launch import local
 from mixtune.models.locate import ModelInfo
 from mixtune.runs import benchmarks
@@ -26,15 +26,15 @@ def check(config: Config, folder: RunFolder) -> None:
     require_extra("benchmark", "benchmark.tasks")
     if benchmark.include_path and not Path(benchmark.include_path).is_dir():
         raise UserError(f"benchmark.include_path: there is no folder {benchmark.include_path}.")
-    if config.inference.kind not in ("local", "none") and config.task == "benchmark":
+    if config.inference.is_on and not config.inference.is_local and config.task == "benchmark":
         raise UserError(
             f"task=benchmark runs on this machine, and not with inference={config.inference.kind}."
         )
     if benchmarks.NAME in (config.inference.name, *folder.summary()["inference"]):
         raise UserError(f"the benchmarks' metrics would mix with those of inference.name={benchmarks.NAME}.")
-    model, generates = config.model, config.objective.kind in (*CHATTING, "seq2seq")
+    model, generates = config.model, config.objective.model.generates
     if infer.job(config, folder).will_train:  # A wrong name is not to show only after the training.
-        local.run_ranks(f"{_HARNESS}:check", dataclasses.asdict(benchmark), use_gpus=False)
+        local.run_ranks(f"{_HARNESS}:check", benchmark, use_gpus=False)
     else:
         model, info = _model(config, folder)
         generates = not info.classes
@@ -44,27 +44,21 @@ def check(config: Config, folder: RunFolder) -> None:
 
 def _model(config: Config, folder: RunFolder) -> tuple[Model, ModelInfo]:
     """The one that `task=infer` would score."""
-    plain = type(config.inference)(model=config.inference.model, max_new_tokens=1)
+    plain = Inference.of(model=config.inference.model, max_new_tokens=1)
     model, info = infer.job(dataclasses.replace(config, inference=plain), folder).choose_model(None)
     assert info
     return model, info
 
 
 def run(config: Config, folder: RunFolder, checkpoint: str | None = None) -> None:
-    (model, info), settings = _model(config, folder), dataclasses.asdict(config.benchmark)
+    model, info = _model(config, folder)
     console.say(f"\nbenchmark: scoring {checkpoint or info.name}")
-    payload: dict[str, Any] = {
-        "benchmark": settings,
-        "model": dataclasses.asdict(model),
-        "info": dataclasses.asdict(info),
-    }
     trainer = (
         snapshots.run_of(checkpoint, folder, "inference.model")[0] if checkpoint else trainer_of(info.name)
     )
-    payload["trained_on_chats"] = bool(trainer and trainer.longest_reply())
-    tasks = local.run_ranks(
-        f"{_HARNESS}:run", payload | {"precision": config.inference.precision, "folder": str(folder.path)}
-    )
+    on_chats = bool(trainer and trainer.longest_reply())
+    job = BenchmarkJob(config.benchmark, model, info, config.inference.precision, on_chats, folder.path)
+    tasks = local.run_ranks(f"{_HARNESS}:run", job)
     metrics = benchmarks.record(folder, tasks, model=checkpoint or info.name)
     rows = [
         [name, f"{value:.4f}", f"{metrics[error]:.4f}" if (error := f"{name}_stderr") in metrics else "-"]

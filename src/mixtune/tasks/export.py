@@ -3,7 +3,6 @@
 import dataclasses
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from mixtune import console, files
 from mixtune.config.schema import Config
@@ -45,10 +44,14 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
         if step:
             name = str(stack.enter_context(snapshots.as_model(name, folder, _KEY))[0])
         locate.locate(name, None, _KEY)
-        payload: dict[str, Any] = {"export": dataclasses.asdict(export), "path": str(path), "step": step}
-        payload |= {"model": dataclasses.asdict(_settings(config.model, name, trainer, folder))}
-        payload |= {"run": trainer and str(trainer.path)}
-        error = local.run_ranks(f"{_CONVERT}:main", payload, use_gpus=False)
+        job = place.ExportJob(
+            export,
+            _settings(config.model, name, trainer, folder),
+            path,
+            trainer.path if trainer else None,
+            step,
+        )
+        error = local.run_ranks(f"{_CONVERT}:main", job, use_gpus=False)
         size = sum(file.stat().st_size for file in place.contents(path).values())
         console.say(
             f"Exported {path} ({size / 2**20:,.0f} MB), within {error:.1g} nats a token of the model."

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mixtune.config.chosen import Choice, Choices
+from mixtune.config.objective import ModelClass
 from mixtune.config.schema import Config
 from mixtune.data.builder.identity import identify_tokenizer
 from mixtune.errors import UserError
@@ -19,7 +20,7 @@ from mixtune.tasks import snapshots
 def job(config: Config, folder: RunFolder, checkpoint: str | None = None) -> Job:
     trains, part = config.task == "run", Part.REPORTED if _chose_the_step(config, folder) else Part.ALL
     return Job(
-        config.inference, config.model, config.seed, folder, trains, config.objective.kind, checkpoint, part
+        config.inference, config.model, config.seed, folder, trains, config.objective, checkpoint, part
     )
 
 
@@ -30,7 +31,7 @@ def _chose_the_step(config: Config, folder: RunFolder) -> bool:
     trained = config if config.task == "run" else folder.training_config()
     if not trained or (folder.training_file.exists() and continuing.has_fixed_defaults(trained, folder)):
         return False
-    by_scores = trained.train.judges and not trained.train.select_by.startswith("eval/")
+    by_scores = trained.train.tracks_best_step and not trained.train.select_by.startswith("eval/")
     return by_scores and trained.inference.data == config.inference.data
 
 
@@ -38,19 +39,19 @@ def choose(config: Config, folder: RunFolder, longest_reply: int) -> Choices:
     """The settings of the inference that follows a training."""
     inference, choices = config.inference, {}
     follows = config.task in ("run", "plan") or config.train.score_every
-    if not follows or inference.kind == "none" or inference.data.location is None or inference.model:
+    if not follows or not inference.is_on or inference.data.location is None or inference.model:
         return {}
     model = continuing.pinned(config, folder).model
     if inference.baseline is None and config.task != "train":
         reason = why_no_baseline(config) or (
-            inference.kind != "local" and f"inference={inference.kind} costs money"
+            not inference.is_local and f"inference={inference.kind} costs money"
         )
         reason = reason or (not inference.is_scored and "the records have no label")
         choices["inference.baseline"] = Choice(
             not reason, reason or "the score before training, to compare with"
         )
     scoring = job(config, folder)
-    generates = not inference.choices and config.objective.kind not in ("classify", "masked")
+    generates = not inference.choices and config.objective.model.generates
     if scoring.inference.max_new_tokens is None and generates:
         info = locate.locate(model.name, model.revision, "model.name")
         tokenizer, _ = identify_tokenizer(model, config.cache_dir)
@@ -65,7 +66,7 @@ def why_no_baseline(config: Config) -> str | None:
     if model.init == "random":
         return "model.init=random leaves no model to score first"
     if (
-        config.objective.kind == "classify"
+        config.objective.model is ModelClass.CLASSIFIER
         and not locate.locate(model.name, model.revision, "model.name").classes
     ):
         return f"{model.name} is no classifier before it is trained"

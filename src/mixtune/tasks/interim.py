@@ -1,28 +1,33 @@
-"""`train.score_every`: score the weights of a step on `inference.data`, as the finished model will be."""
+"""`train.score_every`: score the weights of a step on `inference.data`, with the live model."""
 
 import dataclasses
 import gc
 import json
+import tempfile
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mixtune.config import chosen
+from mixtune.config.keys import Affects
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
-from mixtune.inference import entries, suiting
+from mixtune.inference import compatibility, entries
 from mixtune.inference.job import Job
-from mixtune.inference.targets import local
+from mixtune.inference.targets.local import target as local
 from mixtune.inference.work import Work
+from mixtune.models import locate
 from mixtune.runs import settings, text
 from mixtune.runs.folder import RunFolder
 
-ON_ALL, ON_HALF = f"{__name__}:score", f"{__name__}:score_half"
+if TYPE_CHECKING:
+    from mixtune.data.tokenizer import Tokenizer
+    from mixtune.models.load import Spec
 
 
 def check(config: Config, has_fixed_defaults: bool) -> str | None:
     """Returns the `digest`."""
-    suiting.check_objective(config.inference, config.objective.kind)
+    compatibility.check_objective(config.inference, config.objective)
     if (found := digest(config, has_fixed_defaults)) is None:  # Or it has read the data.
         entries.read_through(config.inference, before_training=True)
     elif not has_fixed_defaults and not any(islice(entries.read_entries(config.inference.data), 1, 2)):
@@ -42,30 +47,42 @@ def digest(config: Config, has_fixed_defaults: bool) -> str | None:
         key: setting.value
         for key, setting in settings.settings(stated).items()
         if key.startswith("inference.") and not setting.is_default
-        if not (setting.may_change or key == "inference.data.path") or key.startswith("inference.scoring.")
+        if setting.affects is Affects.OUTPUTS or key.startswith("inference.scoring.")
     }
     return text.digest(json.dumps([entries.read_through(config.inference, True), shaping]), 16)
 
 
-def score_half(config: Config, scratch: Path, device: Any) -> dict[str, float]:
-    return score(config, scratch, device, entries.Part.CHOOSING)
+@dataclasses.dataclass
+class Scorer:
+    """Runs in rank 0, on its device."""
 
+    config: Config
+    on_half: bool
 
-def score(
-    config: Config, scratch: Path, device: Any, part: entries.Part = entries.Part.ALL
-) -> dict[str, float]:
-    """In rank 0, on its device: the metrics of the model that was exported into the folder `scratch`."""
-    import torch
+    def dtype(self, device: Any, trained_in: Any) -> Any:
+        from mixtune.models.precision import DTYPES
 
-    def answer(work: Work) -> None:
-        local.answer(work, local.load(work, str(device), work.engine), shown=False)
+        usual = DTYPES["fp32"] if device.type == "cpu" else trained_in
+        return DTYPES.get(self.config.inference.precision, usual)
 
-    inference = dataclasses.replace(config.inference, model=None)
-    torch.cuda.empty_cache()  # The engine sizes its batches by the memory that is free.
-    try:
-        return Job(inference, config.model, config.seed, RunFolder(scratch), part=part).scores(answer)
-    finally:
-        gc.collect()
-        if device.type == "cuda":  # The peak is reported as the training's, and FSDP plans by it.
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats(device)
+    def __call__(self, model: Any, spec: "Spec", tokenizer: "Tokenizer") -> dict[str, float]:
+        import torch
+
+        from mixtune.models import classifier
+
+        def answer(work: Work) -> None:
+            work.tokenizer = tokenizer
+            local.answer(work, model, shown=False)
+
+        config, part = self.config, entries.Part.CHOOSING if self.on_half else entries.Part.ALL
+        info = locate.locate(config.model.name, config.model.revision, "model.name")
+        info = dataclasses.replace(info, classes=list(spec.heads[0].classes) if spec.heads else [])
+        torch.cuda.empty_cache()  # The engine sizes its batches by the memory that is free.
+        with tempfile.TemporaryDirectory() as scratch, classifier.first_head(model, spec.heads, tokenizer):
+            inference = dataclasses.replace(config.inference, model=None)
+            try:
+                return Job(inference, config.model, config.seed, RunFolder(Path(scratch)), part=part).scores(
+                    info, answer
+                )
+            finally:
+                gc.collect()

@@ -30,7 +30,7 @@ def run(
         config = dataclasses.replace(config, inference=dataclasses.replace(config.inference, baseline=False))
     if config.task in ("run", "train") and not folder.model.exists():
         preload.for_training(config.launcher, config.adapter)
-    if scores(config) and config.inference.kind == "local":
+    if scores(config) and config.inference.is_local:
         preload.for_inference()
     with folder.claim(), ExitStack() as stack:
         config = continuing.as_begun(config, folder, parent)
@@ -53,7 +53,7 @@ def run(
                 _train(planned, folder, command)
             if scores(config):
                 _infer(scored, folder, checkpoint=checkpoint)
-            elif config.task == "run" and config.inference.kind != "none" and not config.benchmarks:
+            elif config.task == "run" and config.inference.is_on and not config.benchmarks:
                 console.notice("there is nothing to score, as inference.data.path is not set.")
             if config.benchmarks:
                 with status.stage(folder, benchmarks.NAME):
@@ -66,12 +66,8 @@ def _train(planned: Plan, folder: RunFolder, command: list[str]) -> None:
     config = continuing.pinned(planned.config, folder)
     folder.update_summary(training_command=command)
     planned.show()
-    if (
-        scores(config)
-        and config.objective.kind == "classify"
-        and (scoring := infer.job(config, folder)).will_train
-    ):
-        heads = labels.heads(config.mixture, planned.sources)
+    heads = labels.heads(config.objective.examples, config.mixture, planned.sources)
+    if heads and scores(config) and (scoring := infer.job(config, folder)).will_train:
         scoring.check_labels(heads[0].classes, len(heads) > 1)
     if scores(config) and config.inference.baseline:
         try:
@@ -90,14 +86,14 @@ def _infer(
 ) -> None:
     with (
         nullcontext()
-        if config.inference.dry_run
+        if config.inference.is_dry_run
         else status.stage(folder, f"inference/{config.inference.name}")
     ):
         infer.job(config, folder, checkpoint).run(model)
 
 
 def scores(config: Config) -> bool:
-    wanted = config.inference.kind != "none" and config.inference.data.location is not None
+    wanted = config.inference.is_on and config.inference.data.location is not None
     return config.task == "infer" or (config.task == "run" and wanted)
 
 

@@ -14,7 +14,7 @@ from mixtune.runs.folder import RunFolder
 def run(config: Config, folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule) -> None:
     display.show_stages(schedule)
     tokenizer, _ = identify_tokenizer(config.model, config.cache_dir)
-    display.show_examples(sources, tokenizer, config.objective.kind)
+    display.show_examples(sources, tokenizer, config.objective.examples)
     # These import torch, for which the tables above need not wait.
     from mixtune.models.load import Spec
     from mixtune.planning import resources

@@ -1,6 +1,7 @@
 """Have the fork server import what a job's ranks will need, while the job checks and prepares its data."""
 
-from mixtune.config.training import Adapter, Launcher
+from mixtune.config.ranks import Launcher
+from mixtune.config.training import Adapter
 from mixtune.launch import local, outside
 
 TRANSFORMERS = f"{__name__}:load_transformers"
@@ -18,11 +19,11 @@ def load_transformers() -> None:
 
 
 def for_training(launcher: Launcher, adapter: Adapter) -> None:
-    if launcher.kind == "local" and outside.rank() is None:
+    if launcher.forks_here and outside.rank() is None:
         # DeepSpeed is left out, as it looks at the GPUs when it is imported.
-        modules = ["mixtune.training.rank", "mixtune.training.backends.single", TRANSFORMERS]
+        modules = ["mixtune.tasks.ranks", "mixtune.training.backends.single.backend", TRANSFORMERS]
         local.preload(modules + ["peft"] * (adapter.kind == "lora"))
 
 
 def for_inference() -> None:
-    local.preload(["mixtune.inference.targets.local", "mixtune.inference.engines.native.core", TRANSFORMERS])
+    local.preload(["mixtune.inference.targets.local.target", "mixtune.generation.native.core", TRANSFORMERS])

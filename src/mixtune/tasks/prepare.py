@@ -9,7 +9,6 @@ from mixtune.config.schema import Config
 from mixtune.data import lengths
 from mixtune.data.prepare import Tokenized, Versions
 from mixtune.data.prepared import PreparedSource
-from mixtune.mixing.samplers import adaptive
 from mixtune.mixing.schedule import Schedule
 from mixtune.models import locate
 from mixtune.planning import display, record, settings
@@ -67,7 +66,7 @@ def prepare_and_plan(config: Config, folder: RunFolder, parent: RunFolder | None
         schedule = decision.schedule(config, sources, decided)
         sections |= decision.for_plan(decided)
     elif schedule.provisional:
-        adaptive.targets(config.train, sources)
+        config.sampler.implementation("pilot").check(config.train, sources)
         sections["provisional"] = True
     record.write(folder, sources, schedule, notes(config.train, sources, schedule), sections)
     return plan._replace(config=config, choices=choices, schedule=schedule)

@@ -7,9 +7,9 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from mixtune import console
+from mixtune.config.objective import Format
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
 from mixtune.launch import local
@@ -41,7 +41,7 @@ def run_of(checkpoint: str, folder: RunFolder, key: str) -> tuple[RunFolder, Con
 
 def _needs_data(config: Config, run: RunFolder) -> bool:
     """The first two releases did not store a classifier's classes."""
-    return config.objective.kind == "classify" and not continuing.noted(run, "heads")
+    return config.objective.examples is Format.CLASSES and not continuing.noted(run, "heads")
 
 
 def _names_code(config: Config, run: RunFolder) -> bool:
@@ -68,12 +68,21 @@ def as_model(checkpoint: str, folder: RunFolder, key: str) -> Iterator[tuple[Pat
     with tempfile.TemporaryDirectory(".partial", ".snapshot.", folder.path) as scratch:
         console.say(f"Reading {checkpoint}")
         model = Path(scratch, f"step-{step_of(checkpoint):06d}")
-        payload = {"config": config.to_dict(), "run": str(run.path), "checkpoint": checkpoint.rstrip("/")}
-        local.run_ranks(f"{__name__}:_write", payload | {"model": str(model)}, use_gpus=False)
+        local.run_ranks(
+            f"{__name__}:_write", _Job(config, run.path, checkpoint.rstrip("/"), model), use_gpus=False
+        )
         yield model, config
 
 
-def _write(payload: dict[str, Any]) -> None:
+@dataclasses.dataclass
+class _Job:
+    config: Config
+    run: Path
+    checkpoint: str
+    model: Path
+
+
+def _write(job: _Job) -> None:
     from mixtune.data.builder.identity import identify_tokenizer
     from mixtune.data.labels import Head
     from mixtune.data.tokenizer import load_tokenizer
@@ -83,8 +92,8 @@ def _write(payload: dict[str, Any]) -> None:
     from mixtune.training.checkpoints import reading
 
     hide_deepspeed()
-    config, run = Config.from_dict(payload["config"]), RunFolder(payload["run"])
-    weights = reading.weights(payload["checkpoint"])
+    config, run = job.config, RunFolder(job.run)
+    weights = reading.weights(job.checkpoint)
     spec = load.Spec.of(
         config, continuing.unchanged_sources(config, run) if _needs_data(config, run) else None
     )
@@ -103,4 +112,4 @@ def _write(payload: dict[str, Any]) -> None:
     model = load.build(spec, tokenizer.vocab_size)
     trained = hf.Trained(load.embeddings_of(model, spec, tokenizer), weights, hf.buffers_of(model))
     del model
-    hf.export(spec, run, tokenizer, trained, config.cache_dir, preview=Path(payload["model"]))
+    hf.export(spec, run, tokenizer, trained, config.cache_dir, preview=job.model)

@@ -1,30 +1,27 @@
 """The training stage, as the parent sees it: start the ranks and follow their progress."""
 
 import dataclasses
-import shutil
-from typing import Any
 
 from mixtune import console
 from mixtune.config import chosen
 from mixtune.config.goals import require_goal
 from mixtune.config.schema import Config
-from mixtune.config.training import Launcher
 from mixtune.errors import UserError
 from mixtune.imports import load_target, require_extra
-from mixtune.launch import devices, local, outside, ray_train
 from mixtune.models import families, locate
 from mixtune.runs import continuing, extending, progress
 from mixtune.runs.folder import RunFolder
 from mixtune.tasks import interim
 from mixtune.tasks.prepare import Plan
+from mixtune.training.job import TrainingJob
 
-_RANK_MAIN = "mixtune.training.rank:main"
+_RANK_MAIN = "mixtune.tasks.ranks:main"
 
 
 def check(config: Config, folder: RunFolder) -> None:
     if config.train.score_every and not folder.model.exists():
         continuing.check_scoring(interim.check(config, continuing.has_fixed_defaults(config, folder)), folder)
-    may_select = config.train.judges or (config.train.select is None and config.train.score_every)
+    may_select = config.train.tracks_best_step or (config.train.select is None and config.train.score_every)
     if may_select and not folder.metrics_file.exists():
         require_goal(config.train.select_by, config.train.select_goal, "train.select_goal")
     if config.optimizer._target_:
@@ -33,12 +30,8 @@ def check(config: Config, folder: RunFolder) -> None:
         require_extra("quantize", "model.quantize")
     if config.optimizer.kind == "adamw_8bit":
         require_extra("quantize", "optimizer=adamw_8bit")
-    if config.backend.kind == "deepspeed":
-        require_extra("deepspeed", "backend=deepspeed")
-    if config.launcher.kind == "ray":
-        require_extra("ray", "launcher=ray")
-        if outside.rank() is not None:
-            raise UserError("launcher=ray starts its own ranks. Run mixtune once, without torchrun or srun.")
+    config.backend.check_environment()
+    config.launcher.check_environment()
     if (config.train.checkpoint_uri or "").startswith("s3://"):
         require_extra("aws", "train.checkpoint_uri")
 
@@ -46,7 +39,7 @@ def check(config: Config, folder: RunFolder) -> None:
 def check_model(config: Config) -> None:
     """Refuse a model that is missing or of the wrong kind, before its tokenizer is put to work."""
     found = locate.locate(config.model.name, config.model.revision, "model.name")
-    found.check_suits(config.objective.kind)
+    found.check_suits(config.objective)
     if found.family == families.ENCODER:  # The default length is too much for most of these.
         found.check_length(config.train.seq_len, found.context)
 
@@ -65,24 +58,19 @@ def run(planned: Plan, folder: RunFolder) -> None:
         origin, scoring = extending.origin(config, folder, sources, schedule), interim.digest(config, is_old)
         further = {"settings": chosen.to_dict(planned.choices), "holdout_version": planned.versions.holdout}
         id, config = continuing.record(
-            config, folder, sources, schedule, origin=origin, scoring=scoring, **further
+            config, folder, sources, schedule, origin=origin and vars(origin), scoring=scoring, **further
         )
         if origin:  # As a fraction of the longer run, it would not be over yet.
             config = dataclasses.replace(
-                config, train=dataclasses.replace(config.train, warmup=origin["warmup"])
+                config, train=dataclasses.replace(config.train, warmup=origin.warmup)
             )
-        job = {
-            "config": config.to_dict(),
-            "folder": str(folder.path),
-            "id": id,
-            "sources": {name: source.to_dict() for name, source in sources.items()},
-            "schedule": schedule.to_dict(),
-            "origin": origin,
-            # A run of version 1 chose its step on all of the records, and goes on so.
-            "scorer": interim.ON_HALF if config.selects_by_scores and not is_old else interim.ON_ALL,
-        }
+        opened = [source.to_dict() for source in sources.values()]
+        # A run of version 1 chose its step on all of the records, and goes on so.
+        job = TrainingJob(
+            config, folder.path, id, opened, schedule, origin, config.selects_by_scores and not is_old
+        )
         with progress.shown(folder, schedule.steps):
-            _launch(config.launcher, config.backend.ranks, folder, job)
+            config.launcher.run_ranks(_RANK_MAIN, job, config.backend.ranks, folder.path)
     selected = folder.selected()
     last = selected or (folder.metrics() or [{}])[-1]
     # The summary of a finished run outlasts the end of a damaged metrics.jsonl.
@@ -97,16 +85,3 @@ def run(planned: Plan, folder: RunFolder) -> None:
             name: value for name, value in last.items() if name != "rows" and not name.startswith(biased)
         },
     )
-
-
-def _launch(launcher: Launcher, processes: int | None, folder: RunFolder, job: dict[str, Any]) -> None:
-    if outside.rank() is not None:
-        outside.run_ranks(_RANK_MAIN, job, processes)
-    elif launcher.kind == "ray":
-        storage = folder.path / ".ray"
-        try:
-            ray_train.run_ranks(_RANK_MAIN, job, processes, launcher, str(storage))
-        finally:
-            shutil.rmtree(storage, ignore_errors=True)
-    else:
-        local.run_ranks(_RANK_MAIN, job, processes or max(1, devices.gpu_count()))

@@ -6,32 +6,33 @@ their gradients. No weight has changed by then, so the batch can start over.
 """
 
 import gc
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
 from mixtune.errors import JobFailed
 from mixtune.launch import stop
+from mixtune.launch.world import AllRanksFailed
 from mixtune.mixing.batches import Batch
-from mixtune.training.backends import Backend
-from mixtune.training.micro_batches import MicroBatch, Splitter
-
-
-class AllRanksFailed(JobFailed):
-    """Every rank raises this at the same point, so they can still wait for each other."""
+from mixtune.objectives.micro_batches import MicroBatch, Splitter
+from mixtune.training.backends.base import Backend
 
 
 @dataclass
 class SplitBatch:
     batch: Batch  # Of all ranks.
-    micro_batches: list[MicroBatch]  # Of this rank,
-    splitter: Splitter  # as this cut them.
+    micro_batches: list[MicroBatch] = field(default_factory=list)  # Of this rank,
+    splitter: Splitter | None = None  # as this cut them.
+    wants_logprobs: bool = False
 
 
 class Accumulator:
-    def __init__(self, backend: Backend, splitter: Splitter, sources: int) -> None:
-        self.backend, self.splitter, self.sources, self.world = backend, splitter, sources, backend.world
+    """It is the `Policy` that transforms are given."""
+
+    def __init__(self, backend: Backend, splitter: Splitter) -> None:
+        self.backend, self.splitter, self.world = backend, splitter, backend.world
+        self.training_passes = 0
 
     def split(self, batch: Batch) -> SplitBatch:
         splitter = self.splitter  # Read once, as the loader's thread calls this.
@@ -42,7 +43,7 @@ class Accumulator:
 
         Returns what `evaluate` does, and whether any rank was asked to stop.
         """
-        self.backend.objective.begin_step(split.batch, lambda batch: self.evaluate(batch, what))
+        self.training_passes += 1
         self.backend.module.train()
         while True:
             (torch.cuda if self.world.on_gpu else torch.default_generator).manual_seed(seed)
@@ -50,9 +51,14 @@ class Accumulator:
                 return result
 
     def evaluate(self, batch: Batch, what: str) -> np.ndarray:
-        """[sources, 1 + measures], each source's summed loss and measures."""
+        """[pieces, 1 + measures], each one's summed loss and measures."""
+        return self._without_gradient(SplitBatch(batch), what)
+
+    def logprobs(self, batch: Batch, what: str) -> np.ndarray:
+        return self._without_gradient(SplitBatch(batch, wants_logprobs=True), what)[:, 0]
+
+    def _without_gradient(self, split: SplitBatch, what: str) -> np.ndarray:
         self.backend.module.eval()
-        split = self.split(batch)
         while True:
             if result := self._attempt(split, None, what):
                 return result[0]
@@ -60,30 +66,33 @@ class Accumulator:
     def _attempt(self, split: SplitBatch, weight: float | None, what: str) -> tuple[np.ndarray, bool] | None:
         if split.splitter is not self.splitter:
             split.micro_batches, split.splitter = self.splitter.split(split.batch), self.splitter
-        if routing := self.backend.objective.routing:
-            routing.clear()
+        if split.wants_logprobs:
+            split.micro_batches = [each.for_logprobs() for each in split.micro_batches]
+        objective = self.backend.objective
+        objective.begin_pass()
         losses = self._run(split.micro_batches, weight, what)
         failed = split.micro_batches[len(losses)] if len(losses) < len(split.micro_batches) else None
         if failed:
             gc.collect()  # Activations may hang on in cycles.
             torch.cuda.empty_cache()  # NCCL cannot use what torch has cached.
             self.backend.catch_up(len(losses), len(split.micro_batches), training=weight is not None)
-        sources = max(self.sources, int(split.batch.piece_sources.max()) + 1)
         # Two more rows, so that the flags need no collective of their own.
-        shape = (sources + 2, 1 + len(self.backend.objective.measures))
+        shape = (
+            len(split.batch.lengths) + 2,
+            1 if split.wants_logprobs else 1 + len(objective.settings.measures),
+        )
         sums = torch.zeros(shape, dtype=torch.float64, device=self.world.device)
         for each, terms in zip(split.micro_batches, losses, strict=False):
             if not each.idle:
                 sums.index_add_(
-                    0, each.sources.to(sums.device, non_blocking=True), terms.double().view(-1, shape[1])
+                    0, each.owners.to(sums.device, non_blocking=True), terms.double().view(-1, shape[1])
                 )
         sums[-2], sums[-1] = float(stop.requested.is_set()), float(failed is not None)
         totals = self.world.sum(sums).cpu().numpy()
         if totals[-1, 0]:
             self._shrink(failed, weight is not None, what)
             return None
-        if routing:
-            routing.reduce(self.world)
+        objective.end_pass(self.world)
         return totals[:-2], bool(totals[-2, 0])
 
     def _run(self, micro_batches: list[MicroBatch], weight: float | None, what: str) -> list[torch.Tensor]:

@@ -1,17 +1,19 @@
-"""The loss on the held-out rows."""
+"""The loss on the held-out rows, the scores of `train.score_every`, and when each is due."""
 
-import dataclasses
-import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from mixtune.config.training import Train
-from mixtune.data import form as forms
+from mixtune.config.training import Train, is_due
 from mixtune.data.prepared import PreparedSource
+from mixtune.errors import Interrupted
+from mixtune.launch.world import AllRanksFailed
 from mixtune.mixing.batches import Batch, gather
-from mixtune.training.accumulation import Accumulator
+from mixtune.runs.metrics import MetricsLog
+from mixtune.training.best_step import BestStep, Record
+from mixtune.training.stepper import Stepper, check_finite
 
 _PARTS = {"all": slice(None), "even": slice(0, None, 2), "odd": slice(1, None, 2)}
 _ROWS_PER_RANK = 64  # Loaded at a time.
@@ -27,9 +29,11 @@ def held_out(sources: Sequence[PreparedSource], train: Train, ranks: int) -> Ite
 
 
 def means(
-    names: Sequence[str], measures: Sequence[str], sums: np.ndarray, counts: np.ndarray
+    names: Sequence[str], measures: Sequence[str], sources: np.ndarray, terms: np.ndarray, counts: np.ndarray
 ) -> dict[str, dict[str, float]]:
-    """For the loss and each measure, the mean of each source that has it."""
+    """For the loss and each measure, the mean of each source that has it. The arrays have a row a piece."""
+    sums, counts = np.zeros((len(names), terms.shape[1])), np.bincount(sources, counts, len(names))
+    np.add.at(sums, sources, terms)
     return {
         measure: {
             name: total / count
@@ -38,16 +42,6 @@ def means(
         }
         for measure, column in zip(["loss", *measures], sums.T.tolist(), strict=True)
     }
-
-
-@dataclasses.dataclass
-class _ByExample(Batch):
-    """Its terms are summed for each example, instead of for each source."""
-
-    @functools.cached_property
-    def piece_sources(self) -> np.ndarray:
-        tags = np.zeros_like(self.lengths) if self.tags is None else self.tags
-        return np.cumsum(tags != forms.REJECTED) - 1  # A pair is one example.
 
 
 def standard_error(losses: np.ndarray, counts: np.ndarray) -> float | None:
@@ -60,25 +54,22 @@ def standard_error(losses: np.ndarray, counts: np.ndarray) -> float | None:
 
 
 def evaluate(
-    accumulator: Accumulator, sources: dict[str, PreparedSource], train: Train, step: int
+    stepper: Stepper, sources: dict[str, PreparedSource], train: Train, step: int
 ) -> dict[str, float]:
     """Each source's mean loss, and as `eval/loss` the plain mean of those. The same for each measure.
 
     `eval/stderr` is the standard error of the loss."""
-    objective = accumulator.backend.objective
-    terms: list[np.ndarray] = [np.zeros((0, 1 + len(objective.measures)))]
-    counts: list[np.ndarray] = [np.zeros(0)]
-    owners: list[np.ndarray] = [np.zeros(0, int)]
-    for batch in held_out(list(sources.values()), train, accumulator.world.size):
-        apart = _ByExample(**vars(batch))
-        firsts = np.unique(apart.piece_sources, return_index=True)[1]
-        terms.append(accumulator.evaluate(apart, f"the evaluation of step {step}")[: len(firsts)])
-        counts.append(objective.count(apart, len(firsts)))
-        owners.append(batch.piece_sources[firsts])
-    term, count, owner = np.concatenate(terms), np.concatenate(counts), np.concatenate(owners)
-    sums = np.zeros((len(sources), term.shape[1]))
-    np.add.at(sums, owner, term)
-    measured = means(list(sources), objective.measures, sums, np.bincount(owner, count, len(sources)))
+    objective, measures = stepper.objective, stepper.objective.settings.measures
+    by_example: list[np.ndarray] = [np.zeros((0, 3 + len(measures)))]  # Its source, its count and its terms.
+    for batch in held_out(list(sources.values()), train, stepper.world.size):
+        firsts = np.flatnonzero(np.diff(objective.example_numbers(batch), prepend=-1))
+        terms = np.column_stack(
+            [objective.count(batch), stepper.evaluate(batch, f"the evaluation of step {step}")]
+        )
+        by_example.append(np.column_stack([batch.piece_sources[firsts], np.add.reduceat(terms, firsts)]))
+    table = np.concatenate(by_example)
+    owner, count, term = table[:, 0].astype(np.int64), table[:, 1], table[:, 2:]
+    measured = means(list(sources), measures, owner, term, count)
     record = {}
     for measure, values in measured.items():
         if averaged := [value for name, value in values.items() if name in (train.eval_sources or values)]:
@@ -91,3 +82,76 @@ def evaluate(
     if (aimed := set(train.eval_sources or measured["loss"])) and aimed <= known.keys():
         record["eval/stderr"] = math.hypot(*(known[name] for name in sorted(aimed))) / len(aimed)
     return record | {f"eval/stderr/{name}": error for name, error in known.items()}
+
+
+@dataclass
+class Evaluator:
+    """Every method is a collective."""
+
+    train: Train
+    steps: int
+    stepper: Stepper
+    sources: dict[str, PreparedSource]
+    best_step: BestStep
+    # For `train.score_every`. On every rank alike it may raise `Interrupted` or `AllRanksFailed`.
+    score: Callable[[int], dict[str, float]] | None = None
+
+    def start(self, done: int, log: MetricsLog | None) -> None:
+        """Measure what the log lacks up to step `done`."""
+        train, world = self.train, self.stepper.world
+        if pending := self.best_step.pending:
+            self.best_step.pending = None
+            if failure := self.evaluate_if_due(pending, False, None):
+                raise failure
+            if log:
+                log.complete(pending)
+        # The last step's evaluation is the run's result, so it is made again if its line was lost.
+        if done == 0 or (self.is_last(done) and not world.from_main(log and log.has_last)):
+            record = self.measure(done)
+            if log:
+                log.write(record)
+        if train.tracks_best_step and not (self.is_last(done) or 0 < train.compared_every < self.steps):
+            key = "train.eval_every" if train.select_by.startswith("eval/") else "train.score_every"
+            world.notice(f"only the last of the {self.steps} steps can be the best one. Lower {key}.")
+
+    def measure(self, step: int) -> Record:
+        """The line of a step that is not trained here. It must have what steps are compared by."""
+        record = {"step": step, **self.losses(step), **(self.score(step) if self.score else {})}
+        self.best_step.check(record)
+        return record
+
+    def losses(self, step: int) -> dict[str, float]:
+        record = evaluate(self.stepper, self.sources, self.train, step)
+        check_finite(sum(record.values()), "held-out loss", f"step {step}")
+        return record
+
+    def evaluate_if_due(
+        self, record: Record, saves: bool, ending: BaseException | None
+    ) -> BaseException | None:
+        """Add to a step's `record` what is due. Returns what ends the run: `ending`, or a failed scoring."""
+        train, step = self.train, record["step"]
+        score = self.score if is_due(step, train.score_every, self.steps) else None
+        if score and ending:
+            self.best_step.pending = record
+            return ending
+        is_compared = score or is_due(step, train.eval_every, self.steps)
+        if is_compared or (saves and train.keep_best and not ending):
+            record |= self.losses(step)
+        try:
+            record |= score(step) if score else {}
+        except (Interrupted, AllRanksFailed) as failure:
+            self.best_step.pending = record
+            return failure
+        if is_compared:  # How often it is saved, and where it is stopped, must not change the choice.
+            self.best_step.compare(record)
+        return ending
+
+    def is_last(self, step: int) -> bool:
+        return step == self.steps or self.best_step.is_out_of_patience
+
+    def finish(self, last: int) -> None:
+        if last < self.steps:
+            self.stepper.world.notice(
+                f"training ends after step {last} of {self.steps}, as {self.train.select_by} has had no new "
+                f"best in {self.train.patience} evaluation(s)."
+            )

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 Tensor = torch.Tensor
 
 
-class Piece(NamedTuple):
+class Shard(NamedTuple):
     """What a rank holds of a tensor. On every backend that is one stretch of the flattened whole."""
 
     start: int
@@ -18,12 +18,12 @@ class Piece(NamedTuple):
         self.values.copy_(whole.flatten()[self.start :][: self.values.numel()].view(self.values.shape))
 
 
-def piece(tensor: Tensor) -> Piece:
+def shard_of(tensor: Tensor) -> Shard:
     if not isinstance(tensor, DTensor):
-        return Piece(0, tensor.detach())
+        return Shard(0, tensor.detach())
     shards = tensor.device_mesh.size(-1)
     first_row = -(-len(tensor) // shards) * tensor.device_mesh.get_coordinate()[-1]  # type: ignore[index]
-    return Piece(first_row * tensor.shape[1:].numel(), local(tensor))
+    return Shard(first_row * tensor.shape[1:].numel(), local(tensor))
 
 
 def zeros(like: Tensor, columns: int, dtype: torch.dtype) -> Tensor:

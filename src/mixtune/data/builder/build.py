@@ -14,10 +14,12 @@ import numpy as np
 import xxhash
 
 from mixtune import console
+from mixtune.config.objective import Format
 from mixtune.config.sources import Source, Tokenization
 from mixtune.data.builder import workers
-from mixtune.data.builder.encoder import Job, Worker
+from mixtune.data.builder.encoder import Job
 from mixtune.data.builder.identity import stat_of
+from mixtune.data.builder.worker import Worker
 from mixtune.data.examples.records import count_list, read_chunks
 from mixtune.data.form import MOST_CLASSES, Form
 from mixtune.data.readers.chunks import Chunk
@@ -213,7 +215,8 @@ class Builder:
                 if len(writer.progress.labels) > MOST_CLASSES:
                     raise UserError(
                         f"source '{item.name}' has over {MOST_CLASSES:,} different labels. Check "
-                        f"{where}.label; answers in free text suit objective=causal or objective=seq2seq."
+                        f"{where}.label; answers in free text suit {Format.CHATS.objectives} or "
+                        f"{Format.EXCHANGES.objectives}."
                     )
                 if full:
                     break

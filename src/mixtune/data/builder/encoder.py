@@ -1,6 +1,5 @@
 """A worker's job: from a chunk of records to a shard of tokens."""
 
-import copy
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from mixtune.config.objective import Format
 from mixtune.config.sources import Source
 from mixtune.data.chat.jinja import to_json
 from mixtune.data.examples.messages import Messages
@@ -20,7 +20,7 @@ from mixtune.data.readers.chunks import BadRecord, Chunk, Dropped
 from mixtune.data.readers.streams import describe
 from mixtune.data.store.shards import EXAMPLE, Shard, count_targets, example_dtype, token_dtype
 from mixtune.data.tokenizer import Tokenizer
-from mixtune.data.tokenizer.engines import Engine, FastEngine, RustEngine
+from mixtune.data.tokenizer.engines import Engine, FastEngine
 
 # Characters of each chunk on which the fast engine is compared with the reference.
 _FIRST_CHECK, _LATER_CHECK = 32768, 1024
@@ -48,39 +48,8 @@ class Encoded:
     tags: list[int] | int = 0  # Of each example.
 
 
-class Worker:
-    """One thread's, process's or Ray task's state. The tokenizer and each transform are built once."""
-
-    def __init__(self, tokenizer: Tokenizer, fast_engine: FastEngine | None = None) -> None:
-        self.tokenizer = tokenizer
-        self._fast_engine = fast_engine
-        self._encoder: Encoder | None = None
-
-    def twin(self) -> "Worker":
-        """A worker for another thread. Only Rust tokenizers are known to be safe to share."""
-        shared = self.tokenizer.description.definition is not None
-        return Worker(self.tokenizer if shared else copy.copy(self.tokenizer), self._fast_engine)
-
-    def fast_engine(self) -> FastEngine:
-        if self._fast_engine is None:
-            assert isinstance(self.tokenizer.engine, RustEngine)
-            self._fast_engine = FastEngine(self.tokenizer.engine)
-        return self._fast_engine
-
-    def encode(self, job: Job, chunk: Chunk) -> Shard:
-        if self._encoder is None or self._encoder.job != job:
-            self._encoder = self.encoder(job)
-        return self._encoder.encode(chunk)
-
-    def encoder(self, job: Job) -> "Encoder":
-        from mixtune.data.builder.forms import ENCODERS  # They are subclasses of the one below.
-
-        engine = self.fast_engine() if job.fast else self.tokenizer.engine
-        return ENCODERS.get(job.form.kind, Encoder)(job, self.tokenizer, engine)
-
-
 class Encoder:
-    """For `objective=causal`."""
+    """For `Format.CHATS`."""
 
     takes_plain_text = True  # Whether the lines of a text file are examples as they are.
 
@@ -89,7 +58,7 @@ class Encoder:
         self._refiner = Refiner(job.source, job.where)
         self._shaper = self.shaper()
         self._control = job.source.special_tokens == "control"
-        self._control |= job.form.kind == "classify" and tokenizer.joins_pair(job.source.text)
+        self._control |= job.form.format is Format.CLASSES and tokenizer.joins_pair(job.source.text)
         self._dtype = token_dtype(tokenizer.id_limit)
 
     def shaper(self) -> Shaper:

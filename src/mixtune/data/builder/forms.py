@@ -1,4 +1,4 @@
-"""The encoders of the objectives other than causal. `data/form.py` says what they store."""
+"""The encoders of the formats other than chats. `data/form.py` says what they store."""
 
 import json
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from mixtune.config.objective import Format
 from mixtune.data import form as forms
 from mixtune.data.builder.encoder import Encoded, Encoder, described
 from mixtune.data.examples.messages import Messages
@@ -17,7 +18,7 @@ from mixtune.data.store.rows import ranges
 from mixtune.data.store.shards import count_targets
 
 
-class Masked(Encoder):
+class Texts(Encoder):
     def shaper(self) -> Shaper:
         return TextShaper(self.job.source, self.job.where)
 
@@ -28,7 +29,7 @@ class Masked(Encoder):
         return made
 
 
-class Classify(Encoder):
+class Classes(Encoder):
     takes_plain_text = False
 
     def shaper(self) -> Shaper:
@@ -44,7 +45,7 @@ class Classify(Encoder):
         return made
 
 
-class Seq2Seq(Encoder):
+class Exchanges(Encoder):
     takes_plain_text = False
 
     def shaper(self) -> Shaper:
@@ -65,11 +66,11 @@ class Seq2Seq(Encoder):
         return Encoded(ids, ignored, examples, sorted({*prompts.spelled, *replies.spelled}))
 
 
-class Preference(Encoder):
+class Preferences(Encoder):
     takes_plain_text = False
 
     def shaper(self) -> Shaper:
-        return PreferenceShaper(self.job.source, self.job.where, self.job.form.kind)
+        return PreferenceShaper(self.job.source, self.job.where, self.job.form.format)
 
     def kind_of(self, example: Any) -> Any:
         return (Pair, type(example.chosen)) if isinstance(example, Pair) else type(example)
@@ -104,7 +105,7 @@ class Preference(Encoder):
             made.examples["hash"] = np.repeat(np.array([_prompt_hash(each) for each in sides[::2]], "<u8"), 2)
         made.spelled = sorted({number // 2 for number in made.spelled})
         made.noted = sorted({(number // 2, note) for number, note in made.noted})
-        if self.job.form.kind == "kto":
+        if self.job.form.format is Format.VERDICTS:
             return _with_verdicts(made, [True, False] * len(run), 2)
         chosen, rejected = made.examples[::2].copy(), made.examples[1::2]
         made.tags = chosen["length"].tolist()  # Where the rejected side starts.
@@ -147,6 +148,3 @@ def _past_shared_start(made: Encoded) -> Encoded:
         False,
     )
     return made
-
-
-ENCODERS = {"masked": Masked, "classify": Classify, "seq2seq": Seq2Seq, "dpo": Preference, "kto": Preference}

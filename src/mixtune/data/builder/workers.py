@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from mixtune.config.sources import Tokenization
-from mixtune.data.builder.encoder import Job, Worker
+from mixtune.data.builder.encoder import Job
+from mixtune.data.builder.worker import Worker
 from mixtune.data.readers.chunks import Chunk
 from mixtune.data.store.shards import Shard
 from mixtune.data.tokenizer.engines import EngineMismatch

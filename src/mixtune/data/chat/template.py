@@ -132,7 +132,7 @@ class ChatTemplate:
     def _search(self, conversation: Conversation, whole: str, generation_prompt: bool) -> Rendered:
         """`split` without shortcuts."""
         messages, replies = conversation.messages, {}
-        owed: list[int] = []  # The replies to train.
+        pending: list[int] = []  # The replies to train.
         for at, message in enumerate(messages):
             if message["role"] != "assistant":
                 continue
@@ -141,23 +141,25 @@ class ChatTemplate:
                     replies[at] = self.format.reply(dataclasses.replace(conversation, notes=set()), at)
             else:
                 replies[at] = self.format.reply(conversation, at)
-                _check(conversation, replies[at], owed[-1] + 1 if owed else 0, at)
-                owed.append(at)
+                _check(conversation, replies[at], pending[-1] + 1 if pending else 0, at)
+                pending.append(at)
         if generation_prompt:
             parts, _ = _cut(whole, replies)
             return Rendered([parts], [[False] * len(parts)], conversation.notes)
         rendered = Rendered([], [], conversation.notes)
-        while owed:
-            last = replies[owed[-1]]
-            parts, found = _cut(last.context, {at: reply for at, reply in replies.items() if at < owed[-1]})
+        while pending:
+            last = replies[pending[-1]]
+            parts, found = _cut(
+                last.context, {at: reply for at, reply in replies.items() if at < pending[-1]}
+            )
             parts += [last.text + ("" if self.format.end_tokens else self._eos), last.after]
-            if not rendered.examples and owed[-1] < len(messages) - 1:
+            if not rendered.examples and pending[-1] < len(messages) - 1:
                 self._add_rest(parts, last, whole, conversation)
             trained = [False] * len(parts)
-            trained[1::2] = [*(at in owed for at in found), True]
+            trained[1::2] = [*(at in pending for at in found), True]
             rendered.examples.insert(0, parts)
             rendered.trained.insert(0, trained)
-            owed = [at for at in owed[:-1] if at not in found]
+            pending = [at for at in pending[:-1] if at not in found]
         if len(rendered.examples) > 1:
             rendered.notes.add(SEVERAL)
         return rendered

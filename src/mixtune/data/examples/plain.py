@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from mixtune.config.objective import Format
 from mixtune.config.sources import Source
 from mixtune.data.examples.messages import Messages
 from mixtune.data.examples.shapes import Shaper
@@ -27,8 +28,8 @@ def prompt_text(messages: Messages) -> str:
     """One message of the user, after any system message."""
     if [turn["role"] for turn in messages] not in (["user"], ["system", "user"]) or "tools" in messages[0]:
         raise BadRecord(
-            "is a conversation, and this model takes one prompt. It suits objective=causal.",
-            "suits objective=causal",
+            f"is a conversation, and this model takes one prompt. It suits {Format.CHATS.objectives}.",
+            f"suits {Format.CHATS.objectives}",
         )
     return "\n\n".join(turn["content"] for turn in messages)
 
@@ -37,8 +38,9 @@ class TextShaper(Shaper):
     def example(self, fields: Fields) -> str:
         if not isinstance(example := super().example(fields), str):
             raise BadRecord(
-                "is not plain text, which objective=masked needs. It suits objective=causal or "
-                f"objective=seq2seq. To train on one field, set {self._where}.text.",
+                f"is not plain text, which {Format.TEXTS.objectives} needs. It suits "
+                f"{Format.CHATS.objectives} or "
+                f"{Format.EXCHANGES.objectives}. To train on one field, set {self._where}.text.",
                 "suits another objective",
             )
         return example
@@ -48,14 +50,16 @@ class ExchangeShaper(Shaper):
     def example(self, fields: Fields) -> Exchange:  # type: ignore[override]
         if not isinstance(example := super().example(fields), list):
             raise BadRecord(
-                "has no prompt and response, which objective=seq2seq needs. It suits objective=causal or "
-                f"objective=masked. To train on two fields, set {self._where}.prompt and .response.",
+                f"has no prompt and response, which {Format.EXCHANGES.objectives} needs. It suits "
+                f"{Format.CHATS.objectives} or "
+                f"{Format.TEXTS.objectives}. To train on two fields, set {self._where}.prompt and .response.",
                 "suits another objective",
             )
         prompt = prompt_text(example[:-1])
         if example[-1].keys() - {"role", "content"}:
             raise BadRecord(
-                "has reasoning or a tool call. It suits objective=causal.", "suits objective=causal"
+                f"has reasoning or a tool call. It suits {Format.CHATS.objectives}.",
+                f"suits {Format.CHATS.objectives}",
             )
         return Exchange(prompt, example[-1]["content"])
 
@@ -68,12 +72,16 @@ class LabelShaper(Shaper):
     def example(self, fields: Fields) -> Labelled:  # type: ignore[override]
         if "text" not in self._templates and "text" not in fields:
             raise BadRecord(
-                f"has no 'text' {listing(fields)}, which objective=classify needs. Set {self._where}.text to "
-                "a template such as '{field}'. Prompts and replies suit objective=causal.",
+                f"has no 'text' {listing(fields)}, which {Format.CLASSES.objectives} needs. Set "
+                f"{self._where}.text to "
+                f"a template such as '{{field}}'. Prompts and replies suit {Format.CHATS.objectives}.",
                 "missing field",
             )
         text = self._fill("text", fields) if "text" in self._templates else as_text(fields["text"])
-        key = f"{self._where}.label; text without labels suits objective=causal or objective=masked"
+        key = (
+            f"{self._where}.label; text without labels suits {Format.CHATS.objectives} or "
+            f"{Format.TEXTS.objectives}"
+        )
         label = lookup(fields, self._label, key)
         if isinstance(label, list | dict):
             raise BadRecord(f"has several values in '{self._label}', and a text can have only one class.")

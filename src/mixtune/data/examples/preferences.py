@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from mixtune.config.objective import Format
 from mixtune.config.sources import Source
 from mixtune.data.examples.messages import Messages, holds_messages
 from mixtune.data.examples.shapes import SIDES, Example, Shaper, as_context, has_reply, with_usual_names
@@ -32,9 +33,9 @@ class Judged:
 class PreferenceShaper(Shaper):
     """A record with no preference gives an ordinary example."""
 
-    def __init__(self, source: Source, where: str, kind: str) -> None:
+    def __init__(self, source: Source, where: str, examples: Format) -> None:
         super().__init__(source, where)
-        self._kind, self._label = kind, source.label
+        self._takes_verdicts, self._label = examples is Format.VERDICTS, source.label
         self._shown = {name for parts in self._templates.values() for name in parts[1::2]}
 
     def example(self, fields: Fields) -> Example | Pair | Judged:  # type: ignore[override]
@@ -45,11 +46,12 @@ class PreferenceShaper(Shaper):
             return self._pair(fields)
         if (name := self._verdict_field(fields)) is None:
             return super().example(fields)
-        if self._kind != "kto":
+        if not self._takes_verdicts:
             raise BadRecord(
-                f"has one reply and a verdict in '{name}', and objective={self._kind} needs pairs. Set "
-                f"objective=kto, or train on the good replies with {self._where}.filter.{name}=true.",
-                "suits objective=kto",
+                f"has one reply and a verdict in '{name}', and this objective needs pairs. Set "
+                f"{Format.VERDICTS.objectives}, or train on the good replies with "
+                f"{self._where}.filter.{name}=true.",
+                f"suits {Format.VERDICTS.objectives}",
             )
         self._named.add(name)
         said = as_text(lookup(fields, name, f"{self._where}.label")).strip()
@@ -57,15 +59,16 @@ class PreferenceShaper(Shaper):
             raise Dropped("unlabelled")
         if said.lower() not in _WORDS:
             raise BadRecord(
-                f"has {said[:60]!r} in '{name}', where objective=kto needs true or false. Map it with "
-                f"{self._where}.values, or use objective=classify.",
+                f"has {said[:60]!r} in '{name}', where {Format.VERDICTS.objectives} needs true or false. "
+                "Map it with "
+                f"{self._where}.values, or use {Format.CLASSES.objectives}.",
                 "not a verdict",
             )
         if not isinstance(messages := super().example(fields), list):
             raise BadRecord(
                 f"has a verdict in '{name}' but no prompt and reply. Set {self._where}.prompt and .response, "
-                "or use objective=classify.",
-                "suits objective=classify",
+                f"or use {Format.CLASSES.objectives}.",
+                f"suits {Format.CLASSES.objectives}",
             )
         return Judged(messages, _WORDS[said.lower()])
 
@@ -75,9 +78,9 @@ class PreferenceShaper(Shaper):
         for name in VERDICTS:
             if name not in fields or name in self._shown:
                 continue
-            # Under DPO a label may be any column of a supervised source, or one that a filter has used.
+            # Beside pairs, a label may be any column of a supervised source, or one that a filter has used.
             is_verdict = as_text(fields[name]).lower() in ("true", "false") and name not in self._named
-            if self._kind == "kto" or is_verdict:
+            if self._takes_verdicts or is_verdict:
                 return name
         return None
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mixtune.config.objective import Format
 from mixtune.config.sources import Records
 from mixtune.data.examples import reasoning, unread
 from mixtune.data.examples.messages import (
@@ -187,7 +188,8 @@ class Shaper:
             return empty
         if shapes is SHAPES and all(side in fields for side in SIDES):
             raise BadRecord(
-                "has 'chosen' and 'rejected', which suit objective=dpo. To train on the chosen reply alone, "
+                f"has 'chosen' and 'rejected', which suit {Format.PAIRS.objectives}. To train on the chosen "
+                "reply alone, "
                 f"set {self._where}.prompt and .response.",
                 "missing field",
             )
@@ -206,8 +208,8 @@ class Shaper:
             messages = as_context(self._turns(self._given("prompt", fields), "user", "prompt"))
             # Records to score need not hold a reply.
             if "response" in self._templates and shapes is SHAPES:
-                reply = self._turns(self._given("response", fields), "assistant", "response")
-                messages = self._after(messages, reply, "response")
+                response = self._turns(self._given("response", fields), "assistant", "response")
+                messages = self._after(messages, response, "response")
         else:
             first, *reply = self._recognise(fields, shapes)
             if first == "text":
@@ -256,7 +258,11 @@ class Shaper:
                 self.notes.update(unread.beside_text(fields, example, self._named, self.has_templates))
         elif isinstance(example, list):
             if not has_reply(example):
-                missing = "no reply but 'chosen', for objective=dpo" if fields.get("chosen") else "no reply"
+                missing = (
+                    f"no reply but 'chosen', for {Format.PAIRS.objectives}"
+                    if fields.get("chosen")
+                    else "no reply"
+                )
                 raise Dropped("empty reply" if _replies(example) else missing)
             asked = [turn["content"].strip() for turn in example if turn["role"] == "user"]
             if asked and not any(asked):

@@ -2,6 +2,7 @@
 
 import re
 
+from mixtune.config.objective import Format
 from mixtune.data.examples import reasoning
 from mixtune.data.examples.messages import Messages
 from mixtune.data.readers.fields import Fields, as_text
@@ -12,7 +13,7 @@ _REMARKS = {
     **dict.fromkeys(
         ("chosen", "rejected"),
         "have 'chosen' or 'rejected', which are not trained; only their other messages are. To train on "
-        "the preference, set objective=dpo",
+        f"the preference, set {Format.PAIRS.objectives}",
     ),
     **{
         name: f"have '{name}' beside the reply, which is not trained. To train it, put it into the reply's "
@@ -41,7 +42,8 @@ def remarks(fields: Fields, messages: Messages, named: set[str], templated: bool
     """`named` are the fields that the config refers to. With a template, the user has chosen what counts."""
     found = [
         f"have {name}: {said}, and their replies are trained like the others. To leave them out, set "
-        f"{SOURCE}.filter.{name}={'true' if said == 'false' else 1}. To learn from them, set objective=kto"
+        f"{SOURCE}.filter.{name}={'true' if said == 'false' else 1}. To learn from them, set "
+        f"{Format.VERDICTS.objectives}"
         for name in VERDICTS
         if name in fields and name not in named
         if (said := as_text(fields[name]).lower()) == "false" or (said == "0" and not templated)

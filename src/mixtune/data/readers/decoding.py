@@ -29,7 +29,8 @@ def _encoding(block: bytes) -> tuple[str, int]:
     )
     # A lone é that ends the file would pass for the start of a UTF-8 character.
     text = sample + b"\n" * (b"\0" not in block and sample[:-3].isascii())
-    found = chardet.detect(text, max_bytes=len(text), include_encodings=_READ + _REFUSED, compat_names=False)
+    known = _READ + _REFUSED if re.search(rb"[\x80-\xff].?[\x80-\xff]{2}", text) else _READ
+    found = chardet.detect(text, max_bytes=len(text), include_encodings=known, compat_names=False)
     return found["encoding"] or "utf-8", block.index(sample)
 
 

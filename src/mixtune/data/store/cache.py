@@ -4,7 +4,7 @@ sources/<key>/tokens.bin, ignored.bin, examples.bin   the shards, one after anot
               source.json                             written last; until then a journal is kept
               index/<key>/{train,holdout}/            rows, for one length and holdout
 notes/<key>.json                                      what saves loading or reading something again
-references/<key>/<key>.json                           a model's log-probabilities, for DPO and KTO
+references/<key>/<key>.json                           a model's log-probabilities, for losses on preferences
 leases/<id>.json                                      the entries that a running job uses
 """
 

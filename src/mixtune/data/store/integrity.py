@@ -47,7 +47,7 @@ def finished(folder: Path, manifest: str) -> Any:
         return None
 
 
-def _glance(folder: Path, stored: dict[str, Any]) -> str:
+def _sampled_hash(folder: Path, stored: dict[str, Any]) -> str:
     running = xxhash.xxh3_128(stored["digest"].encode())
     for name, size in stored["sizes"].items():
         with (folder / name).open("rb") as file:
@@ -63,10 +63,10 @@ def _note(folder: Path, cache_dir: str) -> Path:
     return notes.path(cache_dir, "checked", str(folder.relative_to(cache_dir)))
 
 
-def vouch(folder: Path, stored: dict[str, Any], cache_dir: str) -> None:
+def mark_verified(folder: Path, stored: dict[str, Any], cache_dir: str) -> None:
     """Record that the files are right as they are now."""
     if sum(stored["sizes"].values()) > _READ_ALWAYS:
-        notes.remember(_note(folder, cache_dir), glance=_glance(folder, stored))
+        notes.remember(_note(folder, cache_dir), glance=_sampled_hash(folder, stored))
 
 
 def intact(folder: Path, manifest: str, cache_dir: str) -> Any:
@@ -74,12 +74,12 @@ def intact(folder: Path, manifest: str, cache_dir: str) -> Any:
     if not (stored := finished(folder, manifest)):
         return None
     if (size := sum(stored["sizes"].values())) > _READ_ALWAYS:
-        if (notes.recall(_note(folder, cache_dir)) or {}).get("glance") == _glance(folder, stored):
+        if (notes.recall(_note(folder, cache_dir)) or {}).get("glance") == _sampled_hash(folder, stored):
             return stored
         console.notice(
             f"{folder} was copied or touched, so its {size / 1e9:,.1f} GB are read once to check them."
         )
     if digest_of(folder / name for name in stored["sizes"]) != stored["digest"]:
         return None
-    vouch(folder, stored, cache_dir)
+    mark_verified(folder, stored, cache_dir)
     return stored

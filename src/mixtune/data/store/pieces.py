@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from mixtune.config.objective import PREFERENCES
+from mixtune.config.objective import Format
 from mixtune.data import form as forms
 from mixtune.data.store.rows import GAP, PIECE, TAG, ranges
 from mixtune.data.store.shards import count_targets
@@ -37,7 +37,7 @@ class Cutting:
 
     @property
     def has_gaps(self) -> bool:
-        return self.form.kind in ("seq2seq", "classify") and not self.at_end_only
+        return self.form.format in (Format.EXCHANGES, Format.CLASSES) and not self.at_end_only
 
 
 def _sides(pairs: np.ndarray) -> np.ndarray:
@@ -54,7 +54,7 @@ def _gaps(block: np.ndarray, tokens: np.ndarray, cutting: Cutting) -> np.ndarray
     gaps, frame, room = np.zeros(len(block), GAP), cutting.form.frame, cutting.seq_len
     for at in np.flatnonzero(block["length"] > room) if cutting.has_gaps else ():
         start, length, reply = (int(block[at][name]) for name in ("start", "length", "targets"))
-        if cutting.form.kind == "seq2seq":  # The reply is what is learned, so the prompt gives way.
+        if cutting.form.format is Format.EXCHANGES:  # The reply is what is learned, so the prompt gives way.
             first, kept = length - reply, max(room - reply, room // 4, len(frame.start + frame.end) + 1)
         elif frame.end and len(ends := np.flatnonzero(tokens[start : start + length] == frame.end[0])) > 1:
             # As the tokenizers' `longest_first`.
@@ -83,20 +83,20 @@ def cut(
     block: np.ndarray, tokens: np.ndarray, ignored: np.ndarray, cutting: Cutting, counts: Counts
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The pieces, their tags if they have any, and their gaps."""
-    seq_len, kind, together = cutting.seq_len, cutting.form.kind, 1 + cutting.in_pairs
+    seq_len, kind, together = cutting.seq_len, cutting.form.format, 1 + cutting.in_pairs
     block = _sides(block) if cutting.in_pairs else block
     starts, whole = block["start"], block["length"].astype(np.int64)
     lengths = np.where(block["splittable"], whole, np.minimum(whole, seq_len))
     targets, gaps = block["targets"].astype(np.int64), _gaps(block, tokens, cutting)
     # A class is a target however much of its text is left.
-    stale = np.flatnonzero(((lengths < whole) | cutting.in_pairs) & (kind != "classify"))
+    stale = np.flatnonzero(((lengths < whole) | cutting.in_pairs) & (kind is not Format.CLASSES))
     step = max(1, 2**18 // seq_len)
     for some in (stale[start : start + step] for start in range(0, len(stale), step)):
         # A gap lies in the prompt, so as much more of the reply fits.
         targets[some] = count_targets(ignored, starts[some] + gaps["count"][some], lengths[some])
     reachable = targets.reshape(-1, together).min(1) > 0
     counts.unreachable += int((~reachable).sum())
-    if kind in PREFERENCES and not cutting.at_end_only:
+    if kind.has_preferences and not cutting.at_end_only:
         alike = _alike(block, lengths, tokens)[::together] & reachable
         counts.alike, reachable = counts.alike + int(alike.sum()), reachable & ~alike
     lost = (whole - lengths).reshape(-1, together).sum(1)[reachable]
@@ -106,7 +106,7 @@ def cut(
     kept = np.flatnonzero(np.repeat(reachable, together))
     starts, lengths = starts[kept], lengths[kept]
     # A part starts with the last token of the one before, so that every target keeps a context.
-    overlap = 2 if kind == "masked" else 1
+    overlap = 2 if kind is Format.TEXTS else 1
     parts = np.maximum(1, -(-(lengths - overlap) // (seq_len - overlap)))
     offsets = ranges(np.zeros_like(parts), parts) * (seq_len - overlap)
     pieces = np.empty(len(offsets), PIECE)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mixtune import files
-from mixtune.config.objective import CHATTING
+from mixtune.config.objective import Format
 from mixtune.config.training import Model
 from mixtune.data.chat.template import ChatTemplate, Rendered
 from mixtune.data.examples import reasoning
@@ -102,9 +102,9 @@ class Tokenizer:
         separator = self.description.variables.get("sep_token")
         return bool(separator and template and separator in template)
 
-    def form(self, kind: str) -> Form:
-        """For the objective `kind`, which is refused if the tokenizer does not suit it."""
-        if kind in CHATTING:
+    def form(self, kind: Format) -> Form:
+        """It is refused if the tokenizer does not suit such examples."""
+        if kind.has_chat_template:
             if "eos_token" not in self.description.variables:
                 raise UserError(
                     "the tokenizer has no end token, so it is not a causal model's. Set model.tokenizer.name."
@@ -112,19 +112,24 @@ class Tokenizer:
             return Form(kind)
         start, end = added_ids(self.hf) if self.hf else (self.description.start_ids, [self.eos_id])
         mask = self.hf.mask_token_id if self.hf else getattr(self._loaded, "mask_id", None)
-        if kind == "masked" and (mask is None or len(start) != 1 or len(end) != 1):
+        if kind is Format.TEXTS and (mask is None or len(start) != 1 or len(end) != 1):
             raise UserError(
-                "objective=masked needs a tokenizer that has a mask token, and puts one token before a "
+                f"{Format.TEXTS.objectives} needs a tokenizer that has a mask token, and puts one token "
+                "before a "
                 "text and one after it, as BERT's does. Set model.tokenizer.name."
             )
-        if kind == "seq2seq" and not end:
+        if kind is Format.EXCHANGES and not end:
             end = [self.eos_id]  # Else no reply would learn to stop.
         pad = self.eos_id if not self.hf or self.hf.pad_token_id is None else self.hf.pad_token_id
         specials = tuple(sorted(self.description.specials.values()))
         reply = None
-        if kind == "seq2seq" and self.hf and (own := added_ids(self.hf, "text_target")) != added_ids(self.hf):
+        if (
+            kind is Format.EXCHANGES
+            and self.hf
+            and (own := added_ids(self.hf, "text_target")) != added_ids(self.hf)
+        ):
             reply = tuple(own[0]), tuple(own[1])
-        has_types = kind != "seq2seq" and bool(self.hf and end) and has_token_types(self.hf)
+        has_types = kind is not Format.EXCHANGES and bool(self.hf and end) and has_token_types(self.hf)
         return Form(kind, Frame(tuple(start), tuple(end), mask, specials, pad, reply, has_types))
 
     def _template(self, source: str) -> ChatTemplate:

@@ -30,7 +30,7 @@ class Rejected(Exception):
         self.field = field
 
 
-def generation(work: Work, position: int, vllm: bool) -> dict[str, Any]:
+def generation(work: Work[Any], position: int, vllm: bool) -> dict[str, Any]:
     """The generation settings of one record."""
     inference = work.inference
     body: dict[str, Any] = {"max_tokens": inference.max_new_tokens, "temperature": inference.temperature}
@@ -50,7 +50,7 @@ def generation(work: Work, position: int, vllm: bool) -> dict[str, Any]:
     return body | (vllm_settings(work) if vllm else {})
 
 
-def vllm_settings(work: Work) -> dict[str, Any]:
+def vllm_settings(work: Work[Any]) -> dict[str, Any]:
     """Make vLLM decode as the local engine does. Other servers refuse these fields."""
     # vLLM takes each one that a request leaves out from the model's generation_config.json.
     body: dict[str, Any] = {"repetition_penalty": 1.0, "top_k": -1, "min_p": 0.0}
@@ -74,7 +74,7 @@ def _without_nulls(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any
     return kept
 
 
-def prompts(work: Work, chats: Mapping[int, Chat], vllm: bool) -> Iterator[tuple[int, dict[str, Any]]]:
+def prompts(work: Work[Any], chats: Mapping[int, Chat], vllm: bool) -> Iterator[tuple[int, dict[str, Any]]]:
     """The part of each record's body that holds its prompt."""
     sent_as, variables = work.inference.sent_as, work.model.chat_template_args
     if sent_as == "messages":
@@ -120,7 +120,7 @@ def _answered_call(result: dict[str, Any], calls: list[dict[str, Any]]) -> dict[
     return next(by_id, None) or next(by_name, calls[0])
 
 
-def read_result(work: Work, answer: Any) -> Result:
+def read_result(work: Work[Any], answer: Any) -> Result:
     (choice,) = answer["choices"]
     finish, message = choice.get("finish_reason"), choice.get("message")
     if finish in ("abort", "error"):

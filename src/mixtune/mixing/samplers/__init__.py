@@ -1,27 +1,26 @@
-"""A sampler says how often each source is drawn. It is the module here that `sampler.kind` names.
-
-Its `stages(sampler, sources, notes)` takes the config section and the `Sources`, and returns a list of
-`Stage`s. It appends to `notes` any sentence that the plan should print. A sampler that holds every
-source to `sampler.max_epochs` also sets `LIMITS_EPOCHS`, as `unimax` does.
-"""
+"""A sampler says how often each source is drawn. Each is a folder here, with a subclass of `Sampler`."""
 
 import dataclasses
-import importlib
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
-from types import ModuleType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mixtune.config.sampler import Sampler
-from mixtune.data.prepared import PreparedSource
+from mixtune.config.keys import key
 from mixtune.mixing import shares
 
+if TYPE_CHECKING:
+    from mixtune.data.prepared import PreparedSource
 
-def find(kind: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{kind}")
+
+def size_key() -> Any:
+    return key(
+        "tokens", "What a source's size is.", choices=("tokens", "supervised_tokens", "examples", "rows")
+    )
 
 
-class Stage(NamedTuple):
+class Shares(NamedTuple):
+    """Of one stage of the run."""
+
     weights: list[float]  # One per source, in the mixture's order.
     until: float = 1.0  # The fraction of the run at which it ends.
 
@@ -36,7 +35,7 @@ class Size:
     supervised_tokens: int = 0
 
 
-Sizes = Mapping[str, Size | PreparedSource]
+Sizes = Mapping[str, "Size | PreparedSource"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,11 +62,6 @@ class Sources:
     def times_weights(self, given: Mapping[str, float]) -> list[float]:
         """`given` times the stated weights. A source that `given` omits gets 0."""
         return shares.product([given.get(name, 0.0) for name in self.sizes], self.weights)
-
-
-def note_unused_size(sampler: Sampler, notes: list[str]) -> None:
-    if sampler.size_by != Sampler().size_by:
-        notes.append(f"sampler={sampler.kind} ignores sampler.size_by.")
 
 
 def as_typed(number: float) -> Fraction:

@@ -2,8 +2,8 @@
 
 import torch
 
-from mixtune.training.backends import trainable
-from mixtune.training.objectives import Objective
+from mixtune.objectives.base import Objective
+from mixtune.training.backends.base import trainable
 
 
 class BackwardProgress:

@@ -5,7 +5,7 @@ pieces of the tensors `<part>/<parameter name>`. On disk the folder is renamed i
 which has no rename, the manifest is written last.
 """
 
-import dataclasses
+import copy
 import functools
 import math
 import os
@@ -17,26 +17,36 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import fsspec
 import torch
 
 from mixtune.config.training import Train
 from mixtune.errors import JobFailed, UserError
+from mixtune.launch.world import World
 from mixtune.models import wrappers
-from mixtune.training.backends import Backend, Pieces
+from mixtune.training.backends.base import Backend, Shards
 from mixtune.training.checkpoints import manifests, reading, writing
 from mixtune.training.device import total_memory
-from mixtune.training.selection import Standing
-from mixtune.training.shards import Piece
-from mixtune.training.world import World
+from mixtune.training.shards import Shard
 
 _ROOM_ON_CPU = 2**26  # There a copy takes from training's own memory.
 
 
 class WriteFailed(JobFailed):
     """The store did not take a checkpoint."""
+
+
+class Stateful(Protocol):
+    """What is saved and restored beside the tensors. Its state is JSON."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def steps_needed(self, state: dict[str, Any]) -> list[int]:
+        """The earlier checkpoints without which that state is of no use."""
 
 
 def _remove(path: Path) -> None:
@@ -47,7 +57,8 @@ def _remove(path: Path) -> None:
 
 
 class Checkpoints:
-    def __init__(self, location: str, train: Train, world: World) -> None:
+    def __init__(self, location: str, train: Train, world: World, **stateful: Stateful) -> None:
+        """Each of `stateful` is stored in the manifest under its name."""
         self.location, self.train, self.world = location, train, world
         self.is_local = "://" not in location
         self.fs, self.root = fsspec.url_to_fs(location, use_listings_cache=False)
@@ -58,8 +69,8 @@ class Checkpoints:
         self._group: Any = None  # Of the threads that write.
         self._all_reach = False  # Whether every rank can use the location. If not, rank 0 does for all.
         self._losses: list[float] = []  # Of the checkpoints so far. Every rank has the same.
-        self.standing = Standing()  # It is saved and restored with the tensors.
-        self.before_decay: int | None = None  # A step that stays, for `train.extend` to go on from.
+        self._stateful = stateful
+        self.pinned: set[int] = set()  # Steps that are never removed.
 
     def _path(self, step: int) -> str:
         return f"{self.root}/step-{step:06d}"
@@ -120,7 +131,8 @@ class Checkpoints:
         if (manifest := self._newest_whole(last)) is None:
             return 0
         world, step = self.world, manifest["step"]
-        self.standing = Standing(**manifest.get("standing", {}))
+        for name, stateful in self._stateful.items():
+            stateful.load_state_dict(manifest.get(name, {}))
         losses = self._eval_losses(step) if world.is_main else {}
         self._losses = [loss for loss in world.from_main(losses).values() if loss is not None]
         reads = self._all_reach or world.is_main
@@ -132,12 +144,12 @@ class Checkpoints:
                 problem = f"does not fit {key}" if key in reader.shapes else f"has no {key}"
                 raise JobFailed(f"the checkpoint {problem}; did the model's files change?")
 
-        def fill(pieces: Pieces) -> None:
+        def fill(pieces: Shards) -> None:
             for key, own in pieces.items():
                 if key.partition("/")[2] not in names:
                     continue
                 if self._all_reach:
-                    Piece(0, own.values).take(reader.stretch(key, own.start, own.values.numel()))
+                    Shard(0, own.values).take(reader.stretch(key, own.start, own.values.numel()))
                 else:
                     empty = own.values.new_empty(backend.layout[key], device="cpu")
                     own.take(world.broadcast(reader.whole(key) if reads else empty))
@@ -166,15 +178,21 @@ class Checkpoints:
             if damage:
                 world.notice(f"checkpoint {self._path(step)} is damaged ({damage}) and is passed over.")
                 continue
-            # A run that extends another takes over no best step.
-            best = Standing(**manifest.get("standing", {})).selected(self.train) if last == math.inf else None
-            if best is None or not (damage := checked(best)[1]):
+            if not (lost := [each for each in self._needed(manifest) if checked(each)[1]]):
                 return manifest
             world.notice(
-                f"checkpoint {self._path(step)} is passed over, as that of its best step, {best}, is damaged "
-                f"({damage}) and has to be trained again."
+                f"checkpoint {self._path(step)} is passed over, as that of its best step, {lost[0]}, is "
+                "damaged "
+                f"({checked(lost[0])[1]}) and has to be trained again."
             )
         return None
+
+    def _needed(self, manifest: manifests.Manifest) -> list[int]:
+        return [
+            step
+            for name, each in self._stateful.items()
+            for step in each.steps_needed(manifest.get(name, {}))
+        ]
 
     def _checked(self, step: int) -> tuple[Any, str]:
         """The manifest, or else the damage. The ranks share the work of checking the files."""
@@ -201,7 +219,7 @@ class Checkpoints:
             ) from None
 
     def save(self, backend: Backend, step: int, eval_loss: float | None) -> None:
-        """A collective. The state is written while training goes on; call `release` before it is changed."""
+        """A collective. The state is written while training goes on; see `wait_until_copied`."""
         self.wait()
         self._losses += [] if eval_loss is None else [eval_loss]
         manifest: manifests.Manifest = {
@@ -210,12 +228,11 @@ class Checkpoints:
             "eval_loss": eval_loss,
             "shapes": {key: list(shape) for key, shape in backend.layout.items()},
         }
-        if self.standing != Standing():
-            manifest["standing"] = dataclasses.asdict(self.standing)
+        manifest |= {name: copy.deepcopy(each.state_dict()) for name, each in self._stateful.items()}
         if not self._all_reach:
             with backend.gathered() as state:
                 if self.world.is_main:
-                    self._write(manifest, {key: Piece(0, whole) for key, whole in state.items()}, 0)
+                    self._write(manifest, {key: Shard(0, whole) for key, whole in state.items()}, 0)
             return
         room, stream = _ROOM_ON_CPU, None
         if self.world.on_gpu:
@@ -223,9 +240,9 @@ class Checkpoints:
             torch.cuda.synchronize()
             stream = torch.cuda.Stream()  # So that the copies do not hold up training's kernels.
         self._released.clear()
-        self._pending = self._thread.submit(self._write, manifest, backend.pieces(), room, stream)
+        self._pending = self._thread.submit(self._write, manifest, backend.shards(), room, stream)
 
-    def _write(self, manifest: manifests.Manifest, pieces: Pieces, room: int, stream: Any = None) -> None:
+    def _write(self, manifest: manifests.Manifest, pieces: Shards, room: int, stream: Any = None) -> None:
         path = self._path(manifest["step"])
         try:
             with torch.cuda.stream(stream) if stream else nullcontext():
@@ -233,7 +250,7 @@ class Checkpoints:
                     self._group
                 )
             if self.world.is_main:
-                self._prune(manifest["step"], Standing(**manifest.get("standing", {})).selected(self.train))
+                self._prune(manifest["step"], self._needed(manifest))
         except OSError as error:
             raise WriteFailed(
                 f"cannot write a checkpoint to {self.location}: {error}. Earlier ones are untouched."
@@ -241,7 +258,7 @@ class Checkpoints:
         finally:
             self._released.set()
 
-    def release(self) -> None:
+    def wait_until_copied(self) -> None:
         """Block until no save reads the state any more."""
         self._released.wait()
 
@@ -263,14 +280,14 @@ class Checkpoints:
         except WriteFailed as error:
             self.world.notice(f"{error} Training is over, so the model is exported all the same.")
 
-    def _prune(self, newest: int, selected: int | None) -> None:
+    def _prune(self, newest: int, needed: list[int]) -> None:
         losses = self._eval_losses(newest)
         best = [step for _, step in sorted((loss, step) for step, loss in losses.items() if loss is not None)]
         keep = {
             *list(losses)[: self.train.keep_last],
             *best[: self.train.keep_best],
-            selected,
-            self.before_decay,
+            *needed,
+            *self.pinned,
         }
         for step in set(self._steps()) - keep:
             if self.is_local:

@@ -9,7 +9,7 @@ import torch
 
 from mixtune.errors import JobFailed, UserError
 from mixtune.models import lazy, tensor_files
-from mixtune.training.backends import WEIGHT
+from mixtune.training.backends.base import WEIGHT
 from mixtune.training.checkpoints import manifests
 
 _READ_BYTES = 2**26

@@ -50,6 +50,6 @@ class DiskSpace:
                     f"{_size(self.checkpoint_bytes)}. Free some space{fewer}, or use another disk."
                 )
 
-    def crowds_out_the_model(self) -> bool:
+    def leaves_no_room_for_export(self) -> bool:
         """Whether the model fits now, and would not after one more checkpoint."""
         return self._shared and 0 <= _free(self.run) - self.export_bytes < self.checkpoint_bytes

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from mixtune import files
 from mixtune.models import lazy, tensor_files
-from mixtune.training.backends import WEIGHT, Pieces
+from mixtune.training.backends.base import WEIGHT, Shards
 from mixtune.training.checkpoints import manifests
 
 _FILE_BYTES = 2**30
@@ -29,7 +29,7 @@ _FILE_BYTES = 2**30
 class _Planner(dcp.DefaultSavePlanner):
     """Every tensor is taken as flat, which DeepSpeed's pieces need."""
 
-    def __init__(self, pieces: Pieces, shapes: dict[str, list[int]]) -> None:
+    def __init__(self, pieces: Shards, shapes: dict[str, list[int]]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._pieces, self._shapes = pieces, shapes
 
@@ -52,7 +52,7 @@ class Writer(dcp.StorageWriter):
     path: str
     is_local: bool
     manifest: manifests.Manifest
-    pieces: Pieces
+    pieces: Shards
     room: int  # Bytes of host memory that this rank may copy its pieces to.
     release: Callable[[], None]  # Called once training may change the pieces.
     _folder: ExitStack = dataclasses.field(default_factory=ExitStack)

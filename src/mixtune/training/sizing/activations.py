@@ -11,7 +11,7 @@ from mixtune.models import attention, load, lora
 from mixtune.models.head import plain_layer
 from mixtune.models.precision import DTYPES
 from mixtune.models.trials import FastPaths, takes_our_attention
-from mixtune.training import objectives
+from mixtune.objectives import base as objectives
 from mixtune.training.sizing import tracing
 from mixtune.training.sizing.shape import Shape
 from mixtune.training.sizing.tracing import Peaks
@@ -125,7 +125,7 @@ class Blueprint:
         kernels = "eager" if conditions.fused else "stock"
         paths = dataclasses.replace(paths, kernels=kernels, native_norm=False)
         setup = objectives.Setup.of(self.spec, self.embeddings)
-        return objectives.find(self.spec.objective.kind)(model, paths, dtype, setup=setup)
+        return objectives.find(self.spec.objective)(model, paths, dtype, setup=setup)
 
     def _formula(self, conditions: Conditions, rows: int) -> Peaks:
         shape, seq_len, width = self.shape, self.spec.seq_len, DTYPES[conditions.precision].itemsize

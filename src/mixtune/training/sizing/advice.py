@@ -83,13 +83,11 @@ class _Search:
     @staticmethod
     def _harmless(budget: Budget) -> list[tuple[str, Any]]:
         """Settings that save memory and leave the result alone, the cheapest first."""
-        train, backend, many = budget.train, budget.backend, budget.processes > 1
+        train = budget.train
         settings = [
             ("train.micro_batch_size", 1, (train.micro_batch_size or 1) > 1),
             ("train.kernels", "auto", train.kernels == "stock"),
-            ("backend", "fsdp", many and backend.kind == "ddp"),
-            ("backend.stage", 3, many and backend.kind == "deepspeed" and backend.stage < 3),
-            ("backend.shard_size", None, (backend.shard_size or budget.processes) < budget.processes),
+            *((key, value, True) for key, value in budget.backend.memory_savings(budget.processes).items()),
             (
                 "train.activation_checkpointing",
                 True,
@@ -105,7 +103,7 @@ class _Search:
 
         budget = self.budget
         train = dataclasses.replace(budget.train, **section("train"))
-        backend = dataclasses.replace(budget.backend, **section("backend"))
+        backend = budget.backend.with_changes(**section("backend"))
         adapter = Adapter(**section("adapter")) if "adapter" in overrides else budget.model.spec.adapter
         if (adapter.kind, train.seq_len) not in self._models:
             changed = budget.model.having(adapter=adapter, seq_len=train.seq_len)
@@ -127,9 +125,8 @@ def _typed(value: Any) -> str:
 
 
 def _offloading(budget: Budget) -> Iterator[Overrides]:
-    kind = budget.backend.kind
-    if budget.device.is_gpu and not budget.backend.offload:
-        yield {**({} if kind in ("fsdp", "deepspeed") else {"backend": "fsdp"}), "backend.offload": True}
+    if budget.device.is_gpu and (overrides := budget.backend.offloading()):
+        yield overrides
 
 
 def _scaled(start: int, factor: float, within: Callable[[int], bool]) -> Iterator[int]:
@@ -138,14 +135,14 @@ def _scaled(start: int, factor: float, within: Callable[[int], bool]) -> Iterato
 
 
 def _more_processes(budget: Budget) -> Iterator[Overrides]:
-    backend = {"backend": "auto"} if budget.backend.kind == "single" else {}
+    backend = {"backend": "auto"} if budget.backend.ranks != budget.backend.processes else {}
     most = min(_MOST_PROCESSES, budget.train.batch_size) * budget.device.is_gpu  # Each needs a row.
     for count in _scaled(budget.processes, 2, lambda count: count <= most):
         yield {**backend, "backend.processes": count}
 
 
 def _fewer_processes(budget: Budget) -> Iterator[Overrides]:
-    if not budget.device.is_gpu and budget.processes > 1 and not budget.backend.shard_size:
+    if not budget.device.is_gpu and budget.processes > 1 and not getattr(budget.backend, "shard_size", None):
         yield {"backend.processes": 1}
 
 
@@ -166,7 +163,7 @@ def _lora(budget: Budget) -> Iterator[Overrides]:
 
 
 def _quantized(budget: Budget) -> Iterator[Overrides]:
-    if budget.model.spec.model.quantize != "nf4" and budget.backend.kind != "deepspeed":
+    if budget.model.spec.model.quantize != "nf4" and budget.backend.takes_quantized:
         yield {**next(_lora(budget), {}), "model.quantize": "nf4"}
 
 

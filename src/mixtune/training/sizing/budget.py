@@ -1,10 +1,10 @@
 """Hold the estimate against a device's memory, to choose the backend and the size of a micro-batch."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
 
-from mixtune.config.training import Backend, Train
+from mixtune.config.ranks import BackendConfig
+from mixtune.config.training import Train
 from mixtune.models.precision import DTYPES
 from mixtune.training.sizing.activations import Blueprint, Conditions, Usage
 from mixtune.training.sizing.devices import Device
@@ -33,7 +33,7 @@ class Budget:
 
     model: Blueprint
     train: Train
-    backend: Backend
+    backend: BackendConfig
     processes: int
     device: Device
 
@@ -56,13 +56,13 @@ class Budget:
         return self.device.fastest if self.train.precision == "auto" else self.train.precision
 
     def layout(self, kind: str) -> Layout:
-        backend, width = dataclasses.replace(self.backend, kind=kind), DTYPES[self.precision].itemsize
+        backend, width = self.backend.with_changes(kind=kind), DTYPES[self.precision].itemsize
         model = self.model
         kept = (model.moments, model.loading, model.spec.model.quantize)
         return Layout(model.shape, backend, self.processes, width, self.device.is_gpu, *kept)
 
     def usage(self, kind: str) -> Usage:
-        cast = kind in ("fsdp", "deepspeed") and self.precision != "fp32"
+        cast = self.backend.options()[kind].is_sharded and self.precision != "fp32"
         # Up to the device's limit whatever the processes, so that trying other numbers needs no new trace.
         rows = min(self.train.batch_size, max(self._enough_rows, self.train.micro_batch_size or 1))
         on_gpu, checkpointing = self.device.is_gpu, self.train.activation_checkpointing

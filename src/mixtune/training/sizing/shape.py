@@ -7,13 +7,12 @@ from typing import Any
 import torch
 
 from mixtune.models import classifier, load, quantize
-from mixtune.training.micro_batches import MicroBatch
+from mixtune.models.experts import COUNT, PER_TOKEN, number
+from mixtune.objectives.micro_batches import MicroBatch
 from mixtune.training.optim import adamw_8bit
 
 GB = 2**30
 # What architectures call these two numbers, in their modules or their config.
-_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-_CHOSEN = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_top_k", "moe_topk")
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class Shape:
         if head is None:
             head = classifier.last_layer(model)[1]
             outputs = head.out_features
-        heads = _number([text], ["num_attention_heads"]) or 0
+        heads = number([text], ["num_attention_heads"]) or 0
         linear = {each.weight for each in quantize.candidates(layers)}
         whole = Count.of(model.parameters(), linear)
         narrowed = adamw_8bit.narrowed((each for each in model.parameters() if each.requires_grad), model)
@@ -89,7 +88,7 @@ class Shape:
             hidden=hidden,
             vocabulary=vocabulary,
             heads=heads,
-            head_size=_number([text], ["head_dim"]) or hidden // max(1, heads),
+            head_size=number([text], ["head_dim"]) or hidden // max(1, heads),
             can_checkpoint=model.supports_gradient_checkpointing,
             outputs=outputs,
             linear=whole.linear,
@@ -115,19 +114,9 @@ class Shape:
         return 2 * times * products + 12 * self.layers * self.heads * self.head_size * pairs
 
 
-def chosen_experts(model: Any) -> int | None:
-    """How many take each token, if the model has experts."""
-    layers = load.layers(model)
-    if not any("expert" in name for layer in layers for name, _ in layer.named_parameters()):
-        return None
-    return _number(
-        [*(each for layer in layers for each in layer.modules()), model.config.get_text_config()], _CHOSEN
-    )
-
-
 def _active(layer: torch.nn.Module, text: Any) -> int:
     holders = [*layer.modules(), text]
-    experts, chosen = _number(holders, _EXPERTS), _number(holders, _CHOSEN)
+    experts, chosen = number(holders, COUNT), number(holders, PER_TOKEN)
     total = routed = 0
     for name, value in layer.named_parameters():
         total += value.numel()
@@ -135,16 +124,3 @@ def _active(layer: torch.nn.Module, text: Any) -> int:
         if "experts" in name.split(".") or (value.ndim == 3 and len(value) == experts):
             routed += value.numel()
     return total - routed + routed * chosen // experts if experts and chosen else total
-
-
-def _number(holders: list[Any], names: Iterable[str]) -> int | None:
-    values = (_attribute(holder, name) for holder in holders for name in names)
-    return next((value for value in values if isinstance(value, int)), None)
-
-
-def _attribute(holder: Any, name: str) -> Any:
-    try:
-        return getattr(holder, name, None)
-    except RuntimeError:  # A config whose layers differ in this raises, as Gemma 4's does for head_dim.
-        layers = getattr(holder, "per_layer_config", ())
-        return max((getattr(layer, name) for layer in layers), default=None)

@@ -3,16 +3,17 @@
 import dataclasses
 import os
 
-from mixtune.config.training import Backend, Train
+from mixtune.config.ranks import BackendConfig
+from mixtune.config.training import Train
+from mixtune.launch.world import World
 from mixtune.training.sizing import advice
 from mixtune.training.sizing.activations import Blueprint
 from mixtune.training.sizing.budget import Budget, Choice
 from mixtune.training.sizing.devices import Device
 from mixtune.training.sizing.shape import GB
-from mixtune.training.world import World
 
 
-def choose(model: Blueprint, train: Train, backend: Backend, precision: str, world: World) -> Choice:
+def choose(model: Blueprint, train: Train, backend: BackendConfig, precision: str, world: World) -> Choice:
     """A collective. Rank 0 chooses for the smallest of the devices, and warns if that may be too small."""
     own = Device.of(world.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     device = min(world.gather(own), key=lambda each: each.memory)

@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mixtune.models import load
 from mixtune.models.attention import repeat_kv
-from mixtune.training import micro_batches
-from mixtune.training.objectives import Objective
+from mixtune.objectives import micro_batches
+from mixtune.objectives.base import Objective
 
 
 class Peaks(NamedTuple):

@@ -9,9 +9,9 @@ import boto3
 import botocore.config
 import botocore.session
 
-from mixtune.config.inference import Inference
 from mixtune.config.training import Model
 from mixtune.errors import UserError, suggest
+from mixtune.inference.targets.sagemaker import SageMakerInference
 
 _ACCOUNT = "763104351884"
 _REGIONS_OF_ACCOUNT = (
@@ -67,7 +67,7 @@ def split_uri(uri: str) -> tuple[str, str]:
     return bucket, key
 
 
-def region(inference: Inference) -> str:
+def region(inference: SageMakerInference) -> str:
     found = inference.region or boto3.Session().region_name
     if not found:
         raise UserError("inference=sagemaker needs a region. Set inference.region, or AWS_DEFAULT_REGION.")
@@ -81,18 +81,18 @@ def _gpus(instance_type: str) -> int:
     return _GPUS.get(family, _GPUS["g"]).get(size, 1)
 
 
-def concurrency(inference: Inference) -> int:
+def concurrency(inference: SageMakerInference) -> int:
     """SageMaker's own default is 1, which leaves a batching server idle."""
     usual = max(1, _gpus(inference.instance_type)) if inference.container == "handler" else _STOCK_CONCURRENCY
     return inference.concurrency or usual
 
 
-def largest_payload(inference: Inference) -> int:
+def largest_payload(inference: SageMakerInference) -> int:
     """In megabytes."""
     return _MEGABYTES_IN_FLIGHT // concurrency(inference)
 
 
-def _image(inference: Inference) -> str:
+def _image(inference: SageMakerInference) -> str:
     where = region(inference)
     if inference.image:
         return inference.image
@@ -105,7 +105,7 @@ def _image(inference: Inference) -> str:
     return f"{_ACCOUNT}.dkr.ecr.{where}.amazonaws.com/{tag}"
 
 
-def _environment(inference: Inference, trust_remote_code: bool) -> dict[str, str]:
+def _environment(inference: SageMakerInference, trust_remote_code: bool) -> dict[str, str]:
     precision = None if inference.precision == "auto" else inference.precision
     settings: dict[str, Any]
     if inference.container == "handler":
@@ -145,7 +145,7 @@ def _environment(inference: Inference, trust_remote_code: bool) -> dict[str, str
     return {name: str(value) for name, value in settings.items() if value} | inference.environment
 
 
-def create_model(inference: Inference, model: Model, name: str, archive_uri: str) -> dict[str, Any]:
+def create_model(inference: SageMakerInference, model: Model, name: str, archive_uri: str) -> dict[str, Any]:
     container = {
         "Image": _image(inference),
         "ModelDataUrl": archive_uri,
@@ -154,7 +154,9 @@ def create_model(inference: Inference, model: Model, name: str, archive_uri: str
     return {"ModelName": name, "ExecutionRoleArn": inference.role, "PrimaryContainer": container}
 
 
-def create_transform_job(inference: Inference, name: str, uri: str, payload_mb: int) -> dict[str, Any]:
+def create_transform_job(
+    inference: SageMakerInference, name: str, uri: str, payload_mb: int
+) -> dict[str, Any]:
     """Each line of each file under `uri`/input/ becomes one HTTP request."""
     resources = {"InstanceType": inference.instance_type, "InstanceCount": inference.instance_count}
     if inference.ami_version or _gpus(inference.instance_type):

@@ -1,5 +1,6 @@
 """The model.tar.gz that SageMaker unpacks into the container."""
 
+import dataclasses
 import hashlib
 import io
 import json
@@ -12,16 +13,17 @@ from botocore.exceptions import ClientError
 
 from mixtune import console
 from mixtune.imports import hide_deepspeed
-from mixtune.inference.targets import local
+from mixtune.inference.targets.local import target as local
+from mixtune.inference.targets.sagemaker import SageMakerInference
 from mixtune.inference.work import Work
 from mixtune.launch.local import run_ranks
 from mixtune.models import locate
 
-_ENTRY = b"from mixtune.inference.engines.native.handler import model_fn, transform_fn\n"
+_ENTRY = b"from mixtune.generation.native.handler import model_fn, transform_fn\n"
 _SELFTEST = "mixtune_selftest.json"
 # The part of mixtune that runs in the container. A contract in pyproject.toml keeps it closed.
 _SHIPPED = (
-    "inference/engines/native/*.py",
+    "generation/native/*.py",
     "models/adapters.py",
     "models/attention.py",
     "models/hub_kernels.py",
@@ -32,7 +34,7 @@ _SHIPPED = (
 )
 
 
-def _code(work: Work) -> dict[str, bytes]:
+def _code(work: Work[SageMakerInference]) -> dict[str, bytes]:
     """Our handler. It has no requirements.txt, since installing at every start often fails jobs."""
     if work.inference.container != "handler":
         return {}
@@ -46,7 +48,7 @@ def _code(work: Work) -> dict[str, bytes]:
     }
 
 
-def file_name(work: Work) -> str:
+def file_name(work: Work[SageMakerInference]) -> str:
     """Named by content, so that an unchanged model is uploaded once."""
     merged_in = _is_rewritten(work) and work.inference.precision
     digest = hashlib.sha256(json.dumps([work.info.identity, merged_in, work.model.tokenizer.name]).encode())
@@ -55,14 +57,20 @@ def file_name(work: Work) -> str:
     return f"{digest.hexdigest()[:32]}.tar.gz"
 
 
-def _is_rewritten(work: Work) -> bool:
+def _is_rewritten(work: Work[SageMakerInference]) -> bool:
     """Stock servers take no adapter, and the job may not reach the hub for its base. The handler's image
     has no kernels for quantised weights."""
     is_quantised = work.info.stored_as and work.info.stored_as in locate.READABLE
     return bool(work.info.adapter or (is_quantised and work.inference.container == "handler"))
 
 
-def prepare(payload: dict[str, Any]) -> None:
+@dataclasses.dataclass
+class _Job:
+    work: Work
+    folder: Path
+
+
+def prepare(job: _Job) -> None:
     """In a child process: write the weights if they need to be, and a self-test."""
     import torch
 
@@ -70,7 +78,7 @@ def prepare(payload: dict[str, Any]) -> None:
     from mixtune.models import load, precision
 
     hide_deepspeed()
-    work, folder = Work.from_dict(payload["work"]), Path(payload["folder"])
+    work, folder = job.work, job.folder
     if test := local.selftest_of(work, make=True):
         test.write(folder)
     if _is_rewritten(work):
@@ -80,13 +88,13 @@ def prepare(payload: dict[str, Any]) -> None:
         hf.copy(hf.PROCESSOR_FILES, work.info.weights, work.info.commit, folder)
 
 
-def build(work: Work, path: Path) -> None:
+def build(work: Work[SageMakerInference], path: Path) -> None:
     info, is_rewritten = work.info, _is_rewritten(work)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         members = [] if is_rewritten else locate.model_files(locate.download(info.weights, info.commit))
         is_tested = work.inference.container != "handler" or any(each.name == _SELFTEST for each in members)
         if is_rewritten or not is_tested:
-            run_ranks(f"{__name__}:prepare", {"work": work.to_dict(), "folder": scratch}, use_gpus=False)
+            run_ranks(f"{__name__}:prepare", _Job(work, Path(scratch)), use_gpus=False)
         if is_rewritten or work.model.tokenizer.name:
             work.tokenizer.save(Path(scratch))
         members += locate.model_files(Path(scratch))
@@ -106,7 +114,7 @@ def _readable(info: tarfile.TarInfo) -> tarfile.TarInfo:
     return info
 
 
-def upload(work: Work, s3: Any, bucket: str, key: str) -> None:
+def upload(work: Work[SageMakerInference], s3: Any, bucket: str, key: str) -> None:
     try:
         s3.head_object(Bucket=bucket, Key=key)
         return

@@ -13,7 +13,7 @@ from mixtune import console
 from mixtune.errors import JobFailed
 from mixtune.inference.ledger import PENDING, Result
 from mixtune.inference.targets.openai_api import LARGEST_REPLY
-from mixtune.inference.targets.sagemaker import api, containers
+from mixtune.inference.targets.sagemaker import SageMakerInference, api, containers
 from mixtune.inference.work import Work
 
 AWS_ERRORS = (BotoCoreError, ClientError)
@@ -30,13 +30,13 @@ def is_unknown(error: Exception) -> bool:
     return code == "ResourceNotFound" or (code == "ValidationException" and says_so is not None)
 
 
-def location(work: Work) -> tuple[str, str]:
+def location(work: Work[SageMakerInference]) -> tuple[str, str]:
     """The bucket, and the start of every key."""
     bucket, prefix = api.split_uri(work.inference.s3_uri or "")
     return bucket, f"{prefix.strip('/')}/".lstrip("/")
 
 
-def new_state(work: Work) -> dict[str, Any]:
+def new_state(work: Work[SageMakerInference]) -> dict[str, Any]:
     """All that it takes to find the job again, whatever the next command says."""
     inference = work.inference
     # A job's name is taken for ever, and has at most 63 letters, digits and hyphens.
@@ -48,7 +48,7 @@ def new_state(work: Work) -> dict[str, Any]:
 
 
 class Attempt:
-    def __init__(self, work: Work, state: dict[str, Any]) -> None:
+    def __init__(self, work: Work[SageMakerInference], state: dict[str, Any]) -> None:
         self.name: str = state["name"]
         self._work = work
         self.state = state
@@ -58,8 +58,8 @@ class Attempt:
         )
         self._read: dict[str, str] = {}  # The ETag of each output file that was read.
 
-    def owed(self) -> int:
-        return self._work.ledger.counts().owed
+    def pending(self) -> int:
+        return self._work.ledger.counts().pending
 
     def begin(self) -> None:
         self._work.ledger.set(PENDING, self.state)

@@ -4,15 +4,14 @@ from pathlib import Path
 
 import boto3
 
-from mixtune.config.inference import Inference
 from mixtune.config.training import Model
 from mixtune.errors import UserError
-from mixtune.inference.targets.sagemaker import api
+from mixtune.inference.targets.sagemaker import SageMakerInference, api
 from mixtune.inference.targets.sagemaker.attempt import AWS_ERRORS
 from mixtune.models.locate import ModelInfo
 
 
-def check_requests(inference: Inference, model: Model) -> None:
+def check_requests(inference: SageMakerInference, model: Model) -> None:
     uri = (inference.s3_uri or "").rstrip("/")
     problems = [
         *api.violations("CreateModel", api.create_model(inference, model, "name", f"{uri}/model.tar.gz")),
@@ -28,7 +27,7 @@ def check_requests(inference: Inference, model: Model) -> None:
         raise UserError("\n".join(problems))
 
 
-def check_image(inference: Inference, model: Model, info: ModelInfo) -> None:
+def check_image(inference: SageMakerInference, model: Model, info: ModelInfo) -> None:
     """The handler's self-test would find this too, but only once an instance is paid for."""
     _, *lines = Path(__file__).with_name("image_models.txt").read_text().splitlines()
     is_usual = inference.container == "handler" and not inference.image and not model.trust_remote_code
@@ -40,7 +39,7 @@ def check_image(inference: Inference, model: Model, info: ModelInfo) -> None:
         )
 
 
-def check_account(inference: Inference) -> None:
+def check_account(inference: SageMakerInference) -> None:
     region = api.region(inference)
     bucket, _ = api.split_uri(inference.s3_uri or "")
     try:

@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from mixtune.inference.engines.native.prompts import FORMAT_VERSION, Prompt
+from mixtune.generation.native.prompts import FORMAT_VERSION, Prompt
 from mixtune.inference.ledger import Result
 from mixtune.inference.targets.openai_api import MALFORMED, generation, vllm_settings, with_extra
+from mixtune.inference.targets.sagemaker import SageMakerInference
 from mixtune.inference.work import Work
 
 # For each record of a file, in order: its position, and what its answer must echo.
@@ -27,7 +28,7 @@ def _line(body: Any) -> bytes:
     return json.dumps(body, separators=(",", ":")).encode()
 
 
-def requests(work: Work, prompts: list[Prompt], per_request: int) -> Iterator[Request]:
+def requests(work: Work[SageMakerInference], prompts: list[Prompt], per_request: int) -> Iterator[Request]:
     container, extra = work.inference.container, work.inference.extra_body
     if container == "handler":
         settings = dataclasses.asdict(work.settings(remote=True))
@@ -55,7 +56,7 @@ def _for_handler(prompts: list[Prompt], settings: dict[str, Any]) -> Iterator[Re
         yield from _for_handler(prompts[len(prompts) // 2 :], settings)
 
 
-def _parameters(work: Work, position: int) -> dict[str, Any]:
+def _parameters(work: Work[SageMakerInference], position: int) -> dict[str, Any]:
     """TGI's, which refuses a temperature of 0 and a top_p of 1. LMI takes them, and vLLM's too."""
     inference = work.inference
     parameters: dict[str, Any] = {
@@ -76,7 +77,9 @@ def _parameters(work: Work, position: int) -> dict[str, Any]:
     return parameters | (vllm_settings(work) if inference.container == "lmi" else {})
 
 
-def read(work: Work, lines: Iterable[bytes], sent: Sent) -> tuple[dict[int, Result], dict[int, str]]:
+def read(
+    work: Work[SageMakerInference], lines: Iterable[bytes], sent: Sent
+) -> tuple[dict[int, Result], dict[int, str]]:
     """The results in one output file, and for each other record of its input why there is none."""
     if work.inference.container == "handler":
         return _read_handler(work, lines, {position for position, _ in sent})
@@ -88,7 +91,7 @@ def read(work: Work, lines: Iterable[bytes], sent: Sent) -> tuple[dict[int, Resu
 
 
 def _read_handler(
-    work: Work, lines: Iterable[bytes], sent: set[int]
+    work: Work[SageMakerInference], lines: Iterable[bytes], sent: set[int]
 ) -> tuple[dict[int, Result], dict[int, str]]:
     results: dict[int, Result] = {}
     failures: dict[int, str] = {}
@@ -113,7 +116,7 @@ def _documents(text: str) -> Iterator[Any]:
         yield document
 
 
-def _read_stock(work: Work, text: str, sent: Sent) -> dict[int, Result]:
+def _read_stock(work: Work[SageMakerInference], text: str, sent: Sent) -> dict[int, Result]:
     """A stock server echoes no id. Only order ties answers to records, so any doubt voids the file."""
     answers = list(_documents(text))
     if len(answers) != len(sent):
@@ -134,7 +137,9 @@ def _read_vllm(answers: list[Any], lengths: list[int]) -> list[tuple[str, str | 
     return [(answer["choices"][0]["text"], answer["choices"][0].get("finish_reason")) for answer in answers]
 
 
-def _read_tgi(work: Work, answers: list[Any], prompts: list[str]) -> list[tuple[str, str | None]]:
+def _read_tgi(
+    work: Work[SageMakerInference], answers: list[Any], prompts: list[str]
+) -> list[tuple[str, str | None]]:
     answers = [answer[0] if isinstance(answer, list) else answer for answer in answers]
     texts = [answer["generated_text"] for answer in answers]
     finishes = [_finish(work, answer.get("details") or {}) for answer in answers]
@@ -152,7 +157,7 @@ def _read_tgi(work: Work, answers: list[Any], prompts: list[str]) -> list[tuple[
     return list(zip(texts, finishes, strict=True))
 
 
-def _finish(work: Work, details: dict[str, Any]) -> str | None:
+def _finish(work: Work[SageMakerInference], details: dict[str, Any]) -> str | None:
     """LMI gives vLLM's stop_reason: a stop string or id, or null for both the end token and the limit."""
     inference, reason = work.inference, details.get("finish_reason")
     if inference.container == "lmi" and reason in inference.stop:

@@ -1,4 +1,4 @@
-"""Run transform jobs until no record is owed, or the retries are spent."""
+"""Run transform jobs until no record is pending, or the retries are spent."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ from boto3.exceptions import S3UploadFailedError
 from mixtune import console
 from mixtune.errors import JobFailed
 from mixtune.inference.ledger import PENDING
-from mixtune.inference.targets.sagemaker import api, archive, containers
+from mixtune.inference.targets.sagemaker import SageMakerInference, api, archive, containers
 from mixtune.inference.targets.sagemaker.attempt import AWS_ERRORS, Attempt, location, new_state
 from mixtune.inference.targets.sagemaker.checks import check_account, check_image
 from mixtune.inference.work import Work
@@ -24,7 +24,7 @@ _LARGEST_FILE = {"handler": 4096, "stock": 512}
 _MOST_FILES = 5000
 
 
-def run(work: Work) -> None:
+def run(work: Work[SageMakerInference]) -> None:
     inference, ledger = work.inference, work.ledger
     check_image(inference, work.model, work.info)
     if inference.dry_run:
@@ -34,9 +34,9 @@ def run(work: Work) -> None:
     retries = _RETRIES if inference.retries is None else inference.retries
     try:
         jobs = _attach(work)
-        while (owed := ledger.counts().owed) and jobs <= retries:
+        while (pending := ledger.counts().pending) and jobs <= retries:
             if jobs:
-                console.notice(f"{owed} record(s) are still owed, and go into another job.")
+                console.notice(f"{pending} record(s) are still pending, and go into another job.")
             attempt = Attempt(work, new_state(work))
             with _stopped_on_interrupt(attempt):
                 if _submit(work, attempt, jobs):
@@ -55,7 +55,7 @@ def _stopped_on_interrupt(attempt: Attempt) -> Iterator[None]:
         raise
 
 
-def _attach(work: Work) -> int:
+def _attach(work: Work[SageMakerInference]) -> int:
     """Finish the job of a command that died, instead of paying for another. Returns how many that was."""
     state = work.ledger.get(PENDING)
     if state is None:
@@ -81,29 +81,31 @@ def _attach(work: Work) -> int:
 def _finish(attempt: Attempt) -> None:
     status = attempt.wait()
     attempt.end()
-    if status == "Stopped" and attempt.owed():
+    if status == "Stopped" and attempt.pending():
         # Somebody meant it to stop, so another job is for them to ask for.
         raise JobFailed(
-            f"the SageMaker job {attempt.name} was stopped from outside, with {attempt.owed()} "
-            "record(s) owed. The others are saved."
+            f"the SageMaker job {attempt.name} was stopped from outside, with {attempt.pending()} "
+            "record(s) pending. The others are saved."
         )
 
 
-def _input_files(work: Work, earlier_jobs: int) -> Iterator[tuple[str, list[containers.Request]]]:
-    """The owed records as named files of requests. A record that cannot be sent gets its error instead."""
-    inference, owed = work.inference, work.ledger.counts().owed
+def _input_files(
+    work: Work[SageMakerInference], earlier_jobs: int
+) -> Iterator[tuple[str, list[containers.Request]]]:
+    """The pending records as named files of requests. A record that cannot be sent gets its error instead."""
+    inference, pending = work.inference, work.ledger.counts().pending
     handler = inference.container == "handler"
     # Enough to keep all of an instance's workers busy.
     at_once = api.concurrency(work.inference) * (inference.records_per_request if handler else 1)
-    size = max(at_once, math.ceil(owed / inference.instance_count / _FILES_PER_INSTANCE))
+    size = max(at_once, math.ceil(pending / inference.instance_count / _FILES_PER_INSTANCE))
     size = min(
-        size, math.ceil(owed / inference.instance_count), _LARGEST_FILE["handler" if handler else "stock"]
+        size, math.ceil(pending / inference.instance_count), _LARGEST_FILE["handler" if handler else "stock"]
     )
     # Smaller each time: a request that timed out gets shorter, and one that fails takes fewer with it.
     shrink = (4 if handler else 24) ** earlier_jobs
-    size = max(size // shrink, math.ceil(owed / _MOST_FILES))
+    size = max(size // shrink, math.ceil(pending / _MOST_FILES))
     limit = api.largest_payload(work.inference) * _MEGABYTE
-    for index, chats in enumerate(work.ledger.owed(size)):
+    for index, chats in enumerate(work.ledger.pending(size)):
         requests = []
         for request in containers.requests(
             work, work.inputs.encode(chats), max(1, inference.records_per_request // shrink)
@@ -117,11 +119,13 @@ def _input_files(work: Work, earlier_jobs: int) -> Iterator[tuple[str, list[cont
             yield f"part-{index:05d}.jsonl", requests
 
 
-def _archive_key(work: Work) -> str:
+def _archive_key(work: Work[SageMakerInference]) -> str:
     return f"{location(work)[1]}models/{archive.file_name(work)}"
 
 
-def _calls(work: Work, state: dict[str, Any], longest_line: int) -> tuple[dict[str, Any], dict[str, Any]]:
+def _calls(
+    work: Work[SageMakerInference], state: dict[str, Any], longest_line: int
+) -> tuple[dict[str, Any], dict[str, Any]]:
     bucket = f"s3://{state['bucket']}"
     payload_mb = longest_line // _MEGABYTE + 1
     return (
@@ -130,7 +134,7 @@ def _calls(work: Work, state: dict[str, Any], longest_line: int) -> tuple[dict[s
     )
 
 
-def _submit(work: Work, attempt: Attempt, earlier_jobs: int) -> bool:
+def _submit(work: Work[SageMakerInference], attempt: Attempt, earlier_jobs: int) -> bool:
     """False if there turned out to be nothing to send."""
     attempt.begin()
     longest = 0
@@ -152,7 +156,7 @@ def _submit(work: Work, attempt: Attempt, earlier_jobs: int) -> bool:
     return True
 
 
-def _dry_run(work: Work) -> None:
+def _dry_run(work: Work[SageMakerInference]) -> None:
     state = new_state(work)
     files = requests = longest = 0
     first = b""
@@ -161,7 +165,7 @@ def _dry_run(work: Work) -> None:
         longest = max(longest, *(len(request.line) for request in lines))
     counts = work.ledger.counts()
     console.say(
-        f"Dry run. {counts.owed} record(s) would go as {requests} request(s) in {files} file(s); "
+        f"Dry run. {counts.pending} record(s) would go as {requests} request(s) in {files} file(s); "
         f"{counts.errors} cannot be sent."
     )
     for operation, request in zip(

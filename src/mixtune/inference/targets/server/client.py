@@ -13,7 +13,6 @@ from typing import Any
 import aiohttp
 
 from mixtune import console
-from mixtune.config.inference import Inference
 from mixtune.errors import JobFailed, UserError, suggest
 from mixtune.inference.targets.openai_api import (
     LARGEST_REPLY,
@@ -22,6 +21,7 @@ from mixtune.inference.targets.openai_api import (
     Unanswered,
     unsupported_field,
 )
+from mixtune.inference.targets.server import ServerInference
 from mixtune.redaction import redact
 
 _RETRIES = 6
@@ -46,7 +46,7 @@ def open_session(timeout: float, concurrency: int, api_key: str) -> aiohttp.Clie
 
 
 class Client:
-    def __init__(self, inference: Inference, session: aiohttp.ClientSession, api_key: str) -> None:
+    def __init__(self, inference: ServerInference, session: aiohttp.ClientSession, api_key: str) -> None:
         self._inference, self._api_key = inference, api_key
         self._session = session
         url = (inference.url or "").rstrip("/").removesuffix("/completions").removesuffix("/chat")

@@ -1,0 +1,1 @@
+kind: orpo  # learn the chosen reply, and raise its odds over the rejected one's

@@ -1,0 +1,30 @@
+"""The engine for classifiers. A reply has the logits of the classes as its log-likelihoods."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import AutoModelForSequenceClassification
+
+from mixtune.generation import padded
+from mixtune.generation.native.decoding import scored
+from mixtune.generation.native.packed import Finished
+from mixtune.generation.native.prompts import Prompt, Settings
+from mixtune.models import classifier
+
+
+def load_model(*arguments: Any, **options: Any) -> Any:
+    return padded.load_model(AutoModelForSequenceClassification, *arguments, **options)
+
+
+class Engine(padded.Engine):
+    def answer(self, prompts: Sequence[Prompt], settings: Settings) -> Finished:
+        if len(prompts) > 1 and self.pad is None:  # A decoder then takes no batch.
+            return [each for prompt in prompts for each in self.answer([prompt], settings)]
+        inputs = self.inputs(prompts)
+        if settings.separator is not None:
+            inputs |= classifier.token_types(self.model, inputs["input_ids"], settings.separator)
+        logits = self.model(**inputs, use_cache=False).logits.float().tolist()
+        return [(prompt, scored(each)) for prompt, each in zip(prompts, logits, strict=True)]
+
+
+create = Engine

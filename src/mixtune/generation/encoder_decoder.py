@@ -1,0 +1,47 @@
+"""The engine for encoder-decoders: their own `generate`, on batches of prompts of similar length."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from transformers import AutoModelForSeq2SeqLM, GenerationConfig
+
+from mixtune.generation import padded
+from mixtune.generation.native.decoding import Draft, log_likelihoods, scored
+from mixtune.generation.native.packed import Finished
+from mixtune.generation.native.plain import generate
+from mixtune.generation.native.prompts import Prompt, Settings
+
+
+def load_model(*arguments: Any, **options: Any) -> Any:
+    return padded.load_model(AutoModelForSeq2SeqLM, *arguments, **options)
+
+
+class Engine(padded.Engine):
+    def answer(self, prompts: Sequence[Prompt], settings: Settings) -> Finished:
+        inputs = self.inputs(prompts)
+        if prompts[0].choices:
+            columns = zip(*self._likelihoods(prompts, inputs), strict=True)
+            return [(prompt, scored(list(totals))) for prompt, totals in zip(prompts, columns, strict=True)]
+        usual, drafts = self.model.generation_config, [Draft(each, settings, self.decode) for each in prompts]
+        starts = {
+            name: getattr(usual, name)
+            for name in ("decoder_start_token_id", "bos_token_id", "forced_bos_token_id")
+        }
+        if settings.first_token is not None:
+            starts["forced_bos_token_id"] = settings.first_token
+        return generate(self.model, inputs, drafts, settings, GenerationConfig(**starts))
+
+    def _likelihoods(self, prompts: Sequence[Prompt], inputs: dict[str, Any]) -> Iterator[list[float]]:
+        """For each choice, each prompt's. A choice has the same tokens after every prompt."""
+        read = {
+            "encoder_outputs": self.model.get_encoder()(**inputs),
+            "attention_mask": inputs["attention_mask"],
+        }
+        for choice in prompts[0].choices:
+            labels = torch.tensor([choice] * len(prompts), device=self.model.device)
+            logits = self.model(**read, labels=labels, use_cache=False).logits
+            yield [sum(log_likelihoods(each, choice)) for each in logits]
+
+
+create = Engine

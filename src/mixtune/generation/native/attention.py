@@ -1,0 +1,260 @@
+"""The engine's two kinds of forward pass, prefill and decoding, and the keys and values that they keep.
+
+The model sees a single row with no padding and no cache. That needs nothing of transformers but its attention
+interface, so it works for most architectures and across versions.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from mixtune.generation.native import cpu
+from mixtune.models import attention
+from mixtune.models.attention import Scoring
+from mixtune.models.products import has_wide_output
+
+Tensor = torch.Tensor
+Layers = list[tuple[Tensor, Tensor]]  # Keys and values, for each layer.
+
+_SCORED_QUERIES = 256  # At a time, where the scores are written out.
+_RAGGED_FROM = 8  # Fewer sequences do not repay its extra operations.
+
+
+class Forward:
+    """An `attention.Layout`. `prefix` holds the shared keys and values, [heads, tokens, dim]."""
+
+    def __init__(self, prefix: Layers, longest: int) -> None:
+        """No sequence has more than `longest` tokens after the prefix."""
+        self.prefix = prefix
+        self.shared = prefix[0][0].shape[1] if prefix else 0
+        self.longest = self.shared + longest
+        self.layer = 0
+        self.windowed = False  # Whether any layer has named its window.
+        self._positions = torch.empty(0)
+        self._masks: dict[int | None, Tensor] = {}
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        dropout: float,
+        window: int | None,
+        scoring: Scoring | None = None,
+    ) -> Tensor:
+        self.windowed |= window is not None
+        output = self._attend(
+            query, key, value, scale, window if window and window < self.longest else None, scoring
+        )
+        self.layer += 1
+        return output
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        scoring: Scoring | None,
+    ) -> Tensor:
+        """All four are [tokens, heads, dim]."""
+        raise NotImplementedError
+
+    def _seen(self, window: int | None) -> Tensor:
+        """[sequences, 1, queries, keys], with the prefix's keys first. All layers of one window share it."""
+        if window not in self._masks:
+            seen, queries, keys = self._own_keys()
+            seen = F.pad(seen, (self.shared, 0), value=True)
+            if window:
+                earlier = torch.arange(self.shared, device=keys.device).expand(len(keys), -1)
+                seen = seen & (queries[:, :, None] - torch.cat([earlier, keys], 1)[:, None] < window)
+            self._masks[window] = seen[:, None]
+        return self._masks[window]
+
+    def _own_keys(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Which of its sequence's keys each query sees, and the positions of the queries and the keys."""
+        raise NotImplementedError
+
+    def run(self, model: Any, tokens: list[int], positions: list[int], keep: list[int]) -> Tensor:
+        """The logits at the row's indices `keep`."""
+        self._positions = torch.tensor(positions, device=model.device)
+        with attention.installed(model, self), attention.without_cudnn():
+            return model(
+                input_ids=torch.tensor([tokens], device=model.device),
+                position_ids=self._positions[None],
+                logits_to_keep=torch.tensor(keep, device=model.device),
+                use_cache=False,
+            ).logits[0]
+
+
+class KVCache:
+    """Keys and values of the sequences being generated, [slots, heads, capacity, dim] for each layer."""
+
+    def __init__(self, count: int, capacity: int) -> None:
+        self.count = count
+        self.capacity = capacity
+        self.layers: Layers = []
+
+    def write(self, layer: int, slots: Tensor, offsets: Tensor, key: Tensor, value: Tensor) -> None:
+        if layer == len(self.layers):
+            # Zeros, since a masked NaN would still spoil the weighted sum.
+            keys, values = (
+                states.new_zeros(self.count, states.shape[1], self.capacity, states.shape[2])
+                for states in (key, value)
+            )
+            self.layers.append((keys, values))
+        for stored, states in zip(self.layers[layer], (key, value), strict=True):
+            stored[slots, :, offsets] = states
+
+    def move(self, sources: list[int], targets: list[int], length: int) -> None:
+        if sources:
+            source, target = torch.tensor([sources, targets], device=self.layers[0][0].device)
+            for layer in self.layers:
+                for stored in layer:
+                    stored[target, :, :length] = stored[source, :, :length]
+
+    def wipe(self, slot: int) -> None:
+        """After a NaN, which would reach the slot's next sequence through any mask."""
+        for keys, values in self.layers:
+            keys[slot] = values[slot] = 0
+
+
+class Prefill(Forward):
+    """Whole sequences of the given `lengths`.
+
+    With `slots`, their keys and values are stored from slot `first` on. With `branches`, a number for each
+    token, a token sees only branch 0 and its own, so that several replies can follow one prompt.
+    """
+
+    def __init__(
+        self,
+        prefix: Layers,
+        lengths: Sequence[int],
+        device: torch.device,
+        slots: KVCache | None = None,
+        first: int = 0,
+        branches: list[int] | None = None,
+    ) -> None:
+        super().__init__(prefix, max(lengths))
+        steps = torch.arange(max(lengths), device=device)
+        real = steps < torch.tensor(lengths, device=device)[:, None]
+        self._shape = real.shape
+        self._rows, self._offsets = real.nonzero(as_tuple=True)
+        self._slots, self._slot_of_token = slots, self._rows + first
+        self._steps, self._branches = steps, branches
+
+    def _own_keys(self) -> tuple[Tensor, Tensor, Tensor]:
+        seen, positions = (self._steps[:, None] >= self._steps)[None], self._pad(self._positions)
+        if self._branches:
+            branch = self._pad(torch.tensor(self._branches, device=positions.device))
+            seen = seen & ((branch[:, None] == 0) | (branch[:, None] == branch[:, :, None]))
+        return seen, positions, positions
+
+    def _pad(self, flat: Tensor) -> Tensor:
+        padded = flat.new_zeros(*self._shape, *flat.shape[1:])
+        padded[self._rows, self._offsets] = flat
+        return padded
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        scoring: Scoring | None,
+    ) -> Tensor:
+        if self._slots:
+            self._slots.write(self.layer, self._slot_of_token, self._offsets, key, value)
+        query, key, value = (self._pad(states).transpose(1, 2) for states in (query, key, value))
+        if self.prefix:
+            key, value = (
+                torch.cat([shared.expand(len(own), -1, -1, -1), own], dim=2)
+                for shared, own in zip(self.prefix[self.layer], (key, value), strict=True)
+            )
+        if scoring:
+            parts = zip(
+                query.split(_SCORED_QUERIES, 2), self._seen(window).split(_SCORED_QUERIES, 2), strict=True
+            )
+            output = torch.cat([scoring.attend(own, key, value, seen, scale) for own, seen in parts], 2)
+        else:
+            mask = self._seen(window) if self.prefix or self._branches or window else None
+            key, value = (attention.repeat_kv(states, query.shape[1]) for states in (key, value))
+            output = F.scaled_dot_product_attention(
+                query, key, value, attn_mask=mask, is_causal=mask is None, scale=scale
+            )
+        return output.transpose(1, 2)[self._rows, self._offsets]
+
+
+class DecodeStep(Forward):
+    """One more token for each of the first slots, which hold `lengths` so far. Any others are filler."""
+
+    def __init__(self, prefix: Layers, lengths: Sequence[int], device: torch.device, slots: KVCache) -> None:
+        super().__init__(prefix, max(lengths) + 1)
+        self._slots = slots
+        self._rows = torch.arange(len(lengths), device=device)
+        self._offsets = torch.tensor(lengths, device=device)
+        self._width = max(lengths) + 1
+        self._ragged: dict[Any, cpu.Ragged] = {}
+
+    def _own_keys(self) -> tuple[Tensor, Tensor, Tensor]:
+        keys = torch.arange(self._width, device=self._offsets.device).expand(len(self._offsets), -1)
+        queries = self._offsets[:, None]
+        return (keys <= queries)[:, None], queries + self.shared, keys + self.shared
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        scoring: Scoring | None,
+    ) -> Tensor:
+        count, (rows, heads, dim) = len(self._rows), query.shape
+        self._slots.write(self.layer, self._rows, self._offsets, key[:count], value[:count])
+        # The heads that share a key head act as that head's queries, so no key is copied.
+        query = query[:count].reshape(count, key.shape[1], -1, dim)
+        output = self._over_cache(query, scale, window, scoring).reshape(count, heads, -1)
+        return output if rows == count else F.pad(output, (0, 0, 0, 0, 0, rows - count))
+
+    def _over_cache(self, query: Tensor, scale: float, window: int | None, scoring: Scoring | None) -> Tensor:
+        count, seen, ragged = len(query), self._seen(window), None
+        whole = [stored[:count] for stored in self._slots.layers[self.layer]]
+        keys, values = (stored[:, :, : self._width] for stored in whole)
+        is_plain = not (self.prefix or scoring)
+        if cpu.applies(query) and count >= _RAGGED_FROM:
+            if (kind := (window, query.shape)) not in self._ragged:
+                own = seen[..., self.shared :].expand(*query.shape[:3], -1)
+                self._ragged[kind] = cpu.Ragged(own, self._slots.capacity)
+            ragged = self._ragged[kind]
+            scores = ragged.scores(query, whole[0], scale)
+            if is_plain:
+                return ragged.weigh(scores.softmax(-1), whole[1])
+        elif is_plain:
+            return F.scaled_dot_product_attention(query, keys, values, attn_mask=seen, scale=scale)
+        else:
+            scores = _scores(query.flatten(0, 1), keys.flatten(0, 1)).unflatten(0, (count, -1)).mul_(scale)
+        if self.prefix:
+            # The prefix is read once for the whole batch, and one softmax spans both parts.
+            shared_keys, shared_values = self.prefix[self.layer]
+            shared = _scores(query.transpose(0, 1).flatten(1, 2), shared_keys).unflatten(1, (count, -1))
+            scores = torch.cat([shared.mul_(scale).transpose(0, 1), scores], dim=-1)
+        weights = (scoring or Scoring(None, None)).weights(scores.flatten(1, 2)[:, :, None], seen)
+        weights = weights.view_as(scores).to(query.dtype)
+        own = weights[..., self.shared :]
+        output = ragged.weigh(own, whole[1]) if ragged else own @ values
+        if self.prefix:
+            output += torch.einsum("bhgp,hpd->bhgd", weights[..., : self.shared], shared_values)
+        return output
+
+
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """Batched q·k in fp32, as within SDPA: it can pass fp16's range, and bf16 would blur large scores."""
+    if has_wide_output(queries.device, queries.dtype):
+        return torch.bmm(queries, keys.mT, out_dtype=torch.float32)
+    return torch.bmm(queries.float(), keys.float().mT)

@@ -1,0 +1,36 @@
+"""What goes into the engine and what comes out. No heavy imports."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+# Of the requests that the handler reads.
+FORMAT_VERSION = 1
+
+# One of {"tokens", "finish"}, {"log_likelihoods"} and {"error"}. If asked, the first has "logprobs" too: the
+# model's own, at temperature 1. If a stop token ended it, that is its "stop_token", and has the last of them.
+Reply = dict[str, Any]
+
+
+@dataclass
+class Prompt:
+    id: int
+    tokens: list[int]
+    choices: list[list[int]] = field(default_factory=list)  # Replies to score instead of generating one.
+
+    def room(self, max_new_tokens: int) -> int:
+        """The positions that its reply may take."""
+        return max(map(len, self.choices), default=max_new_tokens)
+
+
+@dataclass
+class Settings:
+    max_new_tokens: int = 64
+    stop_ids: list[int] = field(default_factory=list)
+    stop: list[str] = field(default_factory=list)
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
+    logprobs: bool = False  # Whether a reply has those of its tokens.
+    first_token: int | None = None  # That an encoder-decoder is made to write: its reply's language.
+    separator: int | None = None  # After which a classifier's tokens are of the second type.
+    grammar: Any = None  # It has a JSON `schema`, and `start()` gives an llguidance matcher of it.

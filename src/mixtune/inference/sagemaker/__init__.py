@@ -1,1 +1,0 @@
-"""Holds the documented command `python -m mixtune.inference.sagemaker.standin`."""

@@ -1,0 +1,183 @@
+"""The pilot of `sampler=adaptive`: short trials on the model itself, each undone afterwards.
+
+A target is judged on rows that no trial trains on. They are training rows where it has some, so the holdout
+that the run reports stays unseen. Every rank makes the same calls and gets the same numbers.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mixtune.config.training import Train
+from mixtune.data.prepared import PreparedSource
+from mixtune.errors import UserError
+from mixtune.mixing.batches import Batch, gather
+from mixtune.mixing.calibration import Calibration, Trainer, evaluated
+from mixtune.mixing.order import Order
+from mixtune.mixing.rates import peak_share
+from mixtune.mixing.samplers.adaptive import steering
+from mixtune.mixing.schedule import Schedule
+
+Sources = Mapping[str, PreparedSource]
+
+_BUDGET = 0.25  # Of the rows that the run trains on.
+_FORWARD = 1 / 3  # What evaluating a row costs, beside training on it.
+_MOST_JUDGING_ROWS = 64
+_MOST_TRIAL_STEPS = 20
+_FOR_REPEATS = 0.75  # Of the budget, at most. The passes over a target matter more than which source helps.
+_SPEEDING = 0.6  # A trial passes 1, 2, 3.2, 5.1, 8.2, ... weighted passes.
+_PLANNED_PASSES = 4  # The rows that are repeated are as many as the budget allows for so many passes.
+_FEWEST_REPEATED = 4
+_SAFE_PASSES = 1.5  # So few need no trial.
+
+
+def check(train: Train, sources: Sources) -> None:
+    for name in evaluated(train, sources):
+        if sources[name].evaluates_all and (train.eval_part == "all" or len(sources[name].holdout) < 2):
+            raise UserError(
+                f"sampler=adaptive steers by examples that it does not report, and all of '{name}' is "
+                f"evaluated. Set mixture.sources.{name}.holdout=0.5, or leave it out of train.eval_sources."
+            )
+
+
+def calibrate(trainer: Trainer, train: Train, schedule: Schedule, sources: Sources) -> Calibration:
+    with trainer.restoring() as restore:
+        pilot = Pilot(trainer, restore, train, schedule, sources)
+        findings = pilot.findings()
+    stages = steering.arrange(steering.amounts(findings, pilot.run), findings, pilot.run)
+    return Calibration(
+        stages, pilot.cost, {name: dataclasses.asdict(each) for name, each in findings.items()}
+    )
+
+
+class Pilot:
+    def __init__(
+        self, trainer: Trainer, restore: Callable[[], Any], train: Train, schedule: Schedule, sources: Sources
+    ) -> None:
+        self.trainer, self.restore, self.train, self.sources = trainer, restore, train, list(sources.values())
+        self.names, self.targets, shares = schedule.names, evaluated(train, sources), schedule.shares
+        self.run = steering.Run(
+            {name: rows for name, rows in zip(self.names, schedule.rows, strict=True) if shares[name]},
+            schedule.steps,
+            schedule.batch_size,
+            peak_share(train, schedule.steps),
+        )
+        self.spent = 0.0  # In rows.
+        self._budget = _BUDGET * schedule.steps * schedule.batch_size
+        self._order = Order(self.names, schedule.rows, schedule.seed)
+        self._steps = 0
+
+    @property
+    def cost(self) -> float:
+        """As a share of the run's."""
+        return self.spent / (self.run.steps * self.run.batch_size)
+
+    def findings(self) -> dict[str, steering.Finding]:
+        found = {name: steering.Finding([], None, {}) for name in self.targets}
+        trained = [name for name in self.targets if name in self.run.rows]
+        # From the smallest up, as what a small target cannot use goes to the larger ones.
+        left, waiting = self.run.weighted_rows, sorted(trained, key=self.run.rows.__getitem__)
+        for done, name in enumerate(waiting):
+            part = left / (len(waiting) - done)
+            if (reach := part / self.run.rows[name]) > _SAFE_PASSES:
+                rivals = sum(part / self.run.rows[each] > _SAFE_PASSES for each in waiting[done:])
+                budget = (_FOR_REPEATS * self._budget - self.spent) / rivals
+                curve, tokens = self._repeat(name, budget)
+                found[name] = steering.Finding(curve, steering.epochs_before_overfitting(curve, tokens), {})
+            left -= min(found[name].passes or reach, reach) * self.run.rows[name]
+        others = [name for name in self.run.rows if name not in found]
+        # What the targets do for each other decides nothing, so it is measured only if nothing else is.
+        budget = self._budget - self.spent if others else (1 - _FOR_REPEATS) * self._budget
+        self._try_sources(others or trained * (len(found) > 1), budget, found)
+        return found
+
+    def _repeat(self, name: str, budget: float) -> tuple[list[tuple[float, float]], int]:
+        """The target's loss after each pass over some of its rows, until it rises or the budget is spent.
+
+        Also the tokens that the loss is the mean of."""
+        rows, size = self.run.rows[name], self.run.batch_size
+        affordable = int(budget / (_PLANNED_PASSES + (_PLANNED_PASSES + 1) * _FORWARD))
+        count = min(2 * rows // 3, max(affordable, _FEWEST_REPEATED))
+        # The same batch again and again is learnt more slowly than the run's changing ones. So a lone
+        # batch is halved, and the rate lowered as suits Adam.
+        halved = 1 < count <= size < rows
+        steps, gentler = (2, math.sqrt(0.5)) if halved else (-(-count // size), 1)
+        judging = min(count, rows - count, _MOST_JUDGING_ROWS)
+        each = count + judging * _FORWARD
+        if not count or 2 * each + judging * _FORWARD > budget:
+            return [], 0
+        end, judged = self.spent + budget, self._rows(name, rows - judging, judging)
+        parts = [
+            self._rows(name, int(part[0]), len(part)) for part in np.array_split(np.arange(count), steps)
+        ]
+        self._begin(parts, [judged])
+        curve = [(0.0, self._losses(judged)[name])]
+        while self.spent + each <= end and not (len(curve) > 2 and curve[-1][1] > curve[-2][1]):
+            # At a low rate the turn is many passes away, so later passes are taken at a higher one.
+            speed = max(1.0, _SPEEDING * curve[-1][0])
+            for part in parts:
+                self._train(part, speed * gentler)
+            curve.append((curve[-1][0] + speed, self._losses(judged)[name]))
+        return curve, int(self.trainer.count(judged).sum())
+
+    def _try_sources(self, sources: list[str], budget: float, found: dict[str, steering.Finding]) -> None:
+        """By how much a few steps on each source lower each target's loss."""
+        # Each target is judged once more than there are trials, on one row at least.
+        least = (len(sources) + 1) * len(found) * _FORWARD
+        if not sources or (rows := int(min(budget / (1 + _FORWARD), budget - least) / len(sources))) < 1:
+            return
+        size = min(self.run.batch_size, rows)
+        steps = min(rows // size, _MOST_TRIAL_STEPS)
+        judged = [self._judged(name, int((budget - len(sources) * steps * size) / least)) for name in found]
+        self._begin([], judged)
+        before = self._losses(*judged)
+        tells_noise = self.trainer.has_token_loss  # No other loss tells how hard a text is.
+        for source in sources:
+            batches = [self._rows(source, step * size, size) for step in range(steps)]
+            self._begin(batches, [])
+            losses = [self._train(batch, 1.0) for batch in batches]
+            for name, after in self._losses(*judged).items():
+                found[name].losses |= {name: before[name]} if tells_noise else {}
+                if name != source:
+                    found[name].effects[source] = before[name] - after
+                    found[name].losses |= {source: losses[0]} if tells_noise else {}
+
+    def _begin(self, trained: list[Batch], judged: list[Batch]) -> None:
+        """Go back to the first weights, for a trial on these batches."""
+        self.restore()
+        self._steps = 0
+        self.trainer.start([*judged, *(dataclasses.replace(batch, step=-1) for batch in trained)])
+
+    def _judged(self, name: str, most: int) -> Batch:
+        """Up to `most` rows of the target that the run does not report."""
+        at = self.names.index(name)
+        source, most = self.sources[at], min(max(most, 1), _MOST_JUDGING_ROWS)
+        if not source.evaluates_all:
+            return self._rows(name, max(0, source.rows - most), min(most, source.rows))
+        unreported = np.arange(self.train.eval_part == "even", len(source.holdout), 2)
+        indices = unreported[:: -(-len(unreported) // most)]
+        return gather([each.holdout for each in self.sources], np.full(len(indices), at), indices)
+
+    def _rows(self, name: str, first: int, count: int) -> Batch:
+        """That stretch of the source's shuffled rows."""
+        sources = np.full(count, self.names.index(name))
+        indices = self._order.rows(sources, np.arange(first, first + count))
+        return gather([source.train for source in self.sources], sources, indices)
+
+    def _train(self, batch: Batch, speed: float) -> float:
+        """One step. Returns the batch's loss before it."""
+        self._steps += 1
+        self.spent += len(batch)
+        return self.trainer.train_on(dataclasses.replace(batch, step=-self._steps), self.train.lr * speed)
+
+    def _losses(self, *batches: Batch) -> dict[str, float]:
+        sums, counts = np.zeros((2, len(self.names)))
+        for batch in batches:
+            self.spent += len(batch) * _FORWARD
+            np.add.at(counts, batch.piece_sources, self.trainer.count(batch))
+            np.add.at(sums, batch.piece_sources, self.trainer.evaluate(batch, "the sampler's pilot")[:, 0])
+        totals = zip(self.names, sums.tolist(), counts.tolist(), strict=True)
+        return {name: total / count for name, total, count in totals if count}

@@ -1,0 +1,11 @@
+"""Chosen from the devices and the memory estimate, in `sizing/budget.py`."""
+
+from dataclasses import dataclass
+
+from mixtune.config.ranks import BackendConfig
+
+
+@dataclass
+class AutoConfig(BackendConfig):
+    is_default = True
+    needs_process_group = False

@@ -1,0 +1,164 @@
+"""A backend spreads the model over the ranks, steps it, and says which part of its state each rank holds."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from mixtune.config.ranks import BackendConfig
+from mixtune.config.training import Train
+from mixtune.launch import stop
+from mixtune.launch.world import World
+from mixtune.models import lazy
+from mixtune.objectives.base import Objective
+from mixtune.objectives.micro_batches import MicroBatch
+from mixtune.training.optim import Recipe
+from mixtune.training.shards import Shard, local, whole
+
+WEIGHT = "weight"
+FIRST_LOSS_SCALE = 2.0**16
+LOSS_SCALE_WINDOW = 1000  # Steps without an overflow before the fp16 loss scale doubles.
+
+Shapes = dict[str, torch.Size]  # By the name of a parameter.
+Shards = dict[str, Shard]  # By the keys of `Backend.layout`.
+Fill = Callable[[Shards], None]  # Overwrites their values. All ranks call it with the same keys.
+
+
+class Backend(ABC):
+    """All ranks make the same calls in the same order, and start from rank 0's weights, which may be lazy."""
+
+    module: Any  # The objective, wrapped.
+    local_parameters: int  # How many of the model's parameters this rank keeps.
+    settings: Any  # The subclass of `BackendConfig` that its folder declares.
+
+    def __init__(
+        self,
+        objective: Objective,
+        optimizer: Recipe,
+        train: Train,
+        settings: BackendConfig,
+        world: World,
+    ) -> None:
+        self.objective, self.train, self.settings, self.world = objective, train, settings, world
+        self.shapes = {name: value.shape for name, value in trainable(objective).items()}
+        optimizer.check_backend(settings.kind)
+        kept = {WEIGHT: self.shapes, **self.start(optimizer)}
+        # The shape of each tensor of the state, by `<part>/<parameter name>`, the weights first.
+        self.layout = {f"{part}/{name}": shape for part in kept for name, shape in kept[part].items()}
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * sum(shape.numel() for shape in self.layout.values())
+
+    @abstractmethod
+    def start(self, optimizer: Recipe) -> dict[str, Shapes]:
+        """Wrap the objective, and build the optimizer. Returns the shapes in each part of its state."""
+
+    @abstractmethod
+    def accumulate(self, batch: MicroBatch, weight: float, last: bool) -> torch.Tensor:
+        """Add the gradient of `weight` times the loss of all ranks. Returns the terms of this rank's loss."""
+
+    @torch.no_grad()
+    def evaluate(self, batch: MicroBatch, last: bool) -> torch.Tensor:
+        """The terms of this rank's loss."""
+        return self.module(batch.to(self.world.device))[1]
+
+    @abstractmethod
+    def update(self, lr: float) -> float:
+        """Clip, step and clear the gradients. Returns their norm; if it is not finite nothing changed."""
+
+    def why_no_retry(self, error: torch.OutOfMemoryError) -> str | None:
+        """Why this rank cannot `catch_up` after `error`; None if it can."""
+        return None
+
+    def catch_up(self, failed: int, count: int, training: bool) -> None:
+        """On a rank that ran out of memory in micro-batch `failed` of `count`, and only there.
+
+        The other ranks have gone on, so take part in each of their collectives up to the end of the last
+        micro-batch, exactly once. What is sent may even be NaN, as `zero_grad` follows.
+        """
+        for index in range(failed, count if training else 0):
+            self.accumulate(self.objective.idle_batch(), 0.0, last=index == count - 1)
+
+    @abstractmethod
+    def zero_grad(self) -> None:
+        """Drop all that was accumulated since the last update."""
+
+    def save_memory(self) -> bool:
+        """Give up any memory that only buys speed. Returns whether there was any."""
+        return False
+
+    @abstractmethod
+    def shards(self) -> Shards:
+        """What this rank holds of the state, until the next update. The weights are the fp32 ones."""
+
+    @abstractmethod
+    def load(self, fill: Fill, step: int) -> None:
+        """Take the state that there was after `step` updates."""
+
+    @abstractmethod
+    def full_tensor(self, name: str, part: str) -> torch.Tensor:
+        """A collective if the state is sharded: one tensor of it, whole."""
+
+    def whole_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """A collective: every parameter, trained or not, as the forward pass would see it on this rank."""
+        for name, value in self.objective.model.named_parameters():
+            yield name, whole(local(value), value)
+
+    @contextmanager
+    def gathered(self) -> Iterator[dict[str, torch.Tensor]]:
+        """On rank 0 the state as lazy, whole tensors. The others send what it reads until its block ends."""
+        world, asks = self.world, self.settings.is_sharded
+
+        def full(key: str) -> torch.Tensor:
+            part, _, name = key.partition("/")
+            return self.full_tensor(name, part)
+
+        def read(key: str) -> torch.Tensor:
+            with stop.block_signals():  # The others must not be left halfway through.
+                return full(world.from_main(key) if asks else key).cpu().contiguous()
+
+        if not world.is_main:
+            while asks and (asked := world.from_main("")):
+                full(asked)
+            yield {}
+            return
+        try:
+            yield {
+                key: lazy.of(self.layout[key], functools.partial(read, key), shard.values.dtype)
+                for key, shard in self.shards().items()
+            }
+        finally:
+            if asks:
+                world.from_main("")
+
+    def close(self) -> None:  # noqa: B027
+        """Undo whatever would keep the model's memory alive once the backend is dropped."""
+
+
+def restarting(weight: Callable[[str, Shard], None]) -> Fill:
+    """Clears the optimizer's state, and has `weight` fill the shard of each parameter, given its name."""
+
+    def fill(shards: Shards) -> None:
+        for key, shard in shards.items():
+            part, _, name = key.partition("/")
+            weight(name, shard) if part == WEIGHT else shard.values.zero_()
+
+    return fill
+
+
+def create(
+    objective: Objective,
+    optimizer: Recipe,
+    train: Train,
+    settings: BackendConfig,
+    world: World,
+) -> Backend:
+    return settings.implementation("backend").create(objective, optimizer, train, settings, world)
+
+
+def trainable(objective: Objective) -> dict[str, torch.nn.Parameter]:
+    return {name: value for name, value in objective.model.named_parameters() if value.requires_grad}

@@ -1,0 +1,169 @@
+"""Bring the model up on every rank: load it, try its fast paths, size it, and hand it to a backend."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from mixtune import console
+from mixtune.config.schema import Config
+from mixtune.config.training import Train
+from mixtune.data.prepared import PreparedSource
+from mixtune.data.tokenizer import Tokenizer
+from mixtune.launch.world import World
+from mixtune.models import classifier, hub_kernels, load, lora, quantize, trials
+from mixtune.models import precision as precisions
+from mixtune.objectives import base as objectives
+from mixtune.objectives import reference
+from mixtune.runs.folder import RunFolder
+from mixtune.training import device as devices
+from mixtune.training import optim, sizing
+from mixtune.training.accumulation import Accumulator
+from mixtune.training.backends import base as backends
+from mixtune.training.live import LiveModel
+from mixtune.training.sizing import startup
+from mixtune.training.sizing.activations import Blueprint
+
+_TRIAL_TOKENS = 48  # Of the data, on which a precision is tried.
+
+
+class Started(NamedTuple):
+    policy: Accumulator
+    embeddings: load.Embeddings
+    shape: sizing.Shape
+    fingerprint: Any  # On rank 0, if the objective needs a reference: all that the model's outputs depend on.
+    live: LiveModel | None  # If the run generates.
+
+
+def start(
+    config: Config,
+    spec: load.Spec,
+    folder: RunFolder,
+    world: World,
+    sources: list[PreparedSource],
+    optimizer: optim.Recipe,
+    tokenizer: Tokenizer | None,
+) -> Started:
+    model, embeddings, fingerprint = _load(spec, config.train, world, tokenizer)
+    shape = sizing.Shape.of(model)
+    devices.tune_allocator(world.device, 4 * shape.layer.total)
+    kind, setup = objectives.find(config.objective), objectives.Setup.of(spec, embeddings)
+    precision, paths = _trials(
+        config.train, world, model, sources, functools.partial(kind.probe, setup=setup)
+    )
+    paths, notes = trials.for_backend(paths, model, config.backend)
+    dtype = precisions.DTYPES[precision]
+    quantize.apply(model, dtype, empty_init=not world.is_main)
+    load.cast_frozen(model, dtype, empty_init=not world.is_main)
+    live = LiveModel(model) if config.train.score_every else None
+    blueprint = Blueprint(spec, shape, paths, embeddings, config.optimizer.kind)
+    choice = startup.choose(blueprint, config.train, config.backend, precision, world)
+    train = dataclasses.replace(config.train, precision=precision)
+    if train.compile:
+        load.compile_layers(model)
+    objective = kind(model, paths, dtype, train.compile, setup)
+    for note in notes + objective.notes:
+        world.notice(note)
+    backend = backends.create(
+        objective, optimizer, train, config.backend.with_changes(kind=choice.backend), world
+    )
+    devices.tune(world.device)
+    if world.is_main:
+        folder.write_setup(
+            backend=choice.backend,
+            world_size=world.size,
+            parameters=shape.parameters,
+            trainable_parameters=shape.trainable,
+            parameters_per_rank=backend.local_parameters,
+            precision=precision,
+            micro_batch_tokens=choice.micro_batch_tokens,
+            estimated_memory_gb=choice.memory.total / sizing.GB,
+        )
+        console.say(_describe(backend, optimizer, choice.micro_batch_tokens, choice.reason))
+    policy = Accumulator(
+        backend, objective.splitter(world, choice.micro_batch_tokens, train.micro_batch_size)
+    )
+    about = [
+        fingerprint,
+        spec.adapter.kind,
+        precision,
+        world.device.type,
+        *filter(None, [spec.model.quantize]),
+    ]
+    return Started(policy, embeddings, shape, about, live)
+
+
+def _load(
+    spec: load.Spec, train: Train, world: World, tokenizer: Tokenizer | None
+) -> tuple[Any, load.Embeddings, Any]:
+    """Rank 0, which alone has the tokenizer, reads the weights. The others follow its shapes.
+
+    Where the objective needs a reference, rank 0 also gets a fingerprint of the model."""
+    embeddings: Any = None
+    found, is_compared = load.locate(spec.model), world.is_main and spec.objective.needs_reference
+    if tokenizer is not None:
+        model = load.build(spec, tokenizer.vocab_size)
+        embeddings = load.embeddings_of(model, spec, tokenizer)
+    embeddings = world.from_main(embeddings)
+    if tokenizer is None:
+        model = load.build(spec, embeddings.rows, empty_init=True, tied=embeddings.tied)
+    if embeddings.new_ids and spec.model.init == "pretrained":
+        world.notice(
+            f"{len(embeddings.new_ids)} token(s) are new to the model; their embeddings are trained."
+        )
+    if spec.heads:
+        world.notice(classifier.describe(spec.heads, found.classes * (spec.model.init == "pretrained")))
+    # A new adapter changes nothing yet, so runs that differ in theirs share a fingerprint.
+    fingerprint: Any = is_compared and reference.fingerprint(model)
+    _mark_quantized(model, spec, world)
+    if spec.adapter.kind == "lora":
+        wrapper = lora.add(model, spec, embeddings.new_ids, empty_init=not world.is_main)
+        if found.adapter:
+            fingerprint = is_compared and [reference.fingerprint(model), lora.describe(wrapper)]
+            world.notice(f"going on from the adapter {spec.model.name}: {lora.describe(wrapper)}.")
+    if train.activation_checkpointing:
+        load.enable_activation_checkpointing(model)
+    for buffer in model.buffers():
+        buffer.data = world.broadcast(buffer.data).cpu()
+    return model, embeddings, fingerprint
+
+
+def _mark_quantized(model: Any, spec: load.Spec, world: World) -> None:
+    if (method := load.locate(spec.model).stored_as) in hub_kernels.WIDENED:
+        world.notice(f"this model is stored as {method}, and is widened for training. So is its export.")
+    if not (kind := spec.model.quantize):
+        for stored in quantize.stored_kinds(model):
+            kept = f" With adapter=lora, model.quantize={stored} keeps it so." * (stored in quantize.BYTES)
+            world.notice(f"this model is stored as {stored}, and is widened for training.{kept}")
+        return
+    names = world.from_main(quantize.choose(model, load.layers(model), kind) if world.is_main else [])
+    modules = [model.get_submodule(name) for name in names]
+    share = sum(each.weight.numel() for each in modules) / model.num_parameters()
+    world.notice(f"{share:.0%} of the weights, those of the linear layers, are kept as {kind}.")
+    for module in modules:
+        # DoRA starts from the lengths of the rows. The trials would only be slowed by rounding.
+        quantize.mark(module, kind, world.device, rounds=spec.adapter.dora and world.is_main)
+
+
+def _trials(
+    train: Train, world: World, model: Any, sources: list[PreparedSource], probe: trials.Probe
+) -> tuple[str, trials.FastPaths]:
+    ids = torch.tensor(sources[0].train.tokens[: min(_TRIAL_TOKENS, train.seq_len)].tolist())
+    found: Any = trials.on_host(model, ids, train, world.device, probe) if world.is_main else None
+    precision, paths, notes = world.from_main(found)
+    paths, device_notes = trials.on_device(paths, world.device, precisions.DTYPES[precision])
+    for note in notes + device_notes:
+        world.notice(note)
+    return precision, paths
+
+
+def _describe(backend: backends.Backend, optimizer: optim.Recipe, tokens: int, reason: str) -> str:
+    train, world = backend.train, backend.world
+    taken = [train.precision, f"up to {tokens:,} tokens a micro-batch"]
+    taken += [*backend.objective.describe(train.precision), optimizer.name]
+    if train.compile:
+        taken.append("compiled layers")
+    why = f", because {reason}" if reason else ""
+    where = f"{world.size} {world.device.type} process(es)"
+    return f"Training with backend={backend.settings.description} on {where}{why}.\n  {', '.join(taken)}"

@@ -1,0 +1,211 @@
+"""What every rank does, from the job that the parent sent to the exported model."""
+
+import functools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from mixtune import console, files
+from mixtune.config.schema import Config
+from mixtune.data.prepared import PreparedSource
+from mixtune.data.tokenizer import Tokenizer, load_tokenizer
+from mixtune.errors import Interrupted, JobFailed, UserError
+from mixtune.imports import hide_deepspeed
+from mixtune.launch import stop
+from mixtune.launch.world import AllRanksFailed, World, join, leave
+from mixtune.mixing.batches import Batch, iter_batches
+from mixtune.mixing.schedule import Schedule
+from mixtune.models import load
+from mixtune.objectives.transforms import Origin
+from mixtune.runs import continuing, decision, extending
+from mixtune.runs.folder import RunFolder
+from mixtune.training import device as devices
+from mixtune.training import model, optim
+from mixtune.training.best_step import BestStep
+from mixtune.training.checkpoints import Checkpoints
+from mixtune.training.checkpoints.space import DiskSpace
+from mixtune.training.evaluate import Evaluator, held_out
+from mixtune.training.job import TrainingJob
+from mixtune.training.loop import Loop
+from mixtune.training.result import Result
+from mixtune.training.saving import Saver
+from mixtune.training.stepper import Stepper
+
+Sources = dict[str, PreparedSource]
+_SMALL_FILES = 2**16  # The least that an export takes beside its weights.
+
+
+class Scorer(Protocol):
+    """For `train.score_every`. Inference is no layer below training, so `tasks/` hands this in."""
+
+    def dtype(self, device: torch.device, trained_in: torch.dtype) -> torch.dtype: ...
+
+    def __call__(self, model: Any, spec: load.Spec, tokenizer: Tokenizer) -> dict[str, float]: ...
+
+
+def train(job: TrainingJob, scorer: Scorer) -> None:
+    config = job.config
+    devices.allow_for_varying_shapes(config.train.seq_len)
+    if not config.backend.imports_deepspeed:
+        hide_deepspeed()
+    optimizer = optim.create(config.optimizer, config.train)
+    optimizer.check_backend(config.backend.kind)
+    world = join(config.backend.needs_process_group)
+    try:
+        _train(job, world, _open_shared(job, world), optimizer, scorer)
+    except torch.OutOfMemoryError:
+        raise JobFailed(
+            f"rank {world.rank} ran out of device memory, where smaller micro-batches would not help. Try "
+            "more devices with backend=fsdp, or adapter=lora; task=plan gives an estimate and further advice."
+        ) from None
+    leave(world)
+
+
+def _train(job: TrainingJob, world: World, sources: Sources, optimizer: optim.Recipe, scorer: Scorer) -> None:
+    """All that is on the device is dropped when this returns."""
+    config, folder, schedule = job.config, RunFolder(job.folder), job.schedule
+    tokenizer, spec = load_tokenizer(config.model) if world.is_main else None, load.Spec.of(config, sources)
+    best_step = BestStep(config.train)
+    checkpoints = Checkpoints(
+        folder.checkpoint_location(config.train), config.train, world, standing=best_step
+    )
+    checkpoints.check_writable()
+    started = model.start(config, spec, folder, world, list(sources.values()), optimizer, tokenizer)
+    backend = started.policy.backend
+    transforms = backend.objective.transforms(Origin(config.cache_dir, started.fingerprint))
+    stepper = Stepper(started.policy, transforms, config.seed, checkpoints.wait_until_copied)
+
+    # These two need the weights as they were before the first step.
+    if schedule.provisional:
+        schedule = _calibrate(config, folder, stepper, schedule, sources)
+    for notice in stepper.start(_AllBatches(config, schedule, sources, world)):
+        world.notice(notice)
+
+    evaluator = Evaluator(backend.train, schedule.steps, stepper, sources, best_step)
+    if started.live:
+        evaluator.score = functools.partial(_score, started, scorer, spec, tokenizer)
+    done = checkpoints.restore(backend)
+    if not done and job.origin:
+        done = _take_over(job.origin, folder, evaluator)
+    elif done or (world.is_main and folder.metrics_file.exists()):
+        world.notice(f"continuing after step {done}." if done else "there is no checkpoint; starting again.")
+    local = Path(checkpoints.root) if checkpoints.is_local else None
+    space = DiskSpace(folder.path, local, 4 * started.shape.parameters + _SMALL_FILES, backend.state_bytes)
+    if world.is_main:
+        space.check(config.train, done, schedule.steps)
+
+    saver = Saver(config.train, schedule.steps, backend, checkpoints, best_step, space)
+    loop = Loop(
+        backend.train, folder, list(sources), schedule.steps, stepper, evaluator, saver, started.shape
+    )
+    last = loop.run(done, iter_batches(schedule, [source.train for source in sources.values()], done + 1))
+    Result(
+        folder, config.cache_dir, spec, started.embeddings, tokenizer, backend, checkpoints, best_step
+    ).export(last)
+    backend.close()
+
+
+class _AllBatches:
+    """Those of the whole run, the held-out ones first. A transform that reads them gets a progress bar."""
+
+    def __init__(self, config: Config, schedule: Schedule, sources: Sources, world: World) -> None:
+        self._train, self._schedule, self._world = config.train, schedule, world
+        self._sources = list(sources.values())
+
+    def __iter__(self) -> Iterator[Batch]:
+        yield from held_out(self._sources, self._train, self._world.size)
+        batches = iter_batches(self._schedule, [source.train for source in self._sources])
+        hidden = not self._world.is_main
+        with console.progress(
+            "references", self._schedule.steps, "step", iterable=batches, disable=hidden
+        ) as bar:
+            yield from bar
+
+
+def _score(
+    started: model.Started, scorer: Scorer, spec: load.Spec, tokenizer: Tokenizer | None, step: int
+) -> dict[str, float]:
+    """A collective, in which rank 0 runs the live model. If that fails, every rank raises."""
+    assert started.live
+    backend, scores, error = started.policy.backend, {}, None
+    dtype = scorer.dtype(backend.world.device, backend.objective.compute_dtype)
+    with started.live.whole(backend, dtype, keeps=tokenizer is not None) as live:
+        try:
+            with stop.deferred(False):  # It may take longer than a scheduler waits for the checkpoint.
+                scores = scorer(live, spec, tokenizer) if tokenizer else {}
+        except Interrupted:
+            error = ""
+        except (UserError, JobFailed) as failure:
+            error = f"train.score_every: step {step} could not be scored: {failure}"
+    if backend.world.on_gpu:  # The peak is reported as the training's, and FSDP plans by it.
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(backend.world.device)
+    scores, error = backend.world.from_main((scores, error))
+    if error is not None:
+        raise AllRanksFailed(error) if error else Interrupted()
+    return scores
+
+
+def _take_over(origin: extending.Origin, folder: RunFolder, evaluator: Evaluator) -> int:
+    """Load the state and the metrics of the run in `train.extend`, and return the step that they are of."""
+    train, backend, world = evaluator.train, evaluator.stepper.backend, evaluator.stepper.world
+    other = RunFolder(str(train.extend))
+    if origin.id not in (None, continuing.noted(other, "id")):
+        raise UserError(
+            f"train.extend: {other.path} no longer holds the run that this one began to extend. Put that "
+            "back, or start a new run in another hydra.run.dir."
+        )
+    if not (done := Checkpoints(origin.checkpoints, train, world).restore(backend, origin.last)):
+        raise UserError(
+            f"train.extend: {origin.checkpoints} has no checkpoint up to step {origin.last}, after which the "
+            "rate of one of the two runs decays. Train longer, or lower train.decay."
+        )
+    if train.tracks_best_step:
+        evaluator.measure(done)  # A wrong train.select_by shows now, and not after the training.
+    if world.is_main:
+        lines = (json.dumps(record) + "\n" for record in other.metrics() if record["step"] <= done)
+        files.write_text(folder.metrics_file, "".join(lines))
+    world.notice(f"going on from step {done} of {other.path}.")
+    return done
+
+
+def _calibrate(
+    config: Config, folder: RunFolder, stepper: Stepper, planned: Schedule, sources: Sources
+) -> Schedule:
+    """The schedule that the sampler's pilot chooses."""
+    world = stepper.world
+    # Ray restarts the ranks with the job as it was first sent, when there may be a decision by now.
+    decided = world.from_main(decision.read(folder) if world.is_main else None)
+    if decided is None:
+        world.notice("choosing the shares in a pilot, whose steps are undone afterwards.")
+        calibration = config.sampler.implementation("pilot").calibrate(
+            stepper, config.train, planned, sources
+        )
+        decided = world.from_main(decision.make(config.mixture, planned, calibration))
+    schedule = decision.schedule(config, sources, decided)
+    if world.is_main:
+        decision.store(folder, decided, schedule)
+    return schedule
+
+
+def _open_shared(job: TrainingJob, world: World) -> Sources:
+    """Open the token shards, and check on the way that every rank sees what must be shared."""
+    config, folder, missing, sources = job.config, RunFolder(job.folder), [], {}
+    if not folder.training_file.exists() or files.read_json(folder.training_file)["id"] != job.id:
+        missing.append(f"the run folder {folder.path} (hydra.run.dir)")
+    try:
+        sources = {source["name"]: PreparedSource.from_dict(source) for source in job.sources}
+    except JobFailed:
+        missing.append(f"the token cache {config.cache_dir} (cache_dir)")
+    if os.path.isabs(config.model.name) and not Path(config.model.name).is_dir():
+        missing.append(f"the model {config.model.name} (model.name)")
+    for rank, unseen in enumerate(world.gather(missing)):
+        if unseen:
+            raise UserError(
+                f"rank {rank} cannot see {' or '.join(unseen)}. Use storage that all nodes share."
+            )
+    return sources

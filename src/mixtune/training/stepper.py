@@ -1,0 +1,133 @@
+"""One step: annotate the batch that was drawn, and update the weights by its loss."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from mixtune.launch.world import AllRanksFailed
+from mixtune.mixing.batches import Batch
+from mixtune.objectives.transforms import Transform
+from mixtune.training.accumulation import Accumulator, SplitBatch
+from mixtune.training.backends.base import WEIGHT, restarting
+from mixtune.training.shards import Shard
+
+# Under fp16 an overflow halves the loss scale and the step is run again, so no batch is skipped.
+_FP16_ATTEMPTS = 16
+
+
+class Update(NamedTuple):
+    split: SplitBatch  # As it was annotated.
+    loss: float
+    sums: np.ndarray  # [pieces, 1 + measures]
+    grad_norm: float
+    stop_requested: bool  # On any rank.
+
+
+def check_finite(value: float, what: str, when: str) -> None:
+    if not math.isfinite(value):
+        raise AllRanksFailed(
+            f"the {what} is not finite at {when}, so the run stops; any checkpoint from before is "
+            "kept. Start a new run with a lower train.lr or a wider train.precision."
+        )
+
+
+@dataclass
+class Stepper:
+    """All that the loop and a sampler's pilot are given of the model. Every method is a collective."""
+
+    policy: Accumulator
+    transforms: list[Transform]
+    seed: int
+    wait_until_copied: Callable[[], None] = lambda: None  # A checkpoint may still be reading the weights.
+
+    def __post_init__(self) -> None:
+        self.backend, self.world = self.policy.backend, self.policy.world
+        self.objective = self.backend.objective
+
+    @property
+    def has_token_loss(self) -> bool:
+        return not self.objective.settings.measures
+
+    def start(self, batches: Iterable[Batch]) -> list[str]:
+        """Show the transforms the batches to come, while the weights are the first ones. Returns notices."""
+        return list(filter(None, [transform.start(batches, self.policy) for transform in self.transforms]))
+
+    def annotate(self, batch: Batch) -> Batch:
+        for transform in self.transforms:
+            batch = transform(batch, self.policy)
+        return batch
+
+    def prefetch(self, batches: Iterator[Batch]) -> Iterator[SplitBatch]:
+        """Each batch is read while the step before it runs, and is cut too unless a transform must wait."""
+
+        def load() -> SplitBatch | None:
+            if (batch := next(batches, None)) is None:
+                return None
+            return SplitBatch(batch) if self.transforms else self.policy.split(batch)
+
+        # A new thread would pin memory through GPU 0.
+        select = torch.cuda.set_device if self.world.on_gpu else lambda _: None
+        with ThreadPoolExecutor(1, initializer=select, initargs=(self.world.device,)) as loader:
+            ahead = loader.submit(load)
+            while split := ahead.result():
+                ahead = loader.submit(load)
+                yield split
+
+    def update(self, split: SplitBatch, lr: float) -> Update:
+        if self.transforms:
+            split = SplitBatch(self.annotate(split.batch))
+        step, weights = split.batch.step, self.objective.weights(split.batch)
+        when = f"step {step}" if step > 0 else "a step of the sampler's pilot"
+        # From the step, so that a continued run needs no generator state. A CPU generator keeps 32 bits.
+        seed = (self.seed * 2654435761 + step * self.world.size + self.world.rank) % 2**32
+        for _ in range(_FP16_ATTEMPTS if self.objective.compute_dtype is torch.float16 else 1):
+            sums, stop_requested = self.policy.train(split, float(weights.max()), seed, when)
+            check_finite(loss := float(weights @ sums[:, 0]), "loss", when)
+            self.wait_until_copied()
+            if math.isfinite(norm := self.backend.update(lr)):
+                break
+        check_finite(norm, "gradient", when)
+        return Update(split, loss, sums, norm, stop_requested)
+
+    def train_on(self, batch: Batch, lr: float) -> float:
+        """Returns the batch's loss before the update."""
+        return self.update(SplitBatch(batch), lr).loss
+
+    def evaluate(self, batch: Batch, what: str) -> np.ndarray:
+        return self.policy.evaluate(self.annotate(batch), what)
+
+    def count(self, batch: Batch) -> np.ndarray:
+        return self.objective.count(batch)
+
+    @contextmanager
+    def restoring(self) -> Iterator[Callable[[], None]]:
+        """Before the first step: what it yields, and its end, undo every update that was made within it."""
+        backend, world, is_sharded = self.backend, self.world, self.backend.settings.is_sharded
+        # Each rank keeps its part on its host. If all hold the same, only rank 0 does.
+        first = {
+            key.partition("/")[2]: shard.values.to("cpu", copy=True)
+            for key, shard in backend.shards().items()
+            if key.startswith(f"{WEIGHT}/") and (is_sharded or world.is_main)
+        }
+        passes = self.policy.training_passes
+
+        def put_back(name: str, shard: Shard) -> None:
+            if is_sharded:
+                shard.values.copy_(first[name])
+            else:
+                shard.take(world.broadcast(first.get(name, shard.values)))
+
+        def restore() -> None:
+            nonlocal passes
+            if passes != self.policy.training_passes:
+                backend.load(restarting(put_back), 0)
+                passes = self.policy.training_passes
+
+        yield restore
+        restore()
