@@ -133,7 +133,7 @@ def check(config: Config, folder: RunFolder) -> None:
         if folder.model.exists():
             raise UserError(f"{folder.model} exists and is not this run's. Choose another hydra.run.dir.")
         return
-    old = _pinned(Config.from_dict(recorded["config"]), recorded)
+    old = _pinned(folder.training_config() or config, recorded)
     config = _pinned(as_begun(config, folder), recorded)
     if found := differences(old, config):
         _refuse(folder, found)

@@ -11,6 +11,7 @@ import filelock
 import yaml
 
 from mixtune import files
+from mixtune.config import chosen
 from mixtune.config.overrides import public_command
 from mixtune.config.schema import Config
 from mixtune.config.training import Train
@@ -125,7 +126,13 @@ class RunFolder:
             return None
         remedy = f"score the model in another hydra.run.dir with inference.model={self.model}"
         recorded = stored.read_json(self.training_file, FORMAT_VERSION, {"config": dict}, remedy)
-        return self._config(recorded["config"], self.training_file, remedy)
+        config = self._config(recorded["config"], self.training_file, remedy)
+        # The first release lacked some of the keys that are now chosen.
+        return (
+            chosen.filled(config, chosen.fixed_defaults(config))
+            if recorded["format_version"] == 1
+            else config
+        )
 
     def summary(self) -> dict[str, Any]:
         if not self.summary_file.exists():
