@@ -6,6 +6,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from data_support import in_new_process, shard_bytes, texts, turns
@@ -207,7 +208,15 @@ def test_clearing_spares_what_a_job_has_prepared_until_it_ends_or_is_killed(conf
 
 @pytest.mark.parametrize("large", [False, True])
 @pytest.mark.parametrize(
-    "name", ["tokens.bin", "examples.bin", "index/*/train/pieces.bin", "source.json", "index/*/index.json"]
+    "name",
+    [
+        "tokens.bin",
+        "examples.bin",
+        "records.bin",
+        "index/*/train/pieces.bin",
+        "source.json",
+        "index/*/index.json",
+    ],
 )
 def test_damage_that_keeps_the_size_and_the_time_is_noticed(prepared, tmp_path, monkeypatch, name, large):
     monkeypatch.setattr(integrity, "_READ_ALWAYS", 0 if large else 2**20)
@@ -269,3 +278,16 @@ def test_large_plain_text_of_version_1_is_taken_over_if_it_starts_the_same(
     new = prepared({"path": tmp_path / "a.txt"})
     assert (new.cached, new.fingerprint == old.fingerprint, encoded == [0]) == (same, same, same)
     assert len({path.stat().st_ino for path in tmp_path.glob("cache/sources/*/tokens.bin")}) == 2 - same
+
+
+def test_each_piece_knows_its_record(prepared, tmp_path):
+    lines = [{"text": f"{number:05} " * (number % 40), "keep": number % 7} for number in range(9000)]
+    data = {"path": write_jsonl(tmp_path / "a.jsonl", lines), "filter": {"keep": {"not": 0}}, "holdout": 50}
+    source = prepared(data, train={"seq_len": 128})
+    seen = set()
+    for rows in (source.train, source.holdout):
+        packed, records = rows.gather(np.arange(len(rows))), rows.records(np.arange(len(rows)))
+        for ids, record in zip(np.split(packed.ids, packed.lengths.cumsum()[:-1]), records, strict=True):
+            assert bytes(ids[ids < 128].astype(np.uint8)).decode() in lines[record]["text"]
+        seen |= {*records.tolist()}
+    assert seen == {number for number in range(9000) if number % 7 and number % 40}

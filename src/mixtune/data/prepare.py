@@ -83,7 +83,10 @@ class Tokenized:
         """Of each source's examples, the held-out ones too."""
         measured = {}
         for name, entries in self._sources.items():
-            digests, sample = [part["digest"] for part in entries.stored], _sample(entries.items[0].source)
+            digests, sample = (
+                [integrity.tokens_digest(part) for part in entries.stored],
+                _sample(entries.items[0].source),
+            )
             note = notes.path(self._config.cache_dir, "lengths", digests, sample)
             if not (known := notes.recall(note)):
                 parts = [
@@ -160,11 +163,13 @@ def _entry(item: Input, builder: Builder, cache_dir: str) -> tuple[dict[str, Any
             manifest = upgrade.link(folder, earlier, item.folder, first)
     manifest = manifest or builder.build(item)
     integrity.mark_verified(item.folder, manifest, cache_dir)
-    if earlier and earlier["digest"] != manifest["digest"]:
+    if earlier and integrity.tokens_digest(earlier) != integrity.tokens_digest(manifest):
         console.notice(
             f"source '{item.name}': an earlier release cached other tokens for it, so they were made again."
         )
-    return manifest, earlier is not None and earlier["digest"] == manifest["digest"]
+    return manifest, earlier is not None and integrity.tokens_digest(earlier) == integrity.tokens_digest(
+        manifest
+    )
 
 
 def _parts(name: str, source: Source, kind: Format, cache_dir: str) -> list[Input]:
@@ -204,7 +209,7 @@ def _indexed(
     if cutting.form.format not in (Format.CHATS, Format.TEXTS) and not cutting.at_end_only:
         settings["cutting"] = 2
     only_evaluated = source.weight == 0
-    digests = [part["digest"] for part in stored]
+    digests = [integrity.tokens_digest(part) for part in stored]
     folder = main.folder / "index" / notes.key_of(digests, settings, only_evaluated)
     if not (made := integrity.intact(folder, "index.json", cache_dir)):
         made = _write_index(folder, items, stored[0]["dtype"], settings, only_evaluated, cutting)
@@ -240,7 +245,7 @@ def _indexed(
 
 
 def _count_unknown(source: PreparedSource, entries: _Entries, unknown_id: int, cache_dir: str) -> None:
-    note = notes.path(cache_dir, "unknown", entries.stored[0]["digest"], unknown_id)
+    note = notes.path(cache_dir, "unknown", integrity.tokens_digest(entries.stored[0]), unknown_id)
     if not (known := notes.recall(note)):
         tokens, step = source.train.tokens, 2**24
         count = sum(int((tokens[at : at + step] == unknown_id).sum()) for at in range(0, len(tokens), step))

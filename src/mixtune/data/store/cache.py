@@ -1,6 +1,7 @@
 """The token cache: one folder per source, to which shards are appended in order.
 
 sources/<key>/tokens.bin, ignored.bin, examples.bin   the shards, one after another
+              records.bin                             each example's record, counted from 0 in its source
               source.json                             written last; until then a journal is kept
               index/<key>/{train,holdout}/            rows, for one length and holdout
 notes/<key>.json                                      what saves loading or reading something again
@@ -26,7 +27,7 @@ from mixtune.errors import UserError
 
 # Raise it with any change to the tokens that a record gives. See `upgrade` for older entries.
 TOKENS_VERSION = 3
-ARRAYS = ("tokens.bin", "ignored.bin", "examples.bin")
+ARRAYS = ("tokens.bin", "ignored.bin", "examples.bin", "records.bin")
 _KEY = re.compile(r"[0-9a-f]{32}(\.json)?")
 
 

@@ -24,6 +24,11 @@ def combined(hashes: Iterable[Any]) -> str:
     return xxhash.xxh3_128_hexdigest(b"".join(running.digest() for running in hashes))
 
 
+def tokens_digest(manifest: dict[str, Any]) -> str:
+    """Of an entry without its records' numbers, which versions 1 and 2 lacked and which change no result."""
+    return manifest.get("tokens_digest", manifest["digest"])
+
+
 def digest_of(paths: Iterable[Path]) -> str:
     hashes = []
     for path in paths:

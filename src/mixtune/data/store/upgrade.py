@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from mixtune.data import notes
-from mixtune.data.store import cache, index
-from mixtune.data.store.rows import map_array
+from mixtune.data.store import cache, index, integrity
+from mixtune.data.store.rows import RECORD, map_array
 from mixtune.data.store.shards import Shard
 
 _LARGE = 2**27  # Bytes.
@@ -26,7 +26,9 @@ def has_replies(folder: Path) -> bool:
 
 
 def worth_linking(earlier: Path, stored: dict[str, Any]) -> bool:
-    return sum(stored["sizes"].values()) > _LARGE and not has_replies(earlier)
+    """Only where each record gave one example are the records' numbers known."""
+    is_large = sum(stored["sizes"].values()) > _LARGE
+    return is_large and stored["records"] == stored["examples"] and not has_replies(earlier)
 
 
 def link(earlier: Path, stored: dict[str, Any], folder: Path, first: Shard) -> dict[str, Any] | None:
@@ -39,8 +41,16 @@ def link(earlier: Path, stored: dict[str, Any], folder: Path, first: Shard) -> d
         return None
     folder.mkdir(exist_ok=True)
     try:
-        for name in cache.ARRAYS:
+        for name in cache.ARRAYS[:-1]:
             os.link(earlier / name, folder / name)
     except OSError:  # Such as a disk without hard links, or the files of an interrupted build.
         return None
-    return notes.remember(folder / "source.json", **stored)
+    with (folder / "records.bin").open("wb") as file:
+        for start in range(0, stored["records"], index.BLOCK):
+            np.arange(start, min(start + index.BLOCK, stored["records"]), dtype=RECORD).tofile(file)
+    sizes = {name: (folder / name).stat().st_size for name in cache.ARRAYS}
+    digests = {
+        "digest": integrity.digest_of(folder / name for name in sizes),
+        "tokens_digest": integrity.tokens_digest(stored),
+    }
+    return notes.remember(folder / "source.json", **stored | digests | {"sizes": sizes})

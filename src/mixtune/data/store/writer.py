@@ -18,6 +18,7 @@ from mixtune.data.notes import remember
 from mixtune.data.readers.chunks import Chunk
 from mixtune.data.store.cache import ARRAYS
 from mixtune.data.store.integrity import combined
+from mixtune.data.store.rows import RECORD
 from mixtune.data.store.shards import Shard, example_dtype
 
 _JOURNAL = "journal.jsonl"
@@ -60,7 +61,8 @@ class Writer:
 
     def _sizes(self, progress: Progress) -> list[int]:
         token = np.dtype(self._dtype).itemsize
-        return [progress.tokens * token, progress.tokens, progress.examples * self._example.itemsize]
+        per_example = (self._example.itemsize, RECORD.itemsize)
+        return [progress.tokens * token, progress.tokens, *(progress.examples * size for size in per_example)]
 
     def _replay(self, line: bytes, stamp: str) -> bool:
         """Accept the journal's next shard if it came from the same input and reached the disk whole."""
@@ -100,7 +102,8 @@ class Writer:
         progress, described = self.progress, shard.examples[:examples].copy()
         described["start"] += progress.tokens
         tokens = int(described["length"].sum())
-        arrays = shard.tokens[:tokens], shard.ignored[:tokens], described
+        numbers = (progress.records + shard.positions[:examples]).astype(RECORD)
+        arrays = shard.tokens[:tokens], shard.ignored[:tokens], described, numbers
         for file, running, array in zip(self._files, self._hashes, arrays, strict=True):
             data = array.view(np.uint8).data
             running.update(data)
@@ -141,6 +144,7 @@ class Writer:
             "location": location,
             "dtype": self._dtype,
             "digest": combined(self._hashes),
+            "tokens_digest": combined(self._hashes[:-1]),
             "sizes": sizes,
             "stopped_early": stopped_early,
         }
