@@ -1,5 +1,5 @@
 # @package _global_
-# Every weight of an 8B model, on eight GPUs of 80 GB. docs/large.md has its estimate.
+# Every weight of an 8B model, on eight GPUs of 80 GB. docs/scale.md has its estimate.
 defaults:
   - override /backend: fsdp
 

@@ -1,5 +1,5 @@
 # @package _global_
-# An 8B model on one GPU of 80 GB. docs/large.md has its estimate.
+# An 8B model on one GPU of 80 GB. docs/scale.md has its estimate.
 defaults:
   - override /adapter: lora
   - override /backend: single

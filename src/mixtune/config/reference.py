@@ -130,7 +130,7 @@ value than the default shown here: `mixtune --cfg job` prints the result.
 _PORTING = """\
 `weight_decay`, `max_grad_norm`, `min_lr`, `seed` and `beta` keep their names, under `train.` or
 `objective.` where they have a section. Giving any key below prints its line.
-[Recipes](recipes.md) ports a whole one."""
+[Training](training.md#coming-from-trl-or-axolotl) ports a whole one."""
 
 
 def markdown() -> str:
