@@ -36,7 +36,7 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """Those of summary.json: the exported step's, and each inference's."""
+        """The metrics in summary.json: those of the exported step and of each inference."""
         return RunFolder(self.folder).summary()["metrics"]
 
     @property
@@ -54,11 +54,11 @@ class Run:
 
 def load(folder: Place) -> Run:
     """The run, sweep or report in `folder`."""
-    found = RunFolder(Path(folder).expanduser())
-    if not (found.summary_file.exists() or (found.path / "report.html").exists()):
-        raise UserError(f"{found.path} holds no run: it has no summary.json.")
-    found.summary()  # Refuses a damaged one, or a later release's.
-    return Run(found.path)
+    stored = RunFolder(Path(folder).expanduser())
+    if not (stored.summary_file.exists() or (stored.path / "report.html").exists()):
+        raise UserError(f"{stored.path} holds no run: it has no summary.json.")
+    stored.summary()  # Raises if the summary is damaged or from a later release.
+    return Run(stored.path)
 
 
 def run(
@@ -83,13 +83,12 @@ def run(
         raise TypeError("sources must map names to records, as in {'data': records}.")
     with tempfile.TemporaryDirectory(prefix="mixtune-") as scratch:
         tables = {given.source_key(name): records for name, records in (sources or {}).items()}
-        tables |= {} if score is None else {"inference.data": score}
+        if score is not None:
+            tables["inference.data"] = score
+        paths = {key: given.write(tables[key], key, Path(scratch, str(at))) for at, key in enumerate(tables)}
         request = {
             "overrides": dict(overrides) if isinstance(overrides, Mapping) else list(overrides),
-            "files": {
-                key: given.write(each, key, Path(scratch, str(at)))
-                for at, (key, each) in enumerate(tables.items())
-            },
+            "files": paths,
             "folder": folder and Path(folder).expanduser().absolute(),
             "config_dir": config_dir,
         }

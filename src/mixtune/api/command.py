@@ -23,20 +23,20 @@ def arguments(request: dict[str, Any]) -> list[str]:
     typed, config_dir = request["overrides"], request["config_dir"]
     if isinstance(typed, dict):
         typed = list(overrides.from_values(typed, overrides.groups(compose.search_folders(config_dir))))
-    given, ours = parse_overrides(typed), ["--config-dir", config_dir] * bool(config_dir)
+    given = parse_overrides(typed)
+    added = ["--config-dir", config_dir] if config_dir else []
     if any(key.startswith("mixture.") for key in request["files"]) and _has_sample(given, config_dir):
-        ours.append("mixture=none")
-    cache_dir = os.path.expanduser(
-        overrides.value_of(given["cache_dir"]) if "cache_dir" in given else Config().cache_dir
-    )
+        added.append("mixture=none")
+    cache_dir = overrides.value_of(given["cache_dir"]) if "cache_dir" in given else Config().cache_dir
+    cache_dir = os.path.expanduser(cache_dir)
     for key, file in request["files"].items():
         if f"{key}.path" in given:
             raise UserError(f"{key} is given both as records and as {key}.path. Remove one.")
-        ours.append(overrides.override(f"{key}.path", _kept(Path(file), cache_dir)))
+        added.append(overrides.override(f"{key}.path", _move_to_cache(Path(file), cache_dir)))
     if request["folder"]:
         key = "hydra.sweep.dir" if {"-m", "--multirun"} & set(typed) else "hydra.run.dir"
         typed = [*typed, overrides.override(key, Path(request["folder"]))]
-    return [*ours, *typed]
+    return [*added, *typed]
 
 
 def _has_sample(given: dict[str, str], config_dir: str | None) -> bool:
@@ -44,14 +44,14 @@ def _has_sample(given: dict[str, str], config_dir: str | None) -> bool:
     if "mixture" in given or "experiment" not in given:
         return "mixture" not in given
     names = given["experiment"].split(",")
-    found = {compose.chosen("mixture", [f"experiment={name}"], config_dir) == "sample" for name in names}
-    if len(found) > 1:
+    answers = {compose.chosen("mixture", [f"experiment={name}"], config_dir) == "sample" for name in names}
+    if len(answers) > 1:
         raise UserError("only some of these experiments choose a mixture. Set mixture=none, or another.")
-    return found.pop()
+    return answers.pop()
 
 
-def _kept(file: Path, cache_dir: str) -> Path:
-    """Named by its content, so that the same records are the same source in every run."""
+def _move_to_cache(file: Path, cache_dir: str) -> Path:
+    """The file is named by its hash, so that the same records are the same source in every run."""
     with file.open("rb") as stream:
         path = Path(cache_dir, "given", files.hash_stream(stream).hexdigest() + file.suffix).absolute()
     with cache.writable(cache_dir), files.atomic(path) as scratch:
@@ -60,7 +60,7 @@ def _kept(file: Path, cache_dir: str) -> Path:
 
 
 def _stop_with_the_caller() -> None:
-    os.read(0, 1)  # It never writes, so this returns when it is gone.
+    os.read(0, 1)  # The caller never writes, so this returns when the caller exits.
     os.kill(os.getpid(), signal.SIGTERM)
 
 

@@ -41,17 +41,15 @@ def write(records: Any, key: str, stem: Path) -> Path:
         try:
             records.to_parquet(table, index=False)
         except (TypeError, ValueError, NotImplementedError):  # Parquet takes no column of mixed types.
-            return _write_lines(
-                records.astype(object).where(records.notna(), None).to_dict("records"), key, lines
-            )
+            rows = records.astype(object).where(records.notna(), None).to_dict("records")
+            return _write_lines(rows, key, lines)
     elif library == "polars" and kind == "DataFrame":
         records.write_parquet(table)
     elif library == "pyarrow" and hasattr(records, "schema"):
         import pyarrow.parquet
 
-        pyarrow.parquet.write_table(
-            records.read_all() if hasattr(records, "read_all") else pyarrow.table(records), table
-        )
+        arrow = records.read_all() if hasattr(records, "read_all") else pyarrow.table(records)
+        pyarrow.parquet.write_table(arrow, table)
     elif library == "datasets" and kind == "Dataset" and not _has_transform(records):
         records.with_format(None).to_parquet(table)
     elif library == "pandas":  # One column.
@@ -62,7 +60,7 @@ def write(records: Any, key: str, stem: Path) -> Path:
 
 
 def _has_transform(dataset: Any) -> bool:
-    """`to_parquet` would leave it out."""
+    """`to_parquet` would ignore the transform."""
     return dataset.format["type"] == "custom"
 
 
@@ -78,9 +76,8 @@ def _write_lines(records: Iterable[Any], key: str, path: Path) -> Path:
             if not isinstance(record, str | Mapping):
                 raise UserError(f"{key}: record {index} is a {type(record).__name__}, and no dict or text.")
             try:
-                line = json.dumps(
-                    {"text": record} if isinstance(record, str) else _without_nan(record), default=plain
-                )
+                fields = {"text": record} if isinstance(record, str) else _without_nan(record)
+                line = json.dumps(fields, default=plain)
             except (TypeError, ValueError) as error:
                 raise UserError(f"{key}: record {index} cannot be stored, as {error}.") from None
             file.write(line + "\n")
@@ -89,6 +86,4 @@ def _write_lines(records: Iterable[Any], key: str, path: Path) -> Path:
 
 def _without_nan(record: Mapping[str, Any]) -> dict[str, Any]:
     """pandas gives NaN for an empty cell."""
-    return {
-        name: None if isinstance(value, float) and value != value else value for name, value in record.items()
-    }
+    return {key: None if isinstance(cell, float) and cell != cell else cell for key, cell in record.items()}

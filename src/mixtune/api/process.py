@@ -25,9 +25,10 @@ def call(request: dict[str, Any], scratch: Path) -> Any:
         (scratch / REQUEST).write_text(json.dumps(request, default=given.plain))
     except TypeError as error:
         raise TypeError(f"overrides: {error}. Name your code as text, such as 'module.function'.") from None
-    # What the caller can import, a `_target_` may name.
-    own = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONIOENCODING": "utf-8"}
-    own |= {console.WATCHED: "1"} if "ipykernel" in sys.modules or sys.stderr.isatty() else {}
+    # Pass on sys.path, so that a `_target_` can name anything that the caller can import.
+    env = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONIOENCODING": "utf-8"}
+    if "ipykernel" in sys.modules or sys.stderr.isatty():
+        env[console.WATCHED] = "1"
     (out, out_end), (err, err_end) = os.pipe(), os.pipe()
     with ExitStack() as stack:
         for end in (out, out_end, err, err_end):
@@ -38,7 +39,7 @@ def call(request: dict[str, Any], scratch: Path) -> Any:
             stdout=out_end,
             stderr=err_end,
             pass_fds=(out, err),  # So that it can still print, and so save, if the caller is killed.
-            env=library_defaults() | dict(os.environ) | own,
+            env=library_defaults() | dict(os.environ) | env,
             start_new_session=True,  # An interrupt reaches it once, from here.
         )
         was_interrupted = _relay(stack.enter_context(process), {out: sys.stdout, err: sys.stderr})
@@ -49,9 +50,8 @@ def call(request: dict[str, Any], scratch: Path) -> Any:
     if outcome["kind"] == "done" and not was_interrupted:
         return outcome["value"]
     kind = "interrupted" if was_interrupted else outcome["kind"]
-    raise _ERRORS.get(kind, JobFailed)(
-        "\n".join([outcome.get("message", ""), *outcome.get("notes", ())]).strip()
-    )
+    message = "\n".join([outcome.get("message", ""), *outcome.get("notes", ())]).strip()
+    raise _ERRORS.get(kind, JobFailed)(message)
 
 
 def _relay(process: subprocess.Popen[bytes], streams: dict[int, TextIO]) -> bool:
@@ -64,9 +64,8 @@ def _relay(process: subprocess.Popen[bytes], streams: dict[int, TextIO]) -> bool
             if not (ready := wait(list(streams), 0 if has_ended else 0.1)) and has_ended:
                 return was_interrupted
             for pipe in (pipe for pipe in streams if pipe in ready):
-                streams[pipe].write(
-                    console.encodable(decoders[pipe].decode(os.read(pipe, 2**16)), streams[pipe])
-                )
+                text = decoders[pipe].decode(os.read(pipe, 2**16))
+                streams[pipe].write(console.encodable(text, streams[pipe]))
                 streams[pipe].flush()
         except KeyboardInterrupt:
             was_interrupted = True
