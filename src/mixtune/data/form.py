@@ -1,4 +1,4 @@
-"""How the examples of each `Format` lie in the token cache. Ranks import this, so it needs no tokenizer.
+"""How each `Format`'s examples are stored in the token cache. Ranks import this: it needs no tokenizer.
 
 CHATS      the tokens, of which the targets are not `ignored`
 EXCHANGES  the prompt, all ignored, and then the reply; as the tokenizer frames a text and a target
@@ -18,7 +18,7 @@ from mixtune.config.objective import Format
 
 # The tags of a preference run's pieces.
 SUPERVISED, CHOSEN, REJECTED, DESIRABLE, UNDESIRABLE = range(5)
-# What its sources count their examples as.
+# The kinds by which its sources count their examples.
 PAIR, GOOD, BAD, PLAIN = "pair", "desirable", "undesirable", "supervised"
 MOST_CLASSES = 10_000
 
@@ -31,9 +31,9 @@ class Frame:
     end: tuple[int, ...] = ()
     mask: int | None = None
     specials: tuple[int, ...] = ()
-    pad: int = 0  # The end token, where the tokenizer has none of its own.
+    pad: int = 0  # The end token, if the tokenizer has no padding token.
     reply: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # Its start and end, where they differ.
-    has_types: bool = False  # Whether the model is told which tokens are of a pair's second text.
+    has_types: bool = False  # Whether the model takes `token_type_ids`.
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,12 @@ class Form:
         return self.format.has_preferences or self.format is Format.CLASSES
 
     def as_key(self) -> dict[str, Any]:
-        """What the tokens depend on. A later field counts only when set, so that older entries are found."""
-        frame = {
-            name: value for name, value in vars(self.frame).items() if name not in ("reply", "has_types")
-        }
+        """This form's part of the cache key. A newer field counts only when set, so old entries still hit."""
+        frame = {key: value for key, value in vars(self.frame).items() if key not in ("reply", "has_types")}
         kind = FORMAT_KEYS.get(self.format.name, self.format.name)
         return {"kind": kind, "frame": frame | ({"reply": self.frame.reply} if self.frame.reply else {})}
 
 
 def class_tag(name: str) -> int:
-    """From the name alone, so that workers and evaluation files need not agree on a numbering."""
+    """A hash of the name, so that workers and evaluation files need not agree on a numbering."""
     return xxhash.xxh3_64_intdigest(name.encode()) >> 1

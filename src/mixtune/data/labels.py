@@ -1,4 +1,4 @@
-"""What the sources' labels amount to: a classifier's heads, or which sources hold preferences."""
+"""What follows from the sources' labels: a classifier's heads, or which sources hold preferences."""
 
 import re
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from mixtune.errors import UserError
 
 Sources = Mapping[str, PreparedSource]
 _DECIMAL = re.compile(r"[-+]?\d*[.,]\d+(e[-+]?\d+)?")
-_MOST_DECIMALS = 11  # Half stars, or tenths from 0 to 1.
+_MAX_DECIMALS = 11  # Half stars, or tenths from 0 to 1.
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Head:
     name: str
     classes: tuple[str, ...]
     sources: tuple[str, ...]
-    places: tuple[int, ...]  # Of those in the mixture.
+    places: tuple[int, ...]  # The indices of those sources in the mixture.
 
 
 def heads(examples: Format, mixture: Mixture, sources: Sources) -> tuple[Head, ...]:
@@ -31,12 +31,12 @@ def heads(examples: Format, mixture: Mixture, sources: Sources) -> tuple[Head, .
         return ()
     members: dict[str, list[str]] = {}
     classes: dict[str, set[str]] = {}
-    # Those that name a head or have a choice of labels go first, so that the others can join them.
-    for name in sorted(
-        sources, key=lambda name: (not mixture.sources[name].head, len(sources[name].labels) < 2)
-    ):
-        own = set(sources[name].labels)
-        alike = (head for head, known in classes.items() if own == known or (len(own) == 1 and own < known))
+    # Sources that name a head or have several labels go first, so that the others can join them.
+    order = sorted(sources, key=lambda name: (not mixture.sources[name].head, len(sources[name].labels) < 2))
+    for name in order:
+        labels = set(sources[name].labels)
+        is_single = len(labels) == 1
+        alike = (head for head, known in classes.items() if labels == known or (is_single and labels < known))
         head = mixture.sources[name].head or next(alike, "")
         if not head and (head := name) in members:
             raise UserError(
@@ -44,12 +44,12 @@ def heads(examples: Format, mixture: Mixture, sources: Sources) -> tuple[Head, .
                 f"mixture.sources.{name}.head."
             )
         members.setdefault(head, []).append(name)
-        classes.setdefault(head, set()).update(own)
-    found = [
+        classes.setdefault(head, set()).update(labels)
+    tasks = [
         Head(name, _in_order(classes[name]), tuple(names), tuple(map(list(sources).index, names)))
         for name, names in members.items()
     ]
-    return tuple(sorted(found, key=lambda head: min(head.places)))
+    return tuple(sorted(tasks, key=lambda head: min(head.places)))
 
 
 def _in_order(classes: set[str]) -> tuple[str, ...]:
@@ -89,7 +89,7 @@ def check(objective: ObjectiveConfig, mixture: Mixture, sources: Sources) -> Non
                 f"source '{head.sources[0]}' is only evaluated, and no trained source has its labels. "
                 f"Map them with {key}.values, or give it the `head` of another source."
             )
-        if len(scores := [each for each in head.classes if _DECIMAL.fullmatch(each)]) > _MOST_DECIMALS:
+        if len(scores := [name for name in head.classes if _DECIMAL.fullmatch(name)]) > _MAX_DECIMALS:
             raise UserError(
                 f"source '{head.sources[0]}' has {len(scores):,} labels such as {scores[0]}, which are "
                 "scores and not classes, and mixtune has no regression. Make classes of them with "
@@ -97,12 +97,12 @@ def check(objective: ObjectiveConfig, mixture: Mixture, sources: Sources) -> Non
             )
         spellings: dict[str, str] = {}
         for label in head.classes:
-            if (other := spellings.setdefault(_loosely(label), label)) != label:
+            if (other := spellings.setdefault(_normalise(label), label)) != label:
                 raise UserError(
                     f"source '{head.sources[0]}' has the labels {other!r} and {label!r}, which look like one "
                     f"class. Mend the file, or map them with {key}.values."
                 )
 
 
-def _loosely(label: str) -> str:
+def _normalise(label: str) -> str:
     return " ".join(label.casefold().split()).removesuffix(".0")

@@ -45,18 +45,19 @@ def _power_of_two(least: int) -> int:
 
 
 def row_length(sources: Iterable[Lengths], context: int | None) -> Choice:
-    """The shortest that holds the examples, as a step cannot be smaller than a row."""
+    """The shortest row that holds the examples, as a batch is at least one row."""
     sources, length, reason = list(sources), _SHORTEST_ROW, "every example fits"
-    longest = max(each.longest for each in sources)
-    for each in sources:
-        fitting = np.cumsum(each.whole)
+    longest = max(source.longest for source in sources)
+    for source in sources:
+        fitting = np.cumsum(source.whole)
         most = 1 << int(np.searchsorted(fitting, 0.99 * fitting[-1]))
-        length = max(length, min(_power_of_two(each.longest), max(most, _USUAL_ROW)))
+        length = max(length, min(_power_of_two(source.longest), max(most, _USUAL_ROW)))
     if longest > length:
         reason = f"99% of each source's examples fit; the longest has {longest:,} tokens"
     elif longest:
         reason = f"the longest example has {longest:,} tokens"
-    text, tokens = max(each.longest_text for each in sources), sum(each.text_tokens for each in sources)
+    text = max(source.longest_text for source in sources)
+    tokens = sum(source.text_tokens for source in sources)
     length = max(length, min(_power_of_two(text), _power_of_two(tokens // _PIECES + 1) // 2, _USUAL_ROW))
     if text > length >= longest:
         reason = f"texts of up to {text:,} tokens are split into rows"

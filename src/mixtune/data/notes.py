@@ -1,4 +1,4 @@
-"""Keys, and the small JSON files of the cache. Any of them can be made again."""
+"""Cache keys, and the cache's small JSON files. All of them can be rebuilt."""
 
 import json
 from pathlib import Path
@@ -13,9 +13,8 @@ FORMAT_VERSION = 1
 
 
 def key_of(*parts: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(
-        json.dumps([FORMAT_VERSION, *parts], sort_keys=True, default=str).encode()
-    )
+    text = json.dumps([FORMAT_VERSION, *parts], sort_keys=True, default=str)
+    return xxhash.xxh3_128_hexdigest(text.encode())
 
 
 def recall(file: Path) -> Any:
@@ -36,5 +35,5 @@ def remember(file: Path, **values: Any) -> dict[str, Any]:
 
 
 def path(cache_dir: str, *about: Any) -> Path:
-    """Where the note lies that saves loading or reading something again."""
+    """The path of the JSON file that caches a result about `about`."""
     return Path(cache_dir, "notes", key_of(*about) + ".json")

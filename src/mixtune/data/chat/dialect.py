@@ -1,6 +1,6 @@
-"""Say a conversation in the way that one chat template understands.
+"""Adapt a conversation to what one chat template supports.
 
-Templates leave out, or refuse, what they were not written for. Each ability is found by trying it."""
+Templates drop or reject what they were not written for. Each feature is detected by rendering a probe."""
 
 import dataclasses
 from functools import cached_property
@@ -45,7 +45,7 @@ class Conversation:
 class Dialect:
     def __init__(self, template: Template) -> None:
         self._template = template
-        # How each message is worded. The first way that shows everything is kept.
+        # Try each message format, and keep the first that renders everything.
         self._as_parts = self._arguments_as_text = self._system_last = False
         if not self.shows([USER, REPLY], slot("u"), slot("a")):
             self._as_parts = True
@@ -62,17 +62,17 @@ class Dialect:
 
     def render(self, messages: Messages, tools: Any = None, generation_prompt: bool = False) -> str:
         if self._as_parts or self._system_last or max(map(len, messages), default=0) > 2:
-            messages = [self._worded(message) for message in self._system_placed(messages)]
+            messages = [self._format_message(message) for message in self._place_system(messages)]
         return self._template.render(messages, tools, generation_prompt)
 
-    def _system_placed(self, messages: Messages) -> Messages:
+    def _place_system(self, messages: Messages) -> Messages:
         users = [at for at, message in enumerate(messages) if message["role"] == "user"]
         if not (self._system_last and users and messages[0]["role"] == "system"):
             return messages
         last = users[-1]
         return [*messages[1:last], _joined(messages[0], messages[last]), *messages[last + 1 :]]
 
-    def _worded(self, message: Message) -> Message:
+    def _format_message(self, message: Message) -> Message:
         message = dict(message)
         if reasoning.KEY in message:
             message |= dict.fromkeys(reasoning.SPELLINGS, message[reasoning.KEY])
@@ -86,7 +86,7 @@ class Dialect:
         return message
 
     def attempt(self, messages: Messages, tools: Any = None, generation_prompt: bool = False) -> str:
-        """The rendering, or nothing where the template refuses."""
+        """The rendered text, or an empty string if the template raises an error."""
         try:
             return self.render(messages, tools, generation_prompt)
         except BadRecord:
@@ -128,14 +128,11 @@ class Dialect:
 
     @cached_property
     def _needs_reply_to_result(self) -> bool:
-        return (
-            self.takes_calls
-            and self._takes_results
-            and not self.attempt([USER, calling(F), result(F), NEXT_USER])
-        )
+        has_results = self.takes_calls and self._takes_results
+        return has_results and not self.attempt([USER, calling(F), result(F), NEXT_USER])
 
     def _with_ids(self, ids: list[str | None]) -> str:
-        asked = calling(*[F, G][: 1 + self._takes_parallel_calls])
+        asked = calling(F, G) if self._takes_parallel_calls else calling(F)
         results: Messages = []
         for call, id in zip(asked["tool_calls"], ids, strict=False):
             del call["id"]
@@ -154,8 +151,11 @@ class Dialect:
     def _takes_any_id(self) -> bool:
         return bool(self._with_ids(["call_a", "call_b"]))
 
+    def _accepts_id(self, id: str) -> bool:
+        return self._takes_any_id or (len(id) == 9 and id.isalnum())
+
     def adapt(self, messages: Messages) -> Conversation:
-        """The conversation to render, in which what the template lacks is written out."""
+        """The conversation to render. Features that the template lacks are written as text."""
         roles = [message["role"] for message in messages]
         is_plain = max(map(len, messages)) == 2 and "tool" not in roles and "system" not in roles[1:]
         if is_plain and (self._takes_system or roles[0] != "system") and not self._needs_alternation:
@@ -192,33 +192,24 @@ class Dialect:
             while calls and end < len(messages) and messages[end]["role"] == "tool":
                 end += 1
             results = messages[at + 1 : end]
-            pairs = _paired(calls, results)
+            pairs = _pair_results(calls, results)
             for number, (call, answer) in enumerate(pairs if self._uses_ids else ()):
-                if "id" not in call or not (
-                    self._takes_any_id or (len(call["id"]) == 9 and call["id"].isalnum())
-                ):
+                if "id" not in call or not self._accepts_id(call["id"]):
                     call["id"] = f"{at:05}{number:04}"
                 if answer:
-                    answer |= {
-                        "tool_call_id": call["id"],
-                        "name": answer.get("name") or call["function"]["name"],
-                    }
-            if (
-                calls
-                and message["content"]
-                and reasoning.KEY in message
-                and not self._takes_text_and_reasoning
-            ):
+                    name = answer.get("name") or call["function"]["name"]
+                    answer |= {"tool_call_id": call["id"], "name": name}
+            has_both = calls and message["content"] and reasoning.KEY in message
+            if has_both and not self._takes_text_and_reasoning:
                 message |= {reasoning.KEY: f"{message[reasoning.KEY]}\n\n{message['content']}", "content": ""}
                 adapted.notes.add(TEXT_AS_REASONING)
             if len(calls) > 1 and not self._takes_parallel_calls:
                 bare = {key: message[key] for key in ("role", "weight") if key in message} | {"content": ""}
                 for number, (call, answer) in enumerate(pairs):
-                    fitted += [
-                        (bare if number else message) | {"tool_calls": [call]},
-                        *filter(None, [answer]),
-                    ]
-                fitted += [each for each in results if not any(each is answer for _, answer in pairs)]
+                    fitted.append((bare if number else message) | {"tool_calls": [call]})
+                    if answer:
+                        fitted.append(answer)
+                fitted += [tool for tool in results if not any(tool is answer for _, answer in pairs)]
                 adapted.notes.add(CALLS_APART)
             else:
                 fitted += messages[at:end]
@@ -244,9 +235,8 @@ class Dialect:
                 fitted.append(message)
                 continue
             adapted.notes.add(SYSTEM_MOVED)
-            fitted.append(
-                _joined(message, fitted.pop()) if following == "user" else message | {"role": "user"}
-            )
+            moved = _joined(message, fitted.pop()) if following == "user" else message | {"role": "user"}
+            fitted.append(moved)
         adapted.messages = fitted[::-1]
 
     def _alternate(self, adapted: Conversation) -> None:
@@ -265,9 +255,9 @@ def _joined(first: Message, second: Message) -> Message:
     return second | {"content": f"{first['content']}\n\n{second['content']}"}
 
 
-def _paired(calls: Messages, results: Messages) -> list[tuple[Message, Message | None]]:
+def _pair_results(calls: Messages, results: Messages) -> list[tuple[Message, Message | None]]:
     """Each call with its result: by id where both have one, else in order."""
     ids = {call.get("id") for call in calls} - {None}
-    by_id = {each["tool_call_id"]: each for each in results if each.get("tool_call_id") in ids}
-    rest = iter([each for each in results if each.get("tool_call_id") not in ids])
+    by_id = {tool["tool_call_id"]: tool for tool in results if tool.get("tool_call_id") in ids}
+    rest = iter([tool for tool in results if tool.get("tool_call_id") not in ids])
     return [(call, by_id.pop(call.get("id"), None) or next(rest, None)) for call in calls]

@@ -44,15 +44,13 @@ def to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **option
 
 
 def _parse(source: str) -> tuple[jinja2.Environment, jinja2.nodes.Template]:
-    """In the sandbox that transformers renders in, which workers would take seconds to import from there."""
+    """Uses the same sandbox as transformers, which is too slow for workers to import."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = to_json
-    environment.globals |= {
-        "raise_exception": _refuse,
-        "strftime_now": lambda form: datetime.now().strftime(form),
-    }
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
     try:
         return environment, environment.parse(source)
     except jinja2.TemplateSyntaxError as error:
@@ -111,9 +109,8 @@ def check_arguments(sources: list[str], arguments: dict[str, Any]) -> None:
         if name in _SUPPLIED:
             raise UserError(f"{where} cannot be set, as mixtune supplies it. Remove that key.")
         if name not in read:
-            optional = set(
-                re.findall(r"(?<![\w.\]])(\w+)(?: is (?:not |un)?defined| ?\| ?default)", "".join(sources))
-            )
+            pattern = r"(?<![\w.\]])(\w+)(?: is (?:not |un)?defined| ?\| ?default)"
+            optional = set(re.findall(pattern, "".join(sources)))
             known = sorted(optional & read - set(_SUPPLIED))
             hint = suggest(str(name), known) if known else "It takes none."
             raise UserError(f"{where}: the chat template has no such variable. {hint}")

@@ -1,4 +1,4 @@
-"""The messages with which a chat template is tried, to learn what it renders and how."""
+"""Probe messages, which show what a chat template renders and how."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from mixtune.data.examples.messages import Message
 
 
 def slot(name: object) -> str:
-    """Stands for a text in a trial. Its ends are noncharacters, which no template treats specially."""
+    """A placeholder for a text. Its ends are Unicode noncharacters, which no template treats specially."""
     return f"\ufdd2{name}\ufdd3"
 
 
@@ -16,14 +16,10 @@ def turn(role: str, name: object, **more: Any) -> Message:
 
 
 def calling(*names: str, **more: Any) -> Message:
-    calls = [
-        {
-            "id": f"{number:09}",
-            "type": "function",
-            "function": {"name": name, "arguments": {"a": f"{name}_a"}},
-        }
-        for number, name in enumerate(names)
-    ]
+    calls = []
+    for number, name in enumerate(names):
+        function = {"name": name, "arguments": {"a": f"{name}_a"}}
+        calls.append({"id": f"{number:09}", "type": "function", "function": function})
     return {"role": "assistant", "content": "", "tool_calls": calls, **more}
 
 

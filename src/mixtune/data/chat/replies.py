@@ -1,4 +1,4 @@
-"""How one chat template opens a reply, wraps its reasoning and ends it. All of it is found by trial."""
+"""How a chat template opens a reply, wraps its reasoning and ends it, as detected with probes."""
 
 import dataclasses
 import json
@@ -29,16 +29,16 @@ class Reply:
     text: str
     after: str  # What the template puts after the conversation's last reply.
     head: str  # The prompt without the cue.
-    # Other texts after `head` that say the same, for templates that word a past reply differently.
+    # Equivalent texts after `head`, for templates that render an earlier reply differently.
     wordings: list[str]
 
 
 def _between(text: str, start: str, end: str | None = None) -> str | None:
-    _, found, rest = text.partition(slot(start))
+    _, has_start, rest = text.partition(slot(start))
     if end is None:
-        return rest if found else None
-    inside, found_end, _ = rest.partition(slot(end))
-    return inside if found and found_end else None
+        return rest if has_start else None
+    inside, has_end, _ = rest.partition(slot(end))
+    return inside if has_start and has_end else None
 
 
 def holds(text: str, value: str) -> bool:
@@ -47,14 +47,12 @@ def holds(text: str, value: str) -> bool:
         return True
     letters = _NOT_LETTERS.sub("", text).casefold()
     spellings = value, json.dumps(value, ensure_ascii=False), json.dumps(value)
-    return any(_NOT_LETTERS.sub("", each).casefold() in letters for each in spellings)
+    return any(_NOT_LETTERS.sub("", form).casefold() in letters for form in spellings)
 
 
 def not_found() -> BadRecord:
-    return BadRecord(
-        "has a reply that cannot be found in what the chat template renders. Set model.chat_template.",
-        REFUSED,
-    )
+    message = "has a reply that cannot be found in what the chat template renders. Set model.chat_template."
+    return BadRecord(message, REFUSED)
 
 
 class ReplyFormat:
@@ -68,15 +66,15 @@ class ReplyFormat:
         self._shows_replies = slot("a") in last
         prompt = _between(dialect.attempt([USER], None, True), "u") or ""
         before = [_between(last, "u", "a"), _between(past, "u", "a"), _between(thinking, "u", "r")]
-        self._header = self._shared([prompt, *(text for text in before if text is not None)])
+        self._header = self._common_prefix([prompt, *(text for text in before if text is not None)])
         self._cue, self._opening, self._past_opening = (
             (text or "")[len(self._header) :] for text in (prompt, *before[:2])
         )
         self._find_reasoning(thinking)
         self._find_endings(_between(last, "a") or "", _between(past, "a", "n") or "")
 
-    def _shared(self, texts: list[str]) -> str:
-        """What all `texts` start with, short of any reasoning tag and never ending inside a token."""
+    def _common_prefix(self, texts: list[str]) -> str:
+        """The common prefix of `texts`. It stops before any reasoning tag, and never inside a token."""
         end = len(os.path.commonprefix(texts))  # noqa: RUF071
         for text in texts:
             inside = [match.start() for match in self._markers.finditer(text) if match.end() > end]
@@ -96,9 +94,8 @@ class ReplyFormat:
             self._stop_thinking = _between(thinking, "r", "a") or ""
         elif self._renders[True]:
             self._think, _, rest = call.partition(slot("r"))
-            self._stop_thinking = rest.removesuffix(
-                self._after_header([USER, calling(F)]).removeprefix(self._opening)
-            )
+            plain_call = self._after_header([USER, calling(F)]).removeprefix(self._opening)
+            self._stop_thinking = rest.removesuffix(plain_call)
         else:
             self._think = self._cue if self._cue.strip() in reasoning.TAGS else reasoning.OPEN + "\n"
             closing = reasoning.TAGS[self._think.strip()]
@@ -107,7 +104,7 @@ class ReplyFormat:
         inline = REPLY | {"content": f"{reasoning.OPEN}{slot('r')}{reasoning.CLOSE}{slot('a')}"}
         cuts_inline = slot("r") not in dialect.attempt([USER, inline, NEXT_USER], None, True)
         skips_reasoning = reasoning.ANY_TAG.search(self._opening) is not None
-        # A template that knows nothing of reasoning, and keeps it in a reply's text, is given it there.
+        # If the template has no reasoning field but keeps think tags, reasoning goes in the reply's text.
         self._inline = not (any(self._renders.values()) or cuts_inline or skips_reasoning)
         beside_call = _between(dialect.attempt([USER, calling(F, content=slot("a"))]), "a") or ""
         self._inline_before_call = F in beside_call
@@ -128,15 +125,13 @@ class ReplyFormat:
         call = self._after_header([USER, calling(F)]) if dialect.takes_calls else ""
         if not end:
             answered = self._after_header([USER, calling(F), result(F)]) if call else ""
-            for is_call, following in {
-                False: past.removeprefix(last),
-                True: answered.removeprefix(call),
-            }.items():
+            after_reply, after_call = past.removeprefix(last), answered.removeprefix(call)
+            for is_call, following in ((False, after_reply), (True, after_call)):
                 if match := markers.match(following, len(following) - len(following.lstrip())):
                     self._added[is_call] = following[: match.end()]
         self._ending = (last[:end] if end else last) + self._added[False]
         endings = [self._ending, call.removesuffix(self._after) + self._added[True]]
-        self.end_tokens = [found[-1] for text in endings if (found := markers.findall(text))]
+        self.end_tokens = [tokens[-1] for text in endings if (tokens := markers.findall(text))]
         if not markers.search(self._ending):  # A call's closing tag alone is no end token.
             self.end_tokens = []
         self._past_end = None
@@ -147,10 +142,10 @@ class ReplyFormat:
         self.end_tokens = list(dict.fromkeys(self.end_tokens))
 
     def lift(self, message: Message, always: bool) -> Message:
-        """The reply with reasoning that its text holds in think tags moved to the reasoning field."""
-        before, found, answer = message["content"].partition(reasoning.CLOSE)
+        """Move reasoning in think tags from the reply's text to its reasoning field."""
+        before, is_closed, answer = message["content"].partition(reasoning.CLOSE)
         is_open = before.lstrip().startswith(reasoning.OPEN)
-        if not (found and (self._lifts or always) and (is_open or not self._needs_open_tag)):
+        if not (is_closed and (self._lifts or always) and (is_open or not self._needs_open_tag)):
             return message
         thoughts = [message.get(reasoning.KEY), before.lstrip().removeprefix(reasoning.OPEN).strip()]
         thought = "\n\n".join(dict.fromkeys(filter(None, thoughts)))
@@ -180,7 +175,7 @@ class ReplyFormat:
             prompt = render([REPLY], tools).partition(slot("a"))[0].removesuffix(self._opening) + self._cue
         cue = next(cue for cue in (self._cue, self._think, "") if prompt.endswith(cue))
         head = prompt[: len(prompt) - len(cue)]
-        # Some templates reword the context once a reply follows. The prompt's wording is the one to learn.
+        # Some templates change the context once a reply follows. Train on the prompt's version.
         body = through[len(head) :] if through.startswith(head) else self._after_header([USER, message])
         is_call, thought = "tool_calls" in message, message.get(reasoning.KEY)
         after = self._after if body.endswith(self._after) else ""
@@ -203,8 +198,8 @@ class ReplyFormat:
         if "tool_calls" not in message:  # Some templates trim a reply in one place and not in the other.
             cores += [content + self._ending for content in (message["content"], message["content"].strip())]
         if self._past_end and core.endswith(end := self.end_tokens[0]):
-            cores += [each.removesuffix(end) + self._past_end for each in cores]
-        return [opening + each for opening in (self._past_opening, self._opening, "") for each in cores]
+            cores += [text.removesuffix(end) + self._past_end for text in cores]
+        return [opening + text for opening in (self._past_opening, self._opening, "") for text in cores]
 
     def read(self, text: str, finished: bool) -> tuple[str | None, str]:
         """The reasoning and the answer in what a model wrote after the generation prompt."""

@@ -1,4 +1,4 @@
-"""From a message as datasets and APIs write it to the one form that the rest of mixtune reads."""
+"""Normalise a message, as datasets and APIs write it, to the form that the rest of mixtune reads."""
 
 import json
 from typing import Any
@@ -16,9 +16,9 @@ _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant")
 _ROLES |= dict.fromkeys(("observation", "function", "function_response", "ipython", "tool_response"), "tool")
 _PASSED_ON = ("name", "tool_call_id")
 _CALLS = ("tool_calls", "function_call")
-_SWITCHES = ("weight", "train", "loss")  # 0 or false makes a reply context only.
-_SAID = ("content", "value", *_CALLS, *reasoning.SPELLINGS)
-_KNOWN = frozenset(("role", "from", *_SAID, *_PASSED_ON, *_SWITCHES))
+_WEIGHT_KEYS = ("weight", "train", "loss")  # 0 or false makes a reply context only.
+_CONTENT_KEYS = ("content", "value", *_CALLS, *reasoning.SPELLINGS)
+_KNOWN = frozenset(("role", "from", *_CONTENT_KEYS, *_PASSED_ON, *_WEIGHT_KEYS))
 
 
 def decoded(value: Any, name: str) -> Any:
@@ -40,15 +40,12 @@ def read_content(value: Any) -> tuple[str, list[str]]:
     texts: list[str] = []
     thoughts: list[str] = []
     for part in value:
-        thought = isinstance(part, dict) and part.get("type") in ("thinking", "reasoning")
-        text = (
-            part.get(part["type"]) or part.get("text")
-            if thought
-            else isinstance(part, dict) and part.get("text")
-        )
+        part = part if isinstance(part, dict) else {}
+        is_thought = part.get("type") in ("thinking", "reasoning")
+        text = (part.get(part["type"]) or part.get("text")) if is_thought else part.get("text")
         if not isinstance(text, str):
             raise BadRecord("has a message part that is not text. Only text can be trained on.")
-        (thoughts if thought else texts).append(text)
+        (thoughts if is_thought else texts).append(text)
     return "".join(texts), thoughts
 
 
@@ -56,9 +53,8 @@ def _tool_call(call: Any) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRecord("has a tool call without a name.")
-    given = next(
-        (function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), None
-    )
+    keys = ("arguments", "parameters", "args", "input")
+    given = next((function[key] for key in keys if function.get(key)), None)
     identity = {"id": as_text(call["id"])} if call.get("id") else {}
     arguments = decoded(given, "arguments") or {}
     while isinstance(arguments, str) and arguments.lstrip().startswith(("{", '"')):  # Encoded more than once.
@@ -67,7 +63,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
 
 
 def read_tool(tool: Any) -> dict[str, Any]:
-    """As OpenAI's `tools` have it, from that or from an entry of its older `functions`."""
+    """Normalise an entry of OpenAI's `tools`, or of its older `functions`, to the `tools` form."""
     tool = decoded(tool, "tools")
     if not isinstance(tool, dict):
         raise BadRecord("has an entry of 'tools' that does not describe a function.")
@@ -82,14 +78,13 @@ def holds_messages(value: Any) -> bool:
     """Whether a field is a message, a list of them, or a request that has them under `messages`."""
     value = value.get("messages", value) if isinstance(value, dict) else value
     first = value[0] if isinstance(value, list) and value else value
-    speaker = isinstance(first, dict) and (first.get("role") or first.get("from"))
-    return (
-        isinstance(speaker, str) and speaker.strip().lower() in _ROLES and any(key in first for key in _SAID)
-    )
+    role = isinstance(first, dict) and (first.get("role") or first.get("from"))
+    is_known = isinstance(role, str) and role.strip().lower() in _ROLES
+    return is_known and any(key in first for key in _CONTENT_KEYS)
 
 
 def read_message(turn: Any, field: str, notes: set[str]) -> Message:
-    """`turn` is an entry of the record's `field`. What it holds that has no place is added to `notes`."""
+    """`turn` is an entry of the record's `field`. Anything that is ignored is reported in `notes`."""
     if not isinstance(turn, dict):
         raise BadRecord(f"has an entry of '{field}' that is not a message with a role and content.")
     speaker = as_text(turn.get("role") or turn.get("from")).strip().lower()
@@ -99,10 +94,10 @@ def read_message(turn: Any, field: str, notes: set[str]) -> Message:
     is_call = speaker in ("function_call", "tool_call")
     if type(content) is str and len(turn) == 2 and not is_call:
         return {"role": role, "content": content}
-    if not any(key in turn for key in _SAID):
+    if not any(key in turn for key in _CONTENT_KEYS):
         raise BadRecord(f"has a message without content {listing(turn)}.", "missing field")
     calls = decoded(content, speaker) if is_call else None
-    if role == "tool" and isinstance(content, list) and not all(_is_part(each) for each in content):
+    if role == "tool" and isinstance(content, list) and not all(_is_part(part) for part in content):
         content = as_text(content)  # A result that is a list, and not a list of parts.
     text, thoughts = ("", []) if is_call else read_content(content)
     message: Message = {"role": role, "content": text}
@@ -115,18 +110,15 @@ def read_message(turn: Any, field: str, notes: set[str]) -> Message:
         thought, calls = "", None
     if thought:
         message[reasoning.KEY] = thought
-    switches = [turn[key] for key in _SWITCHES if turn.get(key) is not None]
-    if 0 in switches:
+    weights = [turn[key] for key in _WEIGHT_KEYS if turn.get(key) is not None]
+    if 0 in weights:
         message["weight"] = 0
-    elif role == "assistant" and any(value != 1 for value in switches):
+    elif role == "assistant" and any(value != 1 for value in weights):
         notes.add("give a reply a weight other than 0 or 1, which counts as 1")
     if calls:
         message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    unread = [
-        key
-        for key in turn
-        if key not in _KNOWN or (key in reasoning.SPELLINGS and type(turn[key]) is not str)
-    ]
+    not_text = {key for key in reasoning.SPELLINGS if type(turn.get(key)) is not str}
+    unread = [key for key in turn if key not in _KNOWN or key in not_text]
     if names := ", ".join(sorted(str(key)[:40] for key in unread if turn[key] not in (None, "", [], {}))[:8]):
         notes.add(f"have keys in a message that are not read: {names}")
     return message

@@ -27,10 +27,8 @@ class Labelled:
 def prompt_text(messages: Messages) -> str:
     """One message of the user, after any system message."""
     if [turn["role"] for turn in messages] not in (["user"], ["system", "user"]) or "tools" in messages[0]:
-        raise BadRecord(
-            f"is a conversation, and this model takes one prompt. It suits {Format.CHATS.objectives}.",
-            f"suits {Format.CHATS.objectives}",
-        )
+        suits = f"suits {Format.CHATS.objectives}"
+        raise BadRecord(f"is a conversation, and this model takes one prompt. It {suits}.", suits)
     return "\n\n".join(turn["content"] for turn in messages)
 
 
@@ -57,10 +55,8 @@ class ExchangeShaper(Shaper):
             )
         prompt = prompt_text(example[:-1])
         if example[-1].keys() - {"role", "content"}:
-            raise BadRecord(
-                f"has reasoning or a tool call. It suits {Format.CHATS.objectives}.",
-                f"suits {Format.CHATS.objectives}",
-            )
+            suits = f"suits {Format.CHATS.objectives}"
+            raise BadRecord(f"has reasoning or a tool call. It {suits}.", suits)
         return Exchange(prompt, example[-1]["content"])
 
 
@@ -78,11 +74,8 @@ class LabelShaper(Shaper):
                 "missing field",
             )
         text = self._fill("text", fields) if "text" in self._templates else as_text(fields["text"])
-        key = (
-            f"{self._where}.label; text without labels suits {Format.CHATS.objectives} or "
-            f"{Format.TEXTS.objectives}"
-        )
-        label = lookup(fields, self._label, key)
+        hint = f"text without labels suits {Format.CHATS.objectives} or {Format.TEXTS.objectives}"
+        label = lookup(fields, self._label, f"{self._where}.label; {hint}")
         if isinstance(label, list | dict):
             raise BadRecord(f"has several values in '{self._label}', and a text can have only one class.")
         is_whole = isinstance(label, float) and label.is_integer()

@@ -54,14 +54,13 @@ class PreferenceShaper(Shaper):
                 f"suits {Format.VERDICTS.objectives}",
             )
         self._named.add(name)
-        said = as_text(lookup(fields, name, f"{self._where}.label")).strip()
-        if not said:
+        label = as_text(lookup(fields, name, f"{self._where}.label")).strip()
+        if not label:
             raise Dropped("unlabelled")
-        if said.lower() not in _WORDS:
+        if label.lower() not in _WORDS:
             raise BadRecord(
-                f"has {said[:60]!r} in '{name}', where {Format.VERDICTS.objectives} needs true or false. "
-                "Map it with "
-                f"{self._where}.values, or use {Format.CLASSES.objectives}.",
+                f"has {label[:60]!r} in '{name}', where {Format.VERDICTS.objectives} needs true or false. "
+                f"Map it with {self._where}.values, or use {Format.CLASSES.objectives}.",
                 "not a verdict",
             )
         if not isinstance(messages := super().example(fields), list):
@@ -70,7 +69,7 @@ class PreferenceShaper(Shaper):
                 f"or use {Format.CLASSES.objectives}.",
                 f"suits {Format.CLASSES.objectives}",
             )
-        return Judged(messages, _WORDS[said.lower()])
+        return Judged(messages, _WORDS[label.lower()])
 
     def _verdict_field(self, fields: Fields) -> str | None:
         if self._label:
@@ -78,7 +77,7 @@ class PreferenceShaper(Shaper):
         for name in VERDICTS:
             if name not in fields or name in self._shown:
                 continue
-            # Beside pairs, a label may be any column of a supervised source, or one that a filter has used.
+            # With pairs, `label` may be an unrelated column of a supervised source, or one used by a filter.
             is_verdict = as_text(fields[name]).lower() in ("true", "false") and name not in self._named
             if self._takes_verdicts or is_verdict:
                 return name
@@ -129,10 +128,8 @@ class PreferenceShaper(Shaper):
                 raise BadRecord("has a prompt that ends in a third reply, beside 'chosen' and 'rejected'.")
             prompt = prompt[:-1]
         first, second = (self._after(prompt, side, name) for side, name in zip(sides, SIDES, strict=True))
-        shared = next(
-            (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other),
-            min(len(first), len(second)) - 1,
-        )
+        differences = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+        shared = next(differences, min(len(first), len(second)) - 1)
         if not any(turn["content"].strip() for turn in first[:shared] if turn["role"] != "system"):
             if first[shared]["role"] == "assistant":
                 raise Dropped("empty prompt")

@@ -69,9 +69,10 @@ def _mention_labels(schema: Any, records: Records, where: str) -> None:
     for path, names in class_labels(schema).items():
         label = ".".join(path)
         if label not in records.values and (label in shown or records.transform):
+            more = ", ..." if len(names) > 3 else ""
             console.notice(
                 f"{where}: '{label}' holds class numbers, where -1 means unlabelled. Their names "
-                f"({', '.join(names[:3])}{', ...' * (len(names) > 3)}) are in '{label}.name'."
+                f"({', '.join(names[:3])}{more}) are in '{label}.name'."
             )
 
 
@@ -124,11 +125,11 @@ class Refiner:
             replacer(name, table, f"{where}.values.{name}") for name, table in records.values.items()
         ]
         self.changes_nothing = not (self._transform or self._keep or self._replacers)
-        # A class label that `values` gives a meaning for -1 is left to it.
+        # A label of -1 means unlabelled, unless `values` maps it.
         labels = {name.removesuffix(".name") for name in _shown_fields(records)}
         self._labels = [name for name in labels if name and "-1" not in records.values.get(name, ())]
         self._is_inference = isinstance(records, InferenceData)
-        self._reached_into = {re.split(r"[.\[]", name)[0] for name in named_fields(records)}
+        self._named_roots = {re.split(r"[.\[]", name)[0] for name in named_fields(records)}
 
     def fields(self, kind: str, item: Any, index: int) -> Fields:
         if type(item) is BadRecord:
@@ -150,7 +151,7 @@ class Refiner:
         for replace in self._replacers:
             replace(fields)
         if is_nested and kind != "json":
-            self._forget_nulls(fields)
+            self._drop_nulls(fields)
         return fields
 
     def _leave_unlabelled(self, fields: Fields, label: str) -> None:
@@ -160,29 +161,27 @@ class Refiner:
             raise Dropped("unlabelled")
         fields[label] = None  # It is still predicted, but not scored.
 
-    def _forget_nulls(self, fields: Fields) -> None:
+    def _drop_nulls(self, fields: Fields) -> None:
         """A chat template would take a Struct's nulls for keys that are defined."""
         for name, value in fields.items():
             first = value[0] if type(value) is list and value else value
-            if isinstance(first, dict) and name not in self._reached_into:
+            if isinstance(first, dict) and name not in self._named_roots:
                 fields[name] = plain(value)
 
     def _transformed(self, transform: Callable[[Fields, int], Any], fields: Fields, index: int) -> Fields:
         try:
-            made = plain(transform(fields, index))
+            result = plain(transform(fields, index))
         except Exception as error:
             message = f"made {self._where}.transform fail with {describe(error)}"
             raise BadRecord(message, "transform failed") from None
-        if made is None:
+        if result is None:
             raise Dropped("dropped by transform")
-        if not isinstance(made, dict):
-            raise BadRecord(
-                f"made {self._where}.transform return {type(made).__name__}, not a dict or None.",
-                "transform failed",
-            )
-        # A shape that the transform makes wins over one that the record already had.
-        made_shape = next((shape for shape in SHAPES if made.keys() >= set(shape)), None)
-        return _Transformed(fields | made, made_shape)
+        if not isinstance(result, dict):
+            message = f"made {self._where}.transform return {type(result).__name__}, not a dict or None."
+            raise BadRecord(message, "transform failed")
+        # A shape that the transform returns takes precedence over one that the record already had.
+        shape = next((shape for shape in SHAPES if result.keys() >= set(shape)), None)
+        return _Transformed(fields | result, shape)
 
 
 class _Transformed(dict[str, Any]):
@@ -218,15 +217,14 @@ def read_records(records: Records, where: str) -> Iterator[Record]:
     """The records in order, streamed. `where` is the dotted key of `records`."""
     left_out: Counter[str] = Counter()
     origin = find_files(records.path, records, where) if records.path else open_stream(records, where)
-    found = _records(origin, records, where, left_out)
+    stream = _records(origin, records, where, left_out)
     if records.max_examples and records.samples(is_sized=not records._target_ or isinstance(origin, Sized)):
-        keys = chain.from_iterable(
-            sample_keys(np.arange(start, start + 4096)).tolist() for start in range(0, 2**62, 4096)
-        )
-        sample = heapq.nsmallest(records.max_examples, zip(keys, found, strict=False))
+        starts = range(0, 2**62, 4096)
+        keys = chain.from_iterable(sample_keys(np.arange(at, at + 4096)).tolist() for at in starts)
+        sample = heapq.nsmallest(records.max_examples, zip(keys, stream, strict=False))
         yield from sorted((record for _, record in sample), key=lambda record: record.index)
     else:
-        yield from islice(found, records.max_examples)
+        yield from islice(stream, records.max_examples)
     if left_out:
         console.notice(f"{where}: records left out: {count_list(left_out)}.")
 

@@ -26,9 +26,9 @@ from mixtune.data.readers.fields import SHAPES, Fields, as_text, fill, listing, 
 _PROMPT_ONLY = (("instruction",), ("prompt",))
 SIDES = ("chosen", "rejected")
 # Other tools' names for the fields of a shape, OpenAI's among them.
-_OTHER_NAMES = dict.fromkeys(("preferred_output", "chosen_response"), "chosen") | {"functions": "tools"}
-_OTHER_NAMES |= dict.fromkeys(("non_preferred_output", "rejected_response"), "rejected")
-_WRITTEN_OUT = re.compile(r"""\[\s*\{\s*['"](role|content|from)['"]\s*:""")
+_ALIASES = dict.fromkeys(("preferred_output", "chosen_response"), "chosen") | {"functions": "tools"}
+_ALIASES |= dict.fromkeys(("non_preferred_output", "rejected_response"), "rejected")
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*['"](role|content|from)['"]\s*:""")
 NOT_TEXT = "has bytes that are not valid text. Save the file as UTF-8, or set the source's `encoding`."
 
 
@@ -49,9 +49,9 @@ def _list(value: Any, name: str) -> list[Any]:
 
 
 def with_usual_names(fields: Fields) -> Fields:
-    """The record, with each field of a shape under mixtune's name for it too."""
+    """The record, with aliased fields also under mixtune's names."""
     request = fields.get("input")
-    added = {ours: fields[other] for other, ours in _OTHER_NAMES.items() if fields.get(other) is not None}
+    added = {ours: fields[alias] for alias, ours in _ALIASES.items() if fields.get(alias) is not None}
     if isinstance(request, dict) and "messages" in request:
         added |= {name: request.get(name) for name in ("messages", "tools")}
     if added:
@@ -66,12 +66,12 @@ def _system(value: Any) -> str:
     return read_content(value)[0] if is_parts else as_text(value)
 
 
-def _said(role: str, text: Any) -> Messages:
+def _message(role: str, text: Any) -> Messages:
     return [{"role": role, "content": as_text(text)}]
 
 
 def as_context(messages: Messages) -> Messages:
-    """Their replies are not trained."""
+    """Mark the replies as not trained."""
     return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages]
 
 
@@ -80,10 +80,8 @@ def _replies(messages: Messages) -> Messages:
 
 
 def has_reply(messages: Messages) -> bool:
-    return any(
-        turn["content"].strip() or "tool_calls" in turn or reasoning.KEY in turn
-        for turn in _replies(messages)
-    )
+    replies = _replies(messages)
+    return any(turn["content"].strip() or "tool_calls" in turn or reasoning.KEY in turn for turn in replies)
 
 
 def _instruction(fields: Fields) -> Messages:
@@ -91,9 +89,9 @@ def _instruction(fields: Fields) -> Messages:
     for pair in _list(fields.get("history"), "history"):
         if not isinstance(pair, list) or len(pair) != 2:
             raise BadRecord("has an entry of 'history' that is not a [prompt, reply] pair.")
-        messages += _said("user", pair[0]) + _said("assistant", pair[1])
+        messages += _message("user", pair[0]) + _message("assistant", pair[1])
     parts = [as_text(fields.get(name)) for name in ("instruction", "input", "context")]
-    return messages + _said("user", "\n\n".join(part for part in parts if part.strip()))
+    return messages + _message("user", "\n\n".join(part for part in parts if part.strip()))
 
 
 def _integers(fields: Fields, name: str, length: int | None = None) -> np.ndarray:
@@ -138,18 +136,18 @@ class Shaper:
             value = [{"role": role, **value}]
         if isinstance(value, list):
             return [read_message(turn, name, self.notes) for turn in value]
-        if isinstance(value, str) and value[:1] == "[" and _WRITTEN_OUT.match(value):
+        if isinstance(value, str) and value[:1] == "[" and _MESSAGES_AS_TEXT.match(value):
             self.notes.add(
                 f"have a list of messages written out as text in '{name}', which is trained as that text"
             )
-        return _said(role, value)
+        return _message(role, value)
 
     def _after(self, prompt: Messages, reply: Messages, name: str) -> Messages:
         """The whole conversation. A `reply` that starts before the assistant's turn has the prompt too."""
         if not reply or reply[0]["role"] == "assistant":
             return prompt + reply
-        said = {turn["content"].strip() for turn in reply}
-        if "prompt" in self._templates and any(turn["content"].strip() not in said for turn in prompt):
+        contents = {turn["content"].strip() for turn in reply}
+        if "prompt" in self._templates and any(turn["content"].strip() not in contents for turn in prompt):
             raise BadRecord(
                 f"has a whole conversation in '{name}', with another prompt than {self._where}.prompt gives. "
                 "Name only its reply, as in '{chosen[1].content}'.",
@@ -158,7 +156,7 @@ class Shaper:
         return reply
 
     def _given(self, name: str, fields: Fields) -> Any:
-        """What a template makes of the record: its text, or the messages of the one field that it names."""
+        """A filled template: its text, or the messages in the one field that it names."""
         parts = self._templates[name]
         if len(parts) == 3 and not (parts[0] + parts[2]).strip():
             value = lookup(fields, parts[1], f"{self._where}.{name}")
@@ -174,8 +172,8 @@ class Shaper:
         return fill(self._templates[name], fields, f"{self._where}.{name}")
 
     def _recognise(self, fields: Fields, shapes: tuple[tuple[str, ...], ...]) -> tuple[str, ...]:
-        if made := getattr(fields, "shape", None):
-            return made
+        if stated := getattr(fields, "shape", None):
+            return stated
         # In a columnar file that mixes shapes, a record has the other shapes' keys too, as nulls.
         empty = None
         for shape in shapes:
@@ -189,8 +187,7 @@ class Shaper:
         if shapes is SHAPES and all(side in fields for side in SIDES):
             raise BadRecord(
                 f"has 'chosen' and 'rejected', which suit {Format.PAIRS.objectives}. To train on the chosen "
-                "reply alone, "
-                f"set {self._where}.prompt and .response.",
+                f"reply alone, set {self._where}.prompt and .response.",
                 "missing field",
             )
         lists = [name for name, value in fields.items() if isinstance(value, list)]
@@ -230,7 +227,7 @@ class Shaper:
         return as_context(self._turns(fields[name], "user", name))
 
     def _with_system(self, messages: Messages, fields: Fields) -> Messages:
-        """With the record's system message and tools."""
+        """Add the record's system message and tools."""
         is_recorded = ("system" in fields or "tools" in fields) and not self._has_own_prompt(fields)
         if is_recorded:
             if (system := _system(fields.get("system"))) and messages and messages[0]["role"] != "system":
@@ -258,12 +255,11 @@ class Shaper:
                 self.notes.update(unread.beside_text(fields, example, self._named, self.has_templates))
         elif isinstance(example, list):
             if not has_reply(example):
-                missing = (
-                    f"no reply but 'chosen', for {Format.PAIRS.objectives}"
-                    if fields.get("chosen")
-                    else "no reply"
-                )
-                raise Dropped("empty reply" if _replies(example) else missing)
+                if _replies(example):
+                    raise Dropped("empty reply")
+                if fields.get("chosen"):
+                    raise Dropped(f"no reply but 'chosen', for {Format.PAIRS.objectives}")
+                raise Dropped("no reply")
             asked = [turn["content"].strip() for turn in example if turn["role"] == "user"]
             if asked and not any(asked):
                 raise Dropped("empty prompt")
@@ -278,7 +274,7 @@ class Shaper:
                 raise BadRecord("is already tokenized, and inference needs text.")
             if isinstance(example, str):
                 system = self._fill("system", record.fields) if "system" in self._templates else ""
-                example = (_said("system", system) if system else []) + _said("user", example)
+                example = (_message("system", system) if system else []) + _message("user", example)
             reply = example.pop()["content"] if example and example[-1]["role"] == "assistant" else None
             if not example:
                 raise BadRecord("has no message to reply to.")

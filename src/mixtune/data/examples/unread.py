@@ -7,7 +7,7 @@ from mixtune.data.examples import reasoning
 from mixtune.data.examples.messages import Messages
 from mixtune.data.readers.fields import Fields, as_text
 
-SOURCE = "<source>"  # Stands for the source's key, as sources of other names share the cached remarks.
+SOURCE = "<source>"  # A placeholder for the source's key, as sources with other names share the cache entry.
 # Each remark follows "N record(s)".
 _REMARKS = {
     **dict.fromkeys(
@@ -34,13 +34,13 @@ _REMARKS = {
     },
     "chat_template_kwargs": "have 'chat_template_kwargs', which is not read. Set model.chat_template_args",
 }
-_SHORT = 20  # Characters. So short a text may be a part of any word.
+_SHORT = 20  # Characters. A shorter text could be part of any word, so it must match whole words.
 VERDICTS = ("label", "kto_tag")
 
 
 def remarks(fields: Fields, messages: Messages, named: set[str], templated: bool) -> list[str]:
     """`named` are the fields that the config refers to. With a template, the user has chosen what counts."""
-    found = [
+    notes = [
         f"have {name}: {said}, and their replies are trained like the others. To leave them out, set "
         f"{SOURCE}.filter.{name}={'true' if said == 'false' else 1}. To learn from them, set "
         f"{Format.VERDICTS.objectives}"
@@ -53,8 +53,8 @@ def remarks(fields: Fields, messages: Messages, named: set[str], templated: bool
     for name in () if templated else (_REMARKS.keys() & fields.keys()) - named - read:
         is_read = name == "functions" and fields[name] is fields.get("tools")
         if fields[name] not in (None, "", [], {}) and not is_read and not _is_in(fields[name], messages):
-            found.append(_REMARKS[name])
-    return found
+            notes.append(_REMARKS[name])
+    return notes
 
 
 def beside_text(fields: Fields, text: str, named: set[str], templated: bool) -> list[str]:
@@ -65,7 +65,7 @@ def beside_text(fields: Fields, text: str, named: set[str], templated: bool) -> 
 
 
 def _is_in(value: object, messages: Messages) -> bool:
-    """Of a conversation, its last part tells."""
+    """Whether `value` appears in `messages`. For a conversation, only its last part is checked."""
     if isinstance(value, dict) and "messages" in value:
         return _is_in(value["messages"], messages)
     if isinstance(value, list) and value and isinstance(value[-1], dict | list | str):
@@ -75,7 +75,7 @@ def _is_in(value: object, messages: Messages) -> bool:
         if not isinstance(value, str) or any("tool_calls" in turn for turn in messages):
             return True  # Calls or parts, which were read as messages.
     text = as_text(value).strip()
-    said = [turn.get(key, "") for turn in messages for key in ("content", reasoning.KEY)]
-    if text in said or len(text) > _SHORT:
-        return any(text in each for each in said)
-    return any(re.search(rf"(?<!\w){re.escape(text)}(?!\w)", each) for each in said if text in each)
+    parts = [turn.get(key, "") for turn in messages for key in ("content", reasoning.KEY)]
+    if text in parts or len(text) > _SHORT:
+        return any(text in part for part in parts)
+    return any(re.search(rf"(?<!\w){re.escape(text)}(?!\w)", part) for part in parts if text in part)

@@ -16,7 +16,7 @@ TOO_LONG = (
 
 
 class BadRecord(UserError):
-    """A fault of one record, which `on_error=skip` passes over. The message continues the record's place."""
+    """An error in one record, which `on_error=skip` skips. The message follows the record's location."""
 
     def __init__(self, message: str, reason: str = "broken record") -> None:
         super().__init__(message)
@@ -24,7 +24,7 @@ class BadRecord(UserError):
 
 
 class Dropped(Exception):
-    """A sound record that gives nothing to train on. The argument is the reason it is counted under."""
+    """A valid record that gives nothing to train on. The argument is the reason it is counted under."""
 
 
 @dataclass
@@ -55,7 +55,7 @@ def gather(
                 yield chunk
                 chunk, total = Chunk(kind, label, [], []), 0
     except UserError:
-        # What came before the fault may hold an earlier one, or all that `max_examples` asks for.
+        # The records before the error may hold an earlier error, or all that `max_examples` asks for.
         if chunk.items:
             yield chunk
         raise

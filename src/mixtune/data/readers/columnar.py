@@ -20,9 +20,8 @@ def arrow_chunks(batches: Iterable[Any], label: str, schema: Any) -> Iterator[Ch
         step = max(1, len(batch) * CHUNK_SIZE // max(batch.nbytes, 1))
         for start in range(0, len(batch), step):
             # Taking rows copies them, where a slice would carry the whole batch to a worker.
-            rows = (
-                batch if step >= len(batch) else batch.take(list(range(start, min(start + step, len(batch)))))
-            )
+            stop = min(start + step, len(batch))
+            rows = batch if step >= len(batch) else batch.take(list(range(start, stop)))
             yield Chunk("arrow", label, range(first, first + len(rows)), rows, schema=schema or batch.schema)
             first += len(rows)
 
@@ -34,9 +33,8 @@ def columnar_chunks(file: IO[bytes], kind: str, magic: bytes, label: str) -> Ite
     file.seek(0)
     if kind == "parquet":
         parquet = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        return arrow_chunks(
-            parquet.iter_batches(CHUNK_RECORDS, use_threads=False), label, parquet.schema_arrow
-        )
+        batches = parquet.iter_batches(CHUNK_RECORDS, use_threads=False)
+        return arrow_chunks(batches, label, parquet.schema_arrow)
     if magic.startswith(b"ARROW1"):
         reader = pyarrow.ipc.open_file(file)
         return arrow_chunks(map(reader.get_batch, range(reader.num_record_batches)), label, reader.schema)
@@ -45,7 +43,7 @@ def columnar_chunks(file: IO[bytes], kind: str, magic: bytes, label: str) -> Ite
 
 
 def _features(schema: Any) -> dict[str, Any]:
-    """What `datasets` noted in the schema. Reading it here spares each worker that slow import."""
+    """The features that `datasets` stored in the schema. Reading them here spares workers its slow import."""
     try:
         return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
     except (TypeError, KeyError, ValueError):
@@ -75,15 +73,15 @@ def _from_json(text: Any) -> Any:
         return text
 
 
-class _Moment(datetime.datetime):
-    """`datasets` loads the text 2024-01-31 as that day's midnight. This reads as the text again."""
+class _Timestamp(datetime.datetime):
+    """`datasets` loads the text 2024-01-31 as that day's midnight. This prints as the original text."""
 
     def __str__(self) -> str:
         return super().__str__().removesuffix(" 00:00:00")
 
 
-def _moment(value: Any) -> Any:
-    return _Moment.combine(value.date(), value.time()) if isinstance(value, datetime.datetime) else value
+def _timestamp(value: Any) -> Any:
+    return _Timestamp.combine(value.date(), value.time()) if isinstance(value, datetime.datetime) else value
 
 
 def _list(convert: Convert) -> Convert:
@@ -110,15 +108,15 @@ def _converter(kind: Any, feature: Any, parsed: bool, depth: int = 0) -> Convert
     if getattr(kind, "extension_name", None) == "arrow.json" or described.get("_type") == "Json":
         return None if parsed else _from_json
     if types.is_timestamp(kind) and depth > 2:  # As in a tool call's arguments, which must be fit for JSON.
-        return lambda value: value and str(_moment(value))
+        return lambda value: value and str(_timestamp(value))
     if described.get("dtype") == "timestamp[s]":
-        return _moment
+        return _timestamp
     if types.is_struct(kind):
         names = {field.name for field in kind}
-        found = {key.name: _converter(key.type, _part(feature, key.name), parsed, depth + 1) for key in kind}
+        parts = {key.name: _converter(key.type, _part(feature, key.name), parsed, depth + 1) for key in kind}
         # A message whose content is null is an empty message, not a broken one.
         kept = {"content", "value"} if depth == 1 and names & {"role", "from"} else set()
-        return _struct({name: each for name, each in found.items() if each}, kept)
+        return _struct({name: part for name, part in parts.items() if part}, kept)
     if types.is_map(kind):
         convert = _converter(kind.item_type, None, parsed, depth + 1) or (lambda item: item)
         return lambda pairs: pairs if pairs is None else {key: convert(item) for key, item in pairs}
@@ -130,19 +128,19 @@ def _converter(kind: Any, feature: Any, parsed: bool, depth: int = 0) -> Convert
 
 def class_labels(schema: Any) -> dict[tuple[str, ...], list[str]]:
     """The names of each ClassLabel, by the keys that lead to it."""
-    found: dict[tuple[str, ...], list[str]] = {}
+    labels: dict[tuple[str, ...], list[str]] = {}
 
     def visit(path: tuple[str, ...], feature: Any) -> None:
         if isinstance(feature, dict) and not isinstance(feature.get("_type"), str):
             for name, inner in feature.items():
                 visit((*path, name), inner)
         elif isinstance(feature, dict) and feature["_type"] == "ClassLabel":
-            found[path] = feature.get("names") or []
+            labels[path] = feature.get("names") or []
         elif feature:
             visit(path, _part(feature))
 
     visit((), {name: feature for name, feature in _features(schema).items() if name in schema.names})
-    return found
+    return labels
 
 
 def _named(value: Any, path: tuple[str, ...], names: list[str]) -> Any:

@@ -11,27 +11,25 @@ from mixtune import console
 from mixtune.data.readers.chunks import CHUNK_SIZE, MAX_RECORD
 from mixtune.errors import UserError
 
-_READ = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-# These must be named: on a few words they are too easily taken for one another.
+_DETECTED = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# The user must name these, as they are easily confused in a short sample.
 _REFUSED = ("cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "big5hkscs", "euc_jis_2004", "gb18030")
 _ASCII = bytes(range(128))
 _UTF8_IN_CP1252 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
 
 
 def _encoding(block: bytes) -> tuple[str, int]:
-    """That of the line with the most evidence, and its place. So a stray byte breaks only one record."""
+    """The encoding and offset of the line with most non-ASCII bytes, so a stray byte breaks one record."""
     import chardet
 
-    sample = (
-        block
-        if b"\0" in block
-        else max(block.splitlines(True), key=lambda line: len(line.translate(None, _ASCII)))
-    )
-    # A lone é that ends the file would pass for the start of a UTF-8 character.
-    text = sample + b"\n" * (b"\0" not in block and sample[:-3].isascii())
-    known = _READ + _REFUSED if re.search(rb"[\x80-\xff].?[\x80-\xff]{2}", text) else _READ
-    found = chardet.detect(text, max_bytes=len(text), include_encodings=known, compat_names=False)
-    return found["encoding"] or "utf-8", block.index(sample)
+    sample = text = block
+    if b"\0" not in block:
+        sample = text = max(block.splitlines(True), key=lambda line: len(line.translate(None, _ASCII)))
+        if sample[:-3].isascii():
+            text += b"\n"  # A lone é that ends the file would pass for the start of a UTF-8 character.
+    known = _DETECTED + _REFUSED if re.search(rb"[\x80-\xff].?[\x80-\xff]{2}", text) else _DETECTED
+    guess = chardet.detect(text, max_bytes=len(text), include_encodings=known, compat_names=False)
+    return guess["encoding"] or "utf-8", block.index(sample)
 
 
 def read_text(file: IO[bytes], name: str, stated: str | None, where: str) -> Iterator[str]:
@@ -42,17 +40,17 @@ def read_text(file: IO[bytes], name: str, stated: str | None, where: str) -> Ite
     for block in chain(iter(lambda: file.read(CHUNK_SIZE), b""), [b""]):
         if not stated and encoding in ("ascii", "cp1252") and (not block.isascii() or b"\0" in block[:4096]):
             block += file.read(4)  # The first such character may straddle the block's end.
-            found, at = _encoding(block)
-            mixed = _UTF8_IN_CP1252.search(block) if "cp1252" in (found, encoding) else None
-            if mixed or found in _REFUSED:
+            guess, at = _encoding(block)
+            mixed = _UTF8_IN_CP1252.search(block) if "cp1252" in (guess, encoding) else None
+            if mixed or guess in _REFUSED:
                 line += block.count(b"\n", 0, mixed.start() if mixed else at)
                 raise UserError(
                     f"{name} line {line} is neither UTF-8 nor cp1252, or the file mixes encodings. Save it "
                     f"as UTF-8, or set {where}.encoding (such as cp1251, gbk or shift_jis)."
                 )
             if encoding == "ascii":
-                encoding, decoder = found, codecs.getincrementaldecoder(found)("surrogateescape")
-                if found == "cp1252":
+                encoding, decoder = guess, codecs.getincrementaldecoder(guess)("surrogateescape")
+                if guess == "cp1252":
                     console.notice(
                         f"{name} is not UTF-8, so it is read as cp1252. If wrong, set {where}.encoding."
                     )

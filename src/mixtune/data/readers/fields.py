@@ -65,10 +65,10 @@ def _locate(fields: Fields, name: str, key: str) -> tuple[Any, Any]:
     for step in _STEP.findall(name) or [name]:
         if isinstance(value, list | tuple) and re.fullmatch(r"-?[0-9]{1,9}", step):
             step = int(step)
-            found = -len(value) <= step < len(value)
+            exists = -len(value) <= step < len(value)
         else:
-            found = isinstance(value, dict) and (step in value or step in getattr(value, "nulls", ()))
-        if not found:
+            exists = isinstance(value, dict) and (step in value or step in getattr(value, "nulls", ()))
+        if not exists:
             known = listing(value if isinstance(value, dict) else fields)
             raise BadRecord(f"has no field '{name}' {known}. Fix the file or set {key}.", "missing field")
         holder, value = value, value[step]
@@ -107,7 +107,7 @@ def fill(parts: list[str], fields: Fields, key: str) -> str:
     return "".join(filled)
 
 
-def _loose(value: Any) -> str:
+def _fold(value: Any) -> str:
     """A value as it is compared when no spelling matches exactly: 1.0 is 1, and ' TRUE' is true."""
     text = unicodedata.normalize("NFKC", as_text(value)).strip().casefold()
     if _DECIMAL.fullmatch(text) and float(text).is_integer():
@@ -116,12 +116,12 @@ def _loose(value: Any) -> str:
 
 
 def replacer(name: str, table: dict[str, str], key: str) -> Callable[[Fields], None]:
-    loosely = {_loose(new): new for new in table.values()} | {_loose(old): new for old, new in table.items()}
+    folded = {_fold(new): new for new in table.values()} | {_fold(old): new for old, new in table.items()}
 
     def replace(fields: Fields) -> None:
         holder, step = _locate(fields, name, key)
         text = as_text(holder[step])
-        new = table[text] if text in table else loosely.get(_loose(text))
+        new = table[text] if text in table else folded.get(_fold(text))
         if new is not None:
             holder[step] = new
         elif text.strip():
@@ -136,7 +136,7 @@ def replacer(name: str, table: dict[str, str], key: str) -> Callable[[Fields], N
 
 def _passes(value: Any, test: str, bound: Any, name: str) -> bool:
     if test in ("in", "not"):
-        return (_loose(value) in bound) == (test == "in")
+        return (_fold(value) in bound) == (test == "in")
     if test == "matches":
         return bound.search(as_text(value)) is not None
     if test.endswith("_length"):
@@ -159,9 +159,7 @@ def matcher(rules: dict[str, Any], key: str) -> Callable[[Fields], bool]:
     for name, rule in rules.items():
         for test, bound in rule.items() if isinstance(rule, dict) else [("in", rule)]:
             if test in ("in", "not"):
-                tests.append((name, test, set(map(_loose, bound if isinstance(bound, list) else [bound]))))
+                tests.append((name, test, set(map(_fold, bound if isinstance(bound, list) else [bound]))))
             else:
                 tests.append((name, test, re.compile(str(bound)) if test == "matches" else float(bound)))
-    return lambda fields: all(
-        _passes(lookup(fields, name, key), test, bound, name) for name, test, bound in tests
-    )
+    return lambda row: all(_passes(lookup(row, name, key), test, bound, name) for name, test, bound in tests)

@@ -1,4 +1,4 @@
-"""From a file to its chunks: unpack it, tell its format, and hand it to that format's reader."""
+"""From a file to its chunks: decompress it, detect its format, and hand it to that format's reader."""
 
 import bz2
 import gzip

@@ -52,10 +52,8 @@ def find_columns(header: list[str], wanted: set[str], place: str) -> list[tuple[
     names = [name.strip() for name in header]
     columns = [(name, position) for position, name in enumerate(names) if name]
     for name in sorted(wanted | SHAPE_COLUMNS):
-        matches = [position for position, found in enumerate(names) if found == name]
-        matches = matches or [
-            position for position, found in enumerate(names) if plain_name(found) == plain_name(name)
-        ]
+        matches = [at for at, column in enumerate(names) if column == name]
+        matches = matches or [at for at, column in enumerate(names) if plain_name(column) == plain_name(name)]
         if len(matches) > 1 and (name in wanted or not wanted):
             raise UserError(f"{place} has {len(matches)} columns named '{name}'. Rename all but one.")
         if matches and name not in names:

@@ -12,7 +12,7 @@ from mixtune.data import notes
 from mixtune.errors import UserError
 
 # The cache of `datasets` does not notice that a local folder's files have changed.
-_AFRESH = {"download_mode": "force_redownload", "verification_mode": "no_checks"}
+_NO_CACHE = {"download_mode": "force_redownload", "verification_mode": "no_checks"}
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
@@ -32,7 +32,7 @@ def pin_revision(source: Source, where: str, cache_dir: str) -> Source:
         if not commit:
             raise UserError(
                 f"{where}.hub: cannot find '{source.hub}' on the hub: {error}\nCheck the name, "
-                f"{where}.revision and the network. For a private set, set HF_TOKEN.{_offer(source, where)}"
+                f"{where}.revision and the network. For a private set, set HF_TOKEN.{_advice(source, where)}"
             ) from None
         _announce(source, commit)
     else:
@@ -51,17 +51,15 @@ def _repository(records: Records) -> Path:
     return Path(constants.HF_HUB_CACHE, "--".join(["datasets", *str(records.hub).split("/")]))
 
 
-def _copies(records: Records) -> list[Path]:
+def _cached_copies(records: Records) -> list[Path]:
     """What `datasets` has prepared of the set, the oldest first. Each is CONFIG/VERSION/COMMIT."""
     from datasets import config, naming
 
     *owner, name = str(records.hub).split("/")
     root = Path(config.HF_DATASETS_CACHE, "___".join([*owner, naming.camelcase_to_snakecase(name)]))
-    found = [info.parent for info in root.glob("*/*/*/dataset_info.json")]
-    found = [
-        copy for copy in found if _COMMIT.fullmatch(copy.name) and records.config in (None, copy.parts[-3])
-    ]
-    return sorted(found, key=os.path.getmtime)
+    copies = [info.parent for info in root.glob("*/*/*/dataset_info.json")]
+    copies = [copy for copy in copies if _COMMIT.fullmatch(copy.name)]
+    return sorted((copy for copy in copies if records.config in (None, copy.parts[-3])), key=os.path.getmtime)
 
 
 def _cached_commit(records: Records) -> str | None:
@@ -71,16 +69,16 @@ def _cached_commit(records: Records) -> str | None:
     reference = _repository(records) / "refs" / (records.revision or "main")
     if reference.is_file():
         return reference.read_text().strip()
-    commits = set() if records.revision else {copy.name for copy in _copies(records)}
+    commits = set() if records.revision else {copy.name for copy in _cached_copies(records)}
     return commits.pop() if len(commits) == 1 else None
 
 
-def _offer(records: Records, where: str) -> str:
-    if commits := dict.fromkeys(copy.name for copy in reversed(_copies(records))):
+def _advice(records: Records, where: str) -> str:
+    if commits := dict.fromkeys(copy.name for copy in reversed(_cached_copies(records))):
         return f"\nTo use a copy in the Hugging Face cache, set {where}.revision to: {' or '.join(commits)}."
     # Only the user knows whether these are all of the set's files.
     snapshots = (_repository(records) / "snapshots").glob("*")
-    if folder := next((each for each in snapshots if set(os.listdir(each)) - {"README.md"}), None):
+    if folder := next((path for path in snapshots if set(os.listdir(path)) - {"README.md"}), None):
         return f"\nIf the whole set was downloaded to {folder}, set {where}.hub to that folder."
     return ""
 
@@ -99,15 +97,15 @@ def _load_cached(records: Records, where: str) -> Any:
 
     commit = _cached_commit(records)
     config = records.config or (commit and _default_config(records, commit))
-    copies = [copy for copy in _copies(records) if (copy.name, copy.parts[-3]) == (commit, config)]
+    copies = [copy for copy in _cached_copies(records) if (copy.name, copy.parts[-3]) == (commit, config)]
     if not (commit and copies):
-        others = sorted({copy.parts[-3] for copy in _copies(records) if copy.name == commit})
-        hint = (
-            f" Set {where}.config to one that is: {', '.join(others)}." if others else _offer(records, where)
-        )
+        others = sorted({copy.parts[-3] for copy in _cached_copies(records) if copy.name == commit})
+        hint = f" Set {where}.config to one that is: {', '.join(others)}."
+        hint = hint if others else _advice(records, where)
+        with_config = f" with the config {config}" if config else ""
         raise UserError(
             f"{where}.hub: the hub cannot be reached, and '{records.hub}' is not in the Hugging Face cache "
-            f"at revision {records.revision or 'main'}{f' with the config {config}' * bool(config)}.{hint}"
+            f"at revision {records.revision or 'main'}{with_config}.{hint}"
         )
     if commit != records.revision:
         _announce(records, commit)
@@ -124,7 +122,7 @@ def load(records: Records, where: str) -> Any:
     split = records.split or "train"
     if os.path.isdir(str(records.hub)):
         return datasets.load_dataset(
-            records.hub, records.config, split=split, streaming=records.streaming, **_AFRESH
+            records.hub, records.config, split=split, streaming=records.streaming, **_NO_CACHE
         )
     try:
         builder = datasets.load_dataset_builder(records.hub, records.config, revision=records.revision)

@@ -30,9 +30,9 @@ _FORMATS = {".txt": "text", ".text": "text", ".md": "text", ".ndjson": "jsonl", 
 _FORMATS |= {".feather": "arrow", ".pq": "parquet", ".xlsm": "xlsx"}
 _FORMATS |= {f".{name}": name for name in ("json", "jsonl", "csv", "tsv", "parquet", "arrow", "xlsx", "zip")}
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-_ABOUT_DATA = re.compile(r"(readme|license|licence)(\.md|\.txt)?|dataset_infos?\.json", re.IGNORECASE)
+_METADATA = re.compile(r"(readme|license|licence)(\.md|\.txt)?|dataset_infos?\.json", re.IGNORECASE)
 # Hidden files, Office's lock files, and what macOS and Windows leave behind.
-_LITTER = re.compile(r"(^|/)(\.|~\$|__MACOSX/|Thumbs\.db$|desktop\.ini$)|/$|^$")
+_JUNK = re.compile(r"(^|/)(\.|~\$|__MACOSX/|Thumbs\.db$|desktop\.ini$)|/$|^$")
 _READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, zipfile.BadZipFile)
 
 
@@ -81,7 +81,7 @@ class File:
 
 @contextmanager
 def readable(name: str) -> Iterator[None]:
-    """Report a failure to read `name` as that, whichever library's exception it arrives in."""
+    """Turn any library's failure to read `name` into a UserError."""
     try:
         yield
     except (UserError, MemoryError):
@@ -98,9 +98,8 @@ def find_files(path: str, records: Records, where: str) -> list[File]:
     if path.startswith("s3://"):
         require_extra("aws", f"{where}.path")
     try:
-        filesystem, inner = (
-            fsspec.core.url_to_fs(path) if "://" in path else (fsspec.filesystem("file"), path)
-        )
+        is_url = "://" in path
+        filesystem, inner = fsspec.core.url_to_fs(path) if is_url else (fsspec.filesystem("file"), path)
     except (ValueError, ImportError) as error:
         raise UserError(f"{where}: cannot open {path}: {error}") from None
     with readable(public(path)):
@@ -110,13 +109,13 @@ def find_files(path: str, records: Records, where: str) -> list[File]:
         else:
             if filesystem.isdir(inner):
                 root = inner.rstrip("/") + "/"
-                found = _in_folder(filesystem, root, records, where)
+                paths = _in_folder(filesystem, root, records, where)
             else:
                 root = posixpath.dirname(re.split(r"[*?[]", inner)[0]) + "/"
-                found = sorted(filter(filesystem.isfile, filesystem.glob(inner)))
-                found = [name for name in found if not posixpath.basename(name).startswith(("~$", "._"))]
+                paths = sorted(filter(filesystem.isfile, filesystem.glob(inner)))
+                paths = [name for name in paths if not posixpath.basename(name).startswith(("~$", "._"))]
             shown = filesystem.unstrip_protocol if "://" in path else str
-            files = [File(filesystem, name, shown(name), filesystem.info(name)) for name in found]
+            files = [File(filesystem, name, shown(name), filesystem.info(name)) for name in paths]
     if not files:
         folder, name = os.path.split(path)
         near = suggest(name, os.listdir(folder)) if os.path.isdir(folder) and not os.path.exists(path) else ""
@@ -132,7 +131,7 @@ def find_files(path: str, records: Records, where: str) -> list[File]:
 
 def _of_split(files: list[File], root: str, path: str, records: Records, where: str) -> list[File]:
     def name_of(file: File, member: str) -> str:
-        return f"{file.path.removeprefix(root)}/{_tidy(member)}".strip("/")
+        return f"{file.path.removeprefix(root)}/{_posix_name(member)}".strip("/")
 
     if files[0].path == root and not files[0].members:
         return files
@@ -145,44 +144,44 @@ def _of_split(files: list[File], root: str, path: str, records: Records, where: 
 
 def _in_folder(filesystem: Any, root: str, records: Records, where: str) -> list[str]:
     names = [name[len(root) :] for name in filesystem.find(root)]
-    found = _saved_dataset(names, lambda name: filesystem.cat_file(root + name), root, records, where)
-    if found is None:
-        found = _data_files(names, records, where)
-        # Beside other data files, a workbook or an archive is most often their original.
-        packed = [name for name in found if format_of(name) in ("xlsx", "zip")]
-        if packed and len(packed) < len(found):
-            found = sorted(set(found) - set(packed))
+    files = _saved_dataset(names, lambda name: filesystem.cat_file(root + name), root, records, where)
+    if files is None:
+        files = _data_files(names, records, where)
+        # Next to other data files, a workbook or an archive is usually what they were made from.
+        packed = [name for name in files if format_of(name) in ("xlsx", "zip")]
+        if packed and len(packed) < len(files):
+            files = sorted(set(files) - set(packed))
             console.notice(
                 f"{where}: {len(packed)} workbook(s) or archive(s) beside other data files are left out: "
                 f"{root}{packed[0]}. To read them, name them or use a glob."
             )
-    return [root + name for name in found]
+    return [root + name for name in files]
 
 
-def _tidy(member: str) -> str:
+def _posix_name(member: str) -> str:
     """Some programs write `./data/a.csv`, and some on Windows `data\\a.csv`."""
     return member.replace("\\", "/").removeprefix("./")
 
 
 def _in_archive(file: File, records: Records, where: str) -> list[str]:
     with readable(file.name), file.open(seekable=True) as raw, zipfile.ZipFile(raw) as archive:
-        listed = [member for member in archive.namelist() if not _LITTER.search(_tidy(member))]
-        for name, count in Counter(map(_tidy, listed)).items():
+        listed = [member for member in archive.namelist() if not _JUNK.search(_posix_name(member))]
+        for name, count in Counter(map(_posix_name, listed)).items():
             if count > 1:
                 raise UserError(f"{file.name} holds {count} files named {name}. Pack it again without them.")
         # Zipping a folder puts everything under that folder's name.
-        top = common_folder(list(map(_tidy, listed)))
-        members = {_tidy(member).removeprefix(f"{top}/"): member for member in listed}
+        top = common_folder(list(map(_posix_name, listed)))
+        members = {_posix_name(member).removeprefix(f"{top}/"): member for member in listed}
         place = f"{file.name}/"
-        found = _saved_dataset(list(members), lambda name: archive.read(members[name]), place, records, where)
-    if found is None:
-        found = _data_files(list(members), records, f"{where}: {file.name}", unreadable="zip")
-    if not found:
+        files = _saved_dataset(list(members), lambda name: archive.read(members[name]), place, records, where)
+    if files is None:
+        files = _data_files(list(members), records, f"{where}: {file.name}", unreadable="zip")
+    if not files:
         raise UserError(
             f"{where}: {file.name} holds no data file. If its files lack a known extension, set "
             f"{where}.format."
         )
-    return [members[name] for name in found]
+    return [members[name] for name in files]
 
 
 def _saved_dataset(
@@ -205,21 +204,21 @@ def _saved_dataset(
     if f"{folder}state.json" not in names or f"{folder}dataset_info.json" not in names:
         return None
     entries = listed(f"{folder}state.json", "_data_files")
-    found = [folder + posixpath.basename(entry["filename"]) for entry in entries]
-    for name in set(found) - set(names):
+    files = [folder + posixpath.basename(entry["filename"]) for entry in entries]
+    for name in set(files) - set(names):
         raise UserError(f"{root}{name} is missing. Save the dataset again.")
-    return found
+    return files
 
 
 def _data_files(names: list[str], records: Records, where: str, unreadable: str = "") -> list[str]:
-    found: list[str] = []
+    files: list[str] = []
     left_out: list[str] = []
-    for name in sorted(name for name in names if not _LITTER.search(name)):
+    for name in sorted(name for name in names if not _JUNK.search(name)):
         known = records.format not in (None, "zip") or format_of(name)
         is_data = known and format_of(name) != unreadable
-        (found if is_data and not _ABOUT_DATA.fullmatch(posixpath.basename(name)) else left_out).append(name)
+        (files if is_data and not _METADATA.fullmatch(posixpath.basename(name)) else left_out).append(name)
     if left_out:
         console.notice(
             f"{where}: {len(left_out)} file(s) do not look like data and are left out: {left_out[0]}"
         )
-    return found
+    return files

@@ -6,26 +6,26 @@ import re
 from mixtune import console
 from mixtune.errors import UserError
 
-# The words by which `datasets` tells a repository's splits.
+# The keywords by which `datasets` detects a repository's splits.
 _SPLIT_OF = dict.fromkeys(("train", "training"), "train")
 _SPLIT_OF |= dict.fromkeys(("validation", "valid", "dev", "val"), "validation")
 _SPLIT_OF |= dict.fromkeys(("test", "testing", "eval", "evaluation"), "test")
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}")
 
 
-def _words(name: str, wanted: str) -> set[str]:
+def _named_splits(name: str, wanted: str) -> set[str]:
     """The splits that a path names: mostly one, or none."""
     known = "|".join(map(re.escape, sorted({*_SPLIT_OF, wanted}, key=len, reverse=True)))
     word = re.compile(rf"(?<![^\W\d_])({known})(?![^\W\d_])")
-    found: set[str] = set()
+    splits: set[str] = set()
     for part in reversed(name.split("/")):
         shard = _SHARD.match(part.lower())
         if shard and word.match(shard[1]):  # As on the hub, where `train_sft` is a split of its own.
             return {shard[1]}
         if whole := re.match(rf"({known})(\.|$)", part.lower()):
             return {whole[1]}
-        found.update(word.findall(part.lower()) or word.findall(re.sub("(?=[A-Z])", " ", part).lower()))
-    return found
+        splits.update(word.findall(part.lower()) or word.findall(re.sub("(?=[A-Z])", " ", part).lower()))
+    return splits
 
 
 def common_folder(names: list[str]) -> str:
@@ -35,8 +35,8 @@ def common_folder(names: list[str]) -> str:
 def _splits(names: list[str], wanted: str) -> dict[str, set[str]]:
     # A folder that holds all the files, such as training_data/, counts only if nothing else does.
     top = common_folder(names)
-    inside = {name: _words(name.removeprefix(f"{top}/"), wanted) for name in names}
-    return inside if any(inside.values()) else {name: _words(name, wanted) for name in names}
+    inside = {name: _named_splits(name.removeprefix(f"{top}/"), wanted) for name in names}
+    return inside if any(inside.values()) else {name: _named_splits(name, wanted) for name in names}
 
 
 def select_split(names: list[str], split: str | None, place: str, where: str) -> list[str]:
@@ -57,7 +57,7 @@ def select_split(names: list[str], split: str | None, place: str, where: str) ->
         if wanted != "train":
             console.notice(f"{where}: no name in {place} tells a split, so all is read as '{split}'.")
         return names
-    # `valid.csv` answers to `validation`, but `eval.csv` is no part of `test` beside a `test.csv`.
+    # `valid.csv` matches `validation`, but `eval.csv` does not match `test` if there is a `test.csv`.
     same = {word for word in present if _SPLIT_OF.get(word) == _SPLIT_OF.get(wanted, "")}
     accepted = {wanted} if wanted in present else same
     chosen = [name for name in names if splits[name] & accepted]

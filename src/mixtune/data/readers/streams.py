@@ -22,7 +22,7 @@ def describe(error: BaseException) -> str:
 
 @contextmanager
 def blame(culprit: str) -> Iterator[None]:
-    """Report what code outside mixtune raises as a fault of the key or source that named it."""
+    """Turn an exception from outside code into a UserError about the key or source that named the code."""
     try:
         yield
     except UserError:
@@ -49,9 +49,8 @@ def open_stream(records: Records, where: str) -> Any:
             hint = suggest(split, map(str, stream))
             raise UserError(f"{where}: {records._target_} returned no split '{split}'. {hint}")
         stream = stream[split]
-    if isinstance(stream, str | bytes) or not (
-        isinstance(stream, Iterable) or hasattr(stream, "__getitem__")
-    ):
+    is_iterable = isinstance(stream, Iterable) or hasattr(stream, "__getitem__")
+    if isinstance(stream, str | bytes) or not is_iterable:
         raise UserError(
             f"{where}._target_: {records._target_} returned {type(stream).__name__}, "
             "not an iterable of dicts."
@@ -60,7 +59,7 @@ def open_stream(records: Records, where: str) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """A copy made of built-in types, which can go to a worker and which its maker can no longer change."""
+    """A deep copy in built-in types, which can be sent to a worker and which the producer cannot mutate."""
     if type(value) in (str, int, float, bool) or value is None:
         return value
     if isinstance(value, Mapping):
@@ -104,13 +103,13 @@ def stream_chunks(stream: Any, records: Records, where: str) -> Iterator[Chunk]:
     has_features = module.startswith("datasets.") and not is_computed and getattr(stream, "features", None)
     schema = stream.features.arrow_schema if has_features else None
     # A slow stream should not be read far beyond a small `max_examples`.
-    most = min(CHUNK_RECORDS, records.max_examples or CHUNK_RECORDS)
+    size = min(CHUNK_RECORDS, records.max_examples or CHUNK_RECORDS)
     if module == "datasets.arrow_dataset" and not is_computed:
         yield from arrow_chunks(_batches(stream, CHUNK_RECORDS, records, where), label, schema)
     elif _streams_tables(stream) and (records.hub or (schema and "arrow.json" in str(schema.types))):
         # Decoded by `datasets`, a JSON 0.3 would come out as 0.30000000000000004.
-        yield from arrow_chunks(_batches(stream, most, records, where), label, schema)
+        yield from arrow_chunks(_batches(stream, size, records, where), label, schema)
     else:
-        for chunk in gather("fields", label, _numbered(stream, records, where), most):
+        for chunk in gather("fields", label, _numbered(stream, records, where), size):
             chunk.schema = schema
             yield chunk

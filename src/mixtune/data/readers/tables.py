@@ -44,7 +44,7 @@ def _sample(head: list[str], delimiter: str, records: Records) -> list[Row]:
                 rows.append((above, cells))
             above = reader.line_num
     except csv.Error:
-        pass  # Reported with its line when the rows are read in earnest.
+        pass  # Reported with its line number when the rows are really read.
     return rows
 
 
@@ -59,21 +59,21 @@ def _sniffed(head: list[str]) -> str | None:
 
 
 def _delimiter(head: list[str], records: Records, usual: str) -> str:
-    """The one that is stated, else the one that gives the columns which the config names, else a guess."""
+    """The configured delimiter, else the one that gives the columns which the config names, else a guess."""
     if records.delimiter:
         return {"tab": "\t", "\\t": "\t"}.get(records.delimiter, records.delimiter)
     if hint := re.fullmatch(r'"?sep=(.)"?\n', head[0]):
         return hint[1]
-    samples = {each: rows for each in usual + _DELIMITERS if (rows := _sample(head, each, records))}
+    samples = {char: rows for char in usual + _DELIMITERS if (rows := _sample(head, char, records))}
     if width := len(records.columns or ()):
         fits = {
-            each: fmean(len(trimmed(cells)) <= width <= len(cells) for _, cells in rows)
-            for each, rows in samples.items()
+            char: fmean(len(trimmed(cells)) <= width <= len(cells) for _, cells in rows)
+            for char, rows in samples.items()
         }
         return max(fits, key=fits.__getitem__, default=usual)
-    named = {each: header for each, rows in samples.items() if (header := named_header(rows, records))}
+    named = {char: header for char, rows in samples.items() if (header := named_header(rows, records))}
     # A one-column table keeps the usual delimiter: an unquoted comma in it is ambiguous.
-    return max(named, key=lambda each: len(named[each][1]), default=None) or _sniffed(head) or usual
+    return max(named, key=lambda char: len(named[char][1]), default=None) or _sniffed(head) or usual
 
 
 def _rows(lines: Iterator[str], name: str, records: Records, usual: str, where: str) -> Iterator[Any]:

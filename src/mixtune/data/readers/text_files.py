@@ -67,7 +67,7 @@ def parse_json(text: str) -> Any:
         return orjson.loads(text)
     except ValueError:
         pass
-    # The standard parser also takes the NaN that Python writes, and words its errors better.
+    # The standard parser also takes the NaN that Python writes, and has better error messages.
     try:
         return json.loads(text.removeprefix("\ufeff"))
     except json.JSONDecodeError as error:
@@ -110,11 +110,11 @@ class _Cursor:
                 return self._text[self._position : self._position + 1]
 
     def take(self, expected: str) -> str:
-        found = self.peek()
-        if not found or found not in expected:
+        char = self.peek()
+        if not char or char not in expected:
             raise self.invalid(f"Expecting {' or '.join(map(repr, expected))}", self.line)
         self._position += 1
-        return found
+        return char
 
     def value(self) -> tuple[int, str, int]:
         """The next value's line, text and size."""

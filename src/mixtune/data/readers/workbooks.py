@@ -31,7 +31,7 @@ _NO_RESULT = "a formula without a saved result. Open the workbook in a spreadshe
 warnings.filterwarnings("ignore", category=UserWarning, module="openpyxl")
 
 
-class _Fault(str):
+class _CellError(str):
     """What is wrong with a cell, in place of its text."""
 
 
@@ -48,7 +48,7 @@ def _text(cell: Any) -> str:
     if value is None:
         return ""
     if cell.data_type == "e":
-        return _Fault(f"the error {value}. Fix it")
+        return _CellError(f"the error {value}. Fix it")
     if isinstance(value, str):
         return re.sub(r"\r\n?", "\n", _ESCAPED.sub(lambda code: chr(int(code[1], 16)), value))
     if isinstance(value, bool):
@@ -57,7 +57,8 @@ def _text(cell: Any) -> str:
         return _number(value, cell.number_format)
     if isinstance(value, datetime.timedelta):
         minutes, seconds = divmod(abs(round(value.total_seconds())), 60)
-        return f"{'-' * (value.days < 0)}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+        sign = "-" if value.days < 0 else ""
+        return f"{sign}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
     text = str(value)
     return text if "h" in cell.number_format.lower() else text.removesuffix(" 00:00:00")
 
@@ -72,9 +73,8 @@ class _Workbook:
                     "Save its sheets as CSV."
                 )
             # A library that cannot calculate stores 0 for each formula, and asks for a calculation.
-            self._uncalculated = bool(
-                re.search(rb'fullCalcOnLoad="(1|true)"', archive.read("xl/workbook.xml"))
-            )
+            workbook = archive.read("xl/workbook.xml")
+            self._uncalculated = bool(re.search(rb'fullCalcOnLoad="(1|true)"', workbook))
         self._formulas = openpyxl.load_workbook(file, read_only=True, keep_links=False)
         self.sheets = {sheet.title: sheet for sheet in self._formulas.worksheets}
 
@@ -91,7 +91,7 @@ class _Workbook:
     def _result(self, cell: Any) -> str:
         missing = cell.value is None and cell.data_type != "str"
         placeholder = self._uncalculated and cell.value == 0 and cell.data_type == "n"
-        return _Fault(_NO_RESULT) if missing or placeholder else _text(cell)
+        return _CellError(_NO_RESULT) if missing or placeholder else _text(cell)
 
     def rows(self, title: str) -> Iterator[headers.Row]:
         """The rows that are not blank."""
@@ -100,7 +100,7 @@ class _Workbook:
             saved: Any = ()
             if any(cell.data_type == "f" for cell in row):
                 results = results or self._cells(self._results[title])
-                saved = next(found for at, found in results if at == number)
+                saved = next(values for at, values in results if at == number)
             cells = [
                 self._result(saved[at]) if cell.data_type == "f" else _text(cell)
                 for at, cell in enumerate(row)
@@ -110,8 +110,8 @@ class _Workbook:
 
     def merged(self, title: str) -> dict[int, list[tuple[int, int]]]:
         """By their first row, the column and last row of cells that are merged downward."""
-        found: dict[int, list[tuple[int, int]]] = {}
-        # They are listed after the rows, and openpyxl reports them only of a sheet loaded whole.
+        merges: dict[int, list[tuple[int, int]]] = {}
+        # Merges are listed after the rows, and openpyxl reports them only for a fully loaded sheet.
         with self.sheets[title]._get_source() as source:
             text = b""
             while block := source.read(2**20):
@@ -119,8 +119,8 @@ class _Workbook:
                 for area in _MERGED.findall(text):
                     column, first, _, last = range_boundaries(area.decode())
                     if last > first:
-                        found.setdefault(first, []).append((column - 1, last))
-        return found
+                        merges.setdefault(first, []).append((column - 1, last))
+        return merges
 
 
 def _choose_sheets(book: _Workbook, name: str, records: Records, where: str) -> list[str]:
@@ -148,7 +148,7 @@ def _choose_sheets(book: _Workbook, name: str, records: Records, where: str) -> 
     return chosen
 
 
-def _filled(rows: Iterator[headers.Row], merged: dict[int, list[tuple[int, int]]]) -> Iterator[headers.Row]:
+def _unmerge(rows: Iterator[headers.Row], merged: dict[int, list[tuple[int, int]]]) -> Iterator[headers.Row]:
     """A cell that is merged over several rows belongs to each of them."""
     spanning: dict[int, tuple[int, str]] = {}
     for number, cells in rows:
@@ -156,9 +156,7 @@ def _filled(rows: Iterator[headers.Row], merged: dict[int, list[tuple[int, int]]
             if number <= last:
                 cells += [""] * (column + 1 - len(cells))
                 cells[column] = text
-        spanning |= {
-            column: (last, cells[column]) for column, last in merged.get(number, ()) if cells[column:]
-        }
+        spanning |= {at: (last, cells[at]) for at, last in merged.get(number, ()) if cells[at:]}
         yield number, cells
 
 
@@ -185,19 +183,19 @@ def _records(rows: Iterator[headers.Row], place: str, records: Records, where: s
     width, number, cells = max((at + 1 for _, at in columns), default=0), 0, [""]
     for number, cells in chain(head, rows):
         cells += [""] * (width - len(cells))
-        if faults := [at for _, at in used if isinstance(cells[at], _Fault)]:
+        if faults := [at for _, at in used if isinstance(cells[at], _CellError)]:
             cell = f"{get_column_letter(faults[0] + 1)}{number}"
             yield number, BadRecord(f"has in cell {cell} {cells[faults[0]]}.", "cell without a value"), 0
         elif records.columns and len(cells) > width:
             yield number, BadRecord(f"has more cells than {where}.columns has names. Add them there."), 0
         else:
-            fields = {name: "" if isinstance(cells[at], _Fault) else cells[at] for name, at in columns}
+            fields = {name: "" if isinstance(cells[at], _CellError) else cells[at] for name, at in columns}
             yield number, fields, sum(map(len, cells))
     headers.mention_totals(cells, f"{place} {number}")
 
 
 @contextmanager
-def _understood(name: str) -> Iterator[None]:
+def _workbook_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (UserError, MemoryError):
@@ -210,11 +208,11 @@ def _understood(name: str) -> Iterator[None]:
 
 
 def workbook_chunks(file: IO[bytes], name: str, records: Records, where: str) -> Iterator[Chunk]:
-    with _understood(name):
+    with _workbook_errors(name):
         book = _Workbook(file, name)
         if not book.sheets:
             raise ValueError("it has no sheet in the usual form")
         for title in _choose_sheets(book, name, records, where):
             place = f"{name} sheet '{title}' row"
-            rows = _filled(book.rows(title), book.merged(title))
+            rows = _unmerge(book.rows(title), book.merged(title))
             yield from gather("fields", place, _records(rows, place, records, where))

@@ -31,13 +31,13 @@ from mixtune.redaction import public
 
 CUSTOM_FILE = "mixtune_tokenizer.json"
 FORMAT_VERSION = 1
-# Put inside a special token that a message spells, so that it survives the template as plain text.
+# Inserted into a special token in a message's text, so that it is encoded as plain text.
 _GUARD = "\ufdd0\ufdd1"
 
 
 class Tokenizer:
     def __init__(self, description: Description, model: Model, loaded: Any = None) -> None:
-        """`model` says how to load the library's own object, should that be needed and not be `loaded`."""
+        """`model` says how to load the library's tokenizer, if it is needed and `loaded` is None."""
         self.description, self.model = description, model
         self.vocab_size, self.eos_id = description.vocab_size, description.eos_id
         self.specials = any_of(description.specials)
@@ -68,7 +68,7 @@ class Tokenizer:
 
     @cached_property
     def target_engine(self) -> Engine:
-        """For an encoder-decoder's replies, which Marian splits by another model than its prompts."""
+        """For an encoder-decoder's replies, which Marian tokenizes with another model than its prompts."""
         if self.description.definition or self.hf is None:
             return self.engine
         options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
@@ -81,19 +81,19 @@ class Tokenizer:
     @cached_property
     def id_limit(self) -> int:
         """Marian's replies may have a vocabulary of their own."""
-        own = () if self.description.definition else getattr(self._loaded, "target_encoder", ())
-        return max(self.vocab_size, len(own))
+        target_vocab = () if self.description.definition else getattr(self._loaded, "target_encoder", ())
+        return max(self.vocab_size, len(target_vocab))
 
     @property
     def unknown_id(self) -> int | None:
-        """Byte-level tokenizers name one too, such as their end token, and never give it."""
+        """The unknown token's id. Byte-level tokenizers reuse another token for it, and never produce it."""
         variables = dict(self.description.variables)
         unknown = variables.pop("unk_token", None)
         return None if unknown in variables.values() else self.description.specials.get(unknown or "")
 
     @property
     def language_id(self) -> int | None:
-        """The token that a reply must start with, where it says the reply's language."""
+        """The language token that a reply must start with, if the tokenizer has one."""
         start = added_ids(self.hf, "text_target")[0] if hasattr(self.hf, "tgt_lang") else ()
         return start[0] if start else None
 
@@ -103,7 +103,7 @@ class Tokenizer:
         return bool(separator and template and separator in template)
 
     def form(self, kind: Format) -> Form:
-        """It is refused if the tokenizer does not suit such examples."""
+        """Raises UserError if the tokenizer does not suit this format."""
         if kind.has_chat_template:
             if "eos_token" not in self.description.variables:
                 raise UserError(
@@ -115,20 +115,17 @@ class Tokenizer:
         if kind is Format.TEXTS and (mask is None or len(start) != 1 or len(end) != 1):
             raise UserError(
                 f"{Format.TEXTS.objectives} needs a tokenizer that has a mask token, and puts one token "
-                "before a "
-                "text and one after it, as BERT's does. Set model.tokenizer.name."
+                "before a text and one after it, as BERT's does. Set model.tokenizer.name."
             )
         if kind is Format.EXCHANGES and not end:
             end = [self.eos_id]  # Else no reply would learn to stop.
         pad = self.eos_id if not self.hf or self.hf.pad_token_id is None else self.hf.pad_token_id
         specials = tuple(sorted(self.description.specials.values()))
         reply = None
-        if (
-            kind is Format.EXCHANGES
-            and self.hf
-            and (own := added_ids(self.hf, "text_target")) != added_ids(self.hf)
-        ):
-            reply = tuple(own[0]), tuple(own[1])
+        if kind is Format.EXCHANGES and self.hf:
+            target = added_ids(self.hf, "text_target")
+            if target != added_ids(self.hf):
+                reply = tuple(target[0]), tuple(target[1])
         has_types = kind is not Format.EXCHANGES and bool(self.hf and end) and has_token_types(self.hf)
         return Form(kind, Frame(tuple(start), tuple(end), mask, specials, pad, reply, has_types))
 
@@ -166,13 +163,13 @@ class Tokenizer:
     def split(self, messages: Messages, guard: bool, generation_prompt: bool = False) -> Rendered:
         """The conversation's rendered examples.
 
-        With `guard`, special tokens that the messages spell will be encoded as plain text."""
+        With `guard`, special tokens in the messages' text will be encoded as plain text."""
         chat = self._tool_chat if messages[0].get("tools") else self.chat
         messages = self.lift_reasoning(messages)
         return chat.split(self._guarded(messages) if guard else messages, generation_prompt)
 
     def lift_reasoning(self, messages: Messages) -> Messages:
-        """Think tags in a reply are its structure and not its text, even where they are special tokens."""
+        """Think tags in a reply are markup, not text, even if they are special tokens."""
         return [
             self.chat.format.lift(message, reasoning.CLOSE in self.description.specials)
             if reasoning.CLOSE in message["content"] and message["role"] == "assistant"
@@ -192,14 +189,12 @@ class Tokenizer:
 
         `finished` is false for an output that was cut off."""
         thought, answer = self.chat.format.read(self.decode(ids), finished)
-        written = set(ids)
-        hidden = any_of(
-            text for text, id in self.description.specials.items() if id in written and not keep_special
-        )
+        generated = set() if keep_special else set(ids)
+        hidden = any_of(text for text, id in self.description.specials.items() if id in generated)
         return thought and hidden.sub("", thought), hidden.sub("", answer)
 
     @cached_property
-    def _marks_start(self) -> bool:
+    def _adds_prefix_space(self) -> bool:
         """Whether a text's first word is encoded specially, as SentencePiece puts a space before it."""
         first, line, both = unflatten(self.engine.encode(["a", "\n", "\na"], True))
         return both[: len(line)] == line and both[len(line) :] != first
@@ -212,26 +207,25 @@ class Tokenizer:
                 if position % 2:
                     ids.append(self.description.specials[piece])
                 elif piece:
-                    ids += self._following(
-                        piece.replace(_GUARD, ""), "\n" if before or ids else "", engine, False
-                    )
+                    context = "\n" if before or ids else ""
+                    ids += self._encode_after(piece.replace(_GUARD, ""), context, engine, False)
             return ids
-        return self._following(part, before, engine, True)
+        return self._encode_after(part, before, engine, True)
 
-    def _following(self, text: str, before: str, engine: Engine, control: bool) -> list[int]:
-        for context in (before[-64:], "\n") if before and self._marks_start else ():
+    def _encode_after(self, text: str, before: str, engine: Engine, control: bool) -> list[int]:
+        for context in (before[-64:], "\n") if before and self._adds_prefix_space else ():
             alone, together = unflatten(engine.encode([context, context + text], control))
             if together[: len(alone)] == alone:
                 return together[len(alone) :]
         return engine.encode([text], control)[0].tolist()
 
     def encode_parts(self, conversations: list[list[str]], engine: Engine) -> Flat:
-        """Each part is encoded apart, so no token spans the start of a reply or changes its prompt's ids."""
+        """Encode each part separately, so no token spans the start of a reply or changes its prompt's ids."""
         parts = [part for conversation in conversations for part in conversation]
-        if not self._marks_start and not any(_GUARD in part for part in parts):
+        if not self._adds_prefix_space and not any(_GUARD in part for part in parts):
             return engine.encode(parts, True)
         befores = [before for conversation in conversations for before in ["", *conversation[:-1]]]
-        if self._marks_start:
+        if self._adds_prefix_space:
             return flatten([self._encode_part(*pair, engine) for pair in zip(parts, befores, strict=True)])
         encoded = unflatten(engine.encode(parts, True))
         for position, part in enumerate(parts):
@@ -265,10 +259,8 @@ class Tokenizer:
     def encode_reply(self, prompt: Messages | str, reply: str, control: bool = False) -> list[int]:
         """The supervised ids of `reply` after `prompt`, through its end token."""
         if isinstance(prompt, str):
-            return [
-                *self._encode_part(reply if control else self._guarded(reply), prompt, self.engine),
-                self.eos_id,
-            ]
+            ids = self._encode_part(reply if control else self._guarded(reply), prompt, self.engine)
+            return [*ids, self.eos_id]
         (parts,) = self._conversations([[*prompt, {"role": "assistant", "content": reply}]], control, False)
         return self._encode_part(parts[-2], parts[-3], self.engine)
 
@@ -277,10 +269,8 @@ class Tokenizer:
         if self.hf is not None:
             self.hf.save_pretrained(folder)
             return
-        stored: dict[str, Any] = {
-            "_target_": self.model.tokenizer._target_,
-            "args": public(self.model.tokenizer.args, "model.tokenizer.args"),
-        }
+        args = public(self.model.tokenizer.args, "model.tokenizer.args")
+        stored: dict[str, Any] = {"_target_": self.model.tokenizer._target_, "args": args}
         stored |= {"vocab_size": self.vocab_size, "eos_id": self.eos_id}
         files.write_json(Path(folder, CUSTOM_FILE), {"format_version": FORMAT_VERSION, **stored})
         files.write_text(Path(folder, "chat_template.jinja"), self.description.chat_template)

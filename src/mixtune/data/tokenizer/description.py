@@ -16,8 +16,8 @@ from mixtune.data.readers.streams import blame
 from mixtune.errors import UserError
 from mixtune.imports import load_target
 
-# In an export's tokenizer_config.json: tokenizer.json holds the very rules that training used. For a few
-# model types, AutoTokenizer would put that type's own in their place.
+# Set in an export's tokenizer_config.json: load tokenizer.json unchanged, as training used it. For a few
+# model types, AutoTokenizer would replace its rules with that type's defaults.
 VERBATIM = "mixtune_verbatim"
 
 
@@ -44,21 +44,21 @@ def source_of(model: Model) -> tuple[str, str | None]:
     """The hub id or folder of the tokenizer, and its revision."""
     if model.tokenizer.name:
         return model.tokenizer.name, None
-    adapter = _file_at_hand(model, "adapter_config.json")
+    adapter = _local_file(model, "adapter_config.json")
     if adapter and not adapter.with_name("tokenizer_config.json").exists():  # peft saves no tokenizer.
         settings = files.read_json(adapter)
         return settings.get("base_model_name_or_path") or model.name, settings.get("revision")
     return model.name, model.revision
 
 
-def _file_at_hand(model: Model, name: str) -> Path | None:
+def _local_file(model: Model, name: str) -> Path | None:
     if os.path.isdir(model.name):
         return Path(model.name, name) if Path(model.name, name).exists() else None
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(ValueError):  # It is no hub id, which loading will say.
-        if isinstance(found := try_to_load_from_cache(model.name, name, revision=model.revision), str):
-            return Path(found)
+        if isinstance(cached := try_to_load_from_cache(model.name, name, revision=model.revision), str):
+            return Path(cached)
     return None
 
 
@@ -84,7 +84,7 @@ def load(model: Model) -> Any:
             ) from None
         if len(loaded) <= len(loaded.added_tokens_decoder):  # What transformers makes of missing files.
             raise UserError(f"'{name}' holds no tokenizer. Set model.tokenizer.name.")
-        _settle_languages(loaded)
+        _set_languages(loaded)
     if model.add_tokens:
         _add_tokens(loaded, model.add_tokens)
     if is_transformers(loaded):
@@ -94,7 +94,7 @@ def load(model: Model) -> Any:
     return loaded
 
 
-def _settle_languages(hf: Any) -> None:
+def _set_languages(hf: Any) -> None:
     """NLLB, mBART and M2M100 mark each text with its language."""
     if not hasattr(hf, "tgt_lang"):
         return
@@ -117,22 +117,22 @@ def _add_tokens(loaded: Any, tokens: list[str]) -> None:
 
     # Adding a special token again would make it an ordinary one.
     known, vocabulary = loaded.get_added_vocab(), loaded.get_vocab()
-    new = [each for each in tokens if each not in known]
-    loaded.add_tokens([AddedToken(each, normalized=False) for each in new])
+    new = [word for word in tokens if word not in known]
+    loaded.add_tokens([AddedToken(word, normalized=False) for word in new])
     backend = getattr(loaded, "backend_tokenizer", None)
-    # A byte-level decoder takes the ö of an added token for its own spelling of one byte.
+    # A byte-level decoder misreads the ö in an added token as its own code for one byte.
     misread = [
-        each
-        for each in new
-        if backend and backend.decoder and backend.decoder.decode([each]).strip() != each.strip()
+        word
+        for word in new
+        if backend and backend.decoder and backend.decoder.decode([word]).strip() != word.strip()
     ]
     if not (misread and '"ByteLevel"' in backend.decoder.__getstate__().decode()):  # type: ignore[union-attr]
         return
     for token in filter(vocabulary.__contains__, misread):
         raise UserError(f"model.add_tokens: this tokenizer spells other bytes as '{token}'. Remove that one.")
     spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
-    escaped = {each: "".join(f"\\x{{{ord(letter):x}}}" for letter in each) for each in misread}
-    steps = [decoders.Replace(Regex(f"\\A{escaped[each]}\\z"), spell(each)[0][0]) for each in misread]
+    escaped = {word: "".join(f"\\x{{{ord(letter):x}}}" for letter in word) for word in misread}
+    steps = [decoders.Replace(Regex(f"\\A{escaped[word]}\\z"), spell(word)[0][0]) for word in misread]
     backend.decoder = decoders.Sequence([*steps, backend.decoder])  # type: ignore[union-attr]
 
 
@@ -143,7 +143,7 @@ def _with_arguments(template: Any, model: Model) -> Any:
         check_arguments([template], arguments)
         return with_arguments(template, arguments)
     check_arguments(list(template.values()), arguments)
-    return {name: with_arguments(each, arguments) for name, each in template.items()}
+    return {name: with_arguments(text, arguments) for name, text in template.items()}
 
 
 def _plain_template(starts: bool) -> str:
@@ -216,9 +216,8 @@ def describe_custom(custom: Any, model: Model, template: str | None) -> Descript
     with blame(where):
         vocab_size, eos_id = operator.index(custom.vocab_size), operator.index(custom.eos_id)
         start_ids = [] if getattr(custom, "bos_id", None) is None else [operator.index(custom.bos_id)]
-        specials = {
-            str(name): operator.index(id) for name, id in getattr(custom, "special_tokens", {}).items()
-        }
+        tokens = getattr(custom, "special_tokens", {})
+        specials = {str(name): operator.index(id) for name, id in tokens.items()}
     variables = {}
     for name, id in [("eos", eos_id), *(("bos", id) for id in start_ids)]:
         variables[f"{name}_token"] = next((text for text in specials if specials[text] == id), f"<|{name}|>")

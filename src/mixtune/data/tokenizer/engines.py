@@ -14,11 +14,12 @@ import numpy as np
 
 Flat = tuple[np.ndarray, np.ndarray]  # The ids of many texts one after another, and how many each has.
 _TOKENS_PER_BACKEND = 2**25
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 
 
 class Engine(Protocol):
     def encode(self, texts: list[str], control: bool) -> Flat:
-        """Ids with nothing added. Special tokens that a text spells are recognised only with `control`."""
+        """Adds no special tokens. Those in a text are recognised only with `control`."""
 
     def decode(self, ids: list[int]) -> str: ...
 
@@ -66,7 +67,7 @@ class RustEngine:
 
 
 def _return_freed_memory() -> None:
-    """glibc would keep it in the arena of the thread that had it, where no other can use it."""
+    """glibc would keep it in the freeing thread's arena, where no other thread can use it."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
@@ -76,8 +77,8 @@ class EngineMismatch(Exception):
 
 
 class FastEngine:
-    """`fastokens`, with the reference for the texts that it refuses. Building it raises ValueError if it
-    does not support the tokenizer."""
+    """`fastokens`, falling back to `tokenizers` for texts that it rejects. The constructor raises ValueError
+    if it does not support the tokenizer."""
 
     def __init__(self, reference: RustEngine) -> None:
         self._reference, self._lock = reference, threading.Lock()
@@ -86,7 +87,7 @@ class FastEngine:
         self._current()
 
     def _current(self) -> Any:
-        """It remembers every word that it has met, so it is replaced now and then to keep memory flat."""
+        """fastokens caches every word that it sees, so it is rebuilt now and then to bound memory."""
         import fastokens
 
         with self._lock:
@@ -101,12 +102,11 @@ class FastEngine:
         try:
             ids, offsets = self._current().encode_batch_flat(texts, split_special_tokens=not control)
         except ValueError:
-            # SmolLM2 lacks tokens for some control characters, which only the reference passes over.
+            # SmolLM2 lacks tokens for some control characters, which only `tokenizers` skips.
             if len(texts) == 1:
                 return self._reference.encode(texts, control)
-            halves = [
-                self.encode(half, control) for half in (texts[: len(texts) // 2], texts[len(texts) // 2 :])
-            ]
+            middle = len(texts) // 2
+            halves = [self.encode(half, control) for half in (texts[:middle], texts[middle:])]
             return np.concatenate([ids for ids, _ in halves]), np.concatenate([sizes for _, sizes in halves])
         self._tokens += len(ids) // 4
         return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8"))
@@ -128,9 +128,6 @@ class FastEngine:
 
     def decode(self, ids: list[int]) -> str:
         return self._reference.decode(ids)
-
-
-_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 
 
 class PythonEngine:
