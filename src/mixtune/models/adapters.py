@@ -1,4 +1,4 @@
-"""Put a peft adapter on its base model, and merge the two without changing what they compute."""
+"""Load a peft adapter onto its base model, and merge the two without changing what they compute."""
 
 import json
 import re
@@ -19,21 +19,19 @@ def beside_text(model: Any, also: Sequence[str] = ()) -> str | None:
 
 
 def module_name(model: Any, module: Any) -> str:
-    return next(name for name, each in model.named_modules() if each is module)
+    return next(name for name, child in model.named_modules() if child is module)
 
 
 def rows_needed(model: Any, adapter: str) -> int:
     """How many embeddings the adapter needs its base to have; 0 if it holds none. Added tokens raise it."""
     indices = json.loads(Path(adapter, "adapter_config.json").read_bytes()).get("trainable_token_indices")
     lists = indices.values() if isinstance(indices, dict) else [indices or []]
-    rows = [max(each) + 1 for each in lists if each]
+    rows = [max(ids) + 1 for ids in lists if ids]
     if (file := Path(adapter, "adapter_model.safetensors")).exists():
         layer = module_name(model, model.get_input_embeddings())
         with safetensors.safe_open(file, "pt") as tensors:
-            whole = [
-                name for name in tensors.offset_keys() if f".{layer}." in name and name.endswith(".weight")
-            ]
-            rows += [tensors.get_slice(name).get_shape()[0] for name in whole]
+            names = [key for key in tensors.offset_keys() if f".{layer}." in key and key.endswith(".weight")]
+            rows += [tensors.get_slice(name).get_shape()[0] for name in names]
     return max(rows, default=0)
 
 
@@ -48,29 +46,26 @@ def settings_for(model: Any, adapter: str) -> tuple[Any, dict[str, str]]:
         return settings, {}
     inner = module_name(model, model.get_decoder())
     with safetensors.safe_open(file, "pt") as tensors:
-        if inner == wrappers.text_only_name(f"{inner}.")[:-1] or any(
-            name != wrappers.text_only_name(name) for name in tensors.offset_keys()
-        ):
-            return settings, {}
-    ours = {
-        wrappers.text_only_name(name): name for name, _ in [*model.named_modules(), *model.named_parameters()]
-    }
+        has_full_names = any(name != wrappers.text_only_name(name) for name in tensors.offset_keys())
+    if has_full_names or inner == wrappers.text_only_name(f"{inner}.")[:-1]:
+        return settings, {}
+    named = [*model.named_modules(), *model.named_parameters()]
+    ours = {wrappers.text_only_name(name): name for name, _ in named}
     for key in ("target_modules", "target_parameters", "modules_to_save", "trainable_token_indices"):
         if isinstance(names := getattr(settings, key, None), dict):
             setattr(settings, key, {ours.get(name, name): value for name, value in names.items()})
         elif isinstance(names, list | set):
             setattr(settings, key, type(names)(ours.get(name, name) for name in names))
     settings.exclude_modules = beside_text(model)
-    # Llama 4 wraps a whole causal LM, and the others its trunk.
-    return settings, {r"^model\.": f"{inner}."} if inner.startswith("model.") else {
-        "^(?=model|lm_head)": "language_model."
-    }
+    if inner.startswith("model."):
+        return settings, {r"^model\.": f"{inner}."}
+    return settings, {"^(?=model|lm_head)": "language_model."}  # Llama 4 wraps a whole causal LM.
 
 
 def load(model: Any, adapter: str, dropout: float | None = None, read: bool = True) -> Any:
     """Add the adapter in the folder `adapter` to `model` in place. Returns peft's wrapper around it.
 
-    With a `dropout` it is to be trained. Unless it is `read`, its weights are left to be filled in."""
+    A `dropout` makes it trainable. Without `read`, its weights are not loaded."""
     import peft
 
     if (rows := rows_needed(model, adapter)) > len(model.get_input_embeddings().weight):
@@ -83,14 +78,12 @@ def load(model: Any, adapter: str, dropout: float | None = None, read: bool = Tr
         settings.init_lora_weights = True  # Other ways read the base's weights.
     wrapper = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(settings.task_type, peft.PeftModel)(model, settings)
     if read:
-        report = wrapper.load_adapter(
-            adapter, "default", dropout is not None, "cpu", key_mapping=renamed or None
-        )
+        trainable = dropout is not None
+        report = wrapper.load_adapter(adapter, "default", trainable, "cpu", key_mapping=renamed or None)
         # peft would only warn, and go on with a part of the adapter or with none.
-        is_wrapped = wrappers.is_wrapper(model.config)
-        unused = [
-            name for name in report.unexpected_keys if not is_wrapped or name != wrappers.text_only_name(name)
-        ]
+        unused = report.unexpected_keys
+        if wrappers.is_wrapper(model.config):
+            unused = [name for name in unused if name != wrappers.text_only_name(name)]
         for names, problem in ((report.missing_keys, "lacks"), (unused, "has no place for")):
             if names:
                 raise ValueError(
@@ -105,7 +98,7 @@ def merge(wrapper: Any) -> Any:
 
     model = wrapper.get_base_model()
     ends = [model.get_input_embeddings(), model.get_output_embeddings()]
-    # peft would add the update of one end to the matrix that both ends share.
+    # With tied embeddings, peft would add the update of one layer to the matrix that both share.
     if any(isinstance(end, LoraLayer) for end in ends):
         first, last = (end.get_base_layer() if isinstance(end, LoraLayer) else end for end in ends)
         if last.weight is first.weight:
@@ -121,7 +114,7 @@ def set_tied(config: Any, tied: bool) -> None:
 
 
 def note_untied(model: Any) -> None:
-    """If the head has weights of its own, make the config say so. Some loaders would drop them otherwise."""
+    """If the head is untied, record that in the config. Some loaders would drop its weights otherwise."""
     head = model.get_output_embeddings()
     if head is None or head.weight is model.get_input_embeddings().weight:
         return

@@ -26,27 +26,26 @@ class Unsupported(Exception):
 
 
 class Scoring(NamedTuple):
-    """What a layer does to its scores that no fused kernel of torch's does."""
+    """Soft-capping and attention sinks, which none of torch's fused kernels supports."""
 
-    cap: float | None  # Gemma 2 squeezes them below this.
+    cap: float | None  # Gemma 2's soft cap on the scores.
     sinks: Tensor | None  # [heads]. gpt-oss gives each head one more score, which has no value.
 
     def weights(self, scores: Tensor, seen: Tensor) -> Tensor:
-        """From scaled scores in fp32, [_, heads, queries, keys], and which of them count."""
+        """Attention weights from scaled fp32 scores, [_, heads, queries, keys], and the mask `seen`."""
         if self.cap:
             scores = self.cap * torch.tanh(scores / self.cap)
         scores = scores.masked_fill(~seen, -torch.inf)
         if self.sinks is None:
             return scores.softmax(-1)
-        return scores.softmax(-1) * torch.sigmoid(
-            scores.logsumexp(-1, keepdim=True) - self.sinks[:, None, None]
-        )
+        kept = torch.sigmoid(scores.logsumexp(-1, keepdim=True) - self.sinks[:, None, None])
+        return scores.softmax(-1) * kept
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, seen: Tensor, scale: float, dropout: float = 0.0
     ) -> Tensor:
         """As SDPA, on [_, heads, tokens, dim]."""
-        key, value = (repeat_kv(each, query.shape[1]) for each in (key, value))
+        key, value = (repeat_kv(x, query.shape[1]) for x in (key, value))
         weights = self.weights(((query * scale) @ key.mT).float(), seen)
         return torch.nn.functional.dropout(weights, dropout).to(value.dtype) @ value
 
@@ -102,7 +101,7 @@ def refuse_extras(mask: Tensor | None, options: dict[str, Any], *names: str) -> 
 
 
 def has_window(text: Any) -> bool:
-    """Whether any layer of the model with this config sees only the last tokens."""
+    """Whether any layer of the model with this config uses sliding-window attention."""
     kinds = getattr(text, "layer_types", None) or ["sliding_attention"]
     return bool(getattr(text, "sliding_window", None)) and "sliding_attention" in kinds
 
@@ -112,7 +111,7 @@ def by_token(
 ) -> tuple[Tensor, Tensor, Tensor, float]:
     """From [1, heads, tokens, dim] to [tokens, heads, dim], with the scale of the scores."""
     # Indexing with [0] would fill and copy a whole tensor in the backward pass.
-    query, key, value = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
     return query, key, value, scaling or query.shape[-1] ** -0.5
 
 
@@ -123,24 +122,24 @@ AttentionInterface.register(NAME, attend)
 def installed(model: Any, layout: Layout) -> Iterator[None]:
     """Within this, `model` attends through `layout`."""
     # The public `set_attn_implementation` walks all modules, which is too slow for every decoded token.
-    usual, model.config._attn_implementation = model.config._attn_implementation, NAME
+    previous, model.config._attn_implementation = model.config._attn_implementation, NAME
     token = _current.set(layout)
     try:
         yield
     finally:
         _current.reset(token)
-        model.config._attn_implementation = usual
+        model.config._attn_implementation = previous
 
 
 @contextmanager
 def selected(model: Any) -> Iterator[None]:
     """Within this, `model` takes a `packed_layout`."""
-    usual = model.config._attn_implementation  # It has no public getter.
+    previous = model.config._attn_implementation  # It has no public getter.
     wrappers.set_attention(model, NAME)
     try:
         yield
     finally:
-        wrappers.set_attention(model, usual)
+        wrappers.set_attention(model, previous)
 
 
 @contextmanager

@@ -38,7 +38,7 @@ def token_types(
 
 
 def last_layer(model: Any) -> tuple[str, torch.nn.Linear]:
-    """With its name."""
+    """The last linear layer outside the trunk, with its name."""
     trunk = set(model.base_model.modules())
     outside = [(name, module) for name, module in model.named_modules() if module not in trunk]
     return [(name, module) for name, module in outside if isinstance(module, torch.nn.Linear)][-1]
@@ -62,7 +62,7 @@ def fit(model: Any, heads: Sequence[Head], known: Sequence[str]) -> None:
 
 
 def kept_columns(heads: Sequence[Head], known: Sequence[str]) -> dict[int, int]:
-    """For each column whose class the checkpoint knows by name, the checkpoint's."""
+    """Map each column whose class the checkpoint knows by name to the checkpoint's column."""
     earlier = {name.casefold(): index for index, name in enumerate(known)}
     spellings = [(f"{head.name}/{name}", name) for head in heads for name in head.classes]
     return {
@@ -76,10 +76,10 @@ def kept_columns(heads: Sequence[Head], known: Sequence[str]) -> dict[int, int]:
 def describe(heads: Sequence[Head], known: Sequence[str]) -> str:
     tasks = "; ".join(f"'{head.name}', of {len(head.classes):,} classes" for head in heads)
     kept = len(kept_columns(heads, known))
-    start = (
-        f"{kept:,} classes start from the model's own head" if kept else "all classes start from new weights"
-    )
-    return f"the classifier's head(s): {tasks}. {start.capitalize()}."
+    start = "All classes start from new weights"
+    if kept:
+        start = f"{kept:,} classes start from the model's own head"
+    return f"the classifier's head(s): {tasks}. {start}."
 
 
 @contextmanager

@@ -1,7 +1,7 @@
-"""`torch.compile` for small formulas over rows of tokens, each checked against its eager self at first use.
+"""`torch.compile` for small functions over rows of tokens, each checked against eager mode at first use.
 
-The formulas are the two halves of hand-written autograd functions. So what is kept for the backward pass does
-not depend on compiling, and checkpointing, FSDP and ZeRO-3 see nothing of it.
+They are the forward and backward passes of custom autograd functions. So the saved tensors do not depend on
+compiling, and activation checkpointing, FSDP and ZeRO-3 are unaffected.
 """
 
 import functools
@@ -14,7 +14,7 @@ import torch
 Formula = Callable[..., tuple[Any, ...]]
 
 # Below this, calls cost more than they save, and a kernel would be tuned to a size that is not typical.
-_FEWEST_ROWS = 128
+_MIN_ROWS = 128
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
 
@@ -26,15 +26,15 @@ class Compiler:
         self.agrees: dict[tuple[Any, ...], bool] = {}  # By formula, and all of its arguments but their rows.
 
     def run(self, formula: Formula, *arguments: Any) -> tuple[Any, ...]:
-        arguments = tuple(each.detach().contiguous() if torch.is_tensor(each) else each for each in arguments)
+        arguments = tuple(arg.detach().contiguous() if torch.is_tensor(arg) else arg for arg in arguments)
         first, key = arguments[0], (formula, *map(_signature, arguments))
         real = type(first) is torch.Tensor and not first.is_meta  # Memory is estimated on fake tensors.
-        if len(first) < _FEWEST_ROWS or not real or self.agrees.get(key) is False:
+        if len(first) < _MIN_ROWS or not real or self.agrees.get(key) is False:
             return formula(*arguments)
-        for each in arguments:
-            if torch.is_tensor(each) and each.ndim > 1:
+        for arg in arguments:
+            if torch.is_tensor(arg) and arg.ndim > 1:
                 # `dynamic=True` would leave the widths open too, and kernels could then not vectorise.
-                torch._dynamo.maybe_mark_dynamic(each, 0)
+                torch._dynamo.maybe_mark_dynamic(arg, 0)
         try:
             with torch.autocast(first.device.type, enabled=False):
                 results = _compiled(key)(*arguments)
@@ -67,7 +67,7 @@ def run(compiler: Compiler | None, formula: Formula, *arguments: Any) -> tuple[A
     if torch.compiler.is_compiling():
         # Tracing a whole layer, torch 2.11 gives a zero gradient to an autograd function's result that is
         # also one of its intermediates, as after an in-place operation. Inductor drops the copy again.
-        return tuple(None if each is None else each.clone() for each in formula(*arguments))
+        return tuple(None if out is None else out.clone() for out in formula(*arguments))
     return formula(*arguments) if compiler is None else compiler.run(formula, *arguments)
 
 
@@ -85,7 +85,7 @@ def _compiled(key: tuple[Any, ...]) -> Formula:
 
 
 def problem(device: torch.device) -> str | None:
-    """Why nothing can be compiled for `device`, as when Triton or a C compiler is missing; else None."""
+    """Why `torch.compile` fails on `device`, as when Triton or a C compiler is missing; else None."""
     try:
         torch.compile(lambda values: values + 1, fullgraph=True)(torch.zeros(8, device=device))
     except Exception as error:
@@ -94,9 +94,9 @@ def problem(device: torch.device) -> str | None:
 
 
 def differ(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> bool:
-    """Whether they are further apart than `tolerance` of `theirs`. NaN differs from everything."""
+    """Whether the relative error exceeds `tolerance`. NaN differs from everything."""
     norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
-    # The smallest numbers of a type have few digits, and scaled fp16 gradients can be among them.
+    # Subnormal numbers have few digits, and scaled fp16 gradients can be subnormal.
     floor = torch.finfo(theirs.dtype).tiny * torch.finfo(theirs.dtype).eps * theirs.numel() ** 0.5
     return ours.shape != theirs.shape or not norm(ours - theirs) <= tolerance * norm(theirs) + floor
 

@@ -10,13 +10,12 @@ PER_TOKEN = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_top_k", "moe_
 
 
 def per_token(model: Any) -> int | None:
-    """How many take each token, if the model has experts."""
+    """The number of experts per token, if the model has experts."""
     layers = load.layers(model)
     if not any("expert" in name for layer in layers for name, _ in layer.named_parameters()):
         return None
-    return number(
-        [*(each for layer in layers for each in layer.modules()), model.config.get_text_config()], PER_TOKEN
-    )
+    modules = [module for layer in layers for module in layer.modules()]
+    return number([*modules, model.config.get_text_config()], PER_TOKEN)
 
 
 def number(holders: list[Any], names: Iterable[str]) -> int | None:

@@ -5,15 +5,15 @@ from typing import Any
 from mixtune.config.objective import ModelClass, ObjectiveConfig
 
 DECODER, ENCODER, ENCODER_DECODER, OTHER = "decoder", "encoder", "encoder-decoder", "other"
-CUSTOM = "custom"  # Remote code, of which a config tells nothing.
+CUSTOM = "custom"  # Remote code, whose kind the config does not tell.
 
-_IS = {
+_DESCRIPTIONS = {
     DECODER: "a causal language model",
     ENCODER: "an encoder, which sees a whole text at once",
     ENCODER_DECODER: "an encoder-decoder model",
     OTHER: "another kind of model",
 }
-# The families that each class can load, and how a message puts that.
+# The families that each class can load, and their description in messages.
 _NEEDS = {
     ModelClass.DECODER: ((DECODER,), "a causal language model, such as Llama, Qwen or GPT-2"),
     ModelClass.ENCODER: ((ENCODER,), "an encoder, such as BERT or XLM-R"),
@@ -32,19 +32,17 @@ def family(config: dict[str, Any]) -> str:
     if "model_type" not in config or "auto_map" in config:
         return ENCODER_DECODER if config.get("is_encoder_decoder") else CUSTOM
     names = config.get("architectures") or []
-    writes = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
-    # BERT's relatives have a class of that name too. The rest are spared the import.
-    if config.get("is_decoder") or (
-        writes and "type_vocab_size" not in config and not config.get("is_encoder_decoder")
-    ):
+    is_causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+    # BERT's relatives have such classes too. Other models return here, before the slow import.
+    is_plain = "type_vocab_size" not in config and not config.get("is_encoder_decoder")
+    if config.get("is_decoder") or (is_causal and is_plain):
         return DECODER
     from transformers.models.auto import configuration_auto, modeling_auto
 
     kind = config["model_type"]
     if config.get("is_encoder_decoder"):
-        return (
-            ENCODER_DECODER if kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES else OTHER
-        )
+        is_seq2seq = kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+        return ENCODER_DECODER if is_seq2seq else OTHER
     if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         return ENCODER
     generating = {
@@ -55,7 +53,7 @@ def family(config: dict[str, Any]) -> str:
 
 
 def classes(config: dict[str, Any]) -> list[str]:
-    """Those of a model that gives a text one class; else none."""
+    """The class names of a single-label classifier; else an empty list."""
     if not any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or []):
         return []
     named = config.get("id2label") or {0: "LABEL_0", 1: "LABEL_1"}  # transformers does not store these.
@@ -80,7 +78,7 @@ def width(config: dict[str, Any]) -> int | None:
 
 
 def describe(family: str) -> str:
-    return _IS[family]
+    return _DESCRIPTIONS[family]
 
 
 def misfit(family: str, objective: ObjectiveConfig) -> str | None:
@@ -90,4 +88,4 @@ def misfit(family: str, objective: ObjectiveConfig) -> str | None:
         return None
     others = ObjectiveConfig.names(lambda option: family in _NEEDS[option.model][0])
     instead = f" This one suits {others}." if others else ""
-    return f"is {_IS[family]}, and objective={objective.kind} needs {wanted}.{instead}"
+    return f"is {_DESCRIPTIONS[family]}, and objective={objective.kind} needs {wanted}.{instead}"

@@ -12,8 +12,8 @@ import torch
 from mixtune.models.compiler import Compiler, run
 from mixtune.models.products import has_wide_output
 
-_LIFT = 2.0**10  # Keeps small probabilities within fp16's range.
-_KEPT_ON_CPU = 3  # Chunks. A GPU has less memory to spare, and computes them again in no time.
+_LOSS_SCALE = 2.0**10  # Keeps small probabilities within fp16's range.
+_KEPT_ON_CPU = 3  # A GPU has less memory to spare, and recomputes them quickly.
 
 
 @dataclass(frozen=True)
@@ -60,14 +60,14 @@ class _HeadLoss(torch.autograd.Function):
         factor = None if upstream is None else losses.new_full((), upstream * rule.scale)
         for rows in _chunks(hidden, weight):
             logits = inputs[rows] @ matrix.T
-            slopes = _logit_gradients(logits, bias, targets[rows], rule, factor, losses[rows], compiler)
+            grads = _logit_gradients(logits, bias, targets[rows], rule, factor, losses[rows], compiler)
             del logits
             if gradients[0] is not None:
-                gradients[0][rows] = slopes @ matrix
+                gradients[0][rows] = grads @ matrix
             if gradients[1] is not None:
-                _add_product(gradients[1], slopes.T, inputs[rows])
+                _add_product(gradients[1], grads.T, inputs[rows])
             if gradients[2] is not None:
-                gradients[2] += slopes.sum(0, dtype=torch.float32)
+                gradients[2] += grads.sum(0, dtype=torch.float32)
         ctx.gradients, ctx.upstream = gradients, upstream
         ctx.mark_non_differentiable(losses)
         return losses.sum(), losses
@@ -76,14 +76,14 @@ class _HeadLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         correction = upstream / ctx.upstream
-        # It is usually 1, which a GPU could tell only by waiting.
+        # It is usually 1, but checking that on a GPU would force a synchronisation.
         if type(correction) is not torch.Tensor or not correction.is_cpu or correction != 1:
-            gradients = [None if each is None else each.mul_(correction) for each in gradients]
+            gradients = [None if grad is None else grad.mul_(correction) for grad in gradients]
         return *gradients, None, None, None, None, None
 
 
 class _PositionLosses(torch.autograd.Function):
-    """The gradients wait for the backward pass, which computes the logits again unless they were kept."""
+    """Per-token losses. The backward pass recomputes the logits, unless their gradients were saved."""
 
     @staticmethod
     def forward(
@@ -99,41 +99,40 @@ class _PositionLosses(torch.autograd.Function):
     ) -> torch.Tensor:
         inputs, matrix = hidden.to(dtype), weight.to(dtype)
         losses = torch.empty(len(targets), dtype=torch.float32, device=hidden.device)
-        factor = losses.new_full((), _LIFT * rule.scale)
+        factor = losses.new_full((), _LOSS_SCALE * rule.scale)
         ctx.kept = {}
         for index, rows in enumerate(_chunks(hidden, weight)):
             keeps = trains and index < _KEPT_ON_CPU and not hidden.is_cuda
             logits = inputs[rows] @ matrix.T
-            slopes = _logit_gradients(
-                logits, bias, targets[rows], rule, factor if keeps else None, losses[rows], compiler
-            )
+            scale = factor if keeps else None
+            grads = _logit_gradients(logits, bias, targets[rows], rule, scale, losses[rows], compiler)
             if keeps:
-                ctx.kept[index] = slopes
-            del logits, slopes
+                ctx.kept[index] = grads
+            del logits, grads
         ctx.save_for_backward(inputs, weight, bias, targets, factor)
         ctx.rule, ctx.compiler = rule, compiler
         return losses
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs, weight, bias, targets, factor = ctx.saved_tensors
-        matrix, scales = weight.to(inputs.dtype), upstream[:, None] / _LIFT
-        of_hidden, of_weight, of_bias = (
+        matrix, scales = weight.to(inputs.dtype), grad_output[:, None] / _LOSS_SCALE
+        grad_hidden, grad_weight, grad_bias = (
             torch.zeros_like(tensor, dtype=torch.float32) if wants else None
             for tensor, wants in zip((inputs, weight, bias), ctx.needs_input_grad, strict=False)
         )
         for index, rows in enumerate(_chunks(inputs, weight)):
-            if (slopes := ctx.kept.pop(index, None)) is None:
-                logits, unused = inputs[rows] @ matrix.T, torch.empty_like(upstream[rows])
-                slopes = _logit_gradients(logits, bias, targets[rows], ctx.rule, factor, unused, ctx.compiler)
+            if (grads := ctx.kept.pop(index, None)) is None:
+                logits, unused = inputs[rows] @ matrix.T, torch.empty_like(grad_output[rows])
+                grads = _logit_gradients(logits, bias, targets[rows], ctx.rule, factor, unused, ctx.compiler)
                 del logits
-            if of_hidden is not None:
-                of_hidden[rows] = (slopes @ matrix) * scales[rows]
-            if of_weight is not None:
-                _add_product(of_weight, slopes.T, (inputs[rows] * scales[rows]).to(slopes.dtype))
-            if of_bias is not None:
-                of_bias += scales[rows, 0].to(slopes.dtype) @ slopes
-        return of_hidden, of_weight, of_bias, None, None, None, None, None
+            if grad_hidden is not None:
+                grad_hidden[rows] = (grads @ matrix) * scales[rows]
+            if grad_weight is not None:
+                _add_product(grad_weight, grads.T, (inputs[rows] * scales[rows]).to(grads.dtype))
+            if grad_bias is not None:
+                grad_bias += scales[rows, 0].to(grads.dtype) @ grads
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None
 
 
 def _chunks(hidden: torch.Tensor, weight: torch.Tensor) -> list[slice]:
@@ -168,14 +167,14 @@ def _cross_entropy(
     losses = -log_probabilities.gather(1, targets)[:, 0]
     if factor is None:
         return losses, None
-    slopes = log_probabilities.exp_()
+    grads = log_probabilities.exp_()
     if torch.compiler.is_compiling():  # A comparison fuses with its neighbours, and a scatter does not.
-        slopes = slopes - (torch.arange(scores.shape[1], device=scores.device) == targets).float()
+        grads = grads - (torch.arange(scores.shape[1], device=scores.device) == targets).float()
     else:
-        slopes.scatter_add_(1, targets, scores.new_full(targets.shape, -1))
+        grads.scatter_add_(1, targets, scores.new_full(targets.shape, -1))
     if rule.cap:
-        slopes.mul_(1 - (scores / rule.cap).square())
-    return losses, slopes.mul_(factor).to(logits.dtype)
+        grads.mul_(1 - (scores / rule.cap).square())
+    return losses, grads.mul_(factor).to(logits.dtype)
 
 
 def _logit_gradients(
@@ -187,17 +186,17 @@ def _logit_gradients(
     losses: torch.Tensor,
     compiler: Compiler | None,
 ) -> torch.Tensor:
-    """Fill `losses`, and return the gradient at the logits, which may take their place."""
+    """Fill `losses`, and return the gradient of the logits, which may overwrite them."""
     if compiler or logits.is_cuda:
-        losses[:], slopes = run(compiler, _cross_entropy, logits, bias, targets[:, None], rule, factor)
-        return slopes
+        losses[:], grads = run(compiler, _cross_entropy, logits, bias, targets[:, None], rule, factor)
+        return grads
     # On a CPU, few enough rows to stay in cache through the formula's passes.
     chunk = max(1, 2**19 // logits.shape[1])
     for start in range(0, len(logits), chunk):
         rows = slice(start, start + chunk)
-        losses[rows], slopes = _cross_entropy(logits[rows], bias, targets[rows, None], rule, factor)
-        if slopes is not None:
-            logits[rows] = slopes
+        losses[rows], grads = _cross_entropy(logits[rows], bias, targets[rows, None], rule, factor)
+        if grads is not None:
+            logits[rows] = grads
     return logits
 
 
@@ -218,7 +217,7 @@ def head_loss(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The summed loss, and each position's. `added` is a bias that the model keeps outside its head.
 
-    `upstream` is about the gradient that the sum will receive. Using it early keeps fp16 in range.
+    `upstream` approximates the gradient that the sum will receive. Applying it early keeps fp16 in range.
     """
     with torch.autocast(hidden.device.type, enabled=False):
         expected = upstream if torch.is_grad_enabled() else None

@@ -18,7 +18,7 @@ from mixtune.models import wrappers
 
 # A model's config.json may name a kernel for these. None lets transformers choose among its own.
 OWN_IMPLEMENTATIONS = {"attn_implementation": None, "experts_implementation": None}
-# Checkpoints of these kinds would need such kernels, so they are widened as they are loaded.
+# These formats would need such kernels, so they are dequantised as they are loaded.
 WIDENED = ("fp8", "mxfp4")
 _NEEDS_TRUST = "needs trust_remote_code"
 _fetch = getattr(hub_kernels, "get_kernel_hub", None)
@@ -49,14 +49,12 @@ def _is_not_our_refusal(record: logging.LogRecord) -> bool:
 
 def _by_device(name: str, *package: Any, **more: Any) -> Callable[[Any], Any]:
     def decorate(reference: Any) -> Any:
-        kernel, taken = (
-            _with_fallback(name, *package, **more)(reference),
-            inspect.signature(reference).parameters,
-        )
+        kernel = _with_fallback(name, *package, **more)(reference)
+        taken = inspect.signature(reference).parameters
 
         @functools.wraps(reference)
         def either(*arguments: Any, **options: Any) -> Any:
-            if any(torch.is_tensor(each) and each.is_cuda for each in (*arguments, *options.values())):
+            if any(torch.is_tensor(arg) and arg.is_cuda for arg in (*arguments, *options.values())):
                 return kernel(*arguments, **options)
             return reference(*arguments, **{key: value for key, value in options.items() if key in taken})
 

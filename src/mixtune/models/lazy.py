@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 Tensor = torch.Tensor
-Read = Callable[[], Tensor]  # Its result is not to be changed.
+Read = Callable[[], Tensor]  # Its result must not be modified.
 
 _HOST = torch.device("cpu")
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
@@ -63,12 +63,12 @@ class Lazy(Tensor):
         if function in _ALIASES:
             return Lazy(args[0], args[0]._source)
         # A random result must be the same at every reading.
-        repeats = torch.Tag.nondeterministic_seeded not in function.tags
+        deterministic = torch.Tag.nondeterministic_seeded not in function.tags
         if function._schema.is_mutable and args and isinstance(args[0], Lazy):
-            return _change(function, call, repeats)
-        tensors = [each for each in tree_leaves(call) if isinstance(each, Tensor)]
-        stays = str(call[1].get("device") or "cpu") == "cpu"
-        if repeats and stays and all(isinstance(each, Lazy) for each in tensors):
+            return _mutate(function, call, deterministic)
+        tensors = [leaf for leaf in tree_leaves(call) if isinstance(leaf, Tensor)]
+        on_cpu = str(call[1].get("device") or "cpu") == "cpu"
+        if deterministic and on_cpu and all(isinstance(leaf, Lazy) for leaf in tensors):
             try:
                 shapes = _call(function, tree_map_only(Lazy, _on_meta, _without_device(call)))
             except RuntimeError:  # It needs the values, as `item` does.
@@ -90,14 +90,14 @@ def _on_meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def _later(function: Any, call: Any, reading: Callable[[Read], Tensor]) -> Callable[[], Any]:
-    """The call, on its tensors as they are now."""
-    held = tree_map_only(
-        Tensor,
-        lambda each: _Source((each if isinstance(each, Lazy) else defer(each.clone()))._source.read),
-        call,
-    )
-    return lambda: _call(function, tree_map_only(_Source, lambda each: reading(each.read), held))
+def _defer_call(function: Any, call: Any, reading: Callable[[Read], Tensor]) -> Callable[[], Any]:
+    """A function that makes the call later, on the values that its tensors have now."""
+
+    def snapshot(tensor: Tensor) -> _Source:
+        return _Source((tensor if isinstance(tensor, Lazy) else defer(tensor.clone()))._source.read)
+
+    held = tree_map_only(Tensor, snapshot, call)
+    return lambda: _call(function, tree_map_only(_Source, lambda source: reading(source.read), held))
 
 
 @functools.lru_cache(maxsize=2)
@@ -115,7 +115,7 @@ def _derived(function: Any, call: Any, shapes: Any) -> Any:
     base = call[0][0]._source if function.is_view else None
     # A stack of experts would otherwise be put together again for each of them.
     is_part = function.is_view and first.numel() < call[0][0].numel()
-    result = _later(function, call, _read_once if is_part else lambda read: read())
+    result = _defer_call(function, call, _read_once if is_part else lambda read: read())
     if isinstance(shapes, Tensor):
         return Lazy(shapes, _Source(result, base=base))
     return type(shapes)(
@@ -128,16 +128,14 @@ def _changed_through_a_view() -> Tensor:
     raise RuntimeError("a part of this weight was changed while it was not in memory.")
 
 
-def _change(function: Any, call: Any, repeats: bool) -> Tensor:
+def _mutate(function: Any, call: Any, repeats: bool) -> Tensor:
     target, *others = call[0]
     if function is torch.ops.aten.set_.source_Tensor and others[0] is target:  # As parametrizations do.
         return target
     viewed = target._source
     while viewed := viewed.base:  # Most are temporary, and are never read again.
         viewed.read = _changed_through_a_view
-    result = _later(
-        lambda own, *args, **kwargs: function(own.clone(), *args, **kwargs), call, lambda read: read()
-    )
+    result = _defer_call(lambda x, *args, **kwargs: function(x.clone(), *args, **kwargs), call, lambda f: f())
     target._source.read, target._source.origin = result if repeats else defer(result())._source.read, None
     return target
 
@@ -148,7 +146,7 @@ def of(shape: Any, read: Read, dtype: torch.dtype = torch.float32, origin: Any =
 
 
 def defer(tensor: Tensor) -> Lazy:
-    """So that what is computed from it takes no memory yet."""
+    """Wrap `tensor`, so that operations on it are lazy and take no memory yet."""
     kept = tensor.detach()
     return kept if isinstance(kept, Lazy) else Lazy(kept, _Source(lambda: kept))
 

@@ -92,19 +92,20 @@ def _loading(spec: Spec) -> Iterator[dict[str, Any]]:
     """The arguments of `from_pretrained` for the model or, if it is an adapter, for its base."""
     model = spec.model
     hub_kernels.allow(model.trust_remote_code)
-    found = locate(model)
-    found.check_suits(spec.objective)
+    info = locate(model)
+    info.check_suits(spec.objective)
     try:
         yield {
-            "pretrained_model_name_or_path": found.weights,
-            "revision": found.commit,
+            "pretrained_model_name_or_path": info.weights,
+            "revision": info.commit,
             "trust_remote_code": model.trust_remote_code,
         }
     except UserError:
         raise
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         reason = str(error).strip().splitlines()[0]
-        hint = " Set model.trust_remote_code=true if you trust it." * ("trust_remote_code" in str(error))
+        needs_trust = "trust_remote_code" in str(error)
+        hint = " Set model.trust_remote_code=true if you trust it." if needs_trust else ""
         wanted = spec.objective.model.value
         raise UserError(f"model.name: cannot load '{model.name}' as {wanted}: {reason}{hint}") from None
 
@@ -116,10 +117,10 @@ def load_architecture(spec: Spec) -> Any:
     for name, value in hub_kernels.OWN_IMPLEMENTATIONS.items():
         setattr(architecture, f"_{name}", value)
     for part in (architecture, architecture.get_text_config()):
-        vars(part).pop("quantization_config", None)  # `stored` widens the matrices.
+        vars(part).pop("quantization_config", None)  # `stored` dequantises the matrices.
     limit = getattr(architecture.get_text_config(), "max_position_embeddings", None)
-    found = locate(spec.model)
-    found.check_length(spec.seq_len, found.context if found.family == families.ENCODER else limit)
+    info = locate(spec.model)
+    info.check_length(spec.seq_len, info.context if info.family == families.ENCODER else limit)
     return architecture
 
 
@@ -162,9 +163,9 @@ def build(spec: Spec, vocab_size: int, empty_init: bool = False, tied: bool | No
 
 
 def _for_training(model: Any) -> Any:
-    """What an architecture keeps fixed becomes a buffer, which backends neither shard nor round."""
-    in_towers = {each for tower in wrappers.towers(model).values() for each in tower.modules()}
-    for module in (each for each in model.modules() if each not in in_towers):
+    """Turn the architecture's frozen parameters into buffers, which backends neither shard nor cast."""
+    in_towers = {part for tower in wrappers.towers(model).values() for part in tower.modules()}
+    for module in (part for part in model.modules() if part not in in_towers):
         for name, value in list(module.named_parameters(recurse=False)):
             if not value.requires_grad:
                 delattr(module, name)
@@ -180,9 +181,9 @@ def load(spec: Spec, vocab_size: int) -> tuple[Any, bool]:
     transformers.logging.disable_progress_bar()
     if spec.model.init == "random":
         return _from_config(spec, vocab_size), False
-    architecture, found = load_architecture(spec), locate(spec.model)
-    adapter = found.adapter
-    new_head = bool(spec.heads) and found.classes != classifier.column_names(spec.heads)
+    architecture, info = load_architecture(spec), locate(spec.model)
+    adapter = info.adapter
+    new_head = bool(spec.heads) and info.classes != classifier.column_names(spec.heads)
     if adapter:
         _check_adapter(spec, adapter, new_head and spec.adapter.kind == "lora")
     with _loading(spec) as options:
@@ -190,7 +191,7 @@ def load(spec: Spec, vocab_size: int) -> tuple[Any, bool]:
             skeleton = spec.auto_class(architecture).from_config(
                 copy.deepcopy(architecture), trust_remote_code=spec.model.trust_remote_code
             )
-        model, report = _pretrained(spec, architecture, skeleton, found, options)
+        model, report = _pretrained(spec, architecture, skeleton, info, options)
         _refuse_missing(spec, model, report["missing_keys"])
         adapters.note_untied(model)
         if adapter and spec.adapter.kind != "lora":
@@ -201,9 +202,9 @@ def load(spec: Spec, vocab_size: int) -> tuple[Any, bool]:
             model.resize_token_embeddings(vocab_size, mean_resizing=False)
     start_added_tokens(model, spec.model)
     if new_head:
-        classifier.fit(model, spec.heads, found.classes)
+        classifier.fit(model, spec.heads, info.classes)
     hub_kernels.keep_soft_cap(model)
-    # Such as a router's bias, which no gradient reaches. Loading forgets that it is fixed.
+    # Loading forgets which parameters are frozen, such as a router's bias, which gets no gradient.
     fixed = {name for name, value in skeleton.named_parameters() if not value.requires_grad}
     for name, value in model.named_parameters():
         value.requires_grad_(name not in fixed)
@@ -212,7 +213,7 @@ def load(spec: Spec, vocab_size: int) -> tuple[Any, bool]:
 
 
 def _refuse_missing(spec: Spec, model: Any, missing: Collection[str]) -> None:
-    """A head may be new, but transformers would as readily start a layer from random weights."""
+    """A head may be new, but transformers would also initialise a missing layer randomly."""
     needed = {value for layer in layers(model) for value in layer.parameters()}
     if lacking := [name for name, value in model.named_parameters() if name in missing and value in needed]:
         raise UserError(
@@ -233,7 +234,7 @@ def with_adapter(model: Any, spec: Spec, folder: str, dropout: float | None = No
 
 
 def _pretrained(
-    spec: Spec, architecture: Any, skeleton: Any, found: models.ModelInfo, where: dict[str, Any]
+    spec: Spec, architecture: Any, skeleton: Any, info: models.ModelInfo, where: dict[str, Any]
 ) -> Any:
     options = {
         "dtype": torch.float32,
@@ -241,13 +242,13 @@ def _pretrained(
         "weights_only": True,
         "output_loading_info": True,
     }
-    # These load in ways of their own.
-    is_own = hasattr(architecture, "transformers_weights")
-    is_own = is_own or (spec.model.trust_remote_code and hasattr(architecture, "auto_map"))
-    if is_own or (state := stored.tensors(found.weights, found.commit, found.quantization)) is None:
-        if found.quantization:
+    # These have their own loading code.
+    is_custom = hasattr(architecture, "transformers_weights")
+    is_custom = is_custom or (spec.model.trust_remote_code and hasattr(architecture, "auto_map"))
+    if is_custom or (state := stored.tensors(info.weights, info.commit, info.quantization)) is None:
+        if info.quantization:
             raise UserError(
-                f"model.name: the quantised weights of {found.weights} cannot be read. Name its original."
+                f"model.name: the quantised weights of {info.weights} cannot be read. Name its original."
             )
         torch.manual_seed(spec.seed)
         return spec.auto_class(architecture).from_pretrained(config=architecture, **where, **options)
@@ -255,7 +256,7 @@ def _pretrained(
     model, report = stored.model(skeleton, state, **options)
     if model.can_generate():
         with suppress(OSError):  # Many models have none.
-            model.generation_config = GenerationConfig.from_pretrained(found.weights, revision=found.commit)
+            model.generation_config = GenerationConfig.from_pretrained(info.weights, revision=info.commit)
     return model, report
 
 
@@ -314,7 +315,7 @@ def layers(model: Any) -> list[torch.nn.Module]:
 
 
 def compile_layers(model: Any, **options: Any) -> None:
-    """Layers are alike, so they share compilations. A whole one would not compile once it is checkpointed."""
+    """Compile each layer's children. Layers share compilations, and a checkpointed layer cannot compile."""
     for layer in layers(model):
         for part in layer.children():
             part.compile(dynamic=True, **options)

@@ -48,7 +48,7 @@ class ModelInfo:
 
     @property
     def model_class(self) -> ModelClass:
-        """The one that loads it as it is."""
+        """The class that loads it unchanged."""
         by_family = {
             families.ENCODER: ModelClass.ENCODER,
             families.ENCODER_DECODER: ModelClass.ENCODER_DECODER,
@@ -114,17 +114,13 @@ def _find(name: str, revision: str | None, key: str, digest: Callable[[Path], st
         )
     config = files.read_json(folder / "config.json")
     generation = folder / "generation_config.json"
-    stated = [
-        files.read_json(generation) if generation.exists() else {},
-        config,
-        config.get("text_config") or {},
-    ]
-    ends = next((each["eos_token_id"] for each in stated if each.get("eos_token_id") is not None), None)
+    text = config.get("text_config") or {}
+    stated = [files.read_json(generation) if generation.exists() else {}, config, text]
+    ends = next((part["eos_token_id"] for part in stated if part.get("eos_token_id") is not None), None)
     ends = [ends] if isinstance(ends, int) else ends or []
     context, family, classes = families.context(config), families.family(config), families.classes(config)
     start = config.get("decoder_start_token_id")
     place = (name, identity, name, commit, None, True)
-    text = config.get("text_config") or {}
     quantization = config.get("quantization_config") or text.get("quantization_config")
     layout = (families.width(config), config.get("model_type"), bool(text), quantization)
     return ModelInfo(*place, context, ends, commit, family, classes, start, *layout)
@@ -162,9 +158,9 @@ def changes_base(adapter: str) -> bool:
 
 def model_files(folder: Path) -> list[Path]:
     """What it takes to load the model in `folder`."""
-    found = sorted(path for path in folder.iterdir() if path.is_file())
-    skipped = _skipped([path.name for path in found])
-    return [path for path in found if not any(map(path.match, skipped))]
+    paths = sorted(path for path in folder.iterdir() if path.is_file())
+    skipped = _skipped([path.name for path in paths])
+    return [path for path in paths if not any(map(path.match, skipped))]
 
 
 def _skipped(names: list[str]) -> list[str]:

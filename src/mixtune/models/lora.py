@@ -31,7 +31,7 @@ def add(model: Any, spec: load.Spec, new_ids: Sequence[int] = (), empty_init: bo
     earlier = load.locate(spec.model).adapter if spec.model.init == "pretrained" else None
     torch.manual_seed(spec.seed)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `adapters.merge` sees to that.
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `adapters.merge` handles that.
         warnings.filterwarnings("ignore", ".*no modules were excluded")  # The towers may be gone already.
         try:
             if earlier:
@@ -44,11 +44,8 @@ def add(model: Any, spec: load.Spec, new_ids: Sequence[int] = (), empty_init: bo
             raise UserError(f"adapter: peft cannot adapt this model so: {error}") from None
     wrappers.freeze_towers(model)
     for mixer in model.modules():
-        if (
-            hasattr(mixer, "A_log")
-            and hasattr(mixer, "D")
-            and hasattr(getattr(mixer, "out_proj", None), "lora_A")
-        ):
+        is_mamba = hasattr(mixer, "A_log") and hasattr(mixer, "D")
+        if is_mamba and hasattr(getattr(mixer, "out_proj", None), "lora_A"):
             mixer.register_forward_pre_hook(_call_out_proj)
     return wrapper
 
@@ -58,7 +55,7 @@ def _call_out_proj(mixer: Any, inputs: Any) -> None:
     mixer.training = False
 
 
-def _unfit(model: Any) -> list[str]:
+def _unadaptable(model: Any) -> list[str]:
     """The linear layers that an adapter cannot add to."""
     # Mamba never calls its dt_proj, and takes the bare matrix. Some routers return the chosen experts too.
     ends = (".dt_proj", ".out_proj") if model.config.model_type in _LIKE_MAMBA else ".dt_proj"
@@ -93,14 +90,14 @@ def _settings(model: Any, spec: load.Spec, new_ids: list[int]) -> Any:
     adapter = spec.adapter
     # A classifier's head is trained whole.
     trunk = set((model.base_model if spec.heads else model).modules())
-    trunk -= {each for tower in wrappers.towers(model).values() for each in tower.modules()}
-    unfit = _unfit(model)
+    trunk -= {module for tower in wrappers.towers(model).values() for module in tower.modules()}
+    excluded = _unadaptable(model)
     layers = {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D)
         and module in trunk
-        and name not in unfit
+        and name not in excluded
     }
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     ends = [name for name, module in layers.items() if module is embedding or module is head]
@@ -125,7 +122,7 @@ def _settings(model: Any, spec: load.Spec, new_ids: list[int]) -> Any:
         use_dora=adapter.dora,
         use_rslora=adapter.rslora,
         target_modules=targets or _ALL,
-        exclude_modules=adapters.beside_text(model, unfit),
+        exclude_modules=adapters.beside_text(model, excluded),
         target_parameters=stacks or None,
         trainable_token_indices=tokens,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
@@ -152,26 +149,27 @@ def _expert_targets(targets: list[str], layers: list[str], experts: list[str]) -
 def _continued(model: Any, spec: load.Spec, folder: str, new_ids: Sequence[int], empty_init: bool) -> Any:
     import peft
 
-    settings, asked, usual = peft.PeftConfig.from_pretrained(folder), spec.adapter, Adapter()
+    settings, asked, default = peft.PeftConfig.from_pretrained(folder), spec.adapter, Adapter()
     if not isinstance(settings, peft.LoraConfig):
         raise UserError(f"model.name: {spec.model.name} is not a LoRA adapter. Merge it into its base.")
-    held = [*(settings.target_modules or ()), *(settings.target_parameters or ())]
+    adapted = [*(settings.target_modules or ()), *(settings.target_parameters or ())]
     differences = [
         f"its {name} is {stored:g}, not adapter.{name}={getattr(asked, name):g}"
         for name, stored in (("rank", settings.r), ("alpha", settings.lora_alpha))
-        if getattr(asked, name) not in (stored, getattr(usual, name))
+        if getattr(asked, name) not in (stored, getattr(default, name))
     ]
     differences += [
         f"it does not adapt {target}"
         for target in asked.targets
-        if target != _ALL and not {*_leaves([target, _stacked_name(target)])} & {*_leaves(held)}
+        if target != _ALL and not {*_leaves([target, _stacked_name(target)])} & {*_leaves(adapted)}
     ]
     differences += [
         f"it was not made with adapter.{name}=true"
         for name in ("dora", "rslora")
         if getattr(asked, name) and not getattr(settings, f"use_{name}")
     ]
-    differences += [f"it lacks {len(new_ids)} of the tokenizer's tokens"] * bool(new_ids)
+    if new_ids:
+        differences.append(f"it lacks {len(new_ids)} of the tokenizer's tokens")
     if differences:
         raise UserError(
             f"the adapter {spec.model.name} cannot be continued: {'; '.join(differences)}. To train a new "
@@ -190,5 +188,5 @@ def _continued(model: Any, spec: load.Spec, folder: str, new_ids: Sequence[int],
 def describe(wrapper: Any) -> str:
     settings = wrapper.peft_config["default"]
     names = sorted(_leaves([*settings.target_modules, *(settings.target_parameters or ())]))
-    kind = "rs" * settings.use_rslora + ("DoRA" if settings.use_dora else "LoRA")
+    kind = ("rs" if settings.use_rslora else "") + ("DoRA" if settings.use_dora else "LoRA")
     return f"{kind} of rank {settings.r} and alpha {settings.lora_alpha:g} on {', '.join(names)}"

@@ -15,7 +15,7 @@ Tensor = torch.Tensor
 
 
 def of(model: Any) -> list[tuple[Any, Any]]:
-    """Each layer that has one, with it. Every known mixer starts with a short convolution."""
+    """The (layer, mixer) pairs. Every known mixer starts with a short convolution."""
     return [
         (layer, module)
         for layer in load.layers(model)
@@ -30,7 +30,7 @@ def keep_apart(model: Any) -> ExitStack:
     for layer, mixer in of(model):
         mixer.forward = stacked = _Stacked(mixer.forward)
         undo.callback(delattr, mixer, "forward")
-        # On the layer, as not all pass it on.
+        # Hook the layer, as not every layer passes the layout on to its mixer.
         undo.enter_context(layer.register_forward_pre_hook(stacked.note_layout, with_kwargs=True))
     return undo
 
@@ -49,9 +49,8 @@ class _Stacked:
         if layout is None:
             return self._forward(hidden_states, *others, **options)
         shapes, gathered, back = layout.stacks
-        stacks = (
-            hidden_states.squeeze(0).index_select(0, gathered).split([rows * width for rows, width in shapes])
-        )
+        sizes = [rows * width for rows, width in shapes]
+        stacks = hidden_states.squeeze(0).index_select(0, gathered).split(sizes)
         outputs = [
             self._forward(stack.unflatten(0, shape), *others, **options).flatten(0, 1)
             for stack, shape in zip(stacks, shapes, strict=True)

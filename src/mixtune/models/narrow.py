@@ -1,6 +1,6 @@
 """Read checkpoints that were published in FP8 or MXFP4 as plain, lazy tensors.
 
-transformers can widen them too, but only all at once and in memory.
+transformers can dequantise them too, but only all at once and in memory.
 """
 
 from typing import Any
@@ -15,9 +15,7 @@ Tensor = torch.Tensor
 
 def widened(state: dict[str, Tensor], settings: dict[str, Any]) -> dict[str, Tensor]:
     """`settings` is the checkpoint's `quantization_config`."""
-    plain = {
-        name: value for name, value in state.items() if not name.endswith(("activation_scale", "input_scale"))
-    }
+    plain = {key: state[key] for key in state if not key.endswith(("activation_scale", "input_scale"))}
     for name in state:
         if name.endswith("_blocks"):
             stem = name.removesuffix("_blocks")
@@ -51,7 +49,7 @@ def _from_fp8(name: str, codes: Tensor, scales: Tensor, block: list[int] | None)
     def read() -> Tensor:
         factors = lazy.read(scales).float()
         for axis, size in zip((-2, -1), block or (), strict=False):
-            if factors.ndim > 1:  # The last block may be a part of one.
+            if factors.ndim > 1:  # The last block may be partial.
                 factors = factors.repeat_interleave(size, axis).narrow(axis, 0, codes.shape[axis])
         return lazy.read(codes).float() * factors
 

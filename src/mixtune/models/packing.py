@@ -20,15 +20,15 @@ Tensor = torch.Tensor
 
 # Up to this many keys, a piece's probabilities take less memory than its layer's other activations.
 _MOST_KEYS_KEPT = 1024
-_TILE = 128  # The most queries in one.
-_WIDEST_FLASH_HEAD = 256
-_LONGEST_TILE = 512  # Where the scores are written out.
-_LEAST_FILLED = 0.7  # Of a stack's width, by each of its pieces.
+_TILE = 128  # The most queries in a tile.
+_MAX_FLASH_HEAD_DIM = 256
+_MAX_TILE = 512  # For attention that materialises the scores.
+_LEAST_FILLED = 0.7  # Each piece fills at least this fraction of its stack's width.
 
 
 def flash_takes(query_size: int, value_size: int) -> bool:
     """Whether FlashAttention has a kernel for heads of these sizes. A model's layers may differ in them."""
-    return query_size == value_size <= _WIDEST_FLASH_HEAD and query_size % 8 == 0
+    return query_size == value_size <= _MAX_FLASH_HEAD_DIM and query_size % 8 == 0
 
 
 class PackedLayout:
@@ -92,35 +92,30 @@ class PackedLayout:
         window: int | None,
         scoring: Scoring,
     ) -> Tensor:
-        """A few queries at a time, whose scores the backward pass computes again."""
+        """Attend a few queries at a time. The backward pass recomputes their scores."""
 
         def part(
             query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, span: Tensor, start: int
         ) -> Tensor:
             columns = torch.arange(start, start + len(key), device=self.device)
             seen = (span[0, :, None] <= columns) & (columns <= span[1, :, None])
-            query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
-            return (
-                Scoring(scoring.cap, sinks)
-                .attend(query, key, value, seen, scale, dropout)
-                .squeeze(0)
-                .transpose(0, 1)
-            )
+            query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+            output = Scoring(scoring.cap, sinks).attend(query, key, value, seen, scale, dropout)
+            return output.squeeze(0).transpose(0, 1)
 
         tiles, outputs = self._scored_tiles(window), []
         queries = query.split([span.shape[1] for span, _ in tiles])
-        for own, (span, keys) in zip(queries, tiles, strict=True):
-            arguments = (own, key[keys], value[keys], scoring.sinks, span, keys.start)
-            outputs.append(
-                checkpoint(part, *arguments, use_reentrant=False, preserve_rng_state=bool(dropout))
-            )
+        for chunk, (span, keys) in zip(queries, tiles, strict=True):
+            arguments = (chunk, key[keys], value[keys], scoring.sinks, span, keys.start)
+            output = checkpoint(part, *arguments, use_reentrant=False, preserve_rng_state=bool(dropout))
+            outputs.append(output)
         return torch.cat(outputs)
 
     def _scored_tiles(self, window: int | None) -> list[tuple[Tensor, slice]]:
-        """For each few queries, their `_spans` on the device and the keys that any of them sees."""
+        """For each tile of queries, their `_spans` on the device and the keys that any of them attends to."""
         if window not in self._spanned:
             # A tile that spans several pieces scores pairs that cannot see each other.
-            size = int(np.clip(sum(self.queries) // len(self.queries) // 2, _TILE, _LONGEST_TILE))
+            size = int(np.clip(sum(self.queries) // len(self.queries) // 2, _TILE, _MAX_TILE))
             first, last = spans = self._spans(window)
             keys = [
                 slice(int(first[at : at + size].min()), int(last[at : at + size].max()) + 1)
@@ -130,12 +125,11 @@ class PackedLayout:
         return self._spanned[window]
 
     def _spans(self, window: int | None) -> np.ndarray:
-        """[2, queries]: the first key that each sees, and its own."""
+        """[2, queries]: the first and the last key that each query attends to."""
         ends = np.cumsum(self.keys)
         last = np.concatenate([np.arange(end - n, end) for end, n in zip(ends, self.queries, strict=True)])
-        return np.stack(
-            [np.maximum(np.repeat(ends - self.keys, self.queries), last + 1 - (window or ends[-1])), last]
-        )
+        first = np.maximum(np.repeat(ends - self.keys, self.queries), last + 1 - (window or ends[-1]))
+        return np.stack([first, last])
 
     @functools.cached_property
     def stacks(self) -> tuple[list[tuple[int, int]], Tensor, Tensor]:
@@ -148,7 +142,7 @@ class PackedLayout:
             stack, left = np.split(left, [np.count_nonzero(lengths[left] >= _LEAST_FILLED * len(steps))])
             real = (steps < lengths[stack, None]).ravel()
             picked = (starts[stack, None] + np.minimum(steps, lengths[stack, None] - 1)).ravel()
-            where[picked[real]] = sum(len(each) for each in keys) + np.flatnonzero(real)
+            where[picked[real]] = sum(map(len, keys)) + np.flatnonzero(real)
             shapes.append((len(stack), len(steps)))
             keys.append(picked)
         gathered = self._on_device(np.concatenate(keys))
@@ -160,12 +154,12 @@ class PackedLayout:
 
         longest = max(self.keys)
         options: dict[str, Any] = {"window_size": (window - 1 if window and window < longest else -1, 0)}
-        if _has_gqa_flag(varlen_attn):  # Before it, the kernel took grouped heads unasked.
+        if _has_gqa_flag(varlen_attn):  # Before this flag, the kernel always accepted grouped heads.
             options["enable_gqa"] = query.shape[1] != key.shape[1]
         query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
-        of_queries, of_keys = self.offsets
+        cu_seq_q, cu_seq_k = self.offsets
         output = varlen_attn(
-            query, key, value, of_queries, of_keys, max(self.queries), longest, scale=scale, **options
+            query, key, value, cu_seq_q, cu_seq_k, max(self.queries), longest, scale=scale, **options
         )
         assert isinstance(output, Tensor)
         return output
@@ -218,12 +212,7 @@ class PackedLayout:
         return self._tiles[window]
 
     def _mask(
-        self,
-        queries: list[int],
-        keys: list[int],
-        position: Tensor,
-        window: int | None,
-        dtype: torch.dtype,
+        self, queries: list[int], keys: list[int], position: Tensor, window: int | None, dtype: torch.dtype
     ) -> Tensor:
         first_key = self._on_device(np.repeat(np.cumsum(keys) - keys, queries))
         back = (first_key + position)[:, None] - torch.arange(sum(keys), device=self.device)
@@ -243,7 +232,7 @@ def _block(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, dropout: float
 ) -> Tensor:
     grouped = query.shape[1] != key.shape[1]
-    query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
+    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
     output = F.scaled_dot_product_attention(
         query, key, value, mask, dropout, mask is None, scale=scale, enable_gqa=grouped
     )

@@ -18,9 +18,10 @@ def fastest_first(asked: str, device: torch.device) -> list[str]:
     if asked != "auto":
         return [asked]
     if device.type == "cuda":
-        return ["bf16"] * torch.cuda.is_bf16_supported(including_emulation=False) + ["fp16", "fp32"]
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return ["bf16", "fp16", "fp32"] if has_bf16 else ["fp16", "fp32"]
     # No public call tells native bf16 from an emulation.
-    return ["bf16"] * torch.cpu._is_avx512_bf16_supported() + ["fp32"]
+    return ["bf16", "fp32"] if torch.cpu._is_avx512_bf16_supported() else ["fp32"]
 
 
 def is_emulated(device: torch.device, precision: str) -> bool:
@@ -45,7 +46,7 @@ def divergence(exact: torch.Tensor, other: torch.Tensor) -> float:
 
 
 def rounding_error(model: Any, ids: torch.Tensor, precision: str, also: Sequence[Any] = ()) -> float:
-    """How far (KL) an fp32 model's predictions move when its products and norms are rounded, and `also`."""
+    """The KL by which an fp32 model moves when the outputs of its matmuls, norms and `also` are rounded."""
     if precision == "fp32":
         return 0.0
 
@@ -63,7 +64,7 @@ def rounding_error(model: Any, ids: torch.Tensor, precision: str, also: Sequence
 
 
 def choose(asked: str, device: torch.device, model: Any, ids: torch.Tensor) -> tuple[str, list[str]]:
-    """The fastest precision that `model` bears on the tokens `ids`, and what to tell the user of it."""
+    """The fastest precision that `model` tolerates on the tokens `ids`, and notes for the user."""
     notes = []
     for precision in fastest_first(asked, device):
         if (error := rounding_error(model, ids, precision)) <= HARMLESS:

@@ -1,4 +1,4 @@
-"""`model.quantize`: keep the layers' frozen matrices in bitsandbytes' formats, and widen each as it is used.
+"""`model.quantize`: store frozen matrices in bitsandbytes' formats, and dequantise each on use.
 
 A matrix's scales and codes are one parameter of bytes, which FSDP shards like any other. bitsandbytes' own
 layers keep the scales outside their parameter, and in 8 bits also round the inputs, by what else is in the
@@ -73,19 +73,19 @@ class _Codes(NamedTuple):
 
 def widened(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     """The tensors of a checkpoint, with fp32 matrices in place of what bitsandbytes wrote."""
-    found = dict(stored)
+    state = dict(stored)
     for key in stored:
         if ".quant_state.bitsandbytes__" in key:
             require_extra("quantize", "a model that is stored in 4 bits")
             name = key.partition(".quant_state.")[0]
-            own = [each for each in found if each.startswith(f"{name}.")]
-            parts = {each.removeprefix(f"{name}."): lazy.read(found.pop(each)) for each in own}
-            found[name] = _from_4_bits(found[name], parts)
+            keys = [part for part in state if part.startswith(f"{name}.")]
+            parts = {part.removeprefix(f"{name}."): lazy.read(state.pop(part)) for part in keys}
+            state[name] = _from_4_bits(state[name], parts)
         elif key.endswith(".SCB"):
             name = key.removesuffix("SCB") + "weight"
-            found.pop(f"{name}_format", None)
-            found[name] = _from_8_bits(found[name], found.pop(key))
-    return found
+            state.pop(f"{name}_format", None)
+            state[name] = _from_8_bits(state[name], state.pop(key))
+    return state
 
 
 def _from_4_bits(codes: Tensor, parts: dict[str, Tensor]) -> Tensor:
@@ -99,7 +99,7 @@ def _from_4_bits(codes: Tensor, parts: dict[str, Tensor]) -> Tensor:
         nested = state.nested and functional.dequantize_blockwise(state.absmax, state.state2) + state.offset
         return packing.join(lazy.read(codes), nested if state.nested else state.absmax)
 
-    kind = packing.kind + f" in blocks of {state.blocksize}" * (state.blocksize != _BLOCK)
+    kind = packing.kind if state.blocksize == _BLOCK else f"{packing.kind} in blocks of {state.blocksize}"
     return lazy.of(
         state.shape, lambda: functional.dequantize_4bit(lazy.read(codes), state), origin=_Codes(kind, packed)
     )
@@ -111,15 +111,14 @@ def _from_8_bits(codes: Tensor, scales: Tensor) -> Tensor:
     def packed() -> Tensor:
         return packing.join(lazy.read(codes), lazy.read(scales))
 
-    return lazy.of(
-        codes.shape, lambda: packing.unpack(packed(), torch.float32), origin=_Codes("int8", packed)
-    )
+    origin = _Codes("int8", packed)
+    return lazy.of(codes.shape, lambda: packing.unpack(packed(), torch.float32), origin=origin)
 
 
 def candidates(layers: Iterable[torch.nn.Module]) -> list[Any]:
-    """The linear modules in a model's `layers`, less an adapter's. Stacks of experts are none."""
-    inner = (each for layer in layers for name, each in layer.named_modules() if "lora_" not in name)
-    return [each for each in dict.fromkeys(inner) if type(each) in (torch.nn.Linear, Conv1D)]
+    """The linear modules in a model's `layers`, except an adapter's. Stacked experts are not included."""
+    inner = (module for layer in layers for name, module in layer.named_modules() if "lora_" not in name)
+    return [module for module in dict.fromkeys(inner) if type(module) in (torch.nn.Linear, Conv1D)]
 
 
 def stored_kinds(model: Any) -> set[str]:
@@ -133,25 +132,25 @@ def choose(model: Any, layers: Iterable[torch.nn.Module], kind: str) -> list[str
             f"model.quantize={kind}: this model is stored as {other.pop()}, and would be rounded twice. Name "
             "the model that it was made from, or change model.quantize."
         )
-    chosen = {each for each in candidates(layers) if lazy.origin(each.weight) or not stored}
+    chosen = {module for module in candidates(layers) if lazy.origin(module.weight) or not stored}
     return [name for name, module in model.named_modules() if module in chosen]
 
 
 def mark(module: Any, kind: str, device: torch.device, rounds: bool) -> None:
-    """Prepare a linear module for `apply`. If it `rounds`, its lazy matrix is the quantised one at once."""
-    turned = isinstance(module, Conv1D)
+    """Prepare a linear module for `apply`. With `rounds`, its lazy matrix has the rounded values at once."""
+    transposed = isinstance(module, Conv1D)
     matrix, codes = module.weight.detach(), lazy.origin(module.weight)
-    matrix = matrix.T if turned else matrix
+    matrix = matrix.T if transposed else matrix
     packing = Packing(kind, tuple(matrix.shape))
     packed = codes.packed if codes else lambda: packing.pack(lazy.read(matrix).to(device).contiguous()).cpu()
-    module.marked = packing, turned, lazy.of([packing.size], packed, torch.uint8)
+    module.marked = packing, transposed, lazy.of([packing.size], packed, torch.uint8)
     if rounds:
         rounded = lazy.of(matrix.shape, lambda: packing.unpack(packed(), torch.float32))
-        module.weight = torch.nn.Parameter(rounded.T if turned else rounded, module.weight.requires_grad)
+        module.weight = torch.nn.Parameter(rounded.T if transposed else rounded, module.weight.requires_grad)
 
 
 class _Product(torch.autograd.Function):
-    """Keeps the codes for the backward pass, and not the matrix that it made of them."""
+    """Saves the quantised weight for the backward pass, and not the dequantised one."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, packed: Tensor, packing: Packing) -> Tensor:
@@ -160,8 +159,8 @@ class _Product(torch.autograd.Function):
         return F.linear(inputs, packing.unpack(packed, inputs.dtype))
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return upstream @ ctx.packing.unpack(*ctx.saved_tensors, upstream.dtype), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad @ ctx.packing.unpack(*ctx.saved_tensors, grad.dtype), None, None
 
 
 class Linear(torch.nn.Module):
@@ -196,6 +195,5 @@ def apply(model: Any, dtype: torch.dtype, empty_init: bool) -> None:
 
 def sizes(model: Any) -> dict[Tensor, int]:
     """How many weights each parameter of bytes holds."""
-    return {
-        each.packed: math.prod(each.packing.shape) for each in model.modules() if isinstance(each, Linear)
-    }
+    linears = (module for module in model.modules() if isinstance(module, Linear))
+    return {linear.packed: math.prod(linear.packing.shape) for linear in linears}

@@ -1,4 +1,4 @@
-"""A few log-probabilities that an export carries, by which a loader shows that it got the very same model.
+"""A few log-probabilities saved with an export, with which a loader checks that it has the same model.
 
 This file is shipped to SageMaker.
 """
@@ -33,18 +33,17 @@ def logits_of(model: Any, input_ids: list[int]) -> torch.Tensor:
 @dataclasses.dataclass
 class SelfTest:
     input_ids: list[int]
-    tokens: list[list[int]]  # The likeliest at each position,
-    logprobs: list[list[float]]  # and theirs.
-    spread: float  # The logits' standard deviation at a position,
-    largest: float  # and the size of the top one, which says how much rounding costs.
+    tokens: list[list[int]]  # The top tokens at each position.
+    logprobs: list[list[float]]  # Their log-probabilities.
+    spread: float  # The logits' standard deviation at a position.
+    largest: float  # The magnitude of the top logit, which sets the rounding error.
 
     @staticmethod
     def of(input_ids: list[int], logits: torch.Tensor) -> "SelfTest":
         top = logits.log_softmax(-1).topk(min(_TOP, logits.shape[-1]))
         spread = logits.nan_to_num(neginf=0).std(-1).median().item()
-        return SelfTest(
-            input_ids, top.indices.tolist(), top.values.tolist(), spread, logits.amax(-1).abs().max().item()
-        )
+        largest = logits.amax(-1).abs().max().item()
+        return SelfTest(input_ids, top.indices.tolist(), top.values.tolist(), spread, largest)
 
     def write(self, folder: Path) -> None:
         (folder / FILE).write_text(json.dumps({"format_version": FORMAT_VERSION, **vars(self)}) + "\n")
@@ -52,9 +51,7 @@ class SelfTest:
     @staticmethod
     def read(name: str, revision: str | None = None) -> "SelfTest | None":
         """That of a folder or a hub id, if it has one."""
-        lenient = {
-            f"_raise_exceptions_for_{each}": False for each in ("missing_entries", "connection_errors")
-        }
+        lenient = {f"_raise_exceptions_for_{why}": False for why in ("missing_entries", "connection_errors")}
         if not (file := cached_file(name, FILE, revision=revision, **lenient)):
             return None
         try:

@@ -26,7 +26,7 @@ class _Stack(NamedTuple):
     pieces: int
     queries: int  # Of each, with its padding.
     keys: int
-    mask: Tensor | None  # [pieces, 1, 1, keys], whether a key is real; None if that needs no saying.
+    mask: Tensor | None  # [pieces, 1, 1, keys], whether a key is real; None if no mask is needed.
 
 
 class Spans:
@@ -43,9 +43,8 @@ class Spans:
         for group in _groups(sizes, _CALL_ON_GPU if device.type == "cuda" else _CALL_ON_CPU):
             real = [np.arange(side.max()) < side[:, None] for side in sizes[:, group]]
             for side in (0, 1):  # Padding repeats a piece's first token.
-                picks[side].append(
-                    (starts[side, group, None] + np.arange(real[side].shape[1]) * real[side]).ravel()
-                )
+                offsets = np.arange(real[side].shape[1]) * real[side]
+                picks[side].append((starts[side, group, None] + offsets).ravel())
             real_queries.append(real[0].ravel())
             mask = None if causal or real[1].all() else _on(device, real[1][:, None, None])
             self._stacks.append(_Stack(len(group), real[0].shape[1], real[1].shape[1], mask))
@@ -59,20 +58,19 @@ class Spans:
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, bias: Tensor | None
     ) -> Tensor:
         """Takes and returns [tokens, heads, dim]. `bias` is [1, heads, longest, longest]."""
-        queries = query.index_select(0, self._query_at).split(
-            [each.pieces * each.queries for each in self._stacks]
-        )
-        sizes = [each.pieces * each.keys for each in self._stacks]
-        keys, values = (each.index_select(0, self._key_at).split(sizes) for each in (key, value))
+        query_sizes = [stack.pieces * stack.queries for stack in self._stacks]
+        key_sizes = [stack.pieces * stack.keys for stack in self._stacks]
+        queries = query.index_select(0, self._query_at).split(query_sizes)
+        keys, values = (x.index_select(0, self._key_at).split(key_sizes) for x in (key, value))
         if bias is not None and self.causal:
             bias = bias + torch.full_like(bias[0, 0], -torch.inf).triu(1)
         outputs = []
         for stack, *states in zip(self._stacks, queries, keys, values, strict=True):
             mask = stack.mask
             if bias is not None:
-                own = bias[..., : stack.queries, : stack.keys].to(value.dtype)
-                mask = own.contiguous() if mask is None else own.where(mask, -torch.inf)
-            query, key, value = (each.unflatten(0, (stack.pieces, -1)).transpose(1, 2) for each in states)
+                cropped = bias[..., : stack.queries, : stack.keys].to(value.dtype)
+                mask = cropped.contiguous() if mask is None else cropped.where(mask, -torch.inf)
+            query, key, value = (x.unflatten(0, (stack.pieces, -1)).transpose(1, 2) for x in states)
             output = F.scaled_dot_product_attention(
                 query, key, value, mask, dropout, self.causal and bias is None, scale=scale
             )
@@ -86,10 +84,8 @@ def _groups(sizes: np.ndarray, call: int) -> Iterator[list[int]]:
     pairs, widest = 0, 0
     for piece in np.lexsort(-sizes).tolist():
         queries, keys = sizes[:, piece].tolist()
-        if (
-            group
-            and (len(group) + 1) * max(widest, queries) * sizes[1, group[0]] > pairs + queries * keys + call
-        ):
+        padded = (len(group) + 1) * max(widest, queries) * sizes[1, group[0]] if group else 0
+        if group and padded > pairs + queries * keys + call:
             yield group
             group, pairs, widest = [], 0, 0
         group.append(piece)
@@ -123,18 +119,18 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, dim] and returns [1, tokens, heads, dim], as transformers expects."""
     refuse_extras(attention_mask, others, "softcap", "s_aux", "sliding_window")
-    own = spans and (spans.causal if getattr(module, "is_causal", False) else spans.full)
-    if not own:
+    layout = spans and (spans.causal if getattr(module, "is_causal", False) else spans.full)
+    if not layout:
         raise Unsupported("its layers do not pass their arguments on to attention")
     bias = position_bias if position_bias is not None and position_bias.numel() else None
-    return own.attend(*by_token(query, key, value, scaling), dropout, bias)[None], None
+    return layout.attend(*by_token(query, key, value, scaling), dropout, bias)[None], None
 
 
 AttentionInterface.register(NAME, attend)
 
 
 def _small_bias(module: Any, inputs: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """T5 would make a bias for all pairs in the row. It goes by distance, so one piece's serves all."""
+    """T5 would build a bias for all pairs in the row. It depends only on distance, so one piece's will do."""
     if (layout := options.get("spans")) and options.get("position_bias") is None:
         longest, device = (layout.causal or layout.full).longest, inputs[0].device
         has_bias = module.has_relative_attention_bias
@@ -148,9 +144,8 @@ def selected(model: Any) -> Iterator[None]:
     """Within this, `model` takes `spans`."""
     with ExitStack() as undo:
         # `set_attn_implementation` refuses T5 and BART, whose layers can take another all the same.
-        for config in {
-            id(each.config): each.config for each in model.modules() if hasattr(each, "config")
-        }.values():
+        configs = {id(part.config): part.config for part in model.modules() if hasattr(part, "config")}
+        for config in configs.values():
             undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
             config._attn_implementation = NAME
         for module in model.modules():

@@ -27,16 +27,16 @@ def tensors(
         if not (index := find(SAFE_WEIGHTS_INDEX_NAME)):
             return None
         paths = [find(file, True) for file in sorted({*files.read_json(Path(index))["weight_map"].values()})]
-    # Pages of a mapped file would count as this process's memory until all of the file is let go.
+    # A memory-mapped file's pages would count as this process's memory until the whole file is closed.
     opened = [safetensors.safe_open(path, "pt", backend="pread") for path in paths]
-    found = {key: _tensor(file, key) for file in opened for key in file.offset_keys()}
+    state = {key: _tensor(file, key) for file in opened for key in file.offset_keys()}
     if quantization and quantization.get("quant_method") in hub_kernels.WIDENED:
-        return narrow.widened(found, quantization)
-    return quantize.widened(found)
+        return narrow.widened(state, quantization)
+    return quantize.widened(state)
 
 
 def names(name: str, commit: str | None) -> list[str]:
-    """Of the tensors, as far as files that are here already tell."""
+    """The tensors' names, from local or cached files only."""
     for file in (SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME):
         with suppress(OSError, safetensors.SafetensorError):
             if path := cached_file(name, file, revision=commit, local_files_only=True):
@@ -53,7 +53,7 @@ def _tensor(file: Any, key: str) -> torch.Tensor:
 
 def model(skeleton: Any, state: dict[str, torch.Tensor], **options: Any) -> tuple[Any, Any]:
     """What `from_pretrained` gives for the class and config of `skeleton`, with lazy matrices."""
-    if any(map(lazy.origin, state.values())) and any(isinstance(each, Conv1D) for each in skeleton.modules()):
+    if any(map(lazy.origin, state.values())) and any(isinstance(part, Conv1D) for part in skeleton.modules()):
         raise UserError(
             f"model.name: a quantised {type(skeleton).__name__} cannot be read. Name its original."
         )
@@ -67,7 +67,7 @@ def model(skeleton: Any, state: dict[str, torch.Tensor], **options: Any) -> tupl
 
 
 def read_vectors(model: Any) -> None:
-    """Biases and norms are small, and are used in the most varied ways."""
+    """Load biases and norms eagerly: they are small, and models use them in many different ways."""
     for parameter in model.parameters():
         if parameter.ndim < 2:
             lazy.assign(parameter, lazy.read(parameter))

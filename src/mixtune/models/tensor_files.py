@@ -52,7 +52,7 @@ def content(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]
 
 
 def finite(tensor: torch.Tensor, when: str) -> torch.Tensor:
-    """`tensor`, refused when it is read if it has NaN or an infinity."""
+    """A lazy `tensor` that raises when it is read, if it has NaN or an infinity."""
 
     def read() -> torch.Tensor:
         values = lazy.read(tensor).cpu().contiguous()
@@ -68,10 +68,10 @@ def header(fs: Any, path: str) -> dict[str, dict[str, Any]]:
     size = int.from_bytes(fs.cat_file(path, start=0, end=8), "little")
     return {
         name: {
-            "dtype": DTYPES[each["dtype"]],
-            "shape": each["shape"],
-            "offset": 8 + size + each["data_offsets"][0],
+            "dtype": DTYPES[entry["dtype"]],
+            "shape": entry["shape"],
+            "offset": 8 + size + entry["data_offsets"][0],
         }
-        for name, each in json.loads(fs.cat_file(path, start=8, end=8 + size)).items()
+        for name, entry in json.loads(fs.cat_file(path, start=8, end=8 + size)).items()
         if name != "__metadata__"
     }

@@ -14,7 +14,7 @@ class Tile(NamedTuple):
     queries: int  # How many. They follow those of the tile before.
     keys: slice
     mask: Tensor  # [queries, 1, last keys], 0 or -inf. Every query sees the keys before those.
-    kept: bool  # Whether its probabilities are kept for the backward pass; else they are computed again.
+    kept: bool  # Whether its probabilities are saved for the backward pass, or recomputed.
 
 
 def _by_key_head(states: Tensor, key_heads: int) -> Tensor:
@@ -44,33 +44,31 @@ class TiledAttention(torch.autograd.Function):
         rows = _by_key_head(query * scale, key.shape[1]).split([tile.queries * group for tile in tiles], 1)
         key, value = key.transpose(0, 1), value.transpose(0, 1)
         outputs, saved = [], []
-        for own, tile in zip(rows, tiles, strict=True):
-            own, keys, values = own.contiguous(), key[:, tile.keys], value[:, tile.keys]
-            probabilities = _probabilities(own, keys.contiguous(), tile)
+        for queries, tile in zip(rows, tiles, strict=True):
+            queries, keys, values = queries.contiguous(), key[:, tile.keys], value[:, tile.keys]
+            probabilities = _probabilities(queries, keys.contiguous(), tile)
             outputs.append(torch.bmm(probabilities, values.contiguous()))
-            saved += [own, probabilities if tile.kept else None]
+            saved += [queries, probabilities if tile.kept else None]
         ctx.save_for_backward(key, value, *saved)
         ctx.scale, ctx.tiles = scale, tiles
         return _by_token(outputs, len(query))
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         key, value, *saved = ctx.saved_tensors
         # A long piece's keys add up gradients from too many tiles for bf16.
         dtype = key.dtype if all(tile.kept for tile in ctx.tiles) else torch.float32
-        of_key, of_value = (torch.zeros_like(each, dtype=dtype) for each in (key, value))
-        upstreams = _by_key_head(upstream, len(key)).split([own.shape[1] for own in saved[::2]], 1)
-        of_rows = []
-        for tile, own, kept, of_output in zip(ctx.tiles, saved[::2], saved[1::2], upstreams, strict=True):
+        grad_key, grad_value = (torch.zeros_like(x, dtype=dtype) for x in (key, value))
+        grads = _by_key_head(grad_output, len(key)).split([rows.shape[1] for rows in saved[::2]], 1)
+        grad_rows = []
+        for tile, rows, kept, grad in zip(ctx.tiles, saved[::2], saved[1::2], grads, strict=True):
             keys, values = key[:, tile.keys].contiguous(), value[:, tile.keys].contiguous()
-            of_output = of_output.contiguous()
-            probabilities = kept if tile.kept else _probabilities(own, keys, tile)
-            of_value[:, tile.keys].add_(torch.bmm(probabilities.mT, of_output))
-            # Softmax's backward kernel has no public name, and written out it is four.
-            of_scores = torch._softmax_backward_data(
-                torch.bmm(of_output, values.mT), probabilities, -1, probabilities.dtype
-            )
-            of_key[:, tile.keys].add_(torch.bmm(of_scores.mT, own))
-            of_rows.append(torch.bmm(of_scores, keys))
-        of_query = _by_token(of_rows, len(upstream)).mul_(ctx.scale)
-        return of_query, of_key.transpose(0, 1), of_value.transpose(0, 1), None, None
+            grad = grad.contiguous()
+            probs = kept if tile.kept else _probabilities(rows, keys, tile)
+            grad_value[:, tile.keys].add_(torch.bmm(probs.mT, grad))
+            # Softmax's backward kernel has no public name, and writing it out takes four kernels.
+            grad_scores = torch._softmax_backward_data(torch.bmm(grad, values.mT), probs, -1, probs.dtype)
+            grad_key[:, tile.keys].add_(torch.bmm(grad_scores.mT, rows))
+            grad_rows.append(torch.bmm(grad_scores, keys))
+        grad_query = _by_token(grad_rows, len(grad_output)).mul_(ctx.scale)
+        return grad_query, grad_key.transpose(0, 1), grad_value.transpose(0, 1), None, None

@@ -1,4 +1,4 @@
-"""Start-up trials: each fast path is tried against the stock model on a few tokens before it is taken."""
+"""Start-up checks: each fast path is compared with the stock model on a few tokens before it is used."""
 
 import dataclasses
 from collections.abc import Callable
@@ -23,7 +23,7 @@ Heads = tuple[int, int, int, int]  # Of a layer: its query heads, key heads, que
 
 @dataclass(frozen=True)
 class FastPaths:
-    """Which fast paths this model is right on. `on_host` and `on_device` find out."""
+    """The fast paths that give correct results for this model. `on_host` and `on_device` find them."""
 
     packed: bool  # Pieces share a sequence; else each is a padded sequence of its own.
     chunked_head: bool  # Else the loss is taken from the model's own logits.
@@ -31,12 +31,12 @@ class FastPaths:
     kernels: str = "eager"  # One of `train.kernels`, but not auto.
     native_norm: bool = False  # torch's own RMSNorm, for a GPU for which nothing is compiled.
     narrow_residual: bool = True  # The residual stream is in the compute precision, if the norms are fused.
-    # As the layers were seen to call attention. A config need not say: Gemma 4's differ by layer.
+    # Recorded from the layers' attention calls, as a config may not say: Gemma 4's differ by layer.
     heads: frozenset[Heads] = dataclasses.field(default=frozenset(), compare=False)
 
 
-class _Observed(PackedLayout):
-    """Notes what the layers ask of attention."""
+class _RecordingLayout(PackedLayout):
+    """Records the head shapes and the windows with which the layers call attention."""
 
     def __init__(self, lengths: list[int]) -> None:
         super().__init__(torch.cat([torch.arange(length) for length in lengths]), lengths)
@@ -53,7 +53,7 @@ class _Observed(PackedLayout):
         window: int | None,
         scoring: attention.Scoring | None = None,
     ) -> Tensor:
-        if not scoring:  # FlashAttention is not asked for such a layer.
+        if not scoring:  # Such a layer never uses FlashAttention.
             self.heads.add((query.shape[1], key.shape[1], query.shape[2], value.shape[2]))
         self.windowed |= window is not None
         return super().attend(query, key, value, scale, dropout, window, scoring)
@@ -68,9 +68,9 @@ def on_host(
     """The precision and paths for `model` on `device`, and notices. `ids` are some tokens of the data."""
     name, precision_notes = precision.choose(train.precision, device, model, ids)
     paths, notes = (own_probe or probe)(model)
-    # On a CPU, compiling takes longer than a short run gains.
-    usual = "compiled" if device.type == "cuda" else "eager"
-    paths = dataclasses.replace(paths, kernels=usual if train.kernels == "auto" else train.kernels)
+    # On a CPU, compiling takes longer than it saves in a short run.
+    default = "compiled" if device.type == "cuda" else "eager"
+    paths = dataclasses.replace(paths, kernels=default if train.kernels == "auto" else train.kernels)
     paths, residual_notes = try_residual(paths, model, ids, name)
     return name, paths, precision_notes + notes + residual_notes
 
@@ -86,7 +86,7 @@ def probe(model: Any) -> tuple[FastPaths, list[str]]:
     alone = second[None]
     stock = model(input_ids=alone, use_cache=False)[0][0]
     _check_causal(model, alone, stock)
-    notes, layout = [], _Observed([len(second)] * 2)
+    notes, layout = [], _RecordingLayout([len(second)] * 2)
     if packing := _packing_problem(model, stock, [torch.cat([first, second]) for first in firsts], layout):
         notes.append(unpacked(model, packing))
     chunked = model.get_output_embeddings() is not None
@@ -116,7 +116,7 @@ def try_residual(paths: FastPaths, model: Any, ids: Tensor, name: str) -> tuple[
     """`paths` with an fp32 residual stream, if rounding it to the precision `name` harms `model` on `ids`."""
     if paths.kernels == "stock" or not any(map(norms.is_candidate, model.modules())):
         return paths, []
-    if model.config.is_encoder_decoder:  # T5's streams reach values that half precision cannot add to.
+    if model.config.is_encoder_decoder:  # T5's residual streams grow too large for half precision.
         return dataclasses.replace(paths, narrow_residual=False), []
     stream = [model.get_input_embeddings(), *load.layers(model)]
     if precision.rounding_error(model, ids, name, stream) <= precision.HARMLESS:
@@ -140,19 +140,19 @@ def on_device(paths: FastPaths, device: torch.device, dtype: torch.dtype) -> tup
 def try_flash_attention(
     paths: FastPaths, device: torch.device, dtype: torch.dtype
 ) -> tuple[FastPaths, list[str]]:
-    taken = sorted(heads for heads in paths.heads if flash_takes(*heads[2:]))
-    for heads in taken:
+    supported = sorted(heads for heads in paths.heads if flash_takes(*heads[2:]))
+    for heads in supported:
         if problem := varlen_problem(device, dtype, heads):
             return paths, [f"attention uses SDPA, as FlashAttention is not usable here: {problem}"]
     notes = [
         f"layers with heads of size {size} use SDPA, as FlashAttention has no kernel for them."
-        for size in sorted({heads[2] for heads in paths.heads.difference(taken)})
+        for size in sorted({heads[2] for heads in paths.heads.difference(supported)})
     ]
-    return dataclasses.replace(paths, varlen=bool(taken)), notes
+    return dataclasses.replace(paths, varlen=bool(supported)), notes
 
 
 def _check_causal(model: Any, ids: Tensor, logits: Tensor) -> None:
-    """Other tokens in the second half must leave the first half's logits alone."""
+    """Changing the tokens of the second half must not change the logits of the first."""
     half, other = len(logits) // 2, ids.clone()
     other[0, half:] = (other[0, half:] + 1) % len(model.get_input_embeddings().weight)
     change = model(input_ids=other, use_cache=False)[0][0] - logits
@@ -166,12 +166,12 @@ def _check_causal(model: Any, ids: Tensor, logits: Tensor) -> None:
 
 
 def takes_our_attention(model: Any) -> bool:
-    """Hybrids do not say that they do, as servers would need more of them than their attention."""
+    """Hybrids do not declare this, as serving backends need more from them than replaceable attention."""
     is_hybrid = mixers.of(model) and any(hasattr(module, "is_causal") for module in model.modules())
     return model.is_backend_compatible() or bool(is_hybrid and model._can_set_attn_implementation())
 
 
-def _packing_problem(model: Any, stock: Tensor, rows: list[Tensor], layout: _Observed) -> str | None:
+def _packing_problem(model: Any, stock: Tensor, rows: list[Tensor], layout: _RecordingLayout) -> str | None:
     """Each of `rows` is two examples, of which the second has the logits `stock` when it is alone."""
     text = model.config.get_text_config()
     if not takes_our_attention(model):
@@ -186,7 +186,7 @@ def _packing_problem(model: Any, stock: Tensor, rows: list[Tensor], layout: _Obs
         return str(error)
     if attention.has_window(text) and not layout.windowed:  # The window is longer than the tokens tried here.
         return "its sliding window exists only in its mask"
-    if differ(after[0], after[1], 1e-5):  # Deep mixtures of experts round by over 1e-6.
+    if differ(after[0], after[1], 1e-5):  # Rounding errors exceed 1e-6 in deep mixtures of experts.
         return "one example changes the next one's logits"
     return "packing changes its logits" if differ(after[0], stock, 1e-4) else None
 
@@ -197,16 +197,15 @@ def _head_problem(model: Any, stock: Tensor, alone: Tensor) -> str | None:
     if type(layer) is not torch.nn.Linear or model.base_model is model:
         return "the output head is not a plain linear layer"
     hidden = model.base_model(input_ids=alone, use_cache=False)[0][0]
-    if hidden.shape[-1] != layer.in_features or differ(
-        LogitRule.of(model.config).apply(head(hidden)), stock, 1e-5
-    ):
+    rule = LogitRule.of(model.config)
+    if hidden.shape[-1] != layer.in_features or differ(rule.apply(head(hidden)), stock, 1e-5):
         return "the model alters its logits in a way of its own"
     return None
 
 
 @attention.without_cudnn()
 def varlen_problem(device: torch.device, dtype: torch.dtype, heads: Heads) -> str | None:
-    """Why variable-length FlashAttention cannot be used here, or None if it matches SDPA both ways."""
+    """Why variable-length FlashAttention cannot be used, or None if outputs and gradients match SDPA's."""
     # Three pieces, of which the last shares its first 10 tokens with the first.
     positions = torch.tensor([*range(13), 0, *range(10, 18)], device=device)
     key_index = torch.tensor([*range(14), *range(10), *range(14, 22)], device=device)

@@ -19,11 +19,8 @@ def generating_class(config: Any) -> Any:
     """The auto class that loads all of the checkpoint. That for causal LMs would leave out some towers."""
     has_text_only = any(name.endswith("ForCausalLM") for name in config.architectures or ())
     has_text_only &= type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if (
-        is_wrapper(config)
-        and not has_text_only
-        and type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
-    ):
+    is_multimodal = is_wrapper(config) and not has_text_only
+    if is_multimodal and type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
         return transformers.AutoModelForMultimodalLM
     return transformers.AutoModelForCausalLM
 
@@ -33,7 +30,7 @@ def towers(model: Any) -> dict[str, Any]:
     if not is_wrapper(model.config):
         return {}
     for_text = {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()}
-    others = [each for each in model.base_model.children() if for_text.isdisjoint(each.modules())]
+    others = [child for child in model.base_model.children() if for_text.isdisjoint(child.modules())]
     return {name: module for name, module in model.named_modules() if module in others}
 
 
@@ -54,7 +51,7 @@ def drop_towers(model: Any) -> Any:
 
 
 def set_attention(model: Any, name: str) -> None:
-    """Of the language model alone. transformers would warn of each tower that is gone."""
+    """Set it for the language model only. transformers would warn about each dropped tower."""
     config = model.config
     text = [key for key in config.sub_configs if getattr(config, key) is config.get_text_config()]
     model.set_attn_implementation(dict.fromkeys(["", *text], name) if is_wrapper(config) else name)

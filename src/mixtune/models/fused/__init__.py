@@ -20,7 +20,7 @@ def apply(
     native_norm: bool = False,
     norms_only: bool = False,
 ) -> tuple[list[str], list[str]]:
-    """Fuse what can be, for products in `dtype`. Returns what was fused, and a note on what was not."""
+    """Fuse what can be fused, with matmuls in `dtype`. Returns what was fused, and notes on what was not."""
     kinds: list[tuple[str, Callable[[Any], bool], Callable[[Any], bool]]] = [
         ("RMSNorm", norms.is_candidate, lambda module: norms.fuse(module, dtype, compiler, native_norm)),
         ("RoPE", rotary.is_candidate, functools.partial(rotary.fuse, compiler=compiler)),
@@ -29,8 +29,9 @@ def apply(
     ]
     fused, notes = [], []
     for name, is_candidate, fuse in kinds[:1] if norms_only else kinds:
-        outcomes = [(type(each), fuse(each)) for each in model.modules() if is_candidate(each)]
-        fused += [name] * any(done for _, done in outcomes)
+        outcomes = [(type(module), fuse(module)) for module in model.modules() if is_candidate(module)]
+        if any(done for _, done in outcomes):
+            fused.append(name)
         if refused := sorted({kind.__name__ for kind, done in outcomes if not done}):
             notes.append(
                 f"{name} is not fused in {', '.join(refused)}, which computes it in a way of its own."

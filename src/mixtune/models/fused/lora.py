@@ -1,6 +1,6 @@
 """A LoRA layer whose additions happen inside its matrix products.
 
-peft widens the input to fp32 for autocast to narrow it again, and scales and adds the update in separate
+peft upcasts the input to fp32, autocast downcasts it again, and the update is scaled and added in separate
 kernels. Each part is still called as a module, because that is when ZeRO-3 gathers its weight.
 """
 
@@ -27,10 +27,10 @@ class _Down(torch.autograd.Function):
         return inputs @ weight.T, inputs.view_as(inputs)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, of_base: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad_output: Tensor, grad_base: Tensor) -> tuple[Tensor, Tensor]:
         inputs, weight = ctx.saved_tensors
-        # The base layer has just made `of_base`, and nothing else reads it.
-        return of_base.addmm_(upstream, weight), upstream.T @ inputs
+        # The base layer has just allocated `grad_base` and nothing else reads it, so update it in place.
+        return grad_base.addmm_(grad_output, weight), grad_output.T @ inputs
 
 
 def _down(layer: Any, inputs: Tensor, shared: bool = False) -> Any:

@@ -25,12 +25,12 @@ def _glu(gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor]:
     return (_activate(gate, activation).mul_(up),)
 
 
-def _glu_backward(upstream: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+def _glu_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     if activation == "silu":
-        of_gate = torch.ops.aten.silu_backward(upstream, gate)
+        grad_gate = torch.ops.aten.silu_backward(grad, gate)
     else:
-        of_gate = torch.ops.aten.gelu_backward(upstream, gate, approximate="tanh")
-    return of_gate.mul_(up), _activate(gate, activation).mul_(upstream)
+        grad_gate = torch.ops.aten.gelu_backward(grad, gate, approximate="tanh")
+    return grad_gate.mul_(up), _activate(gate, activation).mul_(grad)
 
 
 class _GLU(torch.autograd.Function):
@@ -41,8 +41,8 @@ class _GLU(torch.autograd.Function):
         return run(compiler, _glu, gate, up, activation)[0]
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *run(ctx.compiler, _glu_backward, upstream, *ctx.saved_tensors, ctx.activation), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *run(ctx.compiler, _glu_backward, grad, *ctx.saved_tensors, ctx.activation), None, None
 
 
 def _forward(module: Any, inputs: Tensor) -> Tensor:
@@ -70,12 +70,11 @@ def fuse(module: Any, compiler: Compiler | None = None) -> bool:
     if len(inspect.signature(module.forward).parameters) != 1:
         return False
     inputs, *weights = trial.random((1, 3, 8), (16, 8), (16, 8), (8, 16))
-    stock, fused = (
-        functools.partial(_with_weights, each, module) for each in (type(module).forward, _forward)
-    )
+    stock = functools.partial(_with_weights, type(module).forward, module)
+    fused = functools.partial(_with_weights, _forward, module)
     for activation in ("silu", "gelu_tanh"):
         module.fused_rule = (activation, None)
-        # Large inputs show a clamp, and small ones the activation's own shape.
+        # Large inputs reveal a clamp, and small ones the activation's shape.
         if all(trial.agree(fused, stock, [size * inputs, *weights]) for size in (0.5, 100)):
             module.forward, module.fused_rule = types.MethodType(_forward, module), (activation, compiler)
             return True

@@ -1,7 +1,7 @@
 """RMSNorm as one operation.
 
-transformers writes it as six, which keep two fp32 copies of the input for the backward pass, and each linear
-layer after it then keeps a narrow copy of its own. This keeps the input alone, and hands on one narrow copy.
+transformers uses six, which save two fp32 copies of the input for the backward pass, and each linear layer
+after it then saves its own 16-bit copy. This saves only the input, and returns one 16-bit copy.
 """
 
 import functools
@@ -19,25 +19,25 @@ Tensor = torch.Tensor
 
 
 def _rms_norm(inputs: Tensor, gain: Tensor, epsilon: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    wide = inputs.to(torch.float32, copy=True)
-    squares = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_()
+    fp32 = inputs.to(torch.float32, copy=True)
+    squares = torch.linalg.vector_norm(fp32, dim=-1, keepdim=True).square_()
     # An overflow would scale everything to 0, and a diverged run would go on. NaN stops it.
     squares.nan_to_num_(torch.nan, posinf=torch.nan)
     scale = squares.div_(len(gain)).add_(epsilon).rsqrt_()
-    return wide.mul_(scale).mul_(gain).to(dtype), scale
+    return fp32.mul_(scale).mul_(gain).to(dtype), scale
 
 
 def _rms_norm_backward(
-    upstream: Tensor, inputs: Tensor, scale: Tensor, gain: Tensor, trained: bool
+    grad_output: Tensor, inputs: Tensor, scale: Tensor, gain: Tensor, trained: bool
 ) -> tuple[Tensor, Tensor | None]:
-    wide = inputs.float()
-    scaled = upstream.to(torch.float32, copy=True).mul_(scale)
-    products = scaled * wide
-    of_weight = products.sum(0) if trained else None
-    # Through the scale, each input also moves all the others of its position. This is no matrix
-    # product, because torch.compile would run that under the forward pass's autocast.
+    fp32 = inputs.float()
+    scaled = grad_output.to(torch.float32, copy=True).mul_(scale)
+    products = scaled * fp32
+    grad_weight = products.sum(0) if trained else None
+    # Through the scale, each input affects all the others at its position. This avoids a matmul, because
+    # torch.compile would run that under the forward pass's autocast.
     shared = products.mul_(gain).sum(-1, keepdim=True).mul_(scale.square()).div_(-len(gain))
-    return scaled.mul_(gain).addcmul_(wide, shared).to(inputs.dtype), of_weight
+    return scaled.mul_(gain).addcmul_(fp32, shared).to(inputs.dtype), grad_weight
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -58,12 +58,12 @@ class _RMSNorm(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight, scale = ctx.saved_tensors
         gain = weight.float() + ctx.offset if ctx.offset else weight.float()
         trained = ctx.needs_input_grad[1]
-        of_inputs, of_weight = run(ctx.compiler, _rms_norm_backward, upstream, inputs, scale, gain, trained)
-        return of_inputs, of_weight, None, None, None, None
+        grad_inputs, grad_weight = run(ctx.compiler, _rms_norm_backward, grad, inputs, scale, gain, trained)
+        return grad_inputs, grad_weight, None, None, None, None
 
 
 def _normalise(rule: tuple[Any, ...], inputs: Tensor, weight: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ def _forward(module: Any, inputs: Tensor) -> Tensor:
 
 
 def _native_forward(module: Any, inputs: Tensor) -> Tensor:
-    """torch's own is one kernel on CUDA, given one type. It would round 1 + weight, so is not for that."""
+    """`F.rms_norm` is one CUDA kernel if the dtypes match. It would round 1 + weight, so not for that."""
     offset, epsilon, dtype, _ = module.fused_rule
     if offset or inputs.dtype is not dtype:
         return _forward(module, inputs)

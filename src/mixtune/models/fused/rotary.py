@@ -29,18 +29,18 @@ class _Rope(torch.autograd.Function):
         return run(compiler, _rope, states, cos, sin, False)[0]
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return run(ctx.compiler, _rope, upstream, *ctx.saved_tensors, True)[0], None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return run(ctx.compiler, _rope, grad, *ctx.saved_tensors, True)[0], None, None, None
 
 
 def _rotate(states: Tensor, cos: Tensor, sin: Tensor, compiler: Compiler | None) -> Tensor:
     """`states` is [batch, heads, tokens, dim], and the angles are [batch or 1, tokens, dim]."""
     batch, heads, tokens, dim = states.shape
-    if cos.shape[2] < dim:  # Only the start of each head turns.
-        turning, rest = states.split([cos.shape[2], dim - cos.shape[2]], -1)
-        return torch.cat([_rotate(turning, cos, sin, compiler), rest], -1)
+    if cos.shape[2] < dim:  # Partial rotary: only the start of each head is rotated.
+        rotated, rest = states.split([cos.shape[2], dim - cos.shape[2]], -1)
+        return torch.cat([_rotate(rotated, cos, sin, compiler), rest], -1)
     rows = states.transpose(1, 2).reshape(-1, heads, 2, dim // 2)
-    cos, sin = (each.expand(batch, -1, -1).reshape(-1, 1, 2, dim // 2) for each in (cos, sin))
+    cos, sin = (x.expand(batch, -1, -1).reshape(-1, 1, 2, dim // 2) for x in (cos, sin))
     return _Rope.apply(rows, cos, sin, compiler).view(batch, tokens, heads, dim).transpose(1, 2)
 
 
@@ -50,7 +50,7 @@ def _apply(stock: Any, compiler: Compiler | None, *arguments: Any, **options: An
         usual = query.ndim == key.ndim == cos.ndim + 1 == 4 and query.shape[2:] == key.shape[2:]
         if usual and not cos.requires_grad and _agrees(stock, whole=cos.shape[2] == query.shape[3]):
             return _rotate(query, cos, sin, compiler), _rotate(key, cos, sin, compiler)
-    return stock(*arguments, **options)  # Not a case that was tried.
+    return stock(*arguments, **options)  # This case was not checked against the stock function.
 
 
 def _forward_of(module: Any) -> Any:
@@ -68,7 +68,7 @@ def _agrees(stock: Any, whole: bool) -> bool:
     """For angles as wide as a `whole` head, or narrower."""
     query, key, cos, sin = trial.random((2, 4, 3, 8), (2, 2, 3, 8), *[(1, 3, 8 if whole else 4)] * 2)
     return trial.agree(
-        lambda query, key: torch.cat([_rotate(each, cos, sin, None) for each in (query, key)], 1),
+        lambda query, key: torch.cat([_rotate(x, cos, sin, None) for x in (query, key)], 1),
         lambda query, key: torch.cat(stock(query, key, cos, sin), 1),
         [query, key],
     )

@@ -1,6 +1,6 @@
 """Compare a fused function with the stock one, in fp32 on the host.
 
-The tensors are made up, so ranks that hold no weights yet reach the same answer.
+The inputs are random, so ranks that hold no weights yet reach the same answer.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,18 +12,18 @@ from mixtune.models.compiler import differ
 
 
 def random(*shapes: Sequence[int]) -> list[torch.Tensor]:
-    draw = torch.Generator().manual_seed(0)
-    return [torch.randn(*shape, generator=draw) for shape in shapes]
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(*shape, generator=generator) for shape in shapes]
 
 
 def agree(fused: Callable[..., Any], stock: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> bool:
     """Whether both give the same tensor for `inputs`, and the same gradients of all of them."""
-    results, inputs = [], [each.detach().requires_grad_() for each in inputs]
+    results, inputs = [], [tensor.detach().requires_grad_() for tensor in inputs]
     try:
         with torch.enable_grad():
             for function in (stock, fused):
                 output = function(*inputs)
-                # As the gradient of a sum: given one, autograd would import sympy to check its shape.
+                # Reduce to a scalar: given `grad_outputs`, autograd would import sympy to check their shape.
                 total = (output * random(output.shape)[0].flip(-1)).sum()
                 results.append([output, *torch.autograd.grad(total, inputs)])
     except (RuntimeError, ValueError, IndexError, TypeError, AttributeError):  # It wants other inputs.
