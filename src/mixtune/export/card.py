@@ -36,16 +36,18 @@ def write(
 ) -> str:
     config = run.training_config() if run else None
     base, licence = _origin(config.model.name if config else model.weights)
-    about: dict[str, Any] = {"tags": ["mixtune", *["gguf"] * (export.format == "gguf")], **licence}
-    about |= {"library_name": "transformers"} if export.format == "hf" else {}
-    about |= {"pipeline_tag": _pipeline(model, export)} | ({"base_model": base} if base else {})
+    tags = ["mixtune", "gguf"] if export.format == "gguf" else ["mixtune"]
+    metadata: dict[str, Any] = {"tags": tags, "pipeline_tag": _pipeline(model, export), **licence}
+    if export.format == "hf":
+        metadata["library_name"] = "transformers"
+    if base:
+        metadata["base_model"] = base
     named = _code(base) if base else "A local model"
     parts = [f"# {_code(export.hub or path.name)}"]
     if run and config:
-        if hubs := [
-            each.hub for each in config.mixture.sources.values() if each.weight != 0 and _is_on_hub(each.hub)
-        ]:
-            about["datasets"] = hubs
+        sources = config.mixture.sources.values()
+        if hubs := [source.hub for source in sources if source.weight != 0 and _is_on_hub(source.hub)]:
+            metadata["datasets"] = hubs
         parts += _training(named, config, run, step)
     else:
         parts.append(f"{named}, as converted by mixtune.")
@@ -54,7 +56,7 @@ def write(
         f"The weights are in {export.dtype}. Read back, they move the trained model's predictions on a "
         f"sample text by {error:.1g} nats a token.",
     ]
-    return f"---\n{yaml.safe_dump(about, allow_unicode=True)}---\n\n" + "\n\n".join(parts) + "\n"
+    return f"---\n{yaml.safe_dump(metadata, allow_unicode=True)}---\n\n" + "\n\n".join(parts) + "\n"
 
 
 def _is_on_hub(name: Any) -> bool:
@@ -94,36 +96,30 @@ def _training(base: str, config: Config, run: RunFolder, step: int | None) -> li
         f"weights of step {after.get('step', '?')}."
     ]
     planned = run.plan()["sources"] if run.plan_file.exists() else {}
-    rows = [
-        [
-            _code(name),
-            _code(str(each.hub)) if _is_on_hub(each.hub) else "not on the hub",
-            *(
-                format(planned[name][key], form)
-                for key, form in (("weight", ".1%"), ("examples", ","), ("epochs", ".2f"))
-            ),
-        ]
-        for name, each in config.mixture.sources.items()
-        if name in planned
-    ]
+    rows = []
+    for name, source in config.mixture.sources.items():
+        if name in planned:
+            plan, data = planned[name], _code(str(source.hub)) if _is_on_hub(source.hub) else "not on the hub"
+            sizes = f"{plan['weight']:.1%}", f"{plan['examples']:,}", f"{plan['epochs']:.2f}"
+            rows.append([_code(name), data, *sizes])
     parts += ["## Mixture", _table(["Source", "Data", "Share of rows", "Examples", "Epochs planned"], rows)]
     # Other inferences in the folder may have scored a checkpoint, or any other model.
-    scored = {name: each.get("model") for name, each in summary["inference"].items()}
-    scored |= {
-        f"{benchmarks.NAME}/{task}": each["model"] for task, each in summary.get("benchmarks", {}).items()
-    }
+    scored = {name: entry.get("model") for name, entry in summary["inference"].items()}
+    for task, entry in summary.get("benchmarks", {}).items():
+        scored[f"{benchmarks.NAME}/{task}"] = entry["model"]
     # Where model/ was when the training's own inference ran, in case the folder has moved since.
-    own = {str(run.model), None if config.inference.model else scored.get(config.inference.name)} - {None}
+    ours = {str(run.model), None if config.inference.model else scored.get(config.inference.name)} - {None}
     foreign = tuple(
-        f"{name}/" for name, model in scored.items() if model not in own or Path(model).name != "model"
+        f"{name}/" for name, model in scored.items() if model not in ours or Path(model).name != "model"
     )
     before = run.before_training()
     scores = [
-        [_code(name), *(f"{each[name]:.4g}" if name in each else "" for each in (before, after))]
+        [_code(name), *(f"{values[name]:.4g}" if name in values else "" for values in (before, after))]
         for name in after
         if "/" in name and not name.startswith(_NOT_SCORES) and (step or not name.startswith(foreign))
     ]
-    parts += ["## Scores", _table(["Metric", "Before training", "This model"], scores)] * bool(scores)
+    if scores:
+        parts += ["## Scores", _table(["Metric", "Before training", "This model"], scores)]
     shown = _SETTINGS + (_LORA_SETTINGS if config.adapter.kind == "lora" else ())
     settings = [
         [_code(key.removesuffix(".kind")), str(functools.reduce(getattr, key.split("."), config))]
@@ -132,18 +128,14 @@ def _training(base: str, config: Config, run: RunFolder, step: int | None) -> li
     return [*parts, "## Settings", _table(["Key", "Value"], settings)]
 
 
-def _ticks(text: str) -> str:
-    return max(re.findall("`+", text), key=len, default="") + "`"
-
-
 def _code(text: str) -> str:
-    """Text that Markdown shows as it is."""
-    ticks, line = _ticks(text), " ".join(text.split())
+    """A Markdown code span."""
+    ticks = max(re.findall("`+", text), key=len, default="") + "`"
+    line = " ".join(text.split())
     return f"{ticks} {line} {ticks}" if "`" in line else f"`{line}`"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = (
-        " | ".join(cell.replace("|", "\\|") for cell in row) for row in (header, ["---"] * len(header), *rows)
-    )
+    table = (header, ["---"] * len(header), *rows)
+    lines = (" | ".join(cell.replace("|", "\\|") for cell in row) for row in table)
     return "\n".join(f"| {line} |" for line in lines)

@@ -1,4 +1,4 @@
-"""Tell whether an export is the model that it was made of, without holding both in memory."""
+"""Check that an export matches the model that it was made from, without holding both in memory."""
 
 from importlib import resources
 from typing import Any
@@ -14,7 +14,7 @@ _TOKENS, _CHARACTERS = 48, 2000
 
 
 def sample_ids(tokenizer: Tokenizer, spec: load.Spec) -> list[int]:
-    """Of a text that mixtune ships. The user's own would be published with the model."""
+    """The ids of a text that ships with mixtune. The user's data would be published with the model."""
     text = (resources.files("mixtune") / "sample/logbook.txt").read_text("utf-8")[:_CHARACTERS]
     ids = [*tokenizer.description.start_ids, *tokenizer.engine.encode([text], False)[0].tolist()]
     return ids[: min(_TOKENS, load.locate(spec.model).context or _TOKENS)]
@@ -30,21 +30,20 @@ class ExportCheck:
         """`export` was read back in fp32. Returns how far (KL) its predictions are from the model's."""
         if tokenizer and tokenizer.description != self._tokenizer:
             raise JobFailed("the export's tokenizer differs from the model's, so nothing was written.")
-        found, tolerance = _sketches(export), 1e-6 if dtype == "fp32" else 0.03
+        actual, tolerance = _sketches(export), 1e-6 if dtype == "fp32" else 0.03
+        expected = self._sketches
         wrong = [
             name
-            for name in sorted(found.keys() | self._sketches.keys())
-            if name not in found
-            or name not in self._sketches
-            or differ(found[name], self._sketches[name], tolerance)
+            for name in sorted(actual.keys() | expected.keys())
+            if name not in actual or name not in expected or differ(actual[name], expected[name], tolerance)
         ]
         error = precision.divergence(self._predicted, precision.predictions(export, self.ids))
         if wrong or error > precision.HARMLESS:
-            how = (
-                f"changes {', '.join(wrong[:3])}" if wrong else f"adds about {error:.2f} to the model's loss"
-            )
-            wider = " Set export.dtype=fp32." * (dtype != "fp32")
-            raise JobFailed(f"an export in {dtype} {how}, so nothing was written.{wider}")
+            how = f"adds about {error:.2f} to the model's loss"
+            if wrong:
+                how = f"changes {', '.join(wrong[:3])}"
+            hint = "" if dtype == "fp32" else " Set export.dtype=fp32."
+            raise JobFailed(f"an export in {dtype} {how}, so nothing was written.{hint}")
         return max(0.0, error)
 
 

@@ -20,15 +20,8 @@ from mixtune.runs.folder import RunFolder
 # A model's folder may also hold its data, which must not be pushed with it.
 _COPIED = (
     *("tokenizer*", "*tokens*.json", "vocab.*", "target_vocab.json", "merges.txt", "*.model", "*.spm"),
-    *(
-        "*.tiktoken",
-        "chat_template.*",
-        CUSTOM_FILE,
-        *hf.PROCESSOR_FILES,
-        "tokenization_*.py",
-        "LICENSE*",
-        "NOTICE*",
-    ),
+    *("*.tiktoken", "chat_template.*", "tokenization_*.py", "LICENSE*", "NOTICE*"),
+    *(CUSTOM_FILE, *hf.PROCESSOR_FILES),
 )
 
 
@@ -52,9 +45,9 @@ def _loaded(spec: load.Spec, tokenizer: Tokenizer) -> tuple[Any, Any, ExportChec
         raise UserError(
             f"export.model: {spec.model.name} lacks some of the weights of a {type(model).__name__}."
         )
-    found = load.locate(spec.model)
+    info = load.locate(spec.model)
     try:
-        if not found.adapter and (test := SelfTest.read(found.name, found.commit)):
+        if not info.adapter and (test := SelfTest.read(info.name, info.commit)):
             test.check_model(model)
     except Mismatch as error:
         raise UserError(f"export.model: cannot export {spec.model.name}: {error}") from None
@@ -65,10 +58,8 @@ def _loaded(spec: load.Spec, tokenizer: Tokenizer) -> tuple[Any, Any, ExportChec
 def _to_hf(job: place.ExportJob, spec: load.Spec, tokenizer: Tokenizer) -> float:
     name = job.export.dtype
     model, generation, reference = _loaded(spec, tokenizer)
-    if (harm := precision.rounding_error(model, reference.ids, name)) > precision.HARMLESS:
-        console.notice(
-            f"running this model in {name} adds about {harm:.2f} to its loss. Have it run in fp32."
-        )
+    if (kl := precision.rounding_error(model, reference.ids, name)) > precision.HARMLESS:
+        console.notice(f"running this model in {name} adds about {kl:.2f} to its loss. Have it run in fp32.")
     hf.cast(model, precision.DTYPES[name])
     with hf.writing(job.path) as scratch:
         hf.save_model(model, generation, scratch, load.locate(spec.model))
@@ -83,12 +74,12 @@ def _to_hf(job: place.ExportJob, spec: load.Spec, tokenizer: Tokenizer) -> float
     return error
 
 
-def _copy_the_rest(found: locate.ModelInfo, folder: Path) -> None:
+def _copy_the_rest(info: locate.ModelInfo, folder: Path) -> None:
     """The tokenizer, the templates and the like, byte for byte."""
-    source = locate.download(found.weights, found.commit)
-    if found.adapter and found.has_tokenizer:
+    source = locate.download(info.weights, info.commit)
+    if info.adapter and info.has_tokenizer:
         hf.copy(hf.PROCESSOR_FILES, str(source), None, folder)
-        source = Path(found.adapter)
+        source = Path(info.adapter)
     for file in locate.model_files(source):
         if any(map(file.match, _COPIED)):
             shutil.copyfile(file, folder / file.name)

@@ -1,4 +1,4 @@
-"""Write a classifier of several tasks as one stock model for each. They share the files of the trunk."""
+"""Export a multi-task classifier as one standard model per task. They share the trunk's files."""
 
 import os
 import shutil
@@ -30,16 +30,16 @@ def save(
     save_trunk: Callable[[Collection[str]], None],
     ids: list[int],
 ) -> None:
-    """Into `folder` the first task, and into `folder/heads/` each. `save_trunk` writes all else.
+    """Save the first task in `folder`, and every task in `folder/heads/`.
 
-    `ids` are for their self-tests."""
+    `save_trunk` writes everything but the head. `ids` are the input of the self-tests."""
     logits = logits_of(model, ids)
-    place, layer = classifier.last_layer(model)
-    own = {f"{place}.{name}": lazy.read(value) for name, value in layer.named_parameters()}
-    save_trunk(own)
-    if (single := folder / "model.safetensors").exists():  # A loader would take it for the whole.
+    prefix, layer = classifier.last_layer(model)
+    weights = {f"{prefix}.{name}": lazy.read(value) for name, value in layer.named_parameters()}
+    save_trunk(weights)
+    if (single := folder / "model.safetensors").exists():  # A loader would take it for the whole model.
         single.rename(folder / "trunk.safetensors")
-    located = dict.fromkeys(own, _HEAD_FILE)
+    located = dict.fromkeys(weights, _HEAD_FILE)
     for file in folder.glob("*.safetensors"):
         with safetensors.safe_open(file, "pt") as tensors:
             located |= dict.fromkeys(tensors.offset_keys(), file.name)
@@ -50,13 +50,13 @@ def save(
         (target := folder / "heads" / folder_name(head)).mkdir(parents=True)
         for file in shared:
             _link(file, target / file.name)
-        rows = {name: value[first : first + len(head.classes)].clone() for name, value in own.items()}
+        rows = {name: value[first : first + len(head.classes)].clone() for name, value in weights.items()}
         classifier.name_columns(model.config, head.classes)
-        for each in [target, folder] if head is heads[0] else [target]:
-            safetensors.torch.save_file(rows, each / _HEAD_FILE, {"format": "pt"})
-            SelfTest.of(ids, logits[:, first : first + len(head.classes)]).write(each)
-            model.config.save_pretrained(each)
-            portable.rewrite_config(each, model.config)
+        for path in [target, folder] if head is heads[0] else [target]:
+            safetensors.torch.save_file(rows, path / _HEAD_FILE, {"format": "pt"})
+            SelfTest.of(ids, logits[:, first : first + len(head.classes)]).write(path)
+            model.config.save_pretrained(path)
+            portable.rewrite_config(path, model.config)
         files.follow_umask(target)
         first += len(head.classes)
 

@@ -35,12 +35,12 @@ PROCESSOR_FILES = tuple(
 
 @dataclass
 class Trained:
-    """What the ranks hand over."""
+    """The state that the ranks pass to the export."""
 
     embeddings: load.Embeddings
     parameters: dict[str, torch.Tensor]  # Every trainable tensor, whole and in fp32. It may be lazy.
     buffers: dict[str, torch.Tensor]
-    device: torch.device = torch.device("cpu")  # Where the base was quantised, which may decide a few codes.
+    device: torch.device = torch.device("cpu")  # Where the base was quantised, which can affect rounding.
 
 
 def buffers_of(model: Any) -> dict[str, torch.Tensor]:
@@ -55,32 +55,30 @@ def export(
     cache_dir: str,
     preview: Path | None = None,
 ) -> None:
-    """With `preview`, only what model/ would hold is written, there, and the run's folder stays as it is."""
+    """With `preview`, write only the model, to that path, and leave the run's folder unchanged."""
     if spec.adapter.kind == "lora":
         model = _export_adapter(spec, folder, tokenizer, trained, cache_dir, writes=not preview)
     else:
         model = _tuned_in_full(spec, folder, trained, cache_dir)
     _set_padding(spec, model, trained.embeddings)
-    generation = (
-        generation_config(spec.model, model, tokenizer, trained.embeddings.new_ids)
-        if model.can_generate()
-        else None
-    )
+    generation = None
+    if model.can_generate():
+        generation = generation_config(spec.model, model, tokenizer, trained.embeddings.new_ids)
     # Last, because model/ is the sign that training is finished.
     with writing(preview or folder.model) as scratch:
 
         def save(without: Collection[str] = ()) -> None:
-            found = load.locate(spec.model)
-            save_model(model, generation, scratch, found, without)
+            info = load.locate(spec.model)
+            save_model(model, generation, scratch, info, without)
             _save_tokenizer(spec, tokenizer, scratch)
-            copy(PROCESSOR_FILES, found.weights, found.commit, scratch)
+            copy(PROCESSOR_FILES, info.weights, info.commit, scratch)
 
         ids = check.sample_ids(tokenizer, spec)
         if len(spec.heads) > 1:
             heads.save(model, spec.heads, scratch, save, ids)
         else:
             save()
-            if not preview:  # That is read at once, by the libraries that wrote it.
+            if not preview:  # A preview is loaded at once, by the same libraries.
                 SelfTest.of(ids, logits_of(model, ids)).write(scratch)
     if preview:
         return
@@ -110,60 +108,60 @@ def _export_adapter(
     model, is_stored = load.load(spec, tokenizer.vocab_size)
     # The frozen weights were just read a second time.
     base.check(spec.model, cache_dir, folder)
-    found = load.locate(spec.model)
-    name, commit = found.weights, found.commit
+    info = load.locate(spec.model)
+    name, commit = info.weights, info.commit
     if writes and not is_stored:
         name, commit = str(folder.path / "base"), None
         console.notice(f"the adapter's base has new random weights, so it is saved too: {name}")
         with writing(Path(name)) as scratch:
             _set_padding(spec, model, trained.embeddings)
-            save_model(model, model.generation_config if model.can_generate() else None, scratch, found)
-    if kind := spec.model.quantize:  # model/ is to compute what was trained.
-        for each in quantize.choose(model, load.layers(model), kind):
-            quantize.mark(model.get_submodule(each), kind, trained.device, rounds=True)
+            save_model(model, model.generation_config if model.can_generate() else None, scratch, info)
+    if kind := spec.model.quantize:  # model/ must compute with the quantised weights that training used.
+        for path in quantize.choose(model, load.layers(model), kind):
+            quantize.mark(model.get_submodule(path), kind, trained.device, rounds=True)
     wrapper = lora.add(model, spec, trained.embeddings.new_ids)
     _fill(model, trained, lazy.read)
     if not writes:
         return load.merged(wrapper)
     settings = wrapper.peft_config["default"]
     settings.base_model_name_or_path, settings.revision = name, commit
-    # Trainable rows replace whatever a loader puts in their place, but LoRA and a bias add to it.
+    # Trainable token rows overwrite what a loader initialises, but LoRA and a bias are added to it.
     grown = trained.embeddings.rows > load.load_architecture(spec).get_text_config().vocab_size
     grown = grown or bool(spec.model.add_tokens)  # These may have taken spare rows.
     has_bias = getattr(plain_layer(model.get_output_embeddings()), "bias", None) is not None
-    whole = is_stored and grown and (has_bias or not settings.trainable_token_indices)
+    saves_embeddings = is_stored and grown and (has_bias or not settings.trainable_token_indices)
     with writing(folder.adapter) as scratch:
-        for end in (model.get_input_embeddings(), model.get_output_embeddings()) if whole else ():
+        for end in (model.get_input_embeddings(), model.get_output_embeddings()) if saves_embeddings else ():
             if end is not None:
                 lazy.settle(end)
-        wrapper.save_pretrained(scratch, save_embedding_layers=whole)
+        wrapper.save_pretrained(scratch, save_embedding_layers=saves_embeddings)
         (scratch / "README.md").unlink(missing_ok=True)  # An empty model card.
         _save_tokenizer(spec, tokenizer, scratch)
-        copy(PROCESSOR_FILES, found.weights, found.commit, scratch)
+        copy(PROCESSOR_FILES, info.weights, info.commit, scratch)
         ids = check.sample_ids(tokenizer, spec)
-        # Under QLoRA too, a loader puts it on the base as that is stored.
+        # A loader applies even a QLoRA adapter to the base as it is stored, so test it that way.
         tested = load.load(spec.of_export(scratch), 0)[0] if spec.model.quantize else model
         SelfTest.of(ids, logits_of(tested, ids)).write(scratch)
     return load.merged(wrapper)
 
 
-def _fill(model: Any, trained: Trained, taken: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    own, given = dict(model.named_parameters()), trained.parameters
+def _fill(model: Any, trained: Trained, read: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    params, given = dict(model.named_parameters()), trained.parameters
     # The second release trained some wrappers as their language model alone, and others with their towers.
     sources = {
         name: name if name in given else wrappers.text_only_name(name)
-        for name, value in own.items()
+        for name, value in params.items()
         if value.requires_grad
     }
     idle = tuple(f"{name}." for name in wrappers.towers(model))
     spare = given.keys() - sources.values() - model.state_dict().keys()
     spare = {name for name in spare if not name.startswith(idle) and ".dt_proj.lora_" not in name}
-    if odd := spare | (set(sources.values()) - given.keys()):
+    if mismatched := spare | (set(sources.values()) - given.keys()):
         raise JobFailed(
-            f"cannot export {', '.join(sorted(odd)[:5])}: the model's config and its weights disagree."
+            f"cannot export {', '.join(sorted(mismatched)[:5])}: the model's config and its weights disagree."
         )
     for name, source in sources.items():
-        lazy.assign(own[name], taken(tensor_files.finite(given[source], "after the last step")))
+        lazy.assign(params[name], read(tensor_files.finite(given[source], "after the last step")))
     for name, buffer in model.named_buffers(remove_duplicate=False):
         if not name.startswith(idle):
             buffer.data = trained.buffers[name].to(buffer.dtype)
@@ -187,9 +185,9 @@ def _set_padding(spec: load.Spec, model: Any, embeddings: load.Embeddings) -> No
 
 
 def cast(model: Any, dtype: torch.dtype) -> None:
-    wide = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    keep_fp32 = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     for name, value in model.named_parameters():
-        if not any(each in name for each in wide):
+        if not any(part in name for part in keep_fp32):
             value.data = value.data.to(dtype)
     for part in filter(None, (getattr(model.config, name, None) for name in model.config.sub_configs)):
         part.dtype = dtype
@@ -235,25 +233,25 @@ def copy(names: tuple[str, ...], source: str, revision: str | None, folder: Path
 
 def generation_config(settings: Model, model: Any, tokenizer: Tokenizer, new_ids: list[int]) -> Any:
     """The base's, which also stops where training taught the model to."""
-    found, generation = load.locate(settings), model.generation_config
+    info, generation = load.locate(settings), model.generation_config
     with contextlib.suppress(OSError):  # Many models have none.
-        generation = GenerationConfig.from_pretrained(found.weights, revision=found.commit)
+        generation = GenerationConfig.from_pretrained(info.weights, revision=info.commit)
 
     def means_the_same(id: int) -> bool:
         return tokenizer.hf is not None and id < tokenizer.vocab_size and id not in new_ids
 
-    stops = list(dict.fromkeys([*filter(means_the_same, found.end_ids), *tokenizer.stop_ids]))
+    stops = list(dict.fromkeys([*filter(means_the_same, info.end_ids), *tokenizer.stop_ids]))
     generation.eos_token_id = stops[0] if len(stops) == 1 else stops
     if settings.tokenizer.name or settings.tokenizer._target_:
         model.config.get_text_config().eos_token_id = tokenizer.eos_id
     if tokenizer.language_id is not None:
         generation.forced_bos_token_id = tokenizer.language_id
-    generation._from_model_config = False  # Or a loader would derive it from config.json again.
+    generation._from_model_config = False  # Otherwise a loader would derive it from config.json again.
     return generation
 
 
 def _check_tokenizer(settings: Model, tokenizer: Tokenizer, folder: Path) -> None:
-    """For a few model types, AutoTokenizer applies that type's own rules to whatever vocabulary it finds."""
+    """Warn if AutoTokenizer, as for a few model types, replaces the saved rules with that type's own."""
     if tokenizer.hf is None:
         return
     loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)

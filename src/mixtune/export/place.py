@@ -18,8 +18,8 @@ class ExportJob:
     export: Export
     model: Model
     path: Path
-    run: Path | None  # That trained the model,
-    step: int | None  # and the checkpoint's step, if it is one.
+    run: Path | None  # The run that trained the model.
+    step: int | None  # The step, if the model is a checkpoint.
 
 
 def beside(gguf: Path) -> dict[str, Path]:
@@ -30,13 +30,12 @@ def beside(gguf: Path) -> dict[str, Path]:
 def contents(path: Path) -> dict[str, Path]:
     if not path.is_dir():
         return {path.name: path, **beside(path)}
-    return {str(each.relative_to(path)): each for each in sorted(path.rglob("*")) if each.is_file()}
+    return {str(file.relative_to(path)): file for file in sorted(path.rglob("*")) if file.is_file()}
 
 
 def write_record(folder: Path) -> None:
-    files.write_json(
-        folder / RECORD, {"format_version": FORMAT_VERSION, "files": [*contents(folder), RECORD]}
-    )
+    record = {"format_version": FORMAT_VERSION, "files": [*contents(folder), RECORD]}
+    files.write_json(folder / RECORD, record)
 
 
 def check_free(path: Path, source: Path) -> None:
@@ -54,5 +53,5 @@ def _foreign(path: Path) -> list[Path]:
         return [file for name, file in contents(path).items() if name not in ours]
     if path.is_file():
         with path.open("rb") as file:
-            return [path] * (VERSION_KEY.encode() not in file.read(256))
+            return [] if VERSION_KEY.encode() in file.read(256) else [path]
     return [file for file in beside(path).values() if path.suffix == ".gguf" and file.exists()]

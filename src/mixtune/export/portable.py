@@ -26,7 +26,7 @@ _FEWEST_FIELDS = ("phi3", "phi4_multimodal", "olmo", "olmo2")
 
 
 def name_as(model: Any, names: Collection[str]) -> None:
-    """Have the tensors saved as a checkpoint with these `names` has them or, with none, as version 4 does.
+    """Save the tensors under a checkpoint's `names` or, if there are none, under version 4's.
 
     By itself transformers renames only what loading renamed, which leaves out a head that was tied then.
     """
@@ -41,9 +41,9 @@ def name_as(model: Any, names: Collection[str]) -> None:
         renamed = [conversion.rename_source_key(name) for name in sorted(left)]
         used.append(any(pattern for _, pattern in renamed))
         left |= {name for name, _ in renamed}  # A later one may rename it further.
-    is_of_head = ["lm_head" in str(conversion.source_patterns) and any(used) for conversion in known]
+    in_head = ["lm_head" in str(conversion.source_patterns) and any(used) for conversion in known]
     model._weight_conversions = [
-        each for at, each in enumerate(known) if not names or used[at] or is_of_head[at]
+        rule for at, rule in enumerate(known) if not names or used[at] or in_head[at]
     ]
 
 
@@ -71,9 +71,8 @@ def _add_old_keys(stored: dict[str, Any], architecture: Any) -> None:
     if "scale_decoder_outputs" in stored:  # For version 4's T5, this one key says both.
         stored["tie_word_embeddings"] = stored["scale_decoder_outputs"]
     if architecture.model_type in ("gemma3_text", "cohere2"):
-        stored["sliding_window_pattern"] = [*stored["layer_types"], "full_attention"].index(
-            "full_attention"
-        ) + 1
+        layer_types = [*stored["layer_types"], "full_attention"]
+        stored["sliding_window_pattern"] = layer_types.index("full_attention") + 1
     if rope := stored.get("rope_parameters"):
         stored |= _old_rope(rope, stored)
     for name, old in _OLD_NAMES.get(architecture.model_type, {}).items():
@@ -88,9 +87,8 @@ def _old_rope(rope: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
         local = {"rope_local_base_freq": rope["sliding_attention"]["rope_theta"]}
         return _old_rope(rope["full_attention"], stored) | local
     scaling = dict(rope)
-    old: dict[str, Any] = {
-        name: scaling.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in scaling
-    }
+    keys: list[str] = ["rope_theta", "partial_rotary_factor"]
+    old = {name: scaling.pop(name) for name in keys if name in scaling}
     if scaling.keys() <= {"rope_type", "type"} and scaling.get("rope_type", "default") == "default":
         return old
     scaling["type"] = scaling["rope_type"]
@@ -107,20 +105,15 @@ def rewrite_tokenizer(folder: Path, tokenizer: Any) -> None:
         stored["additional_special_tokens"] = stored.pop("extra_special_tokens")
     if named := stored.pop("model_specific_special_tokens", None):
         stored["extra_special_tokens"] = named
-    if (
-        (folder / "tokenizer.json").exists()
-        and "auto_map" not in stored
-        and not hasattr(tokenizer, "tgt_lang")
-    ):
-        # This class takes tokenizer.json as it is. A model's own rebuilds parts, in each version its own way.
+    needs_own_class = "auto_map" in stored or hasattr(tokenizer, "tgt_lang")
+    if (folder / "tokenizer.json").exists() and not needs_own_class:
+        # This class loads tokenizer.json unchanged. A model's class rebuilds parts, differently by version.
         stored["tokenizer_class"] = "PreTrainedTokenizerFast"
         stored[VERBATIM] = True
         stored["model_input_names"] = tokenizer.model_input_names
         first = files.read_json(folder / "tokenizer.json")["pre_tokenizer"] or {}
         stored["add_prefix_space"] = first.get("add_prefix_space", stored.get("add_prefix_space"))
-    stored |= {
-        name: getattr(tokenizer, name) for name in ("src_lang", "tgt_lang") if hasattr(tokenizer, name)
-    }
+    stored |= {key: getattr(tokenizer, key) for key in ("src_lang", "tgt_lang") if hasattr(tokenizer, key)}
     if (others := folder / "additional_chat_templates").is_dir():
         templates = {path.stem: path for path in others.glob("*.jinja")}
         templates["default"] = folder / "chat_template.jinja"

@@ -31,9 +31,8 @@ def save(model: Any, folder: Path, without: Collection[str] = ()) -> None:
             file.writelines(tensor_files.content({key: state[key] for key in keys}))
     if split.is_sharded:
         sizes = {"total_parameters": model.num_parameters(), **split.metadata}
-        files.write_json(
-            folder / SAFE_WEIGHTS_INDEX_NAME, {"metadata": sizes, "weight_map": split.tensor_to_filename}
-        )
+        index = {"metadata": sizes, "weight_map": split.tensor_to_filename}
+        files.write_json(folder / SAFE_WEIGHTS_INDEX_NAME, index)
 
 
 def _untied(model: Any) -> dict[str, torch.Tensor]:

@@ -22,13 +22,12 @@ _YARN_KEYS = {"rope_type", "type", "rope_theta", "factor", "original_max_positio
 
 
 def check(architecture: Any, tokenizer: Tokenizer) -> None:
-    """Refuse a model that llama.cpp would run as another. `architecture` is its transformers config."""
+    """Refuse a model that llama.cpp would run differently. `architecture` is its transformers config."""
     kind = architecture.model_type
+    has_bias = any(getattr(architecture, name, False) for name in ("attention_bias", "mlp_bias"))
     if kind not in _ARCHITECTURES:
         problem = f"is written for {', '.join(_ARCHITECTURES)}, and this model is {kind}"
-    elif architecture.hidden_act != "silu" or any(
-        getattr(architecture, name, False) for name in ("attention_bias", "mlp_bias")
-    ):
+    elif architecture.hidden_act != "silu" or has_bias:
         problem = f"is not written for a {kind} with other biases or activations than the usual ones"
     elif not _takes_rope(architecture.rope_parameters, _ARCHITECTURES[kind]):
         problem = f"is not written for this model's RoPE, {architecture.rope_parameters}"
@@ -39,7 +38,7 @@ def check(architecture: Any, tokenizer: Tokenizer) -> None:
 
 
 def _takes_rope(rope: dict[str, Any], name: str) -> bool:
-    usual = ("default", "linear", *["llama3"] * (name == "llama"))
+    usual = ("default", "linear", "llama3") if name == "llama" else ("default", "linear")
     return rope["rope_type"] in usual or (rope["rope_type"] == "yarn" and rope.keys() <= _YARN_KEYS)
 
 
@@ -64,7 +63,7 @@ def write(model: Any, tokenizer: Tokenizer, stop_ids: list[int], dtype: str, fil
             writer.write_tensor_data(gguf.quantize(lazy.read(values).numpy(), _type_of(values, dtype)))
     finally:
         writer.close()
-    if odd := sum(each.ndim > 1 and _type_of(each, dtype).name != _TYPES[dtype] for each in tensors.values()):
+    if odd := sum(t.ndim > 1 and _type_of(t, dtype).name != _TYPES[dtype] for t in tensors.values()):
         console.notice(f"{odd} matrices are in fp16, as q8_0 needs a width that is a multiple of 32.")
 
 
@@ -113,12 +112,12 @@ def _tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
     config, name = model.config, _ARCHITECTURES[model.config.model_type]
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], config.num_hidden_layers)
     size, rope = _head_size(config), config.rope_parameters
-    if rope["rope_type"] == "llama3":  # As the factors by which each frequency is slowed.
+    if rope["rope_type"] == "llama3":  # Stored as the factor by which each frequency is divided.
         plain = rope["rope_theta"] ** -(torch.arange(0, size, 2) / size)
         yield "rope_freqs.weight", plain / model.model.rotary_emb.inv_freq
     for key, parameter in model.named_parameters():
         value: torch.Tensor = lazy.defer(parameter)
         if name == "llama" and key.endswith(("q_proj.weight", "k_proj.weight")):
-            # Its Llama turns neighbouring columns of a head, where transformers turns the two halves.
+            # llama.cpp's Llama rotates adjacent pairs in a head, while transformers rotates the two halves.
             value = value.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).flatten(0, 2)
         yield names.get_name(key, (".weight", ".bias")), value

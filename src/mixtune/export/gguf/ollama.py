@@ -1,4 +1,4 @@
-"""Ollama's Modelfile. Its templates are Go's, so one is pieced together from what the Jinja one renders."""
+"""Ollama's Modelfile. Its templates are Go's, so one is derived from what the Jinja template renders."""
 
 import json
 import re
@@ -14,7 +14,7 @@ _TURNS = ["user", "assistant", "user", "assistant", "user"]
 
 
 def modelfile(tokenizer: Tokenizer, stop_ids: list[int], file_name: str, scored: Inference) -> str:
-    """It decodes as the inference `scored` did."""
+    """Its sampling settings are those of the inference `scored`."""
     lines = [f"FROM {json.dumps(f'./{file_name}', ensure_ascii=False)}"]
     if template := _template(tokenizer):
         lines.append(f'TEMPLATE """{template}"""')
@@ -50,21 +50,22 @@ def _template(tokenizer: Tokenizer) -> str | None:
     start, asked, answered, *_, end = gaps
     if gaps[3:5] != [asked, answered] or _gaps(tokenizer, _TURNS[:1]) != [start, end]:
         return None
-    opening = _text(start)
+    opening = _escape(start)
     if system := _gaps(tokenizer, ["system", *_TURNS]):
         if system[2:] != gaps[1:]:
             return None
-        opening = _either(".System", f"{_text(system[0])}{{{{ .System }}}}{_text(system[1])}", opening)
-    user = "{{ .Content }}" + _either("eq (len (slice $.Messages $at)) 1", _text(end), _text(asked))
-    assistant = _either('eq .Role "assistant"', "{{ .Content }}" + _text(answered), "")
-    turn = _either('eq .Role "user"', user, assistant)
+        opening = _go_if(".System", f"{_escape(system[0])}{{{{ .System }}}}{_escape(system[1])}", opening)
+    user = "{{ .Content }}" + _go_if("eq (len (slice $.Messages $at)) 1", _escape(end), _escape(asked))
+    assistant = _go_if('eq .Role "assistant"', "{{ .Content }}" + _escape(answered), "")
+    turn = _go_if('eq .Role "user"', user, assistant)
     return f"{opening}{{{{ range $at, $_ := .Messages }}}}{turn}{{{{ end }}}}"
 
 
-def _either(condition: str, then: str, otherwise: str) -> str:
-    return f"{{{{ if {condition} }}}}{then}" + f"{{{{ else }}}}{otherwise}" * bool(otherwise) + "{{ end }}"
+def _go_if(condition: str, then: str, otherwise: str) -> str:
+    tail = f"{{{{ else }}}}{otherwise}" if otherwise else ""
+    return f"{{{{ if {condition} }}}}{then}{tail}{{{{ end }}}}"
 
 
-def _text(text: str) -> str:
-    """Neither Go nor the Modelfile's parser may take any of it for syntax."""
+def _escape(text: str) -> str:
+    """Escape whatever Go or the Modelfile's parser would read as syntax."""
     return re.sub(r'[{"\r]', lambda match: f'{{{{ "\\x{ord(match[0]):02x}" }}}}', text)

@@ -1,4 +1,4 @@
-"""A tokenizer as GGUF holds it. llama.cpp has its own code for each way of splitting text, chosen by name."""
+"""Write a tokenizer to GGUF. llama.cpp implements each pre-tokenizer itself, and selects it by name."""
 
 import json
 from typing import Any
@@ -14,7 +14,7 @@ _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
-# From the steps that split a text, and whether a word in the vocabulary skips the merges, to that name.
+# (The pre-tokenizer's steps, `ignore_merges`) -> llama.cpp's name.
 _NAMES = {
     (("bytes by words",), False): "gpt-2",
     (("digits", "bytes by words"), False): "smollm",
@@ -40,20 +40,20 @@ def rules(tokenizer: Tokenizer) -> str:
     """llama.cpp's name for how this tokenizer splits text."""
     definition = json.loads(tokenizer.description.definition or "{}")
     if (model := definition.get("model", {})).get("type") == "BPE":
-        splitting = _steps(definition["pre_tokenizer"], "pretokenizers")
-        changing = {step["type"] for step in _steps(definition["normalizer"], "normalizers")}
-        if model["byte_fallback"] and "▁" in model["vocab"] and changing <= {"Prepend", "Replace"}:
-            if all(step["type"] == "Metaspace" for step in splitting):
+        pre_tokenizers = _steps(definition["pre_tokenizer"], "pretokenizers")
+        normalizers = {step["type"] for step in _steps(definition["normalizer"], "normalizers")}
+        if model["byte_fallback"] and "▁" in model["vocab"] and normalizers <= {"Prepend", "Replace"}:
+            if all(step["type"] == "Metaspace" for step in pre_tokenizers):
                 return _SENTENCEPIECE
-        elif changing <= {"NFC"}:
-            steps: Any = tuple(map(_described, splitting))
+        elif normalizers <= {"NFC"}:
+            steps: Any = tuple(map(_described, pre_tokenizers))
             if name := _NAMES.get((steps, model["ignore_merges"])):
                 return name
     raise UserError(f"export.format=gguf: this tokenizer splits text in a way that is not written. {INSTEAD}")
 
 
 def adds_start(tokenizer: Tokenizer) -> bool:
-    """llama.cpp puts the first token before chats too, so it may only where the template does."""
+    """Whether to add BOS. llama.cpp adds it to chats too, so only if the chat template does."""
     start = tokenizer.description.start_ids
     (prompt,) = tokenizer.encode_prompts([[{"role": "user", "content": "a"}]])
     return len(start) == 1 and prompt[:1] == start
@@ -85,10 +85,9 @@ def add(writer: Any, tokenizer: Tokenizer, rows: int, stop_ids: list[int]) -> No
     writer.add_bos_token_id(eos if first[0] is None else first[0])
     writer.add_add_bos_token(adds_start(tokenizer))
     writer.add_add_eos_token(False)
-    # It has three places for the tokens that end a reply, and those of the template go first.
+    # GGUF has three keys for stop tokens. Those of the template go first.
     ends = dict.fromkeys([*tokenizer.stop_ids, *stop_ids])
-    for add_end, id in zip(
-        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), ends, strict=False
-    ):
+    setters = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
+    for add_end, id in zip(setters, ends, strict=False):
         add_end(id)
     writer.add_chat_template(tokenizer.description.chat_template)
