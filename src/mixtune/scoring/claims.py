@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Hashable, Sequence
 
-# Stands for each character of a mention, so that the words of "not spam" or "Truth or Dare" say nothing.
+# Replaces each character of a mention, so that words in "not spam" or "Truth or Dare" are not cues.
 _MASK = "\ue000"
 
 
@@ -38,11 +38,8 @@ class Mention:
     @property
     def stands_first(self) -> bool:
         """Whether it opens the output as a clause of its own."""
-        return (
-            not self.sentence
-            and not re.search(rf"[\w{_MASK}]", self.before)
-            and bool(_ALONE.match(self.after))
-        )
+        is_first = not self.sentence and not re.search(rf"[\w{_MASK}]", self.before)
+        return is_first and bool(_ALONE.match(self.after))
 
 
 def _words(*alternatives: str) -> re.Pattern[str]:
@@ -93,12 +90,8 @@ _HEDGE = _words(
 )
 _AFTERTHOUGHT = _words(r"(?:maybe|perhaps|possibly|guess(?:ing)?|be (?:wrong|mistaken)|I might)(?=\W*$)")
 _IGNORANCE = _words(
-    *(
-        r"(?:not|n't be)(?: \w+)? (?:sure|certain)",
-        "unsure",
-        "no idea",
-        "(?:hard|impossible) to (?:say|tell)",
-    ),
+    *(r"(?:not|n't be)(?: \w+)? (?:sure|certain)", "unsure", "no idea"),
+    "(?:hard|impossible) to (?:say|tell)",
     *(r"(?:do not|don't) know", r"(?:cannot|can't|can not) (?:tell|say|decide|be sure)", "it is unclear"),
 )
 _MARKS = r"[\s*_\"'`$()]*"
@@ -112,31 +105,31 @@ _CONTEXT = 300  # Characters on each side, so that an endless sentence takes lin
 def weigh(text: str, mentions: Sequence[Mention]) -> list[Mention]:
     """Set the stance of each of `mentions`, which are in order and do not overlap."""
     characters = list(text.replace("’", "'"))
-    for each in mentions:
-        characters[each.start : each.end] = _MASK * (each.end - each.start)
+    for mention in mentions:
+        characters[mention.start : mention.end] = _MASK * (mention.end - mention.start)
     masked = "".join(characters)
     for pattern in (_IDIOMS, _QUOTED):
         masked = pattern.sub(lambda match: "_" * len(match[0]), masked)
     bounds = [0, *(match.end() for match in _SENTENCE_END.finditer(masked)), len(masked) + 1]
     last_doubt = max((match.start() for match in _IGNORANCE.finditer(masked)), default=-1)
-    for each in mentions:
-        each.sentence = bisect.bisect_right(bounds, each.start) - 1
-        first, last = bounds[each.sentence], bounds[each.sentence + 1]
-        each.before = masked[max(first, each.start - _CONTEXT) : each.start]
-        each.after = masked[each.end : min(last, each.end + _CONTEXT)]
-        if last_doubt >= first or _is_hedged(each):
-            each.stance = Stance.HEDGED
-        elif _is_denied(each):
-            each.stance = Stance.DENIED
+    for mention in mentions:
+        mention.sentence = bisect.bisect_right(bounds, mention.start) - 1
+        first, last = bounds[mention.sentence], bounds[mention.sentence + 1]
+        mention.before = masked[max(first, mention.start - _CONTEXT) : mention.start]
+        mention.after = masked[mention.end : min(last, mention.end + _CONTEXT)]
+        if last_doubt >= first or _is_hedged(mention):
+            mention.stance = Stance.HEDGED
+        elif _is_denied(mention):
+            mention.stance = Stance.DENIED
     for left, right in itertools.pairwise(mentions):
         between = masked[left.end : right.start]
         if left.value != right.value and len(between) < 60:
             stance = Stance.HEDGED if _OR.fullmatch(between) else _LIST.fullmatch(between) and Stance.LISTED
             if between == " to " and not re.search(r"(?i)\bfrom\W*$", left.before):
                 stance = Stance.LISTED
-            for each in (left, right):
-                if stance and each.stance is Stance.ASSERTED and right.stance is not Stance.DENIED:
-                    each.stance = stance
+            for mention in (left, right):
+                if stance and mention.stance is Stance.ASSERTED and right.stance is not Stance.DENIED:
+                    mention.stance = stance
     return list(mentions)
 
 
@@ -144,9 +137,8 @@ def _is_hedged(mention: Mention) -> bool:
     """A hedge in a later clause, such as a reason, leaves the answer standing."""
     clause = _CLAUSE_END.split(re.split(r"\bas\b", mention.after)[0])[0]
     is_question = re.search(r"[?？]\W*$", mention.after)
-    return bool(
-        is_question or _HEDGE.search(mention.before + _MASK + clause) or _AFTERTHOUGHT.search(mention.after)
-    )
+    is_hedged = _HEDGE.search(mention.before + _MASK + clause) or _AFTERTHOUGHT.search(mention.after)
+    return bool(is_question or is_hedged)
 
 
 def _is_denied(mention: Mention) -> bool:
@@ -163,7 +155,7 @@ def _is_denied(mention: Mention) -> bool:
 def stands(chosen: Mention, mentions: Sequence[Mention]) -> bool:
     """Whether `chosen` is asserted, and is neither taken back nor doubted afterwards."""
     return chosen.stance is Stance.ASSERTED and not any(
-        each.stance is (Stance.DENIED if each.value == chosen.value else Stance.HEDGED)
-        for each in mentions
-        if each.start > chosen.start
+        other.stance is (Stance.DENIED if other.value == chosen.value else Stance.HEDGED)
+        for other in mentions
+        if other.start > chosen.start
     )

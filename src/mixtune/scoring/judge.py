@@ -11,7 +11,7 @@ Messages = list[dict[str, Any]]
 _SCORE = re.compile(
     r"\b(?:score|rating)\b[\s*_\"':=\[]*(?:(?:is|of)[\s*:]+)?(-?\d+(?:\.\d+)?)(?: ?/ ?(\d+))?([^\n]*)", re.I
 )
-_GOES_ON = re.compile(r"\s*(?:or|to|-|–)\s*\d")
+_RANGE = re.compile(r"\s*(?:or|to|-|–)\s*\d")
 
 
 class Ruling(NamedTuple):
@@ -25,7 +25,7 @@ def question(rubric: str, scale: Sequence[int], prompt: Messages | str, label: A
     if not isinstance(prompt, str):
         prompt = "\n\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
     parts = {"request": prompt} | ({} if label is None else {"reference": as_text(label)}) | {"reply": output}
-    # A reply must not be able to close its own block, and speak as the one who asks.
+    # A reply must not be able to close its own block and inject instructions.
     tags = re.compile(r"<(?=/?\s*(?:request|reference|reply)\s*>)", re.IGNORECASE)
     blocks = "\n\n".join(f"<{name}>\n{tags.sub('&lt;', text)}\n</{name}>" for name, text in parts.items())
     content = (
@@ -50,11 +50,9 @@ def read(text: str, scale: Sequence[int]) -> Ruling:
         score, reason = float(value.exact or 0) if "/" not in value.text else None, ""
     elif matches := list(_SCORE.finditer(text)):
         last = matches[-1]
-        if int(last[2] or scale[1]) == scale[1] and not _GOES_ON.match(last[3]):
-            score, reason = (
-                float(last[1]),
-                text[: last.start()].rstrip("*_# \n") + last[3] + text[last.end() :],
-            )
+        if int(last[2] or scale[1]) == scale[1] and not _RANGE.match(last[3]):
+            score = float(last[1])
+            reason = text[: last.start()].rstrip("*_# \n") + last[3] + text[last.end() :]
     if score is None or not scale[0] <= score <= scale[1]:
         return Ruling(None, text.strip())
     return Ruling(score, reason.strip("*_\n "))

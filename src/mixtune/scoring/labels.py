@@ -10,7 +10,7 @@ from typing import Any
 
 from mixtune.scoring import claims, numbers
 
-_MOST_WORDS = 8  # Of a short answer. In a script without spaces, two characters count as a word.
+_MAX_WORDS = 8  # Of a short answer. In a script without spaces, two characters count as a word.
 _FORMULA = re.compile(r"\\[a-zA-Z]{2,}|\^[\w{(-]|^\$.+\$$|^[(\[][-\d.,\s]+[)\]]$")
 _PROSE = re.compile(r"(?<![\\{\w])[^\W\d]{4,}|^\w:\\")
 
@@ -43,10 +43,10 @@ def parse(label: Any) -> Label:
     # As TriviaQA and SQuAD keep theirs.
     if isinstance(label, dict) and (label.get("aliases") or "answer_start" in label):
         label = label.get("aliases") or label.get("text") or ["unanswerable", "no answer"]
-    elif isinstance(label, list) and all(isinstance(each, dict) and "answer_start" in each for each in label):
-        label = [each.get("text") for each in label] or label
-    if isinstance(label, list) and label and not any(isinstance(each, list | dict) for each in label):
-        parts = [_single(as_text(each)) for each in label if as_text(each).strip()]
+    elif isinstance(label, list) and all(isinstance(item, dict) and "answer_start" in item for item in label):
+        label = [item.get("text") for item in label] or label
+    if isinstance(label, list) and label and not any(isinstance(item, list | dict) for item in label):
+        parts = [_single(as_text(item)) for item in label if as_text(item).strip()]
         values = tuple(value for part in parts for value in part.values)
         names = tuple(part.text for part in parts if not part.values)
         return Label(Kind.LIST, text, values, names)
@@ -76,7 +76,7 @@ def _single(text: str) -> Label:
         if numbers.plain(bare) or (is_formula and (value.exact is not None or _FORMULA.search(value.latex))):
             return Label(Kind.NUMBER, text, values=(value,))
     words = len(bare.split()) + len(re.findall("[\u0e00-\u0eff\u3040-\u9fff]", bare)) / 2
-    if words <= _MOST_WORDS and "\n" not in bare:
+    if words <= _MAX_WORDS and "\n" not in bare:
         return Label(Kind.SHORT, text, names=(bare,))
     return Label(Kind.TEXT, text)
 
@@ -87,11 +87,8 @@ def _final_answer(text: str) -> str | None:
         return marked[1]
     if boxes := [match["group"][1:-1] for match in numbers.BOXED.finditer(text)]:
         inner = numbers.value_of(boxes[-1])
-        return (
-            inner.text
-            if re.fullmatch(r"[^\W\d]+(?: [^\W\d]+)*|\(?[A-J]\)?", inner.text)
-            else f"${inner.text}$"
-        )
+        is_words = re.fullmatch(r"[^\W\d]+(?: [^\W\d]+)*|\(?[A-J]\)?", inner.text)
+        return inner.text if is_words else f"${inner.text}$"
     if told := re.search(rf"(?i)(?:^|\s|\*){claims.ANNOUNCEMENT}[:*\s]*([^\n]{{1,60}}?)[.*]*\s*$", text):
         return told[1]
     has_sums = re.search(r"[0-9)]\s*[-+*/x×÷]\s*\$?[0-9(][^=\n]{0,60}=\s*\$?-?[0-9]", text)

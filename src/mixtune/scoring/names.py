@@ -33,7 +33,7 @@ def normalise(text: str) -> str:
 
 
 def _without_accents(text: str) -> str:
-    """And with each date's day before its month."""
+    """Strip accents, and put each date's day before its month."""
     text = re.sub("(?<=[A-Za-z])[\u0300-\u036f]+", "", unicodedata.normalize("NFKD", text))
     return _MONTH_FIRST.sub(r"\2 \1", text)
 
@@ -42,9 +42,8 @@ def _pattern(names: Iterable[str]) -> re.Pattern[str]:
     """Finds names as whole words, the longest first, so that "very good" is not also "good"."""
     forms = []
     for name in sorted(names, key=len, reverse=True):
-        words = re.split(
-            rf"(?<=[^\W\d]){_GAP}+(?=\w)|(?<=\d)[\s,]+(?=[^\W\d])", name.strip().rstrip(".") or name
-        )
+        bare = name.strip().rstrip(".") or name
+        words = re.split(rf"(?<=[^\W\d]){_GAP}+(?=\w)|(?<=\d)[\s,]+(?=[^\W\d])", bare)
         form = f"{_GAP}{{0,3}}".join(re.sub(r",?\\ ", r",?\\s+", re.escape(word)) for word in words)
         # The class "A" is not the word "a".
         if len(name) == 1 and name.isupper():
@@ -61,7 +60,7 @@ def _squashed(name: str) -> str:
     return re.sub(rf"(?<=[^\W\d]){_GAP}+|[\s,]", "", name.casefold())
 
 
-def _found(pattern: re.Pattern[str], text: str) -> Iterable[re.Match[str]]:
+def _matches(pattern: re.Pattern[str], text: str) -> Iterable[re.Match[str]]:
     for match in pattern.finditer(text):
         if len(match[0]) > 2 or not _ONLY_A_WORD.match(text, match.start()):
             yield match
@@ -81,67 +80,62 @@ class Classes:
     def _mentions(self, text: str) -> list[Mention]:
         return [
             Mention(*match.span(), self.get(match[0]) or self._by_letters.get(_squashed(match[0])))
-            for match in _found(self._pattern, text)
+            for match in _matches(self._pattern, text)
         ]
 
     def read(self, output: str, prompt: str = "") -> str | None:
         if whole := self.get(output):
             return whole
         mentions = claims.weigh(output, self._mentions(output))
-        kept = [each for each in mentions if each.stance is not Stance.DENIED]
-        if len({each.value for each in kept}) > 1:
-            asked = {each.value for each in self._mentions(prompt)}
+        kept = [m for m in mentions if m.stance is not Stance.DENIED]
+        if len({m.value for m in kept}) > 1:
+            asked = {m.value for m in self._mentions(prompt)}
             kept = (
-                [each for each in kept if each.is_announced][-1:]
-                or [each for each in kept[:1] if each.stands_first]
-                or [each for each in kept if each.value not in asked]
+                [m for m in kept if m.is_announced][-1:]
+                or [m for m in kept[:1] if m.stands_first]
+                or [m for m in kept if m.value not in asked]
             )
-        if len({each.value for each in kept}) != 1:
+        if len({m.value for m in kept}) != 1:
             return None
-        return next((str(each.value) for each in kept if each.value and claims.stands(each, mentions)), None)
+        return next((str(m.value) for m in kept if m.value and claims.stands(m, mentions)), None)
 
 
 @functools.lru_cache(maxsize=64)
 def _accepted_pattern(accepted: tuple[str, ...]) -> re.Pattern[str]:
-    return _pattern({_ARTICLE.sub("", _without_accents(each)) for each in accepted})
+    return _pattern({_ARTICLE.sub("", _without_accents(name)) for name in accepted})
 
 
 def gives(output: str, accepted: Sequence[str]) -> bool | None:
-    """Whether `output` gives one of these short answers. None if it names one and does not stand by it."""
+    """Whether `output` gives one of these short answers. None if it names one but denies or hedges it."""
     text = _without_accents(output)
-    found = [
-        Mention(*match.span(), True)
-        for match in _found(_accepted_pattern(tuple(accepted)), text)
-        if not _is_part(match)
-    ]
-    if not (mentions := claims.weigh(text, found)):
+    pattern = _accepted_pattern(tuple(accepted))
+    matches = [Mention(*match.span(), True) for match in _matches(pattern, text) if not _is_part(match)]
+    if not (mentions := claims.weigh(text, matches)):
         return False
     announced = [match.end() for match in re.finditer(claims.ANNOUNCEMENT, text, re.IGNORECASE)]
-    if announced and not any(each.is_announced or each.stands_first for each in mentions):
+    if announced and not any(m.is_announced or m.stands_first for m in mentions):
         return mentions[-1].start > announced[-1] and claims.stands(mentions[-1], mentions)
-    standing = (each for each in mentions if claims.stands(each, mentions) and not _is_one_of_several(each))
+    standing = (m for m in mentions if claims.stands(m, mentions) and not _is_one_of_several(m))
     return any(standing) or None
 
 
 def _is_part(match: re.Match[str]) -> bool:
-    """Of another place's name, or of a longer command."""
+    """Whether the match is part of another place's name, or of a longer command."""
     before, after = match.string[max(0, match.start() - 8) : match.start()], match.string[match.end() :]
     goes_on = re.match(r" +[^\s`]", after) if _CODE.search(match[0]) else re.match(r" --?[a-z]", after)
     return bool(goes_on or _OTHER_PLACE.search(before))
 
 
 def _is_one_of_several(mention: Mention) -> bool:
-    """The other answers are unknown here, so only the sentence's form tells. "Paris, France" is one."""
-    beside_or = re.search(r"\bor\W+(?:(?:in|the|an?)\s+)*$", mention.before) or re.match(
-        r"\W*(?:or\b|/)", mention.after
-    )
+    """Whether it is one item of a list, judging by the sentence's form. "Paris, France" is one answer."""
+    after_or = re.search(r"\bor\W+(?:(?:in|the|an?)\s+)*$", mention.before)
+    beside_or = after_or or re.match(r"\W*(?:or\b|/)", mention.after)
     items = re.split(r",\s*(?:and\s|or\s)?|\s(?:and|or)\s|;", f"{mention.before}x{mention.after}")
     items = [item for item in items if not re.match(r"(?:on|in|at) ", item)]
     is_list = len(items) > 2 and all(len(item.split()) <= 3 for item in items[1:])
     # "Paris, Texas, USA" narrows down its first item.
-    narrows = (
-        len(items) == 3 and "," not in mention.before and not re.search(r"\b(?:and|or)\b", mention.after)
-    )
+    has_conjunction = re.search(r"\b(?:and|or)\b", mention.after)
+    narrows = len(items) == 3 and "," not in mention.before and not has_conjunction
     # Both sides of the "or" may be accepted, as in "Mumbai, or Bombay".
     has_twin = re.match(r"\W*or\W+\ue000", mention.after) and not re.search(r"\bor\b.*\bor\b", mention.after)
     return bool((beside_or and not has_twin) or (is_list and not narrows))

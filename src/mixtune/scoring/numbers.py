@@ -62,7 +62,7 @@ _RETRACTION = regex.compile(
     r"(?i)\b(?:that|this)(?:['’]s| is| was) (?:wrong|incorrect|not right)\b|\bI made a mistake|\bcorrection:"
 )
 _ASKS_FOR_YEAR = regex.compile(r"(?i)^\W*when (?:did|was|were|is|does|will)\b|\b(?:what|which) year\b")
-_SECONDS = 5  # For math-verify, which a tower of powers would keep busy for ever.
+_TIMEOUT_SECONDS = 5  # For math-verify, which a tower of powers would keep busy for ever.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,8 +131,8 @@ def _verify(answer: Value, expected: Value) -> bool:
 
 
 def _timeout() -> int | None:
-    """It works by a signal, which only the main thread gets."""
-    return _SECONDS if threading.current_thread() is threading.main_thread() else None
+    """math-verify's timeout uses a signal, which only the main thread receives."""
+    return _TIMEOUT_SECONDS if threading.current_thread() is threading.main_thread() else None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -151,14 +151,9 @@ def _parsed(value: Value) -> Any:
 
 
 def _mentions(text: str, symbolic: bool) -> list[Mention]:
-    found = [
-        Mention(match.start(), match.end(), value_of(match[0]))
-        for match in _MENTIONS[symbolic].finditer(text)
-    ]
-    return found or [
-        Mention(match.start(), match.end(), value_of(str(_WORDS[match[0].lower()])))
-        for match in _SPELLED.finditer(text)
-    ]
+    pairs = [(match, match[0]) for match in _MENTIONS[symbolic].finditer(text)]
+    pairs = pairs or [(match, str(_WORDS[match[0].lower()])) for match in _SPELLED.finditer(text)]
+    return [Mention(match.start(), match.end(), value_of(number)) for match, number in pairs]
 
 
 def read(output: str, prompt: str = "", symbolic: bool = False, of_list: bool = False) -> Value | None:
@@ -170,16 +165,13 @@ def read(output: str, prompt: str = "", symbolic: bool = False, of_list: bool = 
         return value_of(bare)
     mentions = _mentions(text, symbolic)
     if _ASKS_FOR_YEAR.search(prompt):
-        years = [each for each in mentions if regex.fullmatch("[12][0-9]{3}", text[each.start : each.end])]
+        years = [m for m in mentions if regex.fullmatch("[12][0-9]{3}", text[m.start : m.end])]
         mentions = years or mentions
     mentions = claims.weigh(text, mentions)
-    chosen = _final(text, [each for each in mentions if each.stance is not Stance.DENIED], prompt)
+    chosen = _final(text, [m for m in mentions if m.stance is not Stance.DENIED], prompt)
     if chosen and of_list and chosen.stance is Stance.LISTED:
-        chosen = (
-            dataclasses.replace(mentions[-1], stance=Stance.ASSERTED)
-            if mentions[-1].stance is Stance.LISTED
-            else None
-        )
+        last = mentions[-1]
+        chosen = dataclasses.replace(last, stance=Stance.ASSERTED) if last.stance is Stance.LISTED else None
     if chosen is None or not claims.stands(chosen, mentions):
         return None
     assert isinstance(chosen.value, Value)
@@ -189,17 +181,15 @@ def read(output: str, prompt: str = "", symbolic: bool = False, of_list: bool = 
 def _bare_formula(text: str) -> str | None:
     """An output with no words, or none after "the answer is"."""
     rest = regex.split(rf"(?i){claims.ANNOUNCEMENT}:?", text)[-1].strip().removesuffix(".")
-    has_words = regex.search(
-        r"(?<![\\\p{L}])(?!sqrt|sin|cos|tan|log|exp|pi)\p{L}{3,}|\b(?:or|is|no)\b|[?$\n]", rest
-    )
-    return rest if 0 < len(rest) < 400 and not has_words else None
+    word = r"(?<![\\\p{L}])(?!sqrt|sin|cos|tan|log|exp|pi)\p{L}{3,}|\b(?:or|is|no)\b|[?$\n]"
+    return rest if 0 < len(rest) < 400 and not regex.search(word, rest) else None
 
 
 def _final(text: str, mentions: Sequence[Mention], prompt: str) -> Mention | None:
-    if boxed := [each for each in mentions if BOXED.match(text, each.start)]:
+    if boxed := [m for m in mentions if BOXED.match(text, m.start)]:
         return boxed[-1]
-    if announced := [each for each in mentions if each.is_announced]:
-        if not _opens_working(announced[-1], text):
+    if announced := [m for m in mentions if m.is_announced]:
+        if not _starts_derivation(announced[-1], text):
             return _result_of(announced[-1], mentions)
         mentions = mentions[mentions.index(announced[-1]) :]
     if not mentions:
@@ -207,25 +197,25 @@ def _final(text: str, mentions: Sequence[Mention], prompt: str) -> Mention | Non
     is_numbered_list = regex.match(r"\W*1[.)]\s", text) and len(mentions) > 1
     if mentions[0].stands_first and not is_numbered_list:
         return mentions[0]
-    in_text = [each for each in mentions if not regex.search(r"\([^()]*$", each.before)] or mentions
-    last = [each for each in in_text if each.sentence == in_text[-1].sentence]
-    given = {each.value for each in _mentions(tidy(prompt[-4000:]), False)}
+    in_text = [m for m in mentions if not regex.search(r"\([^()]*$", m.before)] or mentions
+    last = [m for m in in_text if m.sentence == in_text[-1].sentence]
+    given = {m.value for m in _mentions(tidy(prompt[-4000:]), False)}
     # The last sentence may also repeat the question's numbers, or give a reason.
     preferences: list[Callable[[Mention], Any]] = [
-        lambda each: each.stance is Stance.HEDGED,
-        lambda each: regex.search(r"\*\*\W?$", each.before),
-        lambda each: not regex.search(r"\b(?:because|since)\b[^,]*$", each.before),
-        lambda each: regex.search(r"=\W*$", each.before) and "=" not in each.after,
-        lambda each: each.value not in given,
-        lambda each: not _SETTING.search(each.before),
+        lambda m: m.stance is Stance.HEDGED,
+        lambda m: regex.search(r"\*\*\W?$", m.before),
+        lambda m: not regex.search(r"\b(?:because|since)\b[^,]*$", m.before),
+        lambda m: regex.search(r"=\W*$", m.before) and "=" not in m.after,
+        lambda m: m.value not in given,
+        lambda m: not _SETTING.search(m.before),
     ]
     for preferred in preferences:
         last = list(filter(preferred, last)) or last
     return last[-1]
 
 
-def _opens_working(first: Mention, text: str) -> bool:
-    """Whether "Answer:" leads to a sentence or to the whole working, and not to the answer itself."""
+def _starts_derivation(first: Mention, text: str) -> bool:
+    """Whether "Answer:" is followed by a sentence or a derivation, and not by the answer itself."""
     lead = regex.split(rf"(?i){claims.ANNOUNCEMENT}|####", first.before)[-1]
     if regex.search(r"(?i)\b(?!about|approximately|exactly|therefore|indeed|thus|simply)\p{L}{2,}", lead):
         return True
@@ -235,10 +225,8 @@ def _opens_working(first: Mention, text: str) -> bool:
 
 
 def _result_of(first: Mention, mentions: Sequence[Mention]) -> Mention:
-    """Of "the answer is 3 x 4 = 12"."""
-    if (
-        not (sum_ := regex.match(r"(?:\\(?:times|cdot|div)|[^\p{L},;(]|[x(])*=[\s$*]*", first.after))
-        or "\n" in sum_[0]
-    ):
+    """The result of a calculation: the 12 in "the answer is 3 x 4 = 12"."""
+    equation = regex.match(r"(?:\\(?:times|cdot|div)|[^\p{L},;(]|[x(])*=[\s$*]*", first.after)
+    if not equation or "\n" in equation[0]:
         return first
-    return next((each for each in mentions if each.end > first.end + sum_.end()), first)
+    return next((mention for mention in mentions if mention.end > first.end + equation.end()), first)

@@ -12,15 +12,15 @@ from mixtune.errors import UserError
 from mixtune.scoring import labels, names, numbers
 from mixtune.scoring.labels import Kind, Label
 
-_MOST_CLASSES = 10_000  # That are held in memory. Each of more labels is read as a short answer.
-# Labels that are classes however rarely they occur, each with its rivals.
+_MAX_CLASSES = 10_000  # With more distinct labels, each is read as a short answer, to bound memory.
+# These labels are classes however rarely they occur. Each set holds the alternatives.
 _USUAL_CLASSES = [
     {"yes", "no", "maybe"},
     {"true", "false"},
     {"positive", "negative", "neutral"},
     {*"abcdefghij"},
 ]
-_LONGEST = 20_000  # Characters at the end of an output in which an answer is looked for.
+_TAIL = 20_000  # Characters at the end of an output in which an answer is looked for.
 _ANSWER_FIELD = re.compile(r"(?i)(?:final.?)?(?:answer|label|class|category|sentiment|verdict|result)")
 _REASON_FIELD = re.compile(r"(?i)reason|expla|rationale|confiden|steps|thought")
 _AFTER_THE_ANSWER = re.compile(
@@ -65,30 +65,28 @@ class Reader:
                     f"the label {label.text!r:.200} is not among {stated_by} ({', '.join(stated)}). Add it "
                     "there, or map the labels with inference.data.values."
                 )
-            if len(seen) <= _MOST_CLASSES:
+            if len(seen) <= _MAX_CLASSES:
                 seen[label.text[:200]] += count
         self._is_by_class = bool(stated)
         if not (stated or self._pattern or self._last_number) and _are_classes(seen, self._kinds, [*hinted]):
             self.classes = names.Classes(sorted(name for name in {*seen, *hinted} if name.strip()))
             # Numbers are read as numbers, and their classes only give the confusion matrix.
             self._is_by_class = self._kinds.keys() != {Kind.NUMBER}
-        self._rivals = self.classes and names.Classes(stated or _with_rivals(self.classes.names))
+        self._candidates = self.classes and names.Classes(stated or _with_alternatives(self.classes.names))
 
     @property
     def kind(self) -> Kind | None:
-        """Of most labels."""
-        return (
-            Kind.CLASS if self._is_by_class else max(self._kinds, key=self._kinds.__getitem__, default=None)
-        )
+        """The commonest kind of label."""
+        commonest = max(self._kinds, key=self._kinds.__getitem__, default=None)
+        return Kind.CLASS if self._is_by_class else commonest
 
     @property
     def name(self) -> str:
         """For the user: how the outputs are read."""
         if self._pattern:
             return f"the pattern {self._pattern.pattern}"
-        return (
-            Kind.CLASS if self._is_by_class else " and ".join(kind for kind, _ in self._kinds.most_common())
-        )
+        kinds = " and ".join(kind for kind, _ in self._kinds.most_common())
+        return Kind.CLASS if self._is_by_class else kinds
 
     def _extract(self, text: str) -> str | None:
         if not self._pattern:
@@ -121,30 +119,29 @@ class Reader:
             text = _answering_part(text)
         if not text:
             return Verdict(None)
-        if self._is_by_class and self._rivals:
-            found = self._rivals.read(text[-_LONGEST:], prompt)
-            return Verdict(found, found is not None and found == self.class_of(label), found)
+        if self._is_by_class and self._candidates:
+            name = self._candidates.read(text[-_TAIL:], prompt)
+            return Verdict(name, name is not None and name == self.class_of(label), name)
         if _is_same(text, label):
             return Verdict(label.values[0].text if label.values else text, True, True)
         verdicts = [self._number(text, label, prompt)] if label.values else []
         verdicts += [self._short(text, label)] if label.names else []
-        verdict = max(
-            verdicts, key=lambda each: each.correct, default=Verdict(text, False, names.normalise(text))
-        )
+        unmatched = Verdict(text, False, names.normalise(text))
+        verdict = max(verdicts, key=lambda verdict: verdict.correct, default=unmatched)
         return verdict._replace(vote=True) if verdict.correct else verdict
 
     def _number(self, text: str, label: Label, prompt: str) -> Verdict:
         if self.classes and (top := max(self.classes.names, key=lambda name: (len(name), name))).isdigit():
             text = re.sub(rf"(?<=[0-9]) ?/ ?{top}\b", "", text)  # A rating of 4/5.
         symbolic = any(value.exact is None for value in label.values)
-        if (value := numbers.read(text[-_LONGEST:], prompt, symbolic, self._last_number)) is None:
+        if (value := numbers.read(text[-_TAIL:], prompt, symbolic, self._last_number)) is None:
             return Verdict(None)
-        return Verdict(value.text, any(numbers.equal(value, each) for each in label.values), value)
+        return Verdict(value.text, any(numbers.equal(value, gold) for gold in label.values), value)
 
     def _short(self, text: str, label: Label) -> Verdict:
-        correct = any(names.normalise(text) == names.normalise(each) for each in label.names)
+        correct = any(names.normalise(text) == names.normalise(name) for name in label.names)
         # A pattern has said where the answer begins and ends.
-        verdict = correct or (not self._pattern and names.gives(text[-_LONGEST:], label.names))
+        verdict = correct or (not self._pattern and names.gives(text[-_TAIL:], label.names))
         return Verdict(None) if verdict is None else Verdict(text, verdict, names.normalise(text))
 
 
@@ -173,7 +170,7 @@ def _answering_part(text: str) -> str:
 
 def _are_classes(seen: Counter[str], kinds: Counter[Kind], hinted: Sequence[str]) -> bool:
     """Classes are labels that records share."""
-    if not seen or len(seen) > _MOST_CLASSES or not kinds.keys() <= {Kind.SHORT, Kind.NUMBER}:
+    if not seen or len(seen) > _MAX_CLASSES or not kinds.keys() <= {Kind.SHORT, Kind.NUMBER}:
         return False
     spelled = set(map(names.normalise, seen))
     if seen.keys() <= set(hinted) or any(spelled <= usual for usual in _USUAL_CLASSES):
@@ -181,9 +178,9 @@ def _are_classes(seen: Counter[str], kinds: Counter[Kind], hinted: Sequence[str]
     return 3 * sum(count == 1 for count in seen.values()) <= seen.total()
 
 
-def _with_rivals(classes: Sequence[str]) -> list[str]:
+def _with_alternatives(classes: Sequence[str]) -> list[str]:
     """A set whose labels all happen to be "yes" can still be answered "no"."""
     spelled = set(map(names.normalise, classes))
-    usual = next((each for each in _USUAL_CLASSES if spelled <= each), set())
-    rivals = sorted(usual - spelled - {"maybe", *"fghij"})
-    return [*classes, *(name.upper() if len(name) == 1 else name for name in rivals)]
+    usual = next((group for group in _USUAL_CLASSES if spelled <= group), set())
+    others = sorted(usual - spelled - {"maybe", *"fghij"})
+    return [*classes, *(name.upper() if len(name) == 1 else name for name in others)]

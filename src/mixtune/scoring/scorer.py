@@ -43,13 +43,13 @@ class Scorer:
     def _score(self, output: Output, record: Record) -> Score:
         label, verdict, scores = None, None, {}
         if record.label is not None:
-            label, said = self.reader.label(record.label), output.text or ""
+            label, reply = self.reader.label(record.label), output.text or ""
             # What it would have gone on to say is unknown, so an output that was cut off has no answer.
-            verdict = Verdict(None) if output.cut_off else self.reader(said, label, record.prompt)
+            verdict = Verdict(None) if output.cut_off else self.reader(reply, label, record.prompt)
             if self.reader.kind is Kind.TEXT:
-                scores["word_f1"] = text.word_f1(said, label.text)
+                scores["word_f1"] = text.word_f1(reply, label.text)
             if self._rouge:
-                scores |= self._rouge(said, label.text)
+                scores |= self._rouge(reply, label.text)
         if self._own and output.text is not None:
             scores |= self._own(output.text, record.label, record.fields, record.id)
         return Score(label, verdict, scores)

@@ -24,8 +24,8 @@ class _Words:
 
 def word_f1(output: str, label: str) -> float:
     """The F1 of their words, which is ROUGE-1. It needs no extra."""
-    said, wanted = (Counter(_Words.tokenize(each)) for each in (output, label))
-    return 2 * (said & wanted).total() / max(1, said.total() + wanted.total())
+    predicted, expected = (Counter(_Words.tokenize(text)) for text in (output, label))
+    return 2 * (predicted & expected).total() / max(1, predicted.total() + expected.total())
 
 
 class Rouge:
@@ -40,7 +40,7 @@ class Rouge:
 
 
 class Corpus:
-    """chrF and BLEU are of a whole set, and no mean over its records."""
+    """chrF and BLEU are corpus-level scores, and not means over the records."""
 
     def __init__(self, scoring: Scoring) -> None:
         self._metrics: dict[str, Any] = {}

@@ -16,9 +16,9 @@ from mixtune.scoring.reader import Reader
 from mixtune.scoring.scorer import Output, Score
 
 UNREADABLE = "(unreadable)"  # Or no class of these labels.
-_LARGEST_MATRIX = 200  # Classes. More still get their F1.
-# A record lacks these for want of a label or a verdict. Of any other score, what it lacks counts as 0.
-_WHERE_GIVEN = ("judge", "word_f1", "rouge1", "rouge2", "rougeL")
+_MAX_MATRIX = 200  # Classes. More still get their F1.
+# These are missing for records without a label or a verdict. Any other missing score counts as 0.
+_MEAN_OF_PRESENT = ("judge", "word_f1", "rouge1", "rouge2", "rougeL")
 _Z = 1.959964  # 95%
 
 
@@ -34,25 +34,25 @@ def pass_at(k: int, samples: int, right: int) -> float:
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
-def _tries(samples: int) -> list[int]:
+def _reported_ks(samples: int) -> list[int]:
     """The k of each pass@k that is reported."""
     return sorted({k for k in (1, 2, 4, 5, 8, 10, 16, 32, 64, 100, 128, 256, 512, samples) if k <= samples})
 
 
 def describe(scores: Sequence[Score]) -> dict[str, Any]:
     """The fields of a prediction, from the scores of its samples."""
-    names = dict.fromkeys(name for each in scores for name in each.scores)
-    means = {name: sum(each.scores.get(name, 0.0) for each in scores) / len(scores) for name in names}
+    names = dict.fromkeys(name for score in scores for name in score.scores)
+    means = {name: sum(score.scores.get(name, 0.0) for score in scores) / len(scores) for name in names}
     fields: dict[str, Any] = {}
-    if verdicts := [each.verdict for each in scores if each.verdict]:
+    if verdicts := [score.verdict for score in scores if score.verdict]:
         fields = {"answer": verdicts[0].answer, "correct": verdicts[0].correct}
     if len(verdicts) > 1:
         # Unreadable outputs have no vote, and of answers that tie the earliest wins.
-        readable = [each for each in verdicts if each.answer is not None]
-        votes = Counter(each.vote for each in readable)
-        winner = max(readable, key=lambda each: votes[each.vote], default=verdicts[0])
-        fields["answers"] = [each.answer for each in verdicts]
-        fields["times_correct"] = sum(each.correct for each in verdicts)
+        readable = [verdict for verdict in verdicts if verdict.answer is not None]
+        votes = Counter(verdict.vote for verdict in readable)
+        winner = max(readable, key=lambda verdict: votes[verdict.vote], default=verdicts[0])
+        fields["answers"] = [verdict.answer for verdict in verdicts]
+        fields["times_correct"] = sum(verdict.correct for verdict in verdicts)
         fields |= {"majority": winner.answer, "majority_correct": winner.correct}
     return fields | ({"scores": means} if means else {})
 
@@ -72,7 +72,7 @@ class Totals:
         """The samples of one record."""
         fields, (label, verdict, _) = describe(scores), scores[0]
         self._seen += 1
-        self._cut_off += sum(each.cut_off for each in outputs)
+        self._cut_off += sum(output.cut_off for output in outputs)
         for name, value in fields.get("scores", {}).items():
             self._sums[name] = self._sums.get(name, 0.0) + value
             self._counts[name] += 1
@@ -92,16 +92,15 @@ class Totals:
 
     def metrics(self) -> dict[str, float]:
         metrics = {
-            name: total / (self._counts[name] if name in _WHERE_GIVEN else self._seen)
+            name: total / (self._counts[name] if name in _MEAN_OF_PRESENT else self._seen)
             for name, total in self._sums.items()
         }
         if self._labelled and self._reader.kind is Kind.TEXT:  # There are many right ways to say it.
             metrics.setdefault("exact_match", self._right / self._labelled)
         elif self._labelled:
             metrics |= self._accuracies()
-        return (
-            self._corpus.metrics() | metrics | {"cut_off": self._cut_off / max(1, self._seen * self._samples)}
-        )
+        cut_off = self._cut_off / max(1, self._seen * self._samples)
+        return self._corpus.metrics() | metrics | {"cut_off": cut_off}
 
     def _accuracies(self) -> dict[str, float]:
         low, high = wilson(self._right, self._labelled)
@@ -109,10 +108,8 @@ class Totals:
         metrics["unreadable"] = self._unreadable / self._labelled
         if self._times_right:
             metrics["majority_accuracy"] = self._right_by_vote / self._labelled
-            for k in _tries(self._samples):
-                passed = (
-                    pass_at(k, self._samples, right) * count for right, count in self._times_right.items()
-                )
+            for k in _reported_ks(self._samples):
+                passed = (pass_at(k, self._samples, right) * n for right, n in self._times_right.items())
                 metrics[f"pass_at_{k}"] = sum(passed) / self._labelled
         if self._pairs:
             sizes: Counter[str] = Counter()
@@ -126,7 +123,7 @@ class Totals:
     def confusion(self) -> dict[str, Any] | None:
         """`counts[i][j]` records have `labels[i]` and were given `answers[j]`."""
         labels = self._reader.classes.names if self._reader.classes else []
-        if not self._pairs or len(labels) > _LARGEST_MATRIX:
+        if not self._pairs or len(labels) > _MAX_MATRIX:
             return None
         answers = [*labels, UNREADABLE]
         counts = [[self._pairs[label, answer] for answer in answers] for label in labels]
