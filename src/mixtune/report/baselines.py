@@ -1,4 +1,4 @@
-"""What the runs' figures are to be read against: the model before training, and the commonest label."""
+"""Baselines for the runs' metrics: the model before training, and the majority class."""
 
 import collections
 import statistics
@@ -18,25 +18,25 @@ class Baseline(NamedTuple):
 
 
 def majority(summary: dict[str, Any]) -> dict[str, float]:
-    """For each accuracy over classes, that of always giving the commonest label."""
-    found = {}
+    """For each classification accuracy, the accuracy of always predicting the majority class."""
+    metrics = {}
     for name, inference in summary["inference"].items():
         if counts := [sum(row) for row in (inference.get("confusion") or {}).get("counts", ())]:
-            found[f"{name}/accuracy"] = max(counts) / sum(counts)
-    return found
+            metrics[f"{name}/accuracy"] = max(counts) / sum(counts)
+    return metrics
 
 
 def of(groups: Sequence[Group]) -> list[Baseline]:
     """A row for each model that the runs started from, and one for the majority class."""
     starts: dict[str, list[Run]] = collections.defaultdict(list)
     for group in groups:
-        own = {key: value for key, value in group.varied.items() if key.partition(".")[0] == "model"}
-        starts[f"{BEFORE} {settings.label(own)}".strip()] += group.runs
+        varied = {key: value for key, value in group.varied.items() if key.partition(".")[0] == "model"}
+        starts[f"{BEFORE} {settings.label(varied)}".strip()] += group.runs
     rows = [Baseline(name, _means([run.before for run in runs])) for name, runs in starts.items()]
     rows.append(Baseline(MAJORITY, _means([majority(run.summary) for group in groups for run in group.runs])))
     return [row for row in rows if row.metrics]
 
 
-def _means(found: Sequence[dict[str, float]]) -> dict[str, float]:
-    names = dict.fromkeys(name for each in found for name in each)
-    return {name: statistics.fmean(each[name] for each in found if name in each) for name in names}
+def _means(runs: Sequence[dict[str, float]]) -> dict[str, float]:
+    names = dict.fromkeys(name for run in runs for name in run)
+    return {name: statistics.fmean(run[name] for run in runs if name in run) for name in names}

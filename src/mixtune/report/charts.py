@@ -25,14 +25,14 @@ class Chart:
 
 
 def losses(title: str, by_group: Sequence[dict[int, float]]) -> Chart | None:
-    curves = list(map(_thin, by_group))
+    curves = list(map(_downsample, by_group))
     # The loss before training is often so far above the rest that it would flatten every difference.
     values = [value for curve in curves for _, value in (curve[1:] if len(curve) > 3 else curve)]
-    return _draw(title, dict(enumerate(curves)), *_around(values)) if values else None
+    return _draw(title, dict(enumerate(curves)), *_axis_limits(values)) if values else None
 
 
 def of_plan(plan: dict[str, Any], legend: Sequence[str]) -> list[Chart]:
-    """Shares and passes by step, and the loss of each target whose repeats a pilot tried."""
+    """Charts of shares and epochs by step, and of each target's loss in the pilot."""
     if not plan["stages"]:
         return []
     steps, shares = mixture.steps_and_shares(plan)
@@ -41,9 +41,8 @@ def of_plan(plan: dict[str, Any], legend: Sequence[str]) -> list[Chart]:
     bands, lines = {}, {}
     for at, name in enumerate(plan["sources"]):
         if shares[:, at].any():
-            upper, lower = (
-                np.repeat(edge, 2).tolist() for edge in (tops[:, at], (tops - 100 * shares)[:, at])
-            )
+            upper = np.repeat(tops[:, at], 2).tolist()
+            lower = np.repeat((tops - 100 * shares)[:, at], 2).tolist()
             outline = zip(corners + corners[::-1], upper + lower[::-1], strict=True)
             bands[legend.index(name)] = list(outline)
             lines[legend.index(name)] = list(zip(steps, passes[:, at].tolist(), strict=True))
@@ -51,14 +50,14 @@ def of_plan(plan: dict[str, Any], legend: Sequence[str]) -> list[Chart]:
         dataclasses.replace(_draw("% of rows by step", bands, 0, 100), filled=True),
         _draw("passes by step", lines, 0, 1.06 * passes.max() or 1),
     ]
-    for name, found in plan.get("pilot", {}).get("targets", {}).items():
-        if curve := found["curve"]:
-            bounds = _around([loss for _, loss in curve])
+    for name, finding in plan.get("pilot", {}).get("targets", {}).items():
+        if curve := finding["curve"]:
+            bounds = _axis_limits([loss for _, loss in curve])
             charts.append(_draw(f"{name} in the pilot: loss by pass", {legend.index(name): curve}, *bounds))
     return charts
 
 
-def _thin(curve: dict[int, float]) -> Curve:
+def _downsample(curve: dict[int, float]) -> Curve:
     """At most `_POINTS` points, each the mean of a stretch of steps."""
     points = list(curve.items())
     width = max(1, math.ceil(len(points) / _POINTS))
@@ -66,7 +65,7 @@ def _thin(curve: dict[int, float]) -> Curve:
     return [(statistics.fmean(steps), statistics.fmean(values)) for steps, values in stretches]
 
 
-def _around(values: Sequence[float]) -> tuple[float, float]:
+def _axis_limits(values: Sequence[float]) -> tuple[float, float]:
     margin = 0.06 * (max(values) - min(values)) or 0.01
     return min(values) - margin, max(values) + margin
 

@@ -62,9 +62,7 @@ class Comparison:
 
     def rank(self, group: Group) -> int:
         """From 1. Groups that tie share the first of their places."""
-        return next(
-            at for at, other in enumerate(self.groups, 1) if other is group or self.ties(group, other)
-        )
+        return next(at for at, best in enumerate(self.groups, 1) if best is group or self.ties(group, best))
 
     def differs_from_best(self, group: Group) -> bool | None:
         """None if that cannot be told for some group that is best."""
@@ -72,10 +70,10 @@ class Comparison:
         return None if None in answers else all(answers)
 
     def paired(self, group: Group, metric: str) -> pairs.Paired | None:
-        """`group` beside the first, on the records that both scored."""
-        for each in (self.groups[0], group):
-            if (id(each), metric) not in self._records:
-                self._records[id(each), metric] = pairs.of_group(each, metric)
+        """A paired test of `group` against the first group, on the records that both scored."""
+        for side in (self.groups[0], group):
+            if (id(side), metric) not in self._records:
+                self._records[id(side), metric] = pairs.of_group(side, metric)
         return pairs.compare(self._records[id(self.groups[0]), metric], self._records[id(group), metric])
 
 

@@ -20,9 +20,8 @@ def write_runs(comparison: Comparison, path: Path) -> None:
     """One line a run, unfinished ones last."""
     varied, metrics, sources = list(comparison.groups[0].varied), comparison.metrics, comparison.sources
     shares = [f"share/{source}/{kind}" for source in sources for kind in ("planned", "realised")]
-    lines: list[list[Any]] = [
-        ["rank", "status", "folder", "command", "mlflow_run_id", "seed", *varied, *metrics, *shares]
-    ]
+    header = ["rank", "status", "folder", "command", "mlflow_run_id", "seed", *varied, *metrics, *shares]
+    lines: list[list[Any]] = [header]
 
     def start(rank: int | None, run: Run) -> list[Any]:
         where = [run.summary["status"], str(run.folder.path), shlex.join(run.command)]
@@ -30,17 +29,11 @@ def write_runs(comparison: Comparison, path: Path) -> None:
 
     for group in comparison.groups:
         for run in group.runs:
-            line = [
-                *start(comparison.rank(group), run),
-                *group.varied.values(),
-                *map(run.metrics.get, metrics),
-            ]
+            line = [*start(comparison.rank(group), run), *group.varied.values()]
+            line += map(run.metrics.get, metrics)
             for source in sources:
-                line += (
-                    [run.sources[source]["weight"], run.realised(source)]
-                    if source in run.sources
-                    else [None] * 2
-                )
+                planned = run.sources.get(source)
+                line += [None, None] if planned is None else [planned["weight"], run.realised(source)]
             lines.append(line)
     lines += [(start(None, run) + [None] * len(lines[0]))[: len(lines[0])] for run in comparison.unfinished]
     _write_csv(path, lines)

@@ -57,7 +57,7 @@ def _value(run: Run, key: str) -> Any:
     for name in (key, f"{key}.kind"):
         if name in run.settings:
             return run.settings[name].value
-    if key in _DECLARED:  # Of another option than this run's.
+    if key in _DECLARED:  # The key belongs to another option of the group than this run's.
         return default(_DECLARED[key])
     return settings.parse_overrides(run.command).get(key, "default")
 
@@ -74,9 +74,9 @@ def _split(runs: Iterable[Run], keys: Sequence[str]) -> list[list[Run]]:
 
 
 def _group(runs: Sequence[Run]) -> list[Group]:
-    is_free = {key: each.affects is Affects.SPEED for run in runs for key, each in run.settings.items()}
+    is_free = {key: spec.affects is Affects.SPEED for run in runs for key, spec in run.settings.items()}
     keys = [key for key in is_free if not is_free[key] and key != "seed"]
-    # A free key splits a group only where it is all that tells two runs apart, as in a comparison of speed.
+    # A speed-only key splits a group only if nothing else tells two runs apart, as in a speed comparison.
     free = [key for twins in _split(runs, [*keys, "seed"]) for key in _differing(twins, is_free)]
     return [Group(sorted(part, key=lambda run: run.seed or 0)) for part in _split(runs, keys + free)]
 
@@ -85,11 +85,10 @@ def _name(groups: Sequence[Group]) -> None:
     """Name the groups by the overrides that differ, and by keys of the config where those do not suffice."""
     runs = [group.runs[0] for group in groups]
     typed = [settings.parse_overrides(run.command) for run in runs]
-    varied = (key for each in typed for key in each if any(other.get(key) != each[key] for other in typed))
+    varied = (key for args in typed for key in args if any(other.get(key) != args[key] for other in typed))
     keys = _differing(runs, (key for key in varied if key != "seed" and not settings.is_bookkeeping(key)))
     for alike in _split(runs, keys):
-        keys += _differing(
-            alike, (key for run in alike for key in run.settings if key not in ("seed", *keys))
-        )
+        others = (key for run in alike for key in run.settings if key not in ("seed", *keys))
+        keys += _differing(alike, others)
     for group in groups:
         group.varied = {key: _value(group.runs[0], key) for key in keys}

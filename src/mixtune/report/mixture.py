@@ -6,7 +6,7 @@ import numpy as np
 
 from mixtune.mixing.samplers.adaptive import steering
 
-_NAMED = 5  # Sources in one sentence.
+_MAX_LISTED = 5  # Sources in one sentence.
 
 
 def steps_and_shares(plan: dict[str, Any]) -> tuple[list[int], np.ndarray]:
@@ -16,7 +16,7 @@ def steps_and_shares(plan: dict[str, Any]) -> tuple[list[int], np.ndarray]:
 
 
 def passes(plan: dict[str, Any]) -> np.ndarray:
-    """The passes over each source by each of those steps."""
+    """The epochs of each source at each of those steps."""
     steps, shares = steps_and_shares(plan)
     drawn = np.vstack([np.zeros(shares.shape[1]), np.cumsum(shares * np.diff(steps)[:, None], 0)])
     epochs = np.array([source["epochs"] for source in plan["sources"].values()])
@@ -26,16 +26,15 @@ def passes(plan: dict[str, Any]) -> np.ndarray:
 def findings(plan: dict[str, Any]) -> list[str]:
     """A few sentences for each target; none for a run without a pilot."""
     lines, targets = [], plan.get("pilot", {}).get("targets", {})
-    for name, found in targets.items():
-        said = [_repeats(found, plan["sources"][name]["epochs"])]
-        ranked = sorted(found["effects"].items(), key=lambda item: -abs(item[1]))
+    for name, target in targets.items():
+        sentences = [_repeats(target, plan["sources"][name]["epochs"])]
+        ranked = sorted(target["effects"].items(), key=lambda item: -abs(item[1]))
         for verb, sign in (("Helped", 1), ("Hurt", -1)):
             if named := [f"{source} ({-effect:+.3f})" for source, effect in ranked if effect * sign > 0]:
-                said.append(f"{verb} in a trial, with the change in loss: {_listed(named)}.")
-        lines.append(f"{name}: {' '.join(said)}")
-    if noise := targets and steering.noise(
-        {name: steering.Finding(**each) for name, each in targets.items()}
-    ):
+                sentences.append(f"{verb} in a trial, with the change in loss: {_listed(named)}.")
+        lines.append(f"{name}: {' '.join(sentences)}")
+    parsed = {name: steering.Finding(**target) for name, target in targets.items()}
+    if noise := targets and steering.noise(parsed):
         losses = next(iter(targets.values()))["losses"]
         named = [f"{name} ({losses[name]:.1f})" for name in noise]
         lines.append(
@@ -45,20 +44,21 @@ def findings(plan: dict[str, Any]) -> list[str]:
 
 
 def _listed(named: list[str]) -> str:
-    return ", ".join(named[:_NAMED]) + f" and {len(named) - _NAMED} more" * (len(named) > _NAMED)
+    more = f" and {len(named) - _MAX_LISTED} more" if len(named) > _MAX_LISTED else ""
+    return ", ".join(named[:_MAX_LISTED]) + more
 
 
-def _repeats(found: dict[str, Any], epochs: float) -> str:
+def _repeats(target: dict[str, Any], epochs: float) -> str:
     if not epochs:
         return "it is not trained on."
-    made = f"The run makes {epochs:.3g} passes over it."
-    if found["passes"] is None:
-        return f"the run is too short to repeat it too often. {made}"
-    limit, curve = f"{found['passes']:.2g} passes at the peak learning rate", found["curve"]
+    tail = f"The run makes {epochs:.3g} passes over it."
+    if target["passes"] is None:
+        return f"the run is too short to repeat it too often. {tail}"
+    limit, curve = f"{target['passes']:.2g} passes at the peak learning rate", target["curve"]
     if not curve:
         return (
-            f"it or the run is too small for a trial of repeats, so they are taken to pay for {limit}. {made}"
+            f"it or the run is too small for a trial of repeats, so they are taken to pay for {limit}. {tail}"
         )
     if curve[-1][1] < curve[-2][1]:
-        return f"repeats still paid when the trial ended, and are estimated to pay for {limit}. {made}"
-    return f"repeats stopped paying after about {limit}. {made}"
+        return f"repeats still paid when the trial ended, and are estimated to pay for {limit}. {tail}"
+    return f"repeats stopped paying after about {limit}. {tail}"

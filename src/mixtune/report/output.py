@@ -21,11 +21,8 @@ def default_place(folder: RunFolder) -> Path:
 def write(report: Report, places: Sequence[str | Path], folder: RunFolder) -> None:
     """Compare the runs in `places`, and leave the report in `folder`."""
     compared = comparison.compare(find_runs(places), report)
-    show(
-        compared,
-        folder,
-        tables.verdict(compared) + tables.forgetting(compared) + tables.missing_stages(compared),
-    )
+    notes = tables.verdict(compared) + tables.forgetting(compared) + tables.missing_stages(compared)
+    show(compared, folder, notes)
 
 
 def show(

@@ -41,14 +41,9 @@ def _predictions(groups: Sequence[Group]) -> list[dict[str, Any]]:
 
 def render(comparison: Comparison, title: str, notes: Sequence[str]) -> str:
     shown, sources = comparison.groups[: len(_COLOURS)], comparison.sources
-    wanted = (
-        {"eval/loss": "eval/loss"}
-        | {f"eval/loss/{name}": name for name in sources}
-        | {"loss": "training loss"}
-    )
-    curves = [
-        charts.losses(name, [group.curve(metric) for group in shown]) for metric, name in wanted.items()
-    ]
+    titles = {"eval/loss": "eval/loss"} | {f"eval/loss/{name}": name for name in sources}
+    titles["loss"] = "training loss"
+    curves = [charts.losses(name, [group.curve(key) for group in shown]) for key, name in titles.items()]
     header, rows = tables.ranking(comparison)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),

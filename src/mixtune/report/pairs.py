@@ -16,16 +16,14 @@ Values = dict[str, float]  # By what identifies a record.
 
 class Paired(NamedTuple):
     records: int
-    p: float  # The chance of so large a difference, were the two equally good.
+    p: float  # The p-value.
 
 
 def of_run(run: Run, metric: str) -> Values | None:
-    """Each record's part in `metric`, if that is a mean over records."""
+    """Each record's value of `metric`, if that is a mean over records."""
     where, _, name = metric.rpartition("/")
-    file, source = (
-        run.folder.predictions_files().get(where),
-        run.summary["inference"].get(where, {}).get("data"),
-    )
+    file = run.folder.predictions_files().get(where)
+    source = run.summary["inference"].get(where, {}).get("data")
     if where.startswith(f"{benchmarks.NAME}/"):
         file = benchmarks.records_file(run.folder.path, where.partition("/")[2])
     if metric not in run.metrics or not (file and file.is_file()):
@@ -51,14 +49,14 @@ def _value(line: dict[str, Any], name: str) -> float | None:
 
 def of_group(group: Group, metric: str) -> Values | None:
     """The mean over its runs, if all scored the same records."""
-    first, *others = each = [of_run(run, metric) or {} for run in group.runs]
+    first, *others = by_run = [of_run(run, metric) or {} for run in group.runs]
     if not first or any(other.keys() != first.keys() for other in others):
         return None
-    return {record: statistics.fmean(values[record] for values in each) for record in first}
+    return {record: statistics.fmean(values[record] for values in by_run) for record in first}
 
 
 def compare(first: Values | None, second: Values | None) -> Paired | None:
-    """McNemar's exact test for right or wrong, and else the paired t-test. None for other records."""
+    """McNemar's exact test for right or wrong, else the paired t-test. None if the records differ."""
     if not (first and second and first.keys() == second.keys() and len(first) > 1):
         return None
     from scipy.special import bdtr, stdtr

@@ -17,20 +17,19 @@ def show(folder: RunFolder, inference: Inference, tracking_uri: str) -> None:
     summary, first = folder.summary(), folder.before_training()
     if folder.model.exists() and (plan := _plan(folder)):
         columns = {"loss": ".3f"} | {name: ".1%" for name in _ACCURACIES if f"eval/{name}" in first}
+        header = ["source", "share"]
+        for measure in columns:
+            header += [f"{_HEADINGS[measure]} before", "after"]
+        rows = []
+        for name, source in plan["sources"].items():
+            cells = [
+                _cell(record.get(f"eval/{measure}/{name}"), form) + _error(record, measure, name)
+                for measure, form in columns.items()
+                for record in (first, summary["metrics"])
+            ]
+            rows.append([name, f"{100 * source['weight']:.3g}%", *cells])
         console.say()
-        console.table(
-            ["source", "share"]
-            + [each for name in columns for each in (f"{_HEADINGS[name]} before", "after")],
-            [
-                [name, f"{100 * source['weight']:.3g}%"]
-                + [
-                    _cell(record.get(f"eval/{measure}/{name}"), form) + _error(record, measure, name)
-                    for measure, form in columns.items()
-                    for record in (first, summary["metrics"])
-                ]
-                for name, source in plan["sources"].items()
-            ],
-        )
+        console.table(header, rows)
         if "selected_step" in summary and not summary["inference"].get(inference.name, {}).get("chose_step"):
             console.say("These held-out examples also chose the step, so they flatter it a little.")
         if lines := mixture.findings(plan):
@@ -54,21 +53,21 @@ def _show_scores(name: str, before: dict[str, float], summary: dict[str, Any]) -
         if f"{name}/{score}" in after:
             for column, metrics in ((f"{score} before", before), ("after", after)):
                 cells[column, score] = _score(metrics, name, score, form)
-    if usual := baselines.majority(summary).get(f"{name}/accuracy"):
-        cells[baselines.MAJORITY, ""] = f"{usual:.1%}"
+    if majority := baselines.majority(summary).get(f"{name}/accuracy"):
+        cells[baselines.MAJORITY, ""] = f"{majority:.1%}"
     if cells:
         console.say()
         console.table(["inference", *(column for column, _ in cells)], [[name, *cells.values()]])
 
 
 def _score(metrics: dict[str, float], name: str, score: str, form: str) -> str:
-    """With the share of outputs that had no answer, where that is most of the story."""
+    """The score, with the share of outputs that had no answer if that share is large."""
     value = metrics.get(f"{name}/{score}")
-    missing = {each.replace("_", " "): metrics.get(f"{name}/{each}", 0) for each in ("unreadable", "cut_off")}
-    said = ", ".join(f"{share:.0%} {why}" for why, share in missing.items() if share >= 0.05)
+    missing = {key.replace("_", " "): metrics.get(f"{name}/{key}", 0) for key in ("unreadable", "cut_off")}
+    note = ", ".join(f"{share:.0%} {why}" for why, share in missing.items() if share >= 0.05)
     if value == 0 and sum(missing.values()) > 1 - 1e-9:
-        return f"none ({said})"
-    return _cell(value, form) + (f" ({said})" if said and value is not None else "")
+        return f"none ({note})"
+    return _cell(value, form) + (f" ({note})" if note and value is not None else "")
 
 
 def _error(record: dict[str, float], measure: str, source: str) -> str:

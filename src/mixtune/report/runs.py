@@ -16,7 +16,7 @@ from mixtune.runs import settings, stored
 from mixtune.runs.folder import TRAIN, RunFolder
 
 # outputs/, a sweep or a search, a job; and one to spare for a folder of the user's.
-_DEEPEST = 3
+_MAX_DEPTH = 3
 
 
 class Run:
@@ -33,13 +33,12 @@ class Run:
         self.seed = self.config.seed if self.config else None
         self.plan = folder.plan() if folder.plan_file.exists() else {"sources": {}, "stages": []}
         self.sources = self.plan["sources"]
-        self.metrics = {
-            name: value for name, value in self.summary["metrics"].items() if isinstance(value, int | float)
-        }
+        metrics = self.summary["metrics"]
+        self.metrics = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
 
     @property
     def has_results(self) -> bool:
-        """Whether it can be ranked. A training that finished is, whatever became of an inference after it."""
+        """Whether it can be ranked. A finished training can, even if a later inference failed."""
         statuses = {name: stage["status"] for name, stage in (self.summary.get("stages") or {}).items()}
         if TRAIN in statuses:
             return statuses[TRAIN] == "finished"
@@ -55,17 +54,14 @@ class Run:
         for record in self.folder.metrics():
             rows.update(record.get("rows", {}))
             for name, value in record.items():
-                if (
-                    (name == "loss" or name.startswith("eval/loss"))
-                    and isinstance(value, int | float)
-                    and math.isfinite(value)
-                ):
+                is_loss = name == "loss" or name.startswith("eval/loss")
+                if is_loss and isinstance(value, int | float) and math.isfinite(value):
                     curves[name][record["step"]] = value
         return dict(curves), rows
 
     @functools.cached_property
     def before(self) -> dict[str, float]:
-        """The metrics of the model that it started from, under the names of its own."""
+        """The metrics before training, under the same names as the final ones."""
         return self.folder.before_training()
 
     def curve(self, name: str) -> dict[int, float]:
@@ -86,19 +82,18 @@ class Run:
         held_out = [name for name in self.sources if f"eval/loss/{name}" in self.metrics]
         names = sorted(self.config.train.eval_sources or held_out)
         part = self.settings.get("train.eval_part")
-        return json.dumps(
-            [part and part.value, [self.sources.get(name, {}).get("fingerprint") for name in names]]
-        )
+        fingerprints = [self.sources.get(name, {}).get("fingerprint") for name in names]
+        return json.dumps([part and part.value, fingerprints])
 
 
 def find_runs(places: Iterable[str | Path]) -> list[Run]:
     folders: dict[Path, None] = {}
     for place in map(str, places):
         matches = [place] if Path(place).exists() else sorted(glob.glob(place))
-        found = [folder for match in matches for folder in _run_folders(Path(match), _DEEPEST)]
-        if not found:
+        paths = [folder for match in matches for folder in _run_folders(Path(match), _MAX_DEPTH)]
+        if not paths:
             raise UserError(f"there is no run in {place}. Set report.runs to run or sweep folders.")
-        folders |= dict.fromkeys(folder.resolve() for folder in found)
+        folders |= dict.fromkeys(folder.resolve() for folder in paths)
     runs = []
     for folder in folders:
         try:
@@ -113,7 +108,7 @@ def _run_folders(path: Path, depth: int) -> Iterator[Path]:
         try:
             is_run = "kind" not in RunFolder(path).summary()
         except UserError:
-            # A run is told of when it is read. The file may also be a sweep's, or another program's.
+            # A damaged run is reported when it is read. The file may also be a sweep's, or another program's.
             is_run = (path / ".lock").exists() or RunFolder(path).plan_file.exists()
             is_run = is_run and not any(path.glob("*/summary.json"))
         if is_run:

@@ -11,10 +11,10 @@ from mixtune.report.groups import Group
 from mixtune.report.runs import Run
 from mixtune.runs import benchmarks, settings
 
-_MOST_SOURCE_COLUMNS = 6
-_LONGEST_CELL = 48
+_MAX_SOURCE_COLUMNS = 6
+_MAX_CELL = 48
 _SCORES = ("/accuracy", "/exact_match", "/majority_accuracy", "/pass_at_1", "/chrf", "/bleu", "/rougeL")
-_NOTICEABLE = 0.01  # A rise in a loss, as a share of it.
+_NOTICEABLE = 0.01  # The relative rise in a loss that counts as forgetting.
 
 
 def number(value: float) -> str:
@@ -45,7 +45,7 @@ def _gap(comparison: Comparison, group: Group) -> str:
 def _cell(value: Any) -> str:
     text = settings.short_value(value)
     # Long values are mostly paths, which differ at the end. The CSV has them whole.
-    return text if len(text) <= _LONGEST_CELL else f"...{text[3 - _LONGEST_CELL :]}"
+    return text if len(text) <= _MAX_CELL else f"...{text[3 - _MAX_CELL :]}"
 
 
 def _scores(comparison: Comparison) -> list[str]:
@@ -53,7 +53,7 @@ def _scores(comparison: Comparison) -> list[str]:
     scores = [name for name in comparison.metrics if name.endswith(_SCORES)]
     standard = [name for name in comparison.metrics if name.startswith(f"{benchmarks.NAME}/")]
     standard = [name for name in standard if not name.endswith("_stderr")]
-    scores = [name for name in scores if name not in standard] + standard[:_MOST_SOURCE_COLUMNS]
+    scores = [name for name in scores if name not in standard] + standard[:_MAX_SOURCE_COLUMNS]
     # What was scored before training has a row of its own.
     return [name for name in scores if not name.partition("/")[0].endswith("_before")]
 
@@ -61,15 +61,10 @@ def _scores(comparison: Comparison) -> list[str]:
 def ranking(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
     """The header, one row a group, and then the baselines."""
     losses = [name for name in comparison.metrics if name.startswith("eval/loss")]
-    others = losses[: 1 if len(losses) > _MOST_SOURCE_COLUMNS + 1 else None] + _scores(comparison)
+    others = losses[: 1 if len(losses) > _MAX_SOURCE_COLUMNS + 1 else None] + _scores(comparison)
     others = [name for name in others if name != comparison.metric]
-    header = [
-        "#",
-        *map(settings.short_key, comparison.groups[0].varied),
-        "seeds",
-        comparison.metric,
-        "against best",
-    ]
+    keys = map(settings.short_key, comparison.groups[0].varied)
+    header = ["#", *keys, "seeds", comparison.metric, "against best"]
     rows = [
         [
             str(comparison.rank(group)),
@@ -120,8 +115,9 @@ def verdict(comparison: Comparison) -> list[str]:
     return lines + _paired(comparison)
 
 
-def _some(names: list[str], separator: str) -> str:
-    return separator.join(names[:_MOST_SOURCE_COLUMNS] + ["..."] * (len(names) > _MOST_SOURCE_COLUMNS))
+def _listed(names: list[str], separator: str) -> str:
+    shown = [*names[:_MAX_SOURCE_COLUMNS], "..."] if len(names) > _MAX_SOURCE_COLUMNS else names
+    return separator.join(shown)
 
 
 def _paired(comparison: Comparison) -> list[str]:
@@ -135,18 +131,18 @@ def _paired(comparison: Comparison) -> list[str]:
                 if (paired.p < SIGNIFICANCE) is is_beyond
             ]
             if names:
-                listed = _some(names, "; ")
+                listed = _listed(names, "; ")
                 lines.append(
                     f"On the same {tests[0][1].records:,} records, the {metric} of {first.name} "
                     f"{'differs beyond noise from' if is_beyond else 'is within noise of'} that of {listed}."
                 )
-    return lines + ["Such pairs compare these models. Another seed's may differ more."] * bool(lines)
+    return [*lines, "Such pairs compare these models. Another seed's may differ more."] if lines else []
 
 
 def forgetting(comparison: Comparison) -> list[str]:
     """The held-out losses that the best group has made worse."""
     group = comparison.groups[0]
-    before = next((each.metrics for each in baselines.of([group]) if each.name != baselines.MAJORITY), {})
+    before = next((row.metrics for row in baselines.of([group]) if row.name != baselines.MAJORITY), {})
     risen = [
         f"{name.removeprefix('eval/loss/')} ({number(value)} to {number(group.mean(name))})"
         for name, value in before.items()
@@ -154,7 +150,9 @@ def forgetting(comparison: Comparison) -> list[str]:
     ]
     if not risen:
         return []
-    return [f"Under {group.name}, the held-out loss is higher than before training on {_some(risen, ', ')}."]
+    return [
+        f"Under {group.name}, the held-out loss is higher than before training on {_listed(risen, ', ')}."
+    ]
 
 
 def trouble(run: Run) -> str:
