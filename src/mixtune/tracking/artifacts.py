@@ -67,9 +67,7 @@ def send_tables(client: Any, run_id: str, folder: RunFolder) -> list[str]:
         rows = [[as_text(record.get(column, "")) for column in columns] for record in records]
         tables[f"tables/{file.stem}.json"] = {"columns": columns, "data": rows}
         if confusion := folder.summary()["inference"][name].get("confusion"):
-            rows = [
-                [label, *row] for label, row in zip(confusion["labels"], confusion["counts"], strict=True)
-            ]
+            rows = [[name, *row] for name, row in zip(confusion["labels"], confusion["counts"], strict=True)]
             columns = ["label", *(f"answered {answer}" for answer in confusion["answers"])]
             tables[f"confusion/{file.stem}.json"] = {"columns": columns, "data": rows}
     # This is what `log_table` writes. That function appends, which would double a table sent again.
@@ -93,9 +91,7 @@ def send_model(tracking: Tracking, run: Any, model: Path) -> str:
     mlflow.set_tracking_uri(tracking.uri)
     mlflow.set_experiment(experiment_id=run.info.experiment_id)
     # Stating the requirements spares a trial load of the model in yet another process.
-    requirements = [
-        f"{name}=={metadata.version(name).partition('+')[0]}" for name in ("torch", "transformers")
-    ]
+    requirements = [f"{lib}=={metadata.version(lib).partition('+')[0]}" for lib in ("torch", "transformers")]
     mlflow.start_run(run.info.run_id, log_system_metrics=False)
     try:
         with limits.uploading(max(file.stat().st_size for file in model.rglob("*"))):

@@ -12,7 +12,7 @@ from mixtune.launch import forkserver
 
 
 class _Process:
-    """The process of `worker.py`. It is spared Ctrl-C, which it must record, and ends with its input."""
+    """The process of `worker.py`. It gets no Ctrl-C, so that it can log one, and exits when stdin closes."""
 
     def __init__(self) -> None:
         (their_input, requests), (replies, their_output) = os.pipe(), os.pipe()
@@ -32,7 +32,7 @@ class _Connection:
 
     def ask(self, request: dict[str, Any], timeout: float | None) -> dict[str, Any]:
         with self._lock:
-            # It is kept only after a whole exchange, so that no reply is taken for the next request's.
+            # Keep it only after a complete exchange, so that a late reply cannot answer the next request.
             process, self._process = self._process, None
             try:
                 if process is None or process.child.poll() is not None:

@@ -18,22 +18,22 @@ def _set(timeout: int, retries: int) -> None:
 def install() -> None:
     """Call it once, in the process that talks to MLflow."""
     _OURS.difference_update(os.environ)
-    _be_brief()
+    _fail_fast()
 
 
-def _be_brief() -> None:
+def _fail_fast() -> None:
     """The tracker retries by itself. MLflow's own retries would hold a request for minutes."""
     _set(timeout=30, retries=0)
 
 
 @contextlib.contextmanager
 def uploading(size: int) -> Iterator[None]:
-    """Wait longer and try again, since a server answers an upload only once it has passed the file on."""
+    """Use a longer timeout and retries, as a server replies to an upload only once it has stored the file."""
     _set(timeout=120 + size // _SLOWEST_UPLOAD, retries=_UPLOAD_RETRIES)
     try:
         yield
     finally:
-        _be_brief()
+        _fail_fast()
 
 
 def upload_seconds(size: int) -> int:

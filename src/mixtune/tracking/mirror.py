@@ -50,9 +50,8 @@ class Mirror:
         self.run_id: str = self._run.info.run_id
         self._status = self._run.info.status
         self._params, self._tags = dict(self._run.data.params), dict(self._run.data.tags)
-        self._latest = {
-            metric.key: (metric.step, metric.value) for metric in self._run.data.to_proto().metrics
-        }
+        metrics = self._run.data.to_proto().metrics
+        self._latest = {metric.key: (metric.step, metric.value) for metric in metrics}
         self._tail = MetricsTail(folder.metrics_file)
         self._step = 0
         self._only_infers = False
@@ -91,10 +90,8 @@ class Mirror:
         self._send_metrics(self._step_metrics(records, ended))
         self._send_metrics(self._scores(summary["metrics"]))
         if "selected_step" in summary:  # MLflow's tables show a curve's last point, which is not model/'s.
-            kept = {
-                name: value for name, value in summary["metrics"].items() if "/" in name or name == "step"
-            }
-            self._send_metrics(self._scores({f"selected/{name}": value for name, value in kept.items()}))
+            kept = {key: value for key, value in summary["metrics"].items() if "/" in key or key == "step"}
+            self._send_metrics(self._scores({f"selected/{key}": value for key, value in kept.items()}))
         # MLflow's plot starts with the first metric logged, which should be the loss and not the CPU's load.
         if not ended and self._tracking.system_metrics and (self._curves or self._only_infers):
             self._send_metrics(self._system_metrics())
@@ -122,9 +119,8 @@ class Mirror:
         if folder.plan_file.exists() and not (plan := folder.plan()).get("provisional"):
             self._sources, self._stages = plan["sources"], plan["stages"]
             sources.add_parameters(setup, self._sources)
-            self._client.log_inputs(
-                self.run_id, [sources.dataset(*source) for source in self._sources.items()]
-            )
+            datasets = [sources.dataset(*source) for source in self._sources.items()]
+            self._client.log_inputs(self.run_id, datasets)
         params = {
             names.shorten(key): _value(value)
             for key, value in names.flatten(setup, names.key_part).items()
@@ -134,16 +130,11 @@ class Mirror:
         self._client.log_batch(self.run_id, params=[Param(*param) for param in new.items()])
         self._params |= new
         # MLflow refuses a new value for a parameter, so a continued run's set-up goes in tags.
-        self._set_tags(
-            {
-                f"now.{key}": value
-                for key, value in params.items()
-                if value != self._params[key] or f"now.{key}" in self._tags
-            }
-        )
+        changed = (key for key in params if params[key] != self._params[key] or f"now.{key}" in self._tags)
+        self._set_tags({f"now.{key}": params[key] for key in changed})
 
     def _step_metrics(self, records: list[dict[str, Any]], ended: bool) -> Iterator[tuple[str, float, int]]:
-        """With many sources, the curves of each get one point in as many steps as there are sources."""
+        """With n > `sources.FEW` sources, each per-source curve gets one point every n steps."""
         every = len(self._sources) if len(self._sources) > sources.FEW else 1
         sent: dict[str, int] = {}
 
@@ -183,9 +174,8 @@ class Mirror:
             return
         self._next_sample = time.monotonic() + _SYSTEM_SECONDS
         self._monitor = self._monitor or SystemMonitor()
-        step = 1 + max(
-            (step for name, (step, _) in self._latest.items() if name.startswith("system/")), default=-1
-        )
+        steps = (step for name, (step, _) in self._latest.items() if name.startswith("system/"))
+        step = 1 + max(steps, default=-1)
         yield from ((f"system/{name}", value, step) for name, value in self._monitor.sample().items())
 
     def _send_metrics(self, points: Iterator[tuple[str, float, int]]) -> None:

@@ -14,13 +14,7 @@ from mixtune.tracking import names
 # Each point and parameter is a row of MLflow's database, and with more sources than this they would take
 # more CPU than a small model's training.
 FEW = 16
-_FACTS = {
-    "weight": "share",
-    "examples": "examples",
-    "tokens": "tokens",
-    "rows": "rows",
-    "epochs": "epochs",
-}
+_FACTS = {"weight": "share", "examples": "examples", "tokens": "tokens", "rows": "rows", "epochs": "epochs"}
 
 
 def add_parameters(setup: dict[str, Any], sources: dict[str, dict[str, Any]]) -> None:
@@ -58,6 +52,5 @@ def dataset(name: str, source: dict[str, Any]) -> DatasetInput:
         source=json.dumps({"uri": location}),
         profile=json.dumps({"num_rows": source["examples"], "tokens": source["tokens"]}),
     )
-    return DatasetInput(
-        dataset, [InputTag("mlflow.data.context", "training" if source["weight"] else "eval")]
-    )
+    context = InputTag("mlflow.data.context", "training" if source["weight"] else "eval")
+    return DatasetInput(dataset, [context])

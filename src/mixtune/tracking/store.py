@@ -77,9 +77,8 @@ def find_or_create_run(uri: str, experiment: str, folder: RunFolder) -> Any:
         known_as = stored.read_json(file, FORMAT_VERSION, {"id": str}, remedy)["id"]
         if not re.fullmatch("[0-9a-f]{32}", known_as):
             raise stored.Damaged(file, "its id is not one", remedy)
-        found = client.search_runs([experiment_id], f"tags.`mixtune.id` = '{known_as}'")
-        if found:
-            return client.get_run(found[0].info.run_id)
+        if runs := client.search_runs([experiment_id], f"tags.`mixtune.id` = '{known_as}'"):
+            return client.get_run(runs[0].info.run_id)
         tags = {"mixtune.id": known_as, **_provenance()}
         return client.create_run(experiment_id, tags=tags, run_name=folder.path.name)
 

@@ -12,11 +12,8 @@ from mlflow.system_metrics.metrics import cpu_monitor, disk_monitor, gpu_monitor
 
 class SystemMonitor:
     def __init__(self) -> None:
-        self._monitors: list[Any] = [
-            cpu_monitor.CPUMonitor(),
-            disk_monitor.DiskMonitor(),
-            network_monitor.NetworkMonitor(),
-        ]
+        monitors = cpu_monitor.CPUMonitor, disk_monitor.DiskMonitor, network_monitor.NetworkMonitor
+        self._monitors: list[Any] = [monitor() for monitor in monitors]
         with contextlib.suppress(ImportError, RuntimeError):  # No nvidia-ml-py, or no GPU.
             self._monitors.append(gpu_monitor.GPUMonitor())
 

@@ -29,7 +29,7 @@ def tracking_uri(tracking: Tracking) -> str:
 
 
 def _unusable(tracking: Tracking) -> str | None:
-    """What a managed MLflow is certain to refuse, and the way forward."""
+    """Why a managed MLflow would certainly reject these settings, and how to fix them."""
     uri = tracking.uri or ""
     if uri.startswith("arn:") and not importlib.util.find_spec("sagemaker_mlflow"):
         return (
@@ -55,7 +55,7 @@ class Tracker:
         run_name: str | None = None,
         owns_folder: bool = True,
     ) -> None:
-        """A command that does not own the folder, such as a later inference, leaves the run its status."""
+        """A command that does not own the folder, such as a later inference, keeps the run's status."""
         self._owns_folder = owns_folder
         self._tracking = dataclasses.replace(tracking, uri=tracking_uri(tracking))
         if self._tracking.kind != "none" and (problem := _unusable(self._tracking)):
@@ -96,11 +96,8 @@ class Tracker:
             "status": status,
         }
         with_model = status == "FINISHED" and (self._tracking.log_model or self._tracking.register_model)
-        size = (
-            0
-            if status == "RUNNING"
-            else sum(file.stat().st_size for file in self._folder.path.glob("*.jsonl"))
-        )
+        logs = () if status == "RUNNING" else self._folder.path.glob("*.jsonl")
+        size = sum(file.stat().st_size for file in logs)
         return to_worker.ask(request, None if with_model else _REQUEST_SECONDS + limits.upload_seconds(size))
 
     def _follow(self) -> None:

@@ -67,7 +67,7 @@ def main() -> None:
             del running[request["folder"]]
         with contextlib.suppress(BrokenPipeError):
             os.write(replies, json.dumps(_answer(request, mirrors)).encode() + b"\n")
-    # The job died without a word, as under `kill -9`. Its runs must not stay RUNNING for ever.
+    # The job died without reporting, as under `kill -9`. Its runs must not stay RUNNING for ever.
     for request in running.values():
         folder = RunFolder(request["folder"])
         with contextlib.suppress(UserError):  # A new command has taken the folder over.
