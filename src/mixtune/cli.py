@@ -89,14 +89,14 @@ def execute(argv: Sequence[str]) -> Path | None:
     if not outside.rank():
         forkserver.fork_servers()
     cleaned = compose.clean(arguments.overrides, folders)
-    command = ["mixtune"]
-    command += ["--config-dir", str(folders[0])] if arguments.config_dir else []
+    command = ["mixtune", "--config-dir", str(folders[0])] if arguments.config_dir else ["mixtune"]
     command += overrides.last_wins(arguments.overrides)
     if arguments.cfg or arguments.info:
-        flags = [
-            f"--{name}={value}" for name in ("cfg", "package", "info") if (value := getattr(arguments, name))
-        ]
-        _hydra(lambda composed: None, folders, [*flags, *["--resolve"] * arguments.resolve, *cleaned])
+        names = ("cfg", "package", "info")
+        flags = [f"--{name}={value}" for name in names if (value := getattr(arguments, name))]
+        if arguments.resolve:
+            flags.append("--resolve")
+        _hydra(lambda composed: None, folders, [*flags, *cleaned])
         return None
     if arguments.multirun:
         return _multirun(cleaned, arguments.config_dir)
@@ -143,15 +143,13 @@ def _task(composed: DictConfig, path: Path, command: list[str]) -> None:
     # Imported only now, so that a config error is quick.
     from mixtune.runs.folder import RunFolder
 
-    modules = {
+    module = {
         "cache": "tasks.cache",
         "export": "tasks.export",
         "report": "tasks.report",
         "search": "experiments.search",
-    }
-    importlib.import_module(f"mixtune.{modules.get(config.task, 'tasks.job')}").run(
-        config, RunFolder(path), command
-    )
+    }.get(config.task, "tasks.job")
+    importlib.import_module(f"mixtune.{module}").run(config, RunFolder(path), command)
 
 
 def _multirun(cleaned: list[str], config_dir: str | None) -> Path:

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from mixtune.redaction import redact
 
-WATCHED = "MIXTUNE_WATCHED"  # Set where someone sees the output as it comes, though it is no terminal.
+WATCHED = "MIXTUNE_WATCHED"  # Set when output is shown live but is not a terminal, as in a notebook.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

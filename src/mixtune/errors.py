@@ -30,14 +30,14 @@ class Interrupted(KeyboardInterrupt):
 
 
 def is_expected(error: BaseException) -> bool:
-    """Whether its message says all. A full disk or a denied file is no fault in our code either."""
+    """Whether the message is enough, without a traceback. That includes a full disk or a denied file."""
     if isinstance(error, OSError):
         return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
     return isinstance(error, UserError | JobFailed | KeyboardInterrupt)
 
 
 def missing_library(error: BaseException) -> str | None:
-    """What to do, if `error` comes of a library that this installation leaves out."""
+    """The install advice, if `error` is a missing optional library."""
     if not isinstance(error, ModuleNotFoundError) or error.name not in _NEEDED_FOR:
         return None
     package, use = _NEEDED_FOR[error.name]
@@ -45,7 +45,7 @@ def missing_library(error: BaseException) -> str | None:
 
 
 def explain(error: BaseException) -> str:
-    """What the user is told of `error`."""
+    """The message that the user sees for `error`."""
     if advice := missing_library(error):
         return advice
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) and error.filename:

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Atomic file writes, and other small file helpers."""
 
 import glob
 import hashlib
@@ -46,7 +46,7 @@ def _remove(path: Path) -> None:
 
 
 def remove_leftovers(folder: Path, name: str | None = None) -> None:
-    """What a killed `atomic` left in `folder`, of the file `name` or of any. No other may be writing it."""
+    """Remove what a killed `atomic` left in `folder`, for `name` or any file. No writer may be running."""
     for path in folder.glob(f".{glob.escape(name) + '.*' if name else '*'}.partial"):
         _remove(path)
 

@@ -45,12 +45,12 @@ def load_target(target: str, key: str) -> Any:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        found = pkgutil.resolve_name(target)
+        resolved = pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise UserError(
             f"{key}: cannot import '{target}' ({error}). Write it as module.function, with the module "
             "installed, on PYTHONPATH or in the current folder."
         ) from None
-    if not callable(found):
+    if not callable(resolved):
         raise UserError(f"{key}: '{target}' is not a function or a class.")
-    return found
+    return resolved
