@@ -85,3 +85,10 @@ def test_a_full_disk_is_named(tmp_path):
         with pytest.raises(OSError) as caught, writing:
             Path("/dev/full").write_text("text")
         assert explain(caught.value).startswith(f"cannot write {name}: No space left")
+
+
+def test_a_folder_that_was_being_replaced_is_put_back(tmp_path):
+    for name in (".model.1234abcd.replaced", ".adapter.1234abcd.replaced", "adapter"):
+        (tmp_path / name).mkdir()
+    files.remove_leftovers(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["adapter", "model"]

@@ -47,8 +47,12 @@ def _remove(path: Path) -> None:
 
 def remove_leftovers(folder: Path, name: str | None = None) -> None:
     """Remove what a killed `atomic` left in `folder`, for `name` or any file. No writer may be running."""
-    for path in folder.glob(f".{glob.escape(name) + '.*' if name else '*'}.partial"):
+    stem = f".{glob.escape(name)}.*" if name else ".*"
+    for path in folder.glob(f"{stem}.partial"):
         _remove(path)
+    for path in folder.glob(f"{stem}.replaced"):  # It was killed between the two renames, or just after.
+        original = path.with_name(path.name[1:].rsplit(".", 2)[0])
+        _remove(path) if original.exists() else path.rename(original)
 
 
 def sync(path: Path) -> None:

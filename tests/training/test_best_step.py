@@ -319,7 +319,11 @@ STAGES = json.dumps([{"until": 0.5, "weights": {"qa": 1}}, {"until": 1, "weights
     [
         (["train.schedule=cosine"], [], "its rate has decayed throughout"),
         ([], ["train.schedule=linear"], "Use constant or wsd"),
-        ([], ["train.select=best", "train.select_by=eval/los"], "does not measure 'eval/los'"),
+        (
+            [],
+            ["train.select=best", "train.select_by=eval/los", "train.select_goal=min"],
+            "does not measure 'eval/los'",
+        ),
         ([], ["train.steps=3"], "Raise train.steps"),
         ([], ["train.lr=0.5"], "train.lr: was 0.02, now 0.5"),
         ([f"mixture.stages={STAGES}"], [], "depend on the length of the run"),
