@@ -101,9 +101,9 @@ _INSTEAD = {name: advice for names, advice in INSTEAD.items() for name in names.
 
 def _ours() -> list[str]:
     """Every key. Of those that share a name, the one that is most often meant comes first."""
-    found = [dotted for dotted, _ in keys.declared(Config)]
-    found += ["mixture.sources", "model.tokenizer", "inference.data", "inference.scoring"]
-    return sorted(found, key=lambda dotted: ("." in dotted, not dotted.startswith(("train.", "model."))))
+    names = [dotted for dotted, _ in keys.declared(Config)]
+    names += ["mixture.sources", "model.tokenizer", "inference.data", "inference.scoring"]
+    return sorted(names, key=lambda dotted: ("." in dotted, not dotted.startswith(("train.", "model."))))
 
 
 def _same(name: str) -> str | None:
@@ -117,14 +117,14 @@ def for_key(where: str, name: str, nearby: list[str]) -> str:
     if name == where:
         return f"A file in {where}/ holds what is under '{where}:', so remove that line from it."
     name = name.replace("-", "_")
-    if found := next((each for each in nearby if where and each.endswith(f".{name}")), None):
-        return f"Did you mean '{found}'?"
+    if match := next((key for key in nearby if where and key.endswith(f".{name}")), None):
+        return f"Did you mean '{match}'?"
     if name in _INSTEAD:
         return _INSTEAD[name]
-    own = [each.removeprefix(f"{where}.").partition(".")[0] for each in nearby]
-    typos = [keys.join(where, each) for each in difflib.get_close_matches(name.lower(), own, 1, 0.75)]
-    if found := _same(name) or next(iter(typos), None):
-        return f"Did you mean '{found}'?"
+    siblings = [key.removeprefix(f"{where}.").partition(".")[0] for key in nearby]
+    typos = [keys.join(where, key) for key in difflib.get_close_matches(name.lower(), siblings, 1, 0.75)]
+    if match := _same(name) or next(iter(typos), None):
+        return f"Did you mean '{match}'?"
     known = [*_SAME_AS, *_INSTEAD, *(dotted.rpartition(".")[2] for dotted in _ours())]
     for near in difflib.get_close_matches(name.lower(), known, 1, 0.85):
         return _INSTEAD.get(near) or f"Did you mean '{_same(near)}'?"
@@ -137,8 +137,8 @@ def for_flag(flag: str, value: str | None, flags: list[str], groups: list[str]) 
     name = flag.lstrip("-").replace("-", "_")
     if name in ("config", "config_name", "config_path", "config_file", "cn", "cp"):
         return "Put your YAML file in DIR/experiment/, and give --config-dir DIR experiment=NAME."
-    if found := name if name in groups or name.startswith("hydra.") else _same(name):
-        override = f"{found}={value or 'VALUE'}"
+    if key := name if name in groups or name.startswith("hydra.") else _same(name):
+        override = f"{key}={value or 'VALUE'}"
         return f"Config keys take no dashes: write {shlex.quote(override)}"
     for near in difflib.get_close_matches(flag.replace("_", "-"), flags, 1, 0.8):
         return f"Did you mean '{near}'?"

@@ -11,18 +11,10 @@ def changes(recorded: Any, now: Any, where: str = "") -> list[str]:
     """One line per key that differs and is fixed once the work has begun. Both are sections or values."""
     if isinstance(now, keys.Section) and isinstance(recorded, keys.Section):
         # Of the whole config that gives the keys of training, and of `inference` those of its outputs.
-        fields = {
-            field.name: field
-            for field in dataclasses.fields(now)
-            if keys.rules(field).affects is None and hasattr(recorded, field.name)
-        }
         pairs = [
-            (
-                name,
-                keys.comparable(field, getattr(recorded, name)),
-                keys.comparable(field, getattr(now, name)),
-            )
-            for name, field in fields.items()
+            (f.name, keys.comparable(f, getattr(recorded, f.name)), keys.comparable(f, getattr(now, f.name)))
+            for f in dataclasses.fields(now)
+            if keys.rules(f).affects is None and hasattr(recorded, f.name)
         ]
     elif isinstance(now, dict) and isinstance(recorded, dict):
         pairs = [(name, recorded.get(name), now.get(name)) for name in {**recorded, **now}]

@@ -163,10 +163,7 @@ def _reset_unused(config: Config) -> None:
         section = getattr(config, group.name)
         for field in dataclasses.fields(section) if hasattr(section, "kind") else ():
             used_by = keys.rules(field).used_by
-            if (
-                used_by
-                and section.kind not in used_by
-                and getattr(section, field.name) != keys.default(field)
-            ):
+            is_unused = used_by and section.kind not in used_by
+            if is_unused and getattr(section, field.name) != keys.default(field):
                 console.notice(f"{group.name}={section.kind} ignores {group.name}.{field.name}.")
                 setattr(section, field.name, keys.default(field))

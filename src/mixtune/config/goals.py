@@ -15,12 +15,8 @@ _GOALS = {
 def known_goal(metric: str) -> str | None:
     """`min` or `max`, from the part of the name that is not a source's, a task's or an inference's."""
     first, *rest = metric.removeprefix("eval/").split("/")
-    of_sources = metric.startswith("eval/") or first in (
-        "loss",
-        "accuracy",
-        "reward_accuracy",
-        "reward_margin",
-    )
+    per_source = ("loss", "accuracy", "reward_accuracy", "reward_margin")
+    of_sources = metric.startswith("eval/") or first in per_source
     name = first if of_sources or not rest else rest[-1]
     return next((goal for goal, form in _GOALS.items() if re.fullmatch(form, name, re.IGNORECASE)), None)
 

@@ -38,10 +38,10 @@ def find(text: str, where: str = "backend.device") -> Gpu:
     if re.fullmatch(r"\d+(\.\d+)?", plain) and 0 < float(plain) <= _MOST_GIGABYTES:
         return Gpu(f"{float(plain):g} GB GPU", float(plain))
     plain = re.sub(r"[-_ ]", "", plain)
-    found = [gpu for name, gpu in KNOWN.items() if plain in (name.replace("-", ""), name.partition("-")[0])]
-    if len(found) == 1:
-        return found[0]
+    hits = [gpu for name, gpu in KNOWN.items() if plain in (name.replace("-", ""), name.partition("-")[0])]
+    if len(hits) == 1:
+        return hits[0]
     raise UserError(
-        f"{where} cannot be {text!r}. Give one of {', '.join(gpu.name for gpu in found or KNOWN.values())}, "
+        f"{where} cannot be {text!r}. Give one of {', '.join(gpu.name for gpu in hits or KNOWN.values())}, "
         f"or one GPU's memory in GB, above 0 and up to {_MOST_GIGABYTES}."
     )

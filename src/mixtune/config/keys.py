@@ -34,7 +34,7 @@ class Rules:
     maximum: float | None = None
     used_by: Sequence[str] = ()  # The group's options that read this key; all of them if empty.
     affects: Affects | None = None
-    ending: bool = False  # It says only how a run goes on and ends, so `train.extend` may change it.
+    ending: bool = False  # It affects only the rest of a run and its end, so `train.extend` may change it.
     path: bool = False  # Made absolute, unless it is a URL.
     unset_like: Any = None  # A value that compares equal to unset, because earlier runs recorded it so.
     # mixtune fills it in if it is left unset, before any code reads it. So its type need not allow None.
@@ -161,15 +161,15 @@ def entries(section: Section, where: str = "", affects: Affects = Affects.TRAINI
     """Every key in `section`, each nested section before its own keys."""
     for field in dataclasses.fields(section):
         dotted, value = join(where, field.name), getattr(section, field.name)
-        own = rules(field).affects or affects
-        yield Entry(dotted, field, value, section, own)
+        effect = rules(field).affects or affects
+        yield Entry(dotted, field, value, section, effect)
         if isinstance(value, Section):
-            yield from entries(value, dotted, own)
+            yield from entries(value, dotted, effect)
         elif isinstance(value, dict | list):
             for name, item in value.items() if isinstance(value, dict) else enumerate(value):
                 if isinstance(item, Section):
-                    yield Entry(join(dotted, name), field, item, section, own)
-                    yield from entries(item, join(dotted, name), own)
+                    yield Entry(join(dotted, name), field, item, section, effect)
+                    yield from entries(item, join(dotted, name), effect)
 
 
 def declared(schema: type[Section], where: str = "") -> Iterator[tuple[str, dataclasses.Field[Any]]]:
@@ -218,7 +218,7 @@ def _convert(annotation: Any, value: Any, rule: Rules, where: str) -> Any:
             raise UserError(f"{where} must be a mapping of keys to values, not {value!r}.")
         inner = get_args(annotation)[1]
         return {str(name): _convert(inner, item, rule, join(where, name)) for name, item in value.items()}
-    return _follow(rule, _scalar(annotation, value, where), where)
+    return _apply_rules(rule, _scalar(annotation, value, where), where)
 
 
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -242,7 +242,7 @@ def _scalar(annotation: type, value: Any, where: str) -> Any:
     raise UserError(f"{where} must be {_NAMES[annotation]}, not {shown}.{hint}")
 
 
-def _follow(rule: Rules, value: Any, where: str) -> Any:
+def _apply_rules(rule: Rules, value: Any, where: str) -> Any:
     if rule.choices and value not in rule.choices:
         raise UserError(f"{where} cannot be {value!r}. {suggest(str(value), map(str, rule.choices))}")
     if rule.minimum is not None and value < rule.minimum:

@@ -64,9 +64,7 @@ class ObjectiveConfig(Part):
     model: ClassVar[ModelClass] = ModelClass.DECODER
     base_rate: ClassVar[float] = 1e-4  # `planning/settings.py` scales it to the model and the batch.
     measures: ClassVar[tuple[str, ...]] = ()  # What is logged for each source beside its loss.
-    needs_reference: ClassVar[bool] = (
-        False  # Whether its loss looks back at the model that the run began with.
-    )
+    needs_reference: ClassVar[bool] = False  # Whether its loss needs the initial model's log-probs.
 
     @classmethod
     def names(cls, suits: Callable[[type["ObjectiveConfig"]], bool]) -> str:
@@ -82,5 +80,5 @@ class ObjectiveConfig(Part):
                 if getattr(source, field) is not None and self.examples not in formats:
                     raise UserError(
                         f"mixture.sources.{name}.{field} does not suit objective={self.kind}. Remove it, or "
-                        f"set {' or '.join(each.objectives for each in formats)}."
+                        f"set {' or '.join(format.objectives for format in formats)}."
                     )

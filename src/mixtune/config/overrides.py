@@ -21,10 +21,9 @@ from mixtune.redaction import MASK, hide, is_credential, public
 
 
 def options(group: str, folders: Sequence[Path]) -> list[str]:
-    found = (
-        file.relative_to(folder / group) for folder in folders for file in (folder / group).rglob("*.yaml")
-    )
-    return sorted({str(file.with_suffix("")) for file in found})
+    roots = [folder / group for folder in folders]
+    paths = (file.relative_to(root) for root in roots for file in root.rglob("*.yaml"))
+    return sorted({str(file.with_suffix("")) for file in paths})
 
 
 def groups(folders: Sequence[Path]) -> list[str]:
@@ -45,9 +44,8 @@ def _secret_advice(key: str, value: str) -> str:
     if "inference.environment." in name:
         return "A container's variables are stored with its job. Give inference.role the access instead."
     is_data = re.search(r"^mixture\.|^inference\.data\.", name)
-    if "hf_" in value or (
-        not is_url and (is_data or re.search(r"^model\.|hf_|hub|^(use_auth_)?token$", name))
-    ):
+    is_hub_key = is_data or re.search(r"^model\.|hf_|hub|^(use_auth_)?token$", name)
+    if "hf_" in value or (is_hub_key and not is_url):
         return "Put a Hugging Face token in the environment variable HF_TOKEN."
     if is_url and (is_data or name.endswith("_uri")):
         return "Give the URL without it, and the credential in fsspec's FSSPEC_<PROTOCOL> variable."
@@ -55,9 +53,8 @@ def _secret_advice(key: str, value: str) -> str:
 
 
 def refuse_credential(key: str, value: str) -> None:
-    if re.search(rf"://{re.escape(MASK)}@|://.*[?&=]{re.escape(MASK)}", value) or (
-        value.strip("'") == MASK and "args." in key
-    ):
+    in_url = re.search(rf"://{re.escape(MASK)}@|://.*[?&=]{re.escape(MASK)}", value)
+    if in_url or (value.strip("'") == MASK and "args." in key):
         raise UserError(f"{key} has {MASK} where mixtune left out what may be a secret. Give the real value.")
     if is_credential(key, value):
         raise UserError(
@@ -71,8 +68,8 @@ def clean(override: str, folders: Sequence[Path]) -> str:
     left, equals, value = override.partition("=")
     key = left.lstrip("+~")
     refuse_credential(key, value)
-    for each in _choices(value):
-        hide(each, unescaped(key))
+    for choice in _choices(value):
+        hide(choice, unescaped(key))
     if left.startswith("~"):
         return override
     if not equals:
@@ -87,7 +84,8 @@ def clean(override: str, folders: Sequence[Path]) -> str:
                 hint = f"For any other model, set model.name={option}." if key == "model" else ""
                 if (folders[0] / key / f"{option.removesuffix('.yml')}.yml").is_file():
                     hint = "Hydra reads only files that end in .yaml: rename yours."
-                hint = hint or "Your own files need --config-dir DIR." * (len(folders) == 1)
+                if not hint and len(folders) == 1:
+                    hint = "Your own files need --config-dir DIR."
                 raise UserError(f"{key} has no option '{option}'. {suggest(option, known)} {hint}")
         return f"{key}={value}"
     annotation = keys.annotation_of(Config, key) if "." in key else _top_level(key, folders)
@@ -105,14 +103,14 @@ def _choices(typed: str) -> list[Any]:
     """The one value that was typed, or a sweep's."""
     parsed = _parse(typed)
     if parsed is not None and parsed.is_choice_sweep():
-        return [value_of(each) for each in parsed.sweep_string_iterator()]
+        return [value_of(item) for item in parsed.sweep_string_iterator()]
     return [value_of(typed)]
 
 
 def public_value(key: str, typed: str) -> str:
     """A typed value as it may be stored."""
     values = _choices(typed)
-    shown = [public(each, unescaped(key)) for each in values]
+    shown = [public(value, unescaped(key)) for value in values]
     return typed if shown == values else ",".join(map(_typed, shown))
 
 

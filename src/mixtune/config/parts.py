@@ -82,8 +82,7 @@ def _discover(package: str) -> dict[str, Any]:
     for folder in pkgutil.iter_modules(importlib.import_module(package).__path__):
         if folder.ispkg:
             module = importlib.import_module(f"{package}.{folder.name}")
-            classes = (each for each in vars(module).values() if isinstance(each, type))
-            (options[folder.name],) = (
-                each for each in classes if issubclass(each, Part) and each.__module__ == module.__name__
-            )
+            classes = [value for value in vars(module).values() if isinstance(value, type)]
+            parts = [cls for cls in classes if issubclass(cls, Part) and cls.__module__ == module.__name__]
+            (options[folder.name],) = parts
     return dict(sorted(options.items(), key=lambda item: not item[1].is_default))

@@ -25,7 +25,7 @@ def check(file: Path, groups: Sequence[str], mixture_given: bool) -> None:
     recipe = yaml.safe_load(text) or {}
     if not isinstance(recipe, dict) or not isinstance(defaults := recipe.get("defaults") or [], list):
         raise UserError(f"{file} must be a mapping of keys to values, in which 'defaults' is a list.")
-    for entry, option in (item for each in defaults if isinstance(each, dict) for item in each.items()):
+    for entry, option in (item for spec in defaults if isinstance(spec, dict) for item in spec.items()):
         group = str(entry).rpartition(" ")[2].lstrip("/")
         is_own_group = "/" not in str(entry) and (file.parent / group).is_dir()
         if group in groups and str(entry).split() != ["override", f"/{group}"] and not is_own_group:
@@ -35,7 +35,7 @@ def check(file: Path, groups: Sequence[str], mixture_given: bool) -> None:
     # Hydra would merge the sources that an experiment lists into the sample's, and train on both.
     mixture = recipe.get("mixture")
     listed = mixture.get("sources") if isinstance(mixture, dict) else None
-    sources = [each for each in listed.values() if isinstance(each, dict)] if isinstance(listed, dict) else []
+    sources = [spec for spec in listed.values() if isinstance(spec, dict)] if isinstance(listed, dict) else []
     located = any({"path", "hub", "_target_"} & set(source) for source in sources)
     inherits = any(isinstance(entry, str) and entry != "_self_" for entry in defaults)
     if located and not (mixture_given or inherits or "/mixture" in str(defaults)):

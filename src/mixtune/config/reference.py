@@ -107,10 +107,9 @@ def help_text(section: str, folders: Sequence[Path]) -> str:
             raise UserError(f"there is no section '{section}'. {suggest(section, sections)}")
         return _lines(sections[section])
     fields = dict(keys.declared(Config))
+    groups = [f"  {group:<13} {', '.join(options)}" for group, options in _groups(folders).items()]
     return _USAGE.format(
-        groups="\n".join(
-            f"  {group:<13} {', '.join(options)}" for group, options in _groups(folders).items()
-        ),
+        groups="\n".join(groups),
         common=_lines({dotted: fields[dotted] for dotted in _COMMON}),
         sections=textwrap.fill(", ".join(sections), 70, subsequent_indent=" " * 20),
     )
@@ -141,10 +140,8 @@ def markdown() -> str:
     for section, fields in sections.items():
         lines += ["", f"## {section}", ""]
         if section == "mixture":
-            lines += [
-                "`mixture.score` takes the keys of `inference.data`, and stands in when that is unset.",
-                "",
-            ]
+            note = "`mixture.score` takes the keys of `inference.data`, and stands in when that is unset."
+            lines += [note, ""]
         if section == "inference":
             lines += ["`inference.data` also takes a source's keys for reading and templates.", ""]
         lines += ["| Key | Default | Meaning |", "|---|---|---|"]

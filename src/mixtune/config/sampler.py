@@ -25,7 +25,7 @@ class Sampler(Part):
 
     @property
     def epoch_limit(self) -> float | None:
-        """The most passes over any source, from its key `max_epochs`."""
+        """The most epochs over any source, from its key `max_epochs`."""
         return None
 
     @property

@@ -100,10 +100,8 @@ class Records(Section):
 
     def templates(self, where: str) -> dict[str, list[str]]:
         """The templates that are set, parsed."""
-        given = {name: getattr(self, name, None) for name in _TEMPLATES}
-        return {
-            name: parse_template(text, f"{where}.{name}") for name, text in given.items() if text is not None
-        }
+        given = {name: getattr(self, name, None) for name in _TEMPLATES}.items()
+        return {name: parse_template(text, f"{where}.{name}") for name, text in given if text is not None}
 
     def check(self, where: str) -> None:
         if sum(bool(place) for place in (self.path, self.hub, self._target_)) > 1:
@@ -119,9 +117,8 @@ class Records(Section):
         for name, needed in needs.items():
             if self.location and getattr(self, name) and not getattr(self, needed):
                 raise UserError(f"{where}.{name} has no effect without {where}.{needed}. Remove it.")
-        if self.delimiter not in (None, "tab", "\\t") and (
-            len(self.delimiter or "") != 1 or self.delimiter in ('"', "\n", "\r")
-        ):
+        is_bad = len(self.delimiter or "") != 1 or self.delimiter in ('"', "\n", "\r")
+        if is_bad and self.delimiter not in (None, "tab", "\\t"):
             raise UserError(f"{where}.delimiter must be one character or 'tab', not {self.delimiter!r}.")
         try:
             b"\0\0\0\0".decode(codecs.lookup(self.encoding or "utf-8").name, "ignore")
@@ -213,9 +210,7 @@ class Tokenization(Section):
     )
     workers: int | None = key(None, "Threads, processes or Ray tasks; else the CPUs available.", minimum=1)
     address: str | None = key(
-        None,
-        "A Ray cluster; else `launcher.address`, RAY_ADDRESS or a new local one.",
-        used_by=("ray",),
+        None, "A Ray cluster; else `launcher.address`, RAY_ADDRESS or a new local one.", used_by=("ray",)
     )
     fast_engine: bool = key(True, "Use `fastokens` where it gives the ids of `tokenizers`.")
     stream_limit: int = key(

@@ -178,13 +178,13 @@ class Train(Section):
 
     @property
     def compared_every(self) -> int:
-        """0 if only the last step is."""
+        """The steps between two candidates for the best step; 0 if only the last step is one."""
         periods = [self.score_every, self.eval_every if self.select_by.startswith("eval/") else None]
         return min(filter(None, periods), default=0)
 
     @property
     def most_checkpoints(self) -> int:
-        """That are kept at one time."""
+        """The most checkpoints that are kept at one time."""
         return self.keep_last + self.keep_best + (self.select == "best") + (self.schedule == "wsd")
 
     def sure_checkpoints(self, done: int, steps: int) -> int:
