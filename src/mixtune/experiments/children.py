@@ -29,8 +29,8 @@ _JOBS_FILE = ".jobs.jsonl"
 def parent_run(tracking: Tracking, folder: RunFolder, kind: str, command: list[str]) -> Iterator[None]:
     """Claim `folder` for a sweep or a search, and keep its status and its MLflow run true."""
     with folder.claim():
-        if folder.summary_file.exists() and (found := folder.summary().get("kind", "run")) != kind:
-            raise UserError(f"{folder.path} holds a {found}, not a {kind}. Give the {kind} another folder.")
+        if folder.summary_file.exists() and (stored := folder.summary().get("kind", "run")) != kind:
+            raise UserError(f"{folder.path} holds a {stored}, not a {kind}. Give the {kind} another folder.")
         (folder.path / _JOBS_FILE).write_bytes(b"")
         folder.update_summary(kind=kind, status="running", command=command)
         with Tracker(tracking, folder):
@@ -110,7 +110,7 @@ def run_child(
 
 
 def _is_finished(config: Config, folder: RunFolder) -> bool:
-    """Some free keys ask more of the same job: a baseline, a real run after a dry one, or fewer errors."""
+    """The same job may be asked for more: a baseline, a real run after a dry one, or fewer errors."""
     from mixtune.tasks import job
 
     summary, inference = folder.summary(), config.inference
@@ -119,7 +119,7 @@ def _is_finished(config: Config, folder: RunFolder) -> bool:
         return False
     allowed = 0 if inference.retry_errors else inference.max_errors
     done = [summary["inference"].get(name) for name in job.inferences(config)]
-    return all(each and each.get("errors", 0) <= allowed for each in done)
+    return all(entry and entry.get("errors", 0) <= allowed for entry in done)
 
 
 def _check_data(config: Config, folder: RunFolder) -> None:

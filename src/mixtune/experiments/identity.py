@@ -14,30 +14,26 @@ from mixtune.runs.settings import settings
 
 
 def identity(config: Config, also: Collection[str] = (), version: int = 2) -> str:
-    """A digest of what the job would find, and of the speed keys at or under those in `also`.
+    """A hash of the keys that affect the job's result, and of the speed keys at or under those in `also`.
 
     Version 1 left out some keys that alter a result, such as `inference.model`."""
     # Defaults are left out, so that a release with a new key still knows the jobs of the one before.
-    stated = [
-        (key, setting.value)
-        for key, setting in settings(config).items()
-        if not setting.is_default
-        and (
-            not (setting.affects is Affects.SPEED or (version == 1 and migrations.left_out_of_digest(key)))
-            or any(f"{key}.".startswith(f"{other}.") for other in also)
-        )
-    ]
+    stated = []
+    for key, setting in settings(config).items():
+        is_ignored = setting.affects is Affects.SPEED or (version == 1 and migrations.left_out_of_digest(key))
+        is_swept = any(f"{key}.".startswith(f"{other}.") for other in also)
+        if not setting.is_default and (is_swept or not is_ignored):
+            stated.append((key, setting.value))
     return text.digest(json.dumps(stated if version == 1 else [version, stated]), 12)
 
 
 def folder_digest(parent: RunFolder, config: Config, also: Collection[str]) -> str:
-    """What the job's folder ends in. One that version 1 named is the job's if its config says so."""
+    """The hash that ends the job folder's name. A version 1 folder is reused if its config matches."""
     has_fixed_defaults = parent.summary()["format_version"] == 1
 
     def identify(config: Config, version: int = 2) -> str:
-        return identity(
-            chosen.without_fixed_defaults(config) if has_fixed_defaults else config, also, version
-        )
+        config = chosen.without_fixed_defaults(config) if has_fixed_defaults else config
+        return identity(config, also, version)
 
     digest, old = identify(config), identify(config, version=1)
     if any(parent.path.glob(f"*-{digest}")) or not (path := next(parent.path.glob(f"*-{old}"), None)):

@@ -27,10 +27,11 @@ from mixtune.mixing.schedule import Schedule
 from mixtune.report.groups import Group
 from mixtune.runs import decision
 
+# Proxies use the even held-out rows. Full runs use the odd ones and another seed, to avoid bias.
 _PROXY_BUDGET = 1.75  # Of five full runs; `adaptive` takes up to 1.25, and two more confirm.
 _SHRINK = 6
-_FEWEST_TRIALS = 4
-_SETTLED = 4  # Steps in a pass, from which overfitting depends on the passes alone.
+_MIN_TRIALS = 4
+_SETTLED = 4  # With this many steps per epoch, overfitting depends only on the number of epochs.
 _ADAPTIVE, _VARIED = "adaptive", "best proxy"
 
 
@@ -50,7 +51,7 @@ class _Proxies:
     def __init__(self, runs: SearchRuns) -> None:
         settings, self._runs = runs.config.search, runs
         self.steps = settings.proxy_steps or max(1, runs.steps // _SHRINK)
-        self.most = settings.trials or max(_FEWEST_TRIALS, int(_PROXY_BUDGET * runs.steps / self.steps))
+        self.most = settings.trials or max(_MIN_TRIALS, int(_PROXY_BUDGET * runs.steps / self.steps))
         self.trials: list[_Trial] = []
         self._shrunk = _shrunk(runs, self.steps)
 
@@ -76,7 +77,7 @@ def _shrunk(runs: SearchRuns, steps: int) -> dict[str, Any]:
     keys: dict[str, Any] = {"train.subset": train.subset * scale}
     if train.warmup >= 1:
         keys["train.warmup"] = min(train.warmup / runs.steps, 0.999)
-    # A pass of only a step or two overfits less than the full run's, so the rate makes up for it. The power
+    # An epoch of a step or two overfits less than the full run's, so the learning rate is raised. The power
     # is the one at which distilgpt2's proxies ranked mixtures as its full runs did.
     rows = min((runs.sources[name].rows for name in runs.targets if name in runs.trained), default=math.inf)
     full, small = (min(_SETTLED, part * rows / train.batch_size) for part in (1, scale))
@@ -95,7 +96,7 @@ def search(runs: SearchRuns) -> Found:
     )
     steered = runs.confirm(_ADAPTIVE, Choice("adaptive", {"train.eval_sources": runs.targets}), numbers[:1])
     decided = decision.read(steered.runs[0].folder) or {}
-    findings = {name: steering.Finding(**found) for name, found in decided["targets"].items()}
+    findings = {name: steering.Finding(**fields) for name, fields in decided["targets"].items()}
     rows = {name: runs.sources[name].rows for name in runs.trained}
     run = steering.Run(rows, runs.steps, config.train.batch_size, peak_share(config.train, runs.steps))
     replay = Choice("staged", {"sampler.stages": [Stage(**stage) for stage in decided["stages"]]})
@@ -122,7 +123,7 @@ def search(runs: SearchRuns) -> Found:
         named[_VARIED] = min(varied, key=lambda trial: trial.loss)
         stages = decision.listed(named[_VARIED].schedule.stages)
         groups[_VARIED] = runs.confirm(_VARIED, _staged(runs, stages), numbers)
-    return _found(runs, proxies, groups, named, list(rules), decided["cost"])
+    return _result(runs, proxies, groups, named, list(rules), decided["cost"])
 
 
 def _rules(runs: SearchRuns) -> dict[str, Choice]:
@@ -153,7 +154,7 @@ def _vary(
             continue  # The sources' own max_epochs rule this move out.
 
 
-def _found(
+def _result(
     runs: SearchRuns,
     proxies: _Proxies,
     groups: dict[str, Group],
@@ -170,16 +171,16 @@ def _found(
     full = len({run.folder.path for group in groups.values() for run in group.runs})
     cost = full + pilot + len(proxies.trials) * proxies.steps / runs.steps
 
-    own = min((name for name in groups if name not in rules), key=means.__getitem__)
+    searched = min((name for name in groups if name not in rules), key=means.__getitem__)
     anchor = min((name for name in groups if name in rules), key=means.__getitem__)
     estimated = {
         name: (named[name].schedule, means[anchor] + named[name].loss - named[anchor].loss)
         for name in rules
         if name not in groups
     }
-    groups[SEARCHED] = groups[own] if own == _ADAPTIVE else groups.pop(own)
-    groups[SEARCHED].varied = {"mixture": f"{SEARCHED} ({own})"}
-    leads = all(named[own].loss < named[name].loss for name in rules)
+    groups[SEARCHED] = groups[searched] if searched == _ADAPTIVE else groups.pop(searched)
+    groups[SEARCHED].varied = {"mixture": f"{SEARCHED} ({searched})"}
+    leads = all(named[searched].loss < named[name].loss for name in rules)
     trials = [trial.record() for trial in proxies.trials]
     return Found("refine", groups, rules, trials, correlation, cost, estimated, leads)
 

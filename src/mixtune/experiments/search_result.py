@@ -84,12 +84,11 @@ def write(mixture: Mixture, metric: str, folder: RunFolder, steps: int, found: F
     files.write_json(folder.path / "search.json", result)
     best_file, winner = folder.path / "mixture" / "best.yaml", mixtures[ranked[0]]
     files.write_text(best_file, mixture_yaml(mixture, winner["weights"], ranked[0], winner["stages"]))
-    means = {f"search/{name}": each["mean"] for name, each in mixtures.items()}
+    means = {f"search/{name}": entry["mean"] for name, entry in mixtures.items()}
     folder.update_summary(metrics={"search/rank_correlation": found.rank_correlation, **means})
 
-    distinct = {
-        name: groups[name] for name in ranked if name == next(n for n in ranked if groups[n] is groups[name])
-    }
+    first = {name: next(other for other in ranked if groups[other] is groups[name]) for name in ranked}
+    distinct = {name: groups[name] for name in ranked if name == first[name]}
     console.say()
     shares = [
         [source, *(f"{mixtures[name]['weights'][source]:.1%}" for name in distinct)]
@@ -97,12 +96,8 @@ def write(mixture: Mixture, metric: str, folder: RunFolder, steps: int, found: F
     ]
     console.table(["share of rows", *distinct], shares)
     console.say()
-    output.show(
-        Comparison(metric, True, list(distinct.values()), []),
-        folder,
-        verdict(result),
-        [Group(groups[ranked[0]].runs, {"mixture": ranked[0]})],
-    )
+    comparison = Comparison(metric, True, list(distinct.values()), [])
+    output.show(comparison, folder, verdict(result), [Group(groups[ranked[0]].runs, {"mixture": ranked[0]})])
     use = shlex.join(["--config-dir", str(folder.path), "mixture=best"])
     console.say(f"The winner, {ranked[0]}, is in {best_file}. Train on it with: {use}")
 
@@ -173,7 +168,7 @@ def mixture_yaml(
     for name, source in mixture.sources.items():
         if source.weight != 0:
             source.weight = float(f"{shares[name] or _UNUSED:.4g}")
-    written: dict[str, Any] = {"sources": {name: _stated(each) for name, each in mixture.sources.items()}}
+    written: dict[str, Any] = {"sources": {name: _stated(spec) for name, spec in mixture.sources.items()}}
     if len(stages) > 1:
         written["stages"] = [vars(stage) for stage in decision.as_config(mixture, decision.listed(stages))]
     if mixture.score:

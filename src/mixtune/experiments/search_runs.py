@@ -73,15 +73,14 @@ class SearchRuns:
         folders = [self._train(f"{name} seed={seed}", choice, keys | {"seed": seed}) for seed in seeds]
         return Group([Run(folder) for folder in folders], {"mixture": name})
 
-    def child(self, choice: Choice, own: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
+    def child(self, choice: Choice, overrides: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
         """A run's config, and the overrides that make it from the search's."""
         config = dataclasses.replace(copy.deepcopy(self.config), search=Search())
         config.sampler = Sampler.of(choice.sampler, batching=config.sampler.batching)
-        keys: dict[str, Any] = {"task": "train", "train.until": None, **own}
+        keys: dict[str, Any] = {"task": "train", "train.until": None, **overrides}
         for field in dataclasses.fields(self.config.sampler):  # Undo the search's own, for the command.
-            if field.name not in ("kind", "batching") and getattr(self.config.sampler, field.name) != default(
-                field
-            ):
+            is_set = getattr(self.config.sampler, field.name) != default(field)
+            if is_set and field.name not in ("kind", "batching"):
                 keys[f"sampler.{field.name}"] = default(field)
         if config.mixture.stages:
             keys["mixture.stages"] = []
@@ -94,8 +93,8 @@ class SearchRuns:
                 setattr(section, last, value)
         return config, {"sampler": choice.sampler, **keys}
 
-    def _train(self, name: str, choice: Choice, own: dict[str, Any]) -> RunFolder:
-        config, keys = self.child(choice, own)
+    def _train(self, name: str, choice: Choice, overrides: dict[str, Any]) -> RunFolder:
+        config, keys = self.child(choice, overrides)
         folder = children.run_child(self.folder, name, config, self._command(keys), quiet=True)
         if folder.summary()["status"] != "finished":
             raise JobFailed(f"the search stopped, as '{name}' failed.")

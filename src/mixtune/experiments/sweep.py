@@ -60,9 +60,8 @@ def _shared_config(master: DictConfig, swept: list[str]) -> Config:
     """The keys that belong to the sweep as a whole. The others may be incomplete until a job sets them."""
     for key in filter(settings.is_bookkeeping, swept):
         raise UserError(f"{key} cannot be swept: all jobs of a sweep share it. Give it one value.")
-    values: Any = {
-        name: OmegaConf.to_container(master[name], resolve=True) for name in ("tracking", "report")
-    }
+    names = ("tracking", "report")
+    values: Any = {name: OmegaConf.to_container(master[name], resolve=True) for name in names}
     config = keys.build(Config, {"task": master.task, **values})
     config.tracking.check("tracking")
     config.report.check("report")
@@ -110,10 +109,8 @@ class _Job:
         (parent.path / "multirun.yaml").unlink(missing_ok=True)
         overrides = list(HydraConfig.get().overrides.task)
         given = settings.parse_overrides(overrides)
-        name = (
-            settings.label({key: public_value(key, given[key]) for key in self.swept if key in given})
-            or "job"
-        )
+        varied = {key: public_value(key, given[key]) for key in self.swept if key in given}
+        name = settings.label(varied) or "job"
         command = [*self.program, *overrides]
         try:
             config = compose.resolve(composed)
@@ -122,10 +119,9 @@ class _Job:
             children.refuse_child(parent, name, command, error)
             return None
         self._share_store(config)
-        # An experiment may set any key.
-        swept = (
-            [field.name for field in dataclasses.fields(config)] if "experiment" in self.swept else self.swept
-        )
+        swept = self.swept
+        if "experiment" in swept:  # An experiment may set any key.
+            swept = [field.name for field in dataclasses.fields(config)]
         summary = children.run_child(parent, name, config, command, swept).summary()
         if summary["status"] != "finished":
             return None

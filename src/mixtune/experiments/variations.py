@@ -10,9 +10,9 @@ import numpy as np
 
 from mixtune.mixing.samplers.adaptive import steering
 
-_FACTOR = 1.5  # By which one move changes the passes over a source.
+_FACTOR = 1.5  # By which one move changes a source's number of epochs.
 _TRIED_HELPERS = 2
-_LEAST_HELP = 0.2  # The share that a helper is tried with where the targets had the whole run.
+_MIN_SHARE = 0.2  # The share that a helper is tried with where the targets had the whole run.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,31 +40,29 @@ def moves(
     if repeated := [name for name in targets if findings[name].passes]:
         yield from both_ways(repeated, repeated[0] if len(repeated) == 1 else "the small targets")
     for name in list(helpers)[:_TRIED_HELPERS]:
-        yield f"{name} as the only helper", functools.partial(_refill, targets, {name: 1.0}, _LEAST_HELP)
+        yield (f"{name} as the only helper", functools.partial(_refill, targets, {name: 1.0}, _MIN_SHARE))
     yield "the other order", lambda mix: Mix(mix.amounts, not mix.targets_last)
     for name in sorted(targets, key=run.rows.__getitem__):
         yield from both_ways([name], name)
     for number in itertools.count():
         factors = factor ** np.random.default_rng([seed, number]).standard_normal(len(run.rows))
-        yield (
-            "a random change",
-            functools.partial(_multiply, dict(zip(run.rows, factors.tolist(), strict=True))),
-        )
+        by_source = dict(zip(run.rows, factors.tolist(), strict=True))
+        yield "a random change", functools.partial(_multiply, by_source)
 
 
 def _scale(names: Collection[str], factor: float, helpers: Mapping[str, float], mix: Mix) -> Mix:
     """The other sources make up the difference, and keep at least half of what they had."""
-    own = {name: mix.amounts.get(name, 0) for name in names}
+    scaled = {name: mix.amounts.get(name, 0) for name in names}
     rest = {name: amount for name, amount in mix.amounts.items() if amount and name not in names}
-    share = min(sum(own.values()) * factor, (1 + sum(own.values())) / 2)
+    share = min(sum(scaled.values()) * factor, (1 + sum(scaled.values())) / 2)
     rest = rest or {name: weight for name, weight in helpers.items() if name not in names}
-    return Mix(_joined(own, share, rest), mix.targets_last)
+    return Mix(_joined(scaled, share, rest), mix.targets_last)
 
 
 def _refill(targets: Collection[str], helpers: Mapping[str, float], least: float, mix: Mix) -> Mix:
     """The targets come last, and `helpers` take the place of all other sources."""
-    own = {name: mix.amounts.get(name, 0) for name in targets}
-    return Mix(_joined(own, min(sum(own.values()), 1 - least), helpers), True)
+    amounts = {name: mix.amounts.get(name, 0) for name in targets}
+    return Mix(_joined(amounts, min(sum(amounts.values()), 1 - least), helpers), True)
 
 
 def _multiply(factors: Mapping[str, float], mix: Mix) -> Mix:
@@ -77,4 +75,4 @@ def _joined(first: Mapping[str, float], share: float, second: Mapping[str, float
     if not (any(first.values()) and second):
         return steering.shares(second or first)
     parts = (first, share), (second, 1 - share)
-    return {name: part * each for weights, part in parts for name, each in steering.shares(weights).items()}
+    return {name: part * x for weights, part in parts for name, x in steering.shares(weights).items()}
