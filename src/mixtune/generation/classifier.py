@@ -19,12 +19,12 @@ def load_model(*arguments: Any, **options: Any) -> Any:
 class Engine(padded.Engine):
     def answer(self, prompts: Sequence[Prompt], settings: Settings) -> Finished:
         if len(prompts) > 1 and self.pad is None:  # A decoder then takes no batch.
-            return [each for prompt in prompts for each in self.answer([prompt], settings)]
+            return [x for prompt in prompts for x in self.answer([prompt], settings)]
         inputs = self.inputs(prompts)
         if settings.separator is not None:
             inputs |= classifier.token_types(self.model, inputs["input_ids"], settings.separator)
         logits = self.model(**inputs, use_cache=False).logits.float().tolist()
-        return [(prompt, scored(each)) for prompt, each in zip(prompts, logits, strict=True)]
+        return [(prompt, scored(x)) for prompt, x in zip(prompts, logits, strict=True)]
 
 
 create = Engine

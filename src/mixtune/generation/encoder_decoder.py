@@ -23,25 +23,21 @@ class Engine(padded.Engine):
         if prompts[0].choices:
             columns = zip(*self._likelihoods(prompts, inputs), strict=True)
             return [(prompt, scored(list(totals))) for prompt, totals in zip(prompts, columns, strict=True)]
-        usual, drafts = self.model.generation_config, [Draft(each, settings, self.decode) for each in prompts]
-        starts = {
-            name: getattr(usual, name)
-            for name in ("decoder_start_token_id", "bos_token_id", "forced_bos_token_id")
-        }
+        config, drafts = self.model.generation_config, [Draft(x, settings, self.decode) for x in prompts]
+        names = ("decoder_start_token_id", "bos_token_id", "forced_bos_token_id")
+        starts = {name: getattr(config, name) for name in names}
         if settings.first_token is not None:
             starts["forced_bos_token_id"] = settings.first_token
         return generate(self.model, inputs, drafts, settings, GenerationConfig(**starts))
 
     def _likelihoods(self, prompts: Sequence[Prompt], inputs: dict[str, Any]) -> Iterator[list[float]]:
         """For each choice, each prompt's. A choice has the same tokens after every prompt."""
-        read = {
-            "encoder_outputs": self.model.get_encoder()(**inputs),
-            "attention_mask": inputs["attention_mask"],
-        }
+        encoded = self.model.get_encoder()(**inputs)
+        read = {"encoder_outputs": encoded, "attention_mask": inputs["attention_mask"]}
         for choice in prompts[0].choices:
             labels = torch.tensor([choice] * len(prompts), device=self.model.device)
             logits = self.model(**read, labels=labels, use_cache=False).logits
-            yield [sum(log_likelihoods(each, choice)) for each in logits]
+            yield [sum(log_likelihoods(row, choice)) for row in logits]
 
 
 create = Engine

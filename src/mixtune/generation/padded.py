@@ -1,4 +1,4 @@
-"""What the engines share that run a model as it is, on batches that are padded on the right."""
+"""Shared by the engines that run an unpatched model on right-padded batches."""
 
 import gc
 from abc import ABC, abstractmethod
@@ -15,7 +15,7 @@ from mixtune.models.attention import without_cudnn
 from mixtune.models.rope import rope_switch
 
 _TOKENS_ON_CPU, _TOKENS_ON_GPU = 2**12, 2**16
-_LEAST_FILLED = 0.75  # Of a batch's width, by each of its prompts.
+_MIN_FILL = 0.75  # Of a batch's width, by each of its prompts.
 
 
 def load_model(kind: Any, name: str, precision: str, device: str, adapter: str | None, **options: Any) -> Any:
@@ -31,9 +31,8 @@ class Engine(ABC):
         self, model: Any, decode: Decode, batch_tokens: int | None, notice: Callable[[str], None]
     ) -> None:
         self.model, self.decode, self._notice = model, decode, notice
-        self.batch_tokens = batch_tokens or (
-            _TOKENS_ON_GPU if model.device.type == "cuda" else _TOKENS_ON_CPU
-        )
+        default = _TOKENS_ON_GPU if model.device.type == "cuda" else _TOKENS_ON_CPU
+        self.batch_tokens = batch_tokens or default
         self.pad = getattr(model.config.get_text_config(), "pad_token_id", None)
         self._switch = rope_switch(model.config.get_text_config()) or 0
 
@@ -42,14 +41,10 @@ class Engine(ABC):
         """One batch, of which the first prompt is the longest."""
 
     def inputs(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
-        gaps = [len(prompts[0].tokens) - len(prompt.tokens) for prompt in prompts]
+        width, lists = len(prompts[0].tokens), [prompt.tokens for prompt in prompts]
         rows = {
-            "input_ids": [
-                prompt.tokens + [self.pad or 0] * gap for prompt, gap in zip(prompts, gaps, strict=True)
-            ],
-            "attention_mask": [
-                [1] * len(prompt.tokens) + [0] * gap for prompt, gap in zip(prompts, gaps, strict=True)
-            ],
+            "input_ids": [ids + [self.pad or 0] * (width - len(ids)) for ids in lists],
+            "attention_mask": [[1] * len(ids) + [0] * (width - len(ids)) for ids in lists],
         }
         return {name: torch.tensor(values, device=self.model.device) for name, values in rows.items()}
 
@@ -63,7 +58,7 @@ class Engine(ABC):
         while left:
             width = len(left[-1].tokens)
             # A longer neighbour would change a prompt's rotary frequencies.
-            least = max(_LEAST_FILLED * width, self._switch + 1 if width > self._switch else 0)
+            least = max(_MIN_FILL * width, self._switch + 1 if width > self._switch else 0)
             rows = max(1, self.batch_tokens // (width + left[-1].room(settings.max_new_tokens)))
             batch = [prompt for prompt in left[: -rows - 1 : -1] if len(prompt.tokens) >= least]
             if finished := self._attempt(batch, settings):

@@ -46,7 +46,7 @@ def load_model(
     from vllm.lora.request import LoRARequest
 
     on_cpu = device == "cpu"
-    usual: dict[str, Any] = {
+    defaults: dict[str, Any] = {
         "dtype": _DTYPES.get(precision, "float32" if on_cpu else "auto"),
         "generation_config": "vllm",  # And not the model's, with a repetition penalty of its own.
         "language_model_only": True,  # Else a multimodal model needs its processor, and memory for images.
@@ -55,12 +55,12 @@ def load_model(
         "use_tqdm_on_load": False,
     }
     if on_cpu:  # Compiling there takes minutes.
-        usual |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
+        defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
     if adapter:
         rank = files.read_json(Path(adapter, "adapter_config.json"))["r"]
-        usual |= {"enable_lora": True, "max_lora_rank": min(each for each in LORA_RANKS if each >= rank)}
+        defaults |= {"enable_lora": True, "max_lora_rank": min(size for size in LORA_RANKS if size >= rank)}
     try:
-        engine = LLM(name, **usual | options).llm_engine
+        engine = LLM(name, **defaults | options).llm_engine
     except (TypeError, ValueError, NotImplementedError) as error:
         raise UserError(
             f"vLLM cannot load {name}: {error}\nChange its arguments under inference.vllm, or set "
@@ -73,15 +73,15 @@ def load_model(
 
 
 def _verify(model: Loaded, test: Any) -> None:
-    """vLLM passes over an adapter's tensors whose names it does not know, with no error."""
+    """vLLM silently skips adapter tensors whose names it does not know."""
     import safetensors.torch
 
-    config, found = model.engine.model_config, _logprobs(model, test)
+    config, logprobs = model.engine.model_config, _logprobs(model, test)
     try:
-        test.check(found, config.dtype, bool(config.quantization))
+        test.check(logprobs, config.dtype, bool(config.quantization))
     except ValueError as error:
         raise ValueError(f"under vLLM, {error} Or set inference.engine=native.") from None
-    if model.adapter and found.equal(_logprobs(Loaded(model.engine, None), test)):
+    if model.adapter and logprobs.equal(_logprobs(Loaded(model.engine, None), test)):
         tensors = safetensors.torch.load_file(Path(model.adapter.lora_path, "adapter_model.safetensors"))
         if any(value.any() for name, value in tensors.items() if "lora_B" in name):
             raise ValueError(
@@ -90,17 +90,17 @@ def _verify(model: Loaded, test: Any) -> None:
 
 
 def _logprobs(model: Loaded, test: Any) -> Any:
-    """Of the self-test's tokens. One that is not among the likeliest counts as the last of those."""
+    """The self-test tokens' log-probs. A token outside the top 20 gets the lowest of those."""
     import torch
 
-    engine, found = Engine(model, str, None, print), torch.tensor(test.logprobs)
+    engine, logprobs = Engine(model, str, None, print), torch.tensor(test.logprobs)
     for at in range(min(len(test.input_ids), model.engine.model_config.max_model_len - 1)):
         engine._add(f"selftest/{at}", test.input_ids[: at + 1], max_tokens=1, temperature=0, logprobs=20)
-    for output in (each for outputs in engine._steps() for each in outputs if each.finished):
+    for output in (x for outputs in engine._steps() for x in outputs if x.finished):
         at, (rated,) = int(output.request_id.rpartition("/")[2]), output.outputs[0].logprobs
-        least = min(each.logprob for each in rated.values())
-        found[at] = torch.tensor([rated[id].logprob if id in rated else least for id in test.tokens[at]])
-    return found
+        least = min(x.logprob for x in rated.values())
+        logprobs[at] = torch.tensor([rated[id].logprob if id in rated else least for id in test.tokens[at]])
+    return logprobs
 
 
 @dataclasses.dataclass
@@ -136,9 +136,8 @@ class Engine:
 
         try:
             parameters = SamplingParams(detokenize=False, **settings)
-            self.model.engine.add_request(
-                name, {"prompt_token_ids": tokens}, parameters, lora_request=self.model.adapter
-            )
+            prompt = {"prompt_token_ids": tokens}
+            self.model.engine.add_request(name, prompt, parameters, lora_request=self.model.adapter)
         except VLLMClientError as error:
             raise UserError(f"vLLM refuses this inference: {error}") from None
 
@@ -154,15 +153,14 @@ class Engine:
         plain = dataclasses.replace(settings, grammar=None)
         drafts = {str(prompt.id): Draft(prompt, plain, self.decode) for prompt in prompts}
         for name, draft in drafts.items():
+            seed = random.Random(f"{settings.seed}/{name}").getrandbits(31) if settings.temperature else None
             self._add(
                 name,
                 draft.prompt.tokens,
                 max_tokens=settings.max_new_tokens,
                 temperature=settings.temperature,
                 top_p=settings.top_p,
-                seed=random.Random(f"{settings.seed}/{name}").getrandbits(31)
-                if settings.temperature
-                else None,
+                seed=seed,
                 logprobs=0 if settings.logprobs else None,
                 stop_token_ids=settings.stop_ids,
                 ignore_eos=not settings.grammar,  # A grammar ends in the tokenizer's end token.
@@ -177,12 +175,10 @@ class Engine:
                     if not draft.reply:
                         draft.add(token, new.logprobs[at][token].logprob if settings.logprobs else 0.0)
                 if output.finished and not draft.reply:
-                    ended = {"tokens": draft.tokens[:-1], "finish": "stop"}
-                    draft.reply = (
-                        ended
-                        if new.finish_reason == "stop"
-                        else {"error": f"vLLM gave up on it ({new.finish_reason})."}
-                    )
+                    if new.finish_reason == "stop":
+                        draft.reply = {"tokens": draft.tokens[:-1], "finish": "stop"}
+                    else:
+                        draft.reply = {"error": f"vLLM gave up on it ({new.finish_reason})."}
                 if draft.reply:
                     finished.append((draft.prompt, draft.reply))
                     if not output.finished:  # At a stop string, which counts only after any reasoning.
@@ -198,13 +194,13 @@ class Engine:
                 asked[name := f"{prompt.id}/{index}"] = prompt, index
                 self._add(name, prompt.tokens + choice, max_tokens=1, temperature=0, prompt_logprobs=0)
         for outputs in self._steps():
-            for output in (each for each in outputs if each.finished):
+            for output in (x for x in outputs if x.finished):
                 prompt, index = asked[output.request_id]
                 rated = zip(prompt.choices[index], output.prompt_logprobs[len(prompt.tokens) :], strict=True)
-                own = totals.setdefault(prompt.id, {})
-                own[index] = sum(each[token].logprob for token, each in rated)
-                if len(own) == len(prompt.choices):
-                    yield [(prompt, scored([own[at] for at in sorted(own)]))]
+                scores = totals.setdefault(prompt.id, {})
+                scores[index] = sum(x[token].logprob for token, x in rated)
+                if len(scores) == len(prompt.choices):
+                    yield [(prompt, scored([scores[at] for at in sorted(scores)]))]
 
 
 create = Engine

@@ -19,7 +19,7 @@ Tensor = torch.Tensor
 Layers = list[tuple[Tensor, Tensor]]  # Keys and values, for each layer.
 
 _SCORED_QUERIES = 256  # At a time, where the scores are written out.
-_RAGGED_FROM = 8  # Fewer sequences do not repay its extra operations.
+_MIN_RAGGED_BATCH = 8  # Fewer sequences do not make up for the overhead of `cpu.Ragged`.
 
 
 class Forward:
@@ -46,9 +46,8 @@ class Forward:
         scoring: Scoring | None = None,
     ) -> Tensor:
         self.windowed |= window is not None
-        output = self._attend(
-            query, key, value, scale, window if window and window < self.longest else None, scoring
-        )
+        window = window if window and window < self.longest else None
+        output = self._attend(query, key, value, scale, window, scoring)
         self.layer += 1
         return output
 
@@ -173,14 +172,13 @@ class Prefill(Forward):
         query, key, value = (self._pad(states).transpose(1, 2) for states in (query, key, value))
         if self.prefix:
             key, value = (
-                torch.cat([shared.expand(len(own), -1, -1, -1), own], dim=2)
-                for shared, own in zip(self.prefix[self.layer], (key, value), strict=True)
+                torch.cat([shared.expand(len(x), -1, -1, -1), x], dim=2)
+                for shared, x in zip(self.prefix[self.layer], (key, value), strict=True)
             )
         if scoring:
-            parts = zip(
-                query.split(_SCORED_QUERIES, 2), self._seen(window).split(_SCORED_QUERIES, 2), strict=True
-            )
-            output = torch.cat([scoring.attend(own, key, value, seen, scale) for own, seen in parts], 2)
+            masks = self._seen(window).split(_SCORED_QUERIES, 2)
+            parts = zip(query.split(_SCORED_QUERIES, 2), masks, strict=True)
+            output = torch.cat([scoring.attend(x, key, value, seen, scale) for x, seen in parts], 2)
         else:
             mask = self._seen(window) if self.prefix or self._branches or window else None
             key, value = (attention.repeat_kv(states, query.shape[1]) for states in (key, value))
@@ -227,10 +225,10 @@ class DecodeStep(Forward):
         whole = [stored[:count] for stored in self._slots.layers[self.layer]]
         keys, values = (stored[:, :, : self._width] for stored in whole)
         is_plain = not (self.prefix or scoring)
-        if cpu.applies(query) and count >= _RAGGED_FROM:
+        if cpu.applies(query) and count >= _MIN_RAGGED_BATCH:
             if (kind := (window, query.shape)) not in self._ragged:
-                own = seen[..., self.shared :].expand(*query.shape[:3], -1)
-                self._ragged[kind] = cpu.Ragged(own, self._slots.capacity)
+                suffix = seen[..., self.shared :].expand(*query.shape[:3], -1)
+                self._ragged[kind] = cpu.Ragged(suffix, self._slots.capacity)
             ragged = self._ragged[kind]
             scores = ragged.scores(query, whole[0], scale)
             if is_plain:
@@ -246,8 +244,8 @@ class DecodeStep(Forward):
             scores = torch.cat([shared.mul_(scale).transpose(0, 1), scores], dim=-1)
         weights = (scoring or Scoring(None, None)).weights(scores.flatten(1, 2)[:, :, None], seen)
         weights = weights.view_as(scores).to(query.dtype)
-        own = weights[..., self.shared :]
-        output = ragged.weigh(own, whole[1]) if ragged else own @ values
+        suffix = weights[..., self.shared :]
+        output = ragged.weigh(suffix, whole[1]) if ragged else suffix @ values
         if self.prefix:
             output += torch.einsum("bhgp,hpd->bhgd", weights[..., : self.shared], shared_values)
         return output

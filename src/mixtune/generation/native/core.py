@@ -64,7 +64,7 @@ def from_pretrained(
     if adapter:
         wrapper = adapters.load(model, adapter)
         saved = getattr(wrapper.peft_config["default"], "modules_to_save", None) or ()
-        missing = {key for key in missing if not any(f".{each}." in f".{key}" for each in saved)}
+        missing = {key for key in missing if not any(f".{module}." in f".{key}" for module in saved)}
         model = adapters.merge(wrapper)
     if missing:  # transformers would go on with random ones.
         raise Mismatch(
@@ -153,9 +153,8 @@ class Engine:
         prefill = Prefill(prefix, [2, 2], model.device)
         with cpu.transposed_linears(self._packed.linears):
             ours = prefill.run(model, tokens[3:], [2, 3, 2, 3], [2, 3]).float()
-        if (
-            has_window(config) and not prefill.windowed
-        ):  # It exists only in the mask that the model would make.
+        # Then the window exists only in the mask that the model would make.
+        if has_window(config) and not prefill.windowed:
             self.fast_length = min(self.fast_length, config.sliding_window)
         alone = torch.tensor([tokens[:2] + tokens[5:]], device=model.device)
         theirs = model(input_ids=alone, use_cache=False).logits[0, 2:].float()

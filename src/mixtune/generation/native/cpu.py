@@ -1,4 +1,7 @@
-"""The products of a decoding step on a CPU in fp32. They have few rows, which suits BLAS badly."""
+"""The fp32 matmuls of a decoding step on a CPU. They have few rows, which BLAS handles badly."""
+
+# Packing the weights ahead of time for oneDNN or MKL gained nothing.
+# The remaining gap to vLLM is the overhead of small operations that are run from Python.
 
 import contextlib
 import functools
@@ -34,10 +37,8 @@ def _linear(layer: Any, inputs: Tensor) -> Tensor:
 
 
 def linear_layers(model: Any) -> list[Any]:
-    plain = (
-        each for each in model.modules() if type(each) is torch.nn.Linear and "forward" not in vars(each)
-    )
-    return [each for each in plain if applies(each.weight)]
+    layers = (module for module in model.modules() if type(module) is torch.nn.Linear)
+    return [layer for layer in layers if "forward" not in vars(layer) and applies(layer.weight)]
 
 
 @contextlib.contextmanager
@@ -77,12 +78,12 @@ class Ragged:
         return self._scores
 
     def weigh(self, weights: Tensor, values: Tensor) -> Tensor:
-        own = weights.flatten().index_select(0, self._places)
+        selected = weights.flatten().index_select(0, self._places)
         return F.embedding_bag(
             self._rows,
             values.flatten(0, 2),
             self._ends,
             mode="sum",
-            per_sample_weights=own,
+            per_sample_weights=selected,
             include_last_offset=True,
         ).unflatten(0, self._scores.shape[:3])

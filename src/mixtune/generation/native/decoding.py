@@ -21,7 +21,7 @@ class Draft:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.reply: Reply | None = None
-        # Its own stream, so that a sample does not depend on the batch that it lands in.
+        # Its own RNG, so that a sample does not depend on the batch that it lands in.
         self.random = random.Random(f"{settings.seed}/{prompt.id}") if settings.temperature else None
         self.matcher = settings.grammar and settings.grammar.start()
         self._settings = settings
@@ -75,8 +75,8 @@ def _forbidden(drafts: Sequence[Draft], logits: torch.Tensor) -> torch.Tensor:
     allowed = torch.zeros(logits.shape, dtype=torch.uint8)
     for row, draft in zip(allowed, drafts, strict=True):
         # A model may have more rows than its tokenizer has tokens, or fewer.
-        own = torch.frombuffer(bytearray(draft.matcher.compute_logit_bias()), dtype=torch.uint8)[: len(row)]
-        row[: len(own)] = own
+        bias = torch.frombuffer(bytearray(draft.matcher.compute_logit_bias()), dtype=torch.uint8)[: len(row)]
+        row[: len(bias)] = bias
     return allowed.to(logits.device) == 0
 
 

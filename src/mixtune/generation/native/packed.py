@@ -60,7 +60,7 @@ class Packed:
         while waiting:
             capacity = size(waiting[0])
             rows = max(1, min(self.max_rows, budget // capacity))
-            # KVCache are all as long as the longest prompt's, so far shorter prompts get a new batch. Each
+            # Cache slots are all sized for the longest prompt, so far shorter prompts get a new batch. Each
             # batch ends in slow steps on its last few rows, so a small gap does not repay one.
             shortest = min(capacity // 2, capacity - 256)
             group: deque[Draft] = deque()
@@ -106,11 +106,10 @@ class Packed:
 
     def _step(self, tokens: list[int], positions: list[int], slots: KVCache) -> Any:
         count, shared = len(tokens), len(self._prefix_tokens)
-        step = DecodeStep(
-            self._prefix, [position - shared for position in positions], self.model.device, slots
-        )
+        lengths = [position - shared for position in positions]
+        step = DecodeStep(self._prefix, lengths, self.model.device, slots)
         filler = cpu.whole_tiles(count) - count if self.linears else 0
-        tokens, positions = (each + each[-1:] * filler for each in (tokens, positions))
+        tokens, positions = (row + row[-1:] * filler for row in (tokens, positions))
         with cpu.transposed_linears(self.linears):
             return step.run(self.model, tokens, positions, list(range(len(tokens))))[:count]
 
@@ -146,9 +145,9 @@ class Packed:
                     branches += [branch] * (len(choice) - 1)
             prefill = Prefill(self._prefix, list(map(size, batch)), self.model.device, branches=branches)
             targets = [token for prompt in batch for choice in prompt.choices for token in choice]
-            each = iter(log_likelihoods(prefill.run(self.model, tokens, positions, keep), targets))
+            logprobs = iter(log_likelihoods(prefill.run(self.model, tokens, positions, keep), targets))
             yield [
-                (prompt, scored([sum(itertools.islice(each, len(choice))) for choice in prompt.choices]))
+                (prompt, scored([sum(itertools.islice(logprobs, len(choice))) for choice in prompt.choices]))
                 for prompt in batch
             ]
 

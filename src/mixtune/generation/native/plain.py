@@ -20,7 +20,7 @@ class Plain:
         self.can_pad = can_pad
         self.rope_switch = rope_switch
 
-    def _forget(self) -> None:
+    def _reset_rope(self) -> None:
         """Dynamic RoPE keeps the frequencies of the longest input so far, until it sees a short one."""
         if self.rope_switch:
             self.model(input_ids=torch.tensor([[0]], device=self.model.device), use_cache=False)
@@ -47,14 +47,14 @@ class Plain:
         padded = [[0] * gap + row for gap, row in zip(gaps, rows, strict=True)]
         mask = torch.arange(len(rows[0])) >= torch.tensor(gaps)[:, None]
         inputs = {"input_ids": torch.tensor(padded, device=device), "attention_mask": mask.long().to(device)}
-        self._forget()
+        self._reset_rope()
         return generate(self.model, inputs, drafts, settings, GenerationConfig())
 
     def score(self, prompts: Sequence[Prompt], budget: int) -> Iterator[Finished]:
         for prompt in prompts:
             totals = []
             for choice in prompt.choices:
-                self._forget()
+                self._reset_rope()
                 tokens = torch.tensor([prompt.tokens + choice[:-1]], device=self.model.device)
                 with without_cudnn():
                     logits = self.model(input_ids=tokens, use_cache=False).logits[0, -len(choice) :]
@@ -75,7 +75,7 @@ def generate(
     def finished(*_: Any, **__: Any) -> torch.Tensor:
         return torch.tensor([draft.reply is not None for draft in drafts], device=model.device)
 
-    usual, model.generation_config = model.generation_config, defaults
+    previous, model.generation_config = model.generation_config, defaults
     try:
         model.generate(
             **inputs,
@@ -85,5 +85,5 @@ def generate(
             stopping_criteria=[finished],
         )
     finally:
-        model.generation_config = usual
+        model.generation_config = previous
     return [(draft.prompt, draft.reply) for draft in drafts if draft.reply]

@@ -30,7 +30,7 @@ class Settings:
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0
-    logprobs: bool = False  # Whether a reply has those of its tokens.
-    first_token: int | None = None  # That an encoder-decoder is made to write: its reply's language.
+    logprobs: bool = False  # Whether a reply includes its tokens' log-probs.
+    first_token: int | None = None  # An encoder-decoder's forced first token, which sets the language.
     separator: int | None = None  # After which a classifier's tokens are of the second type.
     grammar: Any = None  # It has a JSON `schema`, and `start()` gives an llguidance matcher of it.
