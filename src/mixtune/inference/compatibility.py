@@ -15,11 +15,8 @@ from mixtune.scoring.names import normalise
 def check_model(inference: Inference, model: ModelInfo, key: str) -> None:
     is_known = model.classes or model.family != families.OTHER
     _check(inference, model.model_class if is_known else None, f"{key}: {model.name}")
-    if (
-        model.family == families.ENCODER_DECODER
-        and model.context
-        and model.context < (inference.max_new_tokens or 0)
-    ):
+    is_too_short = model.context and model.context < (inference.max_new_tokens or 0)
+    if model.family == families.ENCODER_DECODER and is_too_short:
         raise UserError(f"{model.name} has {model.context} positions. Lower inference.max_new_tokens.")
 
 
@@ -53,8 +50,9 @@ def check_labels(labels: Sequence[Any], classes: Sequence[str], several_heads: b
     known = set(map(normalise, classes))
     for label in map(as_text, labels):
         if normalise(label) not in known:
-            other = ", or score another of the heads/ of the model with inference.model" * several_heads
-            listed = ", ".join(classes[:20]) + ", ..." * (len(classes) > 20)
+            hint = ", or score another of the heads/ of the model with inference.model"
+            other = hint if several_heads else ""
+            listed = ", ".join(classes[:20]) + (", ..." if len(classes) > 20 else "")
             raise UserError(
                 f"inference.data has the label {label!r}, which is no class of the model ({listed}). Map the "
                 f"labels with inference.data.values{other}."

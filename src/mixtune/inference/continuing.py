@@ -1,4 +1,4 @@
-"""What a ledger remembers of its inference, so that only the same inference continues in it."""
+"""What a ledger records of its inference, so that only the same inference can resume in it."""
 
 import dataclasses
 import json
@@ -46,9 +46,8 @@ def identity(inference: Inference, seed: int, info: ModelInfo | None) -> str:
         for name, field, value, *_ in keys.entries(inference)
         if "." not in name and not (keys.rules(field).affects or value == keys.default(field))
     }
-    return json.dumps(
-        [shaping, seed if inference.temperature else None, info and info.identity], default=repr
-    )
+    key = [shaping, seed if inference.temperature else None, info and info.identity]
+    return json.dumps(key, default=repr)
 
 
 def as_begun(inference: Inference, path: Path) -> Inference:
@@ -73,34 +72,32 @@ def has_work_to_protect(path: Path, verify: bool = True) -> bool:
 def refuse_changes(path: Path, now: dict[str, Any], will_train: bool = False) -> None:
     with Ledger(path) as ledger:
         old = ledger.job()
-    before, after = (keys.build(Inference, each["inference"], "inference") for each in (old, now))
-    found = changes(before, after, "inference")
+    before, after = (keys.build(Inference, job["inference"], "inference") for job in (old, now))
+    lines = changes(before, after, "inference")
     # As text too, since a field that is null differs from one that is absent.
-    bodies = [each["inference"].get("extra_body", {}) for each in (old, now)]
-    if not found and bodies[0] != bodies[1]:
-        found = changes(json.dumps(bodies[0]), json.dumps(bodies[1]), "inference.extra_body")
-    found += changes(old.get("chat_template_args", {}), now["chat_template_args"], "model.chat_template_args")
+    bodies = [job["inference"].get("extra_body", {}) for job in (old, now)]
+    if not lines and bodies[0] != bodies[1]:
+        lines = changes(json.dumps(bodies[0]), json.dumps(bodies[1]), "inference.extra_body")
+    lines += changes(old.get("chat_template_args", {}), now["chat_template_args"], "model.chat_template_args")
     if old.get("json_schema") != now["json_schema"]:
-        found.append("inference.json_schema: the schema changed")
-    if not found:
-        found = changes(old["seed"], now["seed"], "seed")
-    if old["data"] != now["data"] and not any(line.startswith("inference.data.") for line in found):
-        found.append("inference.data: its records changed")
+        lines.append("inference.json_schema: the schema changed")
+    if not lines:
+        lines = changes(old["seed"], now["seed"], "seed")
+    if old["data"] != now["data"] and not any(line.startswith("inference.data.") for line in lines):
+        lines.append("inference.data: its records changed")
     if old["model"] and will_train:
-        found.append(f"the model: was {old['model']['name']}, now the one that this run trains")
+        lines.append(f"the model: was {old['model']['name']}, now the one that this run trains")
     elif old["model"] and now["model"]:
         was, name = old["model"]["name"], now["model"]["name"]
-        if old["model"]["identity"] != now["model"]["identity"]:
-            found.append(
-                f"the model: the files of {name} changed"
-                if was == name
-                else f"the model: was {was}, now {name}"
-            )
+        if old["model"]["identity"] == now["model"]["identity"]:
+            lines += changes(old["model"]["tokenizing"], now["model"]["tokenizing"], "model")
+        elif was == name:
+            lines.append(f"the model: the files of {name} changed")
         else:
-            found += changes(old["model"]["tokenizing"], now["model"]["tokenizing"], "model")
-    if found:
+            lines.append(f"the model: was {was}, now {name}")
+    if lines:
         raise UserError(
             f"{path.parents[1]} holds an inference named '{path.stem}' that this command would alter:\n  "
-            + "\n  ".join(found)
+            + "\n  ".join(lines)
             + "\nUndo the change to continue it, or set a new inference.name to keep both."
         )

@@ -29,7 +29,7 @@ class Part(enum.Enum):
     REPORTED = enum.auto()
 
     def holds(self, place: int) -> bool:
-        """Of two neighbours a coin lets one choose, so neither sorted nor alternating labels skew it."""
+        """Each pair of neighbours is split at random, so neither sorted nor alternating labels skew it."""
         chooses = place % 2 == xxhash.xxh3_64_intdigest(str(place // 2).encode()) % 2
         return self is Part.ALL or chooses == (self is Part.CHOOSING)
 
@@ -44,7 +44,7 @@ def fill(ledger: Ledger, inference: Inference, before_training: bool) -> str:
             yield entry
 
     ledger.fill(digested(read_entries(inference.data)), inference.samples)
-    counts = Counts(*(each // inference.samples for each in ledger.counts()))
+    counts = Counts(*(count // inference.samples for count in ledger.counts()))
     if not counts.records:
         raise UserError(f"inference.data: {inference.data.location} has no records.")
     # After training, a bad record costs no other. Before it, there is still time to fix the data.
@@ -62,9 +62,8 @@ def scorer(ledger: Ledger, inference: Inference) -> Scorer:
     counts = ((label, count // inference.samples) for label, count in ledger.label_counts())
     stated_by = "inference.scoring.classes" if scoring.classes else "inference.choices"
     mapped = data.values.get(data.label or "", {}).values()
-    return Scorer(
-        scoring, Reader(scoring, counts, scoring.classes or inference.choices or (), stated_by, mapped)
-    )
+    reader = Reader(scoring, counts, scoring.classes or inference.choices or (), stated_by, mapped)
+    return Scorer(scoring, reader)
 
 
 def read_through(inference: Inference, before_training: bool) -> str:
@@ -113,6 +112,6 @@ def _label(value: Any) -> Any:
     """As JSON can hold it. An empty one is no label."""
     if not as_text(value).strip():
         return None
-    return (
-        value if type(value) in (str, int) else json.loads(json.dumps(value, default=str), parse_constant=str)
-    )
+    if type(value) in (str, int):
+        return value
+    return json.loads(json.dumps(value, default=str), parse_constant=str)

@@ -22,16 +22,14 @@ def _manager(benchmark: Benchmark) -> Any:
     from lm_eval.tasks import TaskManager
 
     if benchmark.include_path:  # Its own tasks are thousands of files, which take seconds to list.
-        own = TaskManager(include_path=benchmark.include_path, include_defaults=False)
-        if set(benchmark.tasks) <= set(own.all_subtasks):
-            return own
+        custom = TaskManager(include_path=benchmark.include_path, include_defaults=False)
+        if set(benchmark.tasks) <= set(custom.all_subtasks):
+            return custom
     manager = TaskManager(include_path=benchmark.include_path)
     for name in benchmark.tasks:
         if name not in manager.all_tasks:
-            hint = (
-                suggest(name, difflib.get_close_matches(name, manager.all_tasks))
-                or "`lm_eval ls tasks` lists them."
-            )
+            close = difflib.get_close_matches(name, manager.all_tasks)
+            hint = suggest(name, close) or "`lm_eval ls tasks` lists them."
             raise UserError(f"benchmark.tasks: there is no task '{name}'. {hint}")
     return manager
 
@@ -69,13 +67,10 @@ def run(job: BenchmarkJob) -> dict[str, Any]:
     console.say(
         f"benchmark: the questions are {'in the chat template' if chat else 'plain text'} (benchmark.chat)."
     )
-    loaded = generation.find(
-        "encoder_decoder" if info.family == families.ENCODER_DECODER else "native"
-    ).load_model(
-        *(info.weights, job.precision, "cuda:0" if torch.cuda.is_available() else "cpu", info.adapter),
-        revision=info.commit,
-        trust_remote_code=model.trust_remote_code,
-    )
+    engine = generation.find("encoder_decoder" if info.family == families.ENCODER_DECODER else "native")
+    device = "cuda:0" if torch.cuda.is_available() else "cpu"
+    options: dict[str, Any] = {"revision": info.commit, "trust_remote_code": model.trust_remote_code}
+    loaded = engine.load_model(info.weights, job.precision, device, info.adapter, **options)
     runner = HFLM(
         loaded,
         tokenizer=tokenizer,
@@ -83,7 +78,7 @@ def run(job: BenchmarkJob) -> dict[str, Any]:
         chat_template_args=model.chat_template_args,
     )
     try:
-        found = lm_eval.simple_evaluate(
+        results = lm_eval.simple_evaluate(
             runner,
             tasks=benchmark.tasks,
             task_manager=manager,
@@ -95,9 +90,9 @@ def run(job: BenchmarkJob) -> dict[str, Any]:
     except torch.OutOfMemoryError:
         raise JobFailed("the benchmark ran out of memory. Lower benchmark.batch_size.") from None
     except Exception as error:  # A task is code and data of its own, and may fail in any way.
-        hint = " Set benchmark.run_unsafe_code=true if you accept that." * ("unsafe" in str(error))
+        hint = " Set benchmark.run_unsafe_code=true if you accept that." if "unsafe" in str(error) else ""
         raise JobFailed(f"lm-evaluation-harness failed: {type(error).__name__}: {error}{hint}") from None
-    for task, samples in found["samples"].items():
+    for task, samples in results["samples"].items():
         lines = (json.dumps(line) + "\n" for line in _records(samples))
         files.write_text(benchmarks.records_file(job.folder, task), "".join(lines))
     return {
@@ -107,13 +102,13 @@ def run(job: BenchmarkJob) -> dict[str, Any]:
                 for key, value in scores.items()
                 if "," in key and _is_number(value)
             },
-            "records": found["n-samples"].get(task, {}).get("effective"),
-            "num_fewshot": found["n-shot"].get(task),
-            "version": str(found["versions"].get(task)),
+            "records": results["n-samples"].get(task, {}).get("effective"),
+            "num_fewshot": results["n-shot"].get(task),
+            "version": str(results["versions"].get(task)),
             "chat": chat,
             "harness": lm_eval.__version__,
         }
-        for task, scores in found["results"].items()
+        for task, scores in results["results"].items()
     }
 
 
@@ -124,7 +119,7 @@ def _is_number(value: Any) -> bool:
 def _name(metric: str, filter: str) -> str:
     """`exact_match_stderr,strict-match` is `exact_match_strict-match_stderr`."""
     bare = metric.removesuffix("_stderr")
-    return bare + f"_{filter}" * (filter != "none") + metric[len(bare) :]
+    return bare + ("" if filter == "none" else f"_{filter}") + metric[len(bare) :]
 
 
 def _records(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:

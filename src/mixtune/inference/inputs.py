@@ -76,9 +76,8 @@ class PromptEncoder:
                 longest = max(turns, key=lambda turn: len(turn["content"]))
                 text = longest["content"]
                 if not truncates or len(text) <= excess:
-                    advice = (
-                        "Shorten it" if truncates else "Shorten it, or set inference.on_too_long=truncate"
-                    )
+                    hint = "Shorten it, or set inference.on_too_long=truncate"
+                    advice = "Shorten it" if truncates else hint
                     errors[position] = {
                         "error": f"the prompt is too long: its {limit + excess} characters pass the limit of "
                         f"{limit}. {advice}."
@@ -109,7 +108,7 @@ class PromptEncoder:
         tokenizer, choices = self._tokenizer, self._inference.choices or ()
         encoded = tokenizer.encode_prompts(list(chats.values()), self._control)
         return [
-            Prompt(position, tokens, [tokenizer.encode_reply(chat, each, self._control) for each in choices])
+            Prompt(position, tokens, [tokenizer.encode_reply(chat, text, self._control) for text in choices])
             for (position, chat), tokens in zip(chats.items(), encoded, strict=True)
         ]
 
@@ -151,7 +150,7 @@ class PlainEncoder(PromptEncoder):
         start, end = map(list, (are_replies and frame.reply) or (frame.start, frame.end))
         engine = tokenizer.target_engine if are_replies else tokenizer.engine
         bodies = unflatten(engine.encode(texts, self._control))
-        if self._control:  # A text may then spell its frame.
+        if self._control:  # A text may then already contain its start and end tokens.
             bodies = [body[len(start) :] if body[: len(start)] == start else body for body in bodies]
             bodies = [body[: -len(end)] if body[-len(end) :] == end else body for body in bodies]
         return [start + body + end for body in bodies]
@@ -159,10 +158,8 @@ class PlainEncoder(PromptEncoder):
     def _prompts(self, chats: Mapping[int, Chat]) -> list[Prompt]:
         texts = [chat if isinstance(chat, str) else prompt_text(chat) for chat in chats.values()]
         choices = self._framed(self._inference.choices, True) if self._inference.choices else []
-        return [
-            Prompt(position, tokens, choices)
-            for position, tokens in zip(chats, self._framed(texts), strict=False)
-        ]
+        pairs = zip(chats, self._framed(texts), strict=False)
+        return [Prompt(position, tokens, choices) for position, tokens in pairs]
 
 
 def _characters(value: Any) -> int:

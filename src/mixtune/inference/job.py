@@ -48,7 +48,7 @@ class Job:
         self.inference = continuing.as_begun(self.inference, self._ledger_file)
 
     def check(self) -> None:
-        """Every refusal that can come before training."""
+        """Run every check that is possible before training."""
         inference, output = self.inference, self._predictions_file
         if not inference.is_on:
             raise UserError(
@@ -86,11 +86,8 @@ class Job:
 
     def check_labels(self, classes: Sequence[str], several_heads: bool) -> None:
         """Refuse records whose labels a classifier could never give."""
-        if not (
-            self.inference.scoring.classes
-            or self.inference.scoring.pattern
-            or self.inference.scoring.last_number
-        ):
+        scoring = self.inference.scoring
+        if not (scoring.classes or scoring.pattern or scoring.last_number):
             with Ledger("") as scratch:
                 entries.fill(scratch, self.inference, self.trains)
                 compatibility.check_labels(scratch.labels(2 * len(classes) + 1), classes, several_heads)
@@ -119,9 +116,8 @@ class Job:
             tokens, reason = self._length(ledger, model, info, tokenizer, run.longest_reply())
             console.say(f"{self.inference.name}: chose inference.max_new_tokens={tokens} ({reason}).")
         self.inference = dataclasses.replace(self.inference, max_new_tokens=tokens)
-        ledger.set(
-            "job", ledger.job() | {"inference": public(dataclasses.asdict(self.inference), "inference")}
-        )
+        settings = public(dataclasses.asdict(self.inference), "inference")
+        ledger.set("job", ledger.job() | {"inference": settings})
 
     def run(self, model_name: str | None = None) -> dict[str, float]:
         """Do what is still pending, then record and return the metrics. `model_name` overrules the config."""
@@ -152,9 +148,8 @@ class Job:
                 rulings = Judge(inference, self.model, self.seed).rule(ledger)
                 outcome = predictions.write(ledger, inference, self._predictions_file, self.part, rulings)
                 failure = predictions.failure(outcome, inference, self._predictions_file)
-            scored = (
-                f"{ledger.get('served_model')} at {inference.server_url}" if inference.server_url else None
-            )
+            url = inference.server_url
+            scored = f"{ledger.get('served_model')} at {url}" if url else None
         metrics = self._record(outcome, scored or name or None, is_done=not failure)
         if failure:
             raise failure
@@ -167,9 +162,8 @@ class Job:
         with self.open_ledger(model, info) as ledger:
             self._settle_length(ledger, model, info)
             inference, positions = self._with_classes(info), range(ledger.counts().records)
-            ledger.save(
-                {at: {"output": ""} for at in positions if not self.part.holds(at // inference.samples)}
-            )
+            skipped = [at for at in positions if not self.part.holds(at // inference.samples)]
+            ledger.save({at: {"output": ""} for at in skipped})
             answer(Work(inference, model, self.seed, info, ledger))
             outcome = predictions.write(ledger, inference, self._predictions_file, self.part)
         if predictions.failure(outcome, inference, self._predictions_file):

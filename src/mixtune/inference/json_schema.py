@@ -1,4 +1,4 @@
-"""`inference.json_schema`: read it, judge outputs by it, and make a grammar of it for the local engines."""
+"""`inference.json_schema`: read it, validate outputs, and make a grammar of it for the local engines."""
 
 import functools
 import json

@@ -23,7 +23,7 @@ from mixtune.scoring.judge import Ruling
 
 JUDGE_API_KEY = "MIXTUNE_JUDGE_API_KEY"
 _KEY = "inference.scoring.judge"
-_ON_A_SERVER = 2048  # Tokens of a verdict. The model there may reason first, and nothing here tells.
+_SERVER_MAX_TOKENS = 2048  # Tokens of a verdict. We cannot tell whether the model there reasons first.
 
 
 class Judge:
@@ -55,9 +55,8 @@ class Judge:
                     reason = "It was cut off." if "unfinished" in line else "There is no output."
                     rulings.setdefault(at, Ruling(self._scale[0], reason))
                 else:
-                    asked = judge.question(
-                        self._rubric, self._scale, prompt, line.get("label"), line["output"]
-                    )
+                    label, output = line.get("label"), line["output"]
+                    asked = judge.question(self._rubric, self._scale, prompt, label, output)
                     yield Entry(at, "", asked, None)
 
         def reminders() -> Iterator[Entry]:
@@ -93,7 +92,7 @@ class Judge:
     def _ask(
         self, inference: Inference, entries: Callable[[], Iterator[Entry]], folder: Path
     ) -> Iterator[dict[str, Any]]:
-        """Each set of questions has its own ledger: a new rubric is no conflict, and an old one is free."""
+        """Each set of questions has its own ledger: a new rubric starts afresh, and an old one is cached."""
         digest, count = xxhash.xxh3_64(), 0
         for count, entry in enumerate(entries(), 1):  # noqa: B007
             digest.update(json.dumps(entry).encode())
@@ -125,7 +124,7 @@ class Judge:
         if JUDGE_API_KEY in os.environ or self._scored.server_url not in (None, inference.server_url):
             work.api_key = JUDGE_API_KEY
         if inference.max_new_tokens is None:
-            tokens = _ON_A_SERVER
+            tokens = _SERVER_MAX_TOKENS
             if self._info:
                 tokens = length.choose(inference, ledger, self._info, work.tokenizer).value
             work.inference = dataclasses.replace(inference, max_new_tokens=tokens)

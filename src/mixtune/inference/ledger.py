@@ -26,7 +26,7 @@ create table records (
 );
 create table results (position integer not null unique, is_error integer not null, value text not null);
 """
-_OWED = "not exists (select 1 from results where results.position = records.position)"
+_TO_DO = "not exists (select 1 from results where results.position = records.position)"
 _SAVE = "insert or ignore into results values (?, ?, ?)"
 # Prompts that are read, and so tokenized, together hold about this many characters at most.
 _BATCH_CHARACTERS = 8_000_000
@@ -144,7 +144,7 @@ class Ledger:
 
     def fill(self, entries: Iterable[Entry], samples: int = 1) -> None:
         with self._explained(), self._db:
-            for position, entry in enumerate(each for each in entries for _ in range(samples)):
+            for position, entry in enumerate(item for item in entries for _ in range(samples)):
                 # 7 and "7" are one id to most programs that will read the predictions.
                 key = json.dumps(str(entry.id)) + str(position % samples or "")
                 prompt = None if entry.error else entry.prompt
@@ -168,7 +168,7 @@ class Ledger:
         `failed` keeps only those that were, or were not, tried without a result."""
         tried = "" if failed is None else f"and failure is {'not' if failed else ''} null"
         query = (
-            f"select position, prompt from records where position > ? and position % ? = ? and {_OWED} "
+            f"select position, prompt from records where position > ? and position % ? = ? and {_TO_DO} "
             f"{tried} order by position limit ?"
         )
         after = -1
@@ -177,8 +177,8 @@ class Ledger:
             yield chats
 
     def sample_untried(self, size: int) -> dict[int, Chat]:
-        """Owed prompts that were never tried, from all over the records."""
-        chosen = f"select position from records where {_OWED} and failure is null order by random() limit ?"
+        """Pending prompts that were never tried, from all over the records."""
+        chosen = f"select position from records where {_TO_DO} and failure is null order by random() limit ?"
         return self._prompts(f"select position, prompt from records where position in ({chosen})", size)
 
     def _prompts(self, query: str, *values: Any) -> dict[int, Chat]:
@@ -192,7 +192,7 @@ class Ledger:
 
     def failed(self) -> frozenset[int]:
         """The pending positions that were tried."""
-        rows = self._rows(f"select position from records where failure not null and {_OWED}")
+        rows = self._rows(f"select position from records where failure not null and {_TO_DO}")
         return frozenset(position for (position,) in rows)
 
     def errors(self) -> dict[int, Result]:
@@ -214,12 +214,12 @@ class Ledger:
         self._write(f"update records set {column} = ?2 where position = ?1", values.items())
 
     def owe_again(self, reasons: Mapping[int, str]) -> None:
-        """Turn these records' errors into failures."""
+        """Make these records pending again, with their errors as the reasons."""
         self.note_failures(reasons)
         self._write("delete from results where is_error and position = ?", [(at,) for at in reasons])
 
     def forget_errors(self) -> None:
-        """Owe the records that ended in an error again, but for those that never had a prompt."""
+        """Make the records that ended in an error pending again, except those that never had a prompt."""
         prompt = "select prompt from records where records.position = results.position"
         self._write(f"delete from results where is_error and ({prompt}) != 'null'", [()])
 
@@ -254,7 +254,7 @@ class Ledger:
             yield from (self._load(prompt) for (prompt,) in rows)
 
     def lines(self) -> Iterator[dict[str, Any]]:
-        """Every position's prediction, in input order. An pending one says so as its error."""
+        """Every position's prediction, in input order. A pending one says so as its error."""
         query = (
             "select id, label, truncated, failure, value from records left join results using (position) "
             "order by position"

@@ -18,7 +18,7 @@ class OutputReader:
     def __init__(self, inference: Inference, tokenizer: "Tokenizer | None", chats: bool = True) -> None:
         self._inference, self._tokenizer = inference, tokenizer
         self.schema = json_schema.read(inference.json_schema)
-        self._misfit = None if self.schema is None else json_schema.judge(self.schema)
+        self._schema_error = None if self.schema is None else json_schema.judge(self.schema)
         # Special tokens are left out of outputs, as servers do, unless the data itself uses them.
         self._keeps_special = inference.data.special_tokens == "control"
         # Only a template that rendered the prompt here can say how the reply goes on from it.
@@ -50,7 +50,7 @@ class OutputReader:
         return self._read_ids(ids, finished=False)[1]
 
     def from_ids(self, ids: list[int], finish: str | None) -> Result:
-        if self._misfit and self._tokenizer:  # All of it is the JSON, whatever tags its strings hold.
+        if self._schema_error and self._tokenizer:  # All of it is the JSON, whatever tags its strings hold.
             return self._result(None, self._tokenizer.decode(ids), finish)
         return self._result(*self._read_ids(ids, finish != "length"), finish)
 
@@ -60,7 +60,7 @@ class OutputReader:
             raise TypeError(f"{text!r:.80} is not text")
         if thought is not None:
             return self._result(thought.strip(), text.lstrip(), finish)
-        if self._misfit and not self._misfit(text):
+        if self._schema_error and not self._schema_error(text):
             return self._result(None, text, finish)
         parts = self._split(text, finish != "length")
         return self._result(*self._without_special(*parts) if self.reasons else parts, finish)
@@ -88,7 +88,7 @@ class OutputReader:
         # Servers differ in whether they return a stop string, so it is cut here for all.
         ends = [text.index(stop) for stop in self._inference.stop if stop in text]
         result: Result = {"output": text[: min(ends, default=None)]}
-        if self._misfit and finish != "length" and (problem := self._misfit(text)):
+        if self._schema_error and finish != "length" and (problem := self._schema_error(text)):
             return {"error": f"the output does not fit inference.json_schema, as {problem}: {text!r:.200}"}
         if thought:
             result["reasoning"] = thought

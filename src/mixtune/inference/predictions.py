@@ -52,11 +52,8 @@ class Outcome:
         elif "judge_error" in line:
             self.unjudged += 1
             self._note("unjudged", line["judge_error"][:200], line["id"])
-        if (
-            self.example is None
-            and line.get("answer", "") is None
-            and not line.keys() & {"error", "unfinished"}
-        ):
+        has_no_answer = line.get("answer", "") is None and not line.keys() & {"error", "unfinished"}
+        if self.example is None and has_no_answer:
             self.example = line["output"]
 
     def _note(self, kind: str, reason: str, id_: Any) -> None:
@@ -108,22 +105,21 @@ def _lines(ledger: Ledger, count: int) -> Iterator[Line]:
         yield from ledger.lines()
         return
     for samples in zip(*[ledger.lines()] * count, strict=True):
-        if failed := [each for each in samples if "error" in each]:
-            yield max(failed, key=lambda each: ("owed" in each, each["error"] != NOT_RUN))
+        if failed := [sample for sample in samples if "error" in sample]:
+            yield max(failed, key=lambda sample: ("owed" in sample, sample["error"] != NOT_RUN))
             continue
-        line = samples[0] | {"outputs": [each["output"] for each in samples]}
-        if any("reasoning" in each for each in samples):
-            line["reasonings"] = [each.get("reasoning") for each in samples]
-        if cut := [index for index, each in enumerate(samples) if "unfinished" in each]:
+        line = samples[0] | {"outputs": [sample["output"] for sample in samples]}
+        if any("reasoning" in sample for sample in samples):
+            line["reasonings"] = [sample.get("reasoning") for sample in samples]
+        if cut := [index for index, sample in enumerate(samples) if "unfinished" in sample]:
             line |= {"unfinished": True, "unfinished_outputs": cut}
         yield line
 
 
 def _outputs(line: Line, count: int) -> list[Output]:
     cut = line.get("unfinished_outputs", [0] if "unfinished" in line else [])
-    return [
-        Output(text, at in cut) for at, text in enumerate(line.get("outputs") or [line["output"]] * count)
-    ]
+    texts = line.get("outputs") or [line["output"]] * count
+    return [Output(text, at in cut) for at, text in enumerate(texts)]
 
 
 def _last_said(prompt: Chat | None) -> str:
@@ -141,11 +137,11 @@ def _fields(all_fields: Iterator[tuple[Any, dict[str, Any]]] | None, line: Line)
 
 
 def _judged(scores: Sequence[Score], rulings: Sequence[Ruling]) -> Line:
-    if failed := [each for each in rulings if each.score is None]:
+    if failed := [r for r in rulings if r.score is None]:
         return {"judge_error": failed[0].reason or "it said nothing"}
     for score, ruling in zip(scores, rulings, strict=True):
         score.scores["judge"] = ruling.score or 0.0
-    reasons = [each.reason for each in rulings]
+    reasons = [r.reason for r in rulings]
     return {"judge_reason": reasons[0]} | ({"judge_reasons": reasons} if len(reasons) > 1 else {})
 
 

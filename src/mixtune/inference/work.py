@@ -85,9 +85,8 @@ class Work(Generic[Target]):
 
     @functools.cached_property
     def outputs(self) -> OutputReader:
-        return OutputReader(
-            self.inference, self.tokenizer if self.local_model else None, self.engine == "native"
-        )
+        tokenizer = self.tokenizer if self.local_model else None
+        return OutputReader(self.inference, tokenizer, self.engine == "native")
 
     @functools.cached_property
     def stop_ids(self) -> list[int]:
@@ -142,6 +141,6 @@ class Work(Generic[Target]):
         if choices := self.inference.choices or (self.local_model and self.local_model.classes):
             best = max(reply["log_likelihoods"])
             odds = [math.exp(value - best) for value in reply["log_likelihoods"]]
-            probabilities = {choice: each / sum(odds) for choice, each in zip(choices, odds, strict=True)}
+            probabilities = {choice: odd / sum(odds) for choice, odd in zip(choices, odds, strict=True)}
             return {"output": choices[odds.index(1.0)], "probabilities": probabilities}
         return self.outputs.from_ids(reply["tokens"], reply["finish"])

@@ -14,7 +14,9 @@ from mixtune.config.keys import Affects, key
 from mixtune.errors import UserError
 
 # Fields of a request on which reading its answer depends, and the one value that each may be given.
-_OWN_FIELDS = {"stream": False, "echo": False, "n": 1} | dict.fromkeys(("messages", "prompt", "inputs"), ...)
+_RESERVED_FIELDS = {"stream": False, "echo": False, "n": 1} | dict.fromkeys(
+    ("messages", "prompt", "inputs"), ...
+)
 
 
 @dataclass
@@ -24,10 +26,7 @@ class RemoteInference(Inference):
     )
     timeout: int = key(600, "Seconds that one request may take.", minimum=1, affects=Affects.SPEED)
     retries: int | None = key(
-        None,
-        "Further tries: else 6 per server request, 2 SageMaker jobs.",
-        minimum=0,
-        affects=Affects.SPEED,
+        None, "Further tries: else 6 per server request, 2 SageMaker jobs.", minimum=0, affects=Affects.SPEED
     )
 
 
@@ -37,7 +36,7 @@ def extra_body_key() -> Any:
 
 def check_extra_body(fields: dict[str, Any], where: str) -> None:
     for name, value in fields.items():
-        if name in _OWN_FIELDS and value != _OWN_FIELDS[name]:
+        if name in _RESERVED_FIELDS and value != _RESERVED_FIELDS[name]:
             raise UserError(
                 f"{where}.extra_body cannot set {name}, as each request must get one whole answer to "
                 "one record's prompt. Remove it."

@@ -41,10 +41,8 @@ def generation(work: Work[Any], position: int, vllm: bool) -> dict[str, Any]:
         body["stop"] = work.outputs.early_stops[:4]
     if (schema := work.outputs.schema) is not None:
         if vllm or inference.sent_as == "messages":
-            body["response_format"] = {
-                "type": "json_schema",
-                "json_schema": {"name": "output", "schema": schema},
-            }
+            named = {"name": "output", "schema": schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": named}
         else:  # OpenAI's completions take none. This is llama.cpp's field.
             body["json_schema"] = schema
     return body | (vllm_settings(work) if vllm else {})
@@ -83,10 +81,8 @@ def prompts(work: Work[Any], chats: Mapping[int, Chat], vllm: bool) -> Iterator[
     elif sent_as == "tokens":
         yield from ((prompt.id, {"prompt": prompt.tokens}) for prompt in work.inputs.encode(chats))
     else:
-        yield from (
-            (position, {"prompt": text})
-            for position, text in work.inputs.as_text(work.inputs.encode(chats)).items()
-        )
+        texts = work.inputs.as_text(work.inputs.encode(chats))
+        yield from ((position, {"prompt": text}) for position, text in texts.items())
 
 
 def _messages(chat: Any, vllm: bool) -> dict[str, Any]:

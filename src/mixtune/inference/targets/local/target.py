@@ -35,9 +35,9 @@ _NOT_PLAIN_LORA = (
 
 
 def check(inference: LocalInference, model: Model, trains: bool) -> None:
-    wanted, each = inference.processes or 1, inference.tensor_parallel
-    if wanted * each > 1 and 0 < (gpus := devices.gpu_count()) < wanted * each:
-        needs = "one" if each == 1 else f"inference.tensor_parallel={each}"
+    wanted, per_worker = inference.processes or 1, inference.tensor_parallel
+    if wanted * per_worker > 1 and 0 < (gpus := devices.gpu_count()) < wanted * per_worker:
+        needs = "one" if per_worker == 1 else f"inference.tensor_parallel={per_worker}"
         raise UserError(
             f"inference.processes is {wanted}, and each needs {needs} of the {gpus} visible GPUs."
         )
@@ -80,9 +80,8 @@ def _engine(work: Work[LocalInference]) -> str:
     if inference.asks_for_vllm:
         _refuse(_vllm_problem(inference, work.info))
         return "vllm"
-    if (inference.engine, work.engine) != ("auto", "native") or not (
-        vllm.is_installed() and devices.gpu_count()
-    ):
+    may_choose = (inference.engine, work.engine) == ("auto", "native")
+    if not (may_choose and vllm.is_installed() and devices.gpu_count()):
         return work.engine
     if problem := _vllm_problem(inference, work.info):
         console.notice(f"the native engine is used, and not vLLM: {problem}.")
@@ -92,16 +91,11 @@ def _engine(work: Work[LocalInference]) -> str:
 
 
 def run(work: Work[LocalInference]) -> None:
-    each = work.inference.tensor_parallel
-    processes = min(
-        work.inference.processes or max(1, devices.gpu_count() // each), work.ledger.counts().pending
-    )
-    run_ranks(
-        f"{__name__}:worker",
-        dataclasses.replace(work, chosen_engine=_engine(work)),
-        processes,
-        gpus_each=each,
-    )
+    per_worker = work.inference.tensor_parallel
+    processes = work.inference.processes or max(1, devices.gpu_count() // per_worker)
+    processes = min(processes, work.ledger.counts().pending)
+    job = dataclasses.replace(work, chosen_engine=_engine(work))
+    run_ranks(f"{__name__}:worker", job, processes, gpus_each=per_worker)
 
 
 def spec_of(work: Work[Any]) -> Any:
@@ -109,13 +103,12 @@ def spec_of(work: Work[Any]) -> Any:
     from mixtune.models.load import Spec
 
     info = work.info
-    return Spec(
-        Model(info.name, info.revision, trust_remote_code=work.model.trust_remote_code), Adapter(), 0, 1
-    )
+    model = Model(info.name, info.revision, trust_remote_code=work.model.trust_remote_code)
+    return Spec(model, Adapter(), 0, 1)
 
 
 def selftest_of(work: Work[Any], make: bool) -> Any:
-    """The one that the model carries or, if it is to `make` one, that which this machine's libraries give."""
+    """The model's stored self-test. If it has none, `make` computes one with this machine's libraries."""
     from mixtune.export.check import sample_ids
     from mixtune.models import load as models
     from mixtune.models.selftest import SelfTest, logits_of
@@ -177,8 +170,8 @@ def worker(job: Work) -> None:
     if engine == "vllm":
         # It starts a group of its own on the GPUs that it sees, and CUDA must not be started before.
         if gpus := os.environ.get("CUDA_VISIBLE_DEVICES"):
-            each, device = work.inference.tensor_parallel, "cuda"
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus.split(",")[rank * each :][:each])
+            count, device = work.inference.tensor_parallel, "cuda"
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus.split(",")[rank * count :][:count])
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
             os.environ.pop(name, None)
     elif torch.cuda.is_available():
@@ -198,9 +191,8 @@ def answer(
 ) -> None:
     """Save a result for each pending record that falls to this rank."""
     settings = work.settings()
-    runner = generation.find(engine or work.engine).create(
-        model, work.outputs.answer, work.inference.batch_tokens, console.notice
-    )
+    module = generation.find(engine or work.engine)
+    runner = module.create(model, work.outputs.answer, work.inference.batch_tokens, console.notice)
     unsaved: dict[int, Result] = {}
 
     def save() -> float:

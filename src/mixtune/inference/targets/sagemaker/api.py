@@ -68,10 +68,10 @@ def split_uri(uri: str) -> tuple[str, str]:
 
 
 def region(inference: SageMakerInference) -> str:
-    found = inference.region or boto3.Session().region_name
-    if not found:
+    name = inference.region or boto3.Session().region_name
+    if not name:
         raise UserError("inference=sagemaker needs a region. Set inference.region, or AWS_DEFAULT_REGION.")
-    return found
+    return name
 
 
 def _gpus(instance_type: str) -> int:
@@ -83,8 +83,8 @@ def _gpus(instance_type: str) -> int:
 
 def concurrency(inference: SageMakerInference) -> int:
     """SageMaker's own default is 1, which leaves a batching server idle."""
-    usual = max(1, _gpus(inference.instance_type)) if inference.container == "handler" else _STOCK_CONCURRENCY
-    return inference.concurrency or usual
+    gpus = max(1, _gpus(inference.instance_type))
+    return inference.concurrency or (gpus if inference.container == "handler" else _STOCK_CONCURRENCY)
 
 
 def largest_payload(inference: SageMakerInference) -> int:
@@ -191,14 +191,14 @@ def _service() -> Any:
 
 def violations(operation: str, request: dict[str, Any]) -> list[str]:
     """What AWS would refuse, by the limits in botocore's model of the service."""
-    found = list(_violations(_service().operation_model(operation).input_shape, request, operation))
+    problems = list(_violations(_service().operation_model(operation).input_shape, request, operation))
     in_flight = request.get("MaxConcurrentTransforms", 1) * max(1, request.get("MaxPayloadInMB", 6))
     if in_flight > _MEGABYTES_IN_FLIGHT:
-        found.append(
+        problems.append(
             f"inference.concurrency: MaxConcurrentTransforms times MaxPayloadInMB is {in_flight}, and may be "
             f"at most {_MEGABYTES_IN_FLIGHT}."
         )
-    return found
+    return problems
 
 
 def _violations(shape: Any, value: Any, field: str) -> Iterator[str]:

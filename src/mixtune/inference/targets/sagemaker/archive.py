@@ -92,7 +92,7 @@ def build(work: Work[SageMakerInference], path: Path) -> None:
     info, is_rewritten = work.info, _is_rewritten(work)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         members = [] if is_rewritten else locate.model_files(locate.download(info.weights, info.commit))
-        is_tested = work.inference.container != "handler" or any(each.name == _SELFTEST for each in members)
+        is_tested = work.inference.container != "handler" or any(file.name == _SELFTEST for file in members)
         if is_rewritten or not is_tested:
             run_ranks(f"{__name__}:prepare", _Job(work, Path(scratch)), use_gpus=False)
         if is_rewritten or work.model.tokenizer.name:

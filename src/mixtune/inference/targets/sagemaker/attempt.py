@@ -1,4 +1,4 @@
-"""One transform job, from its input files to its clean-up. The ledger remembers it before AWS hears of it."""
+"""One transform job, from its input files to its clean-up. It is in the ledger before it is submitted."""
 
 import contextlib
 import re
@@ -70,10 +70,8 @@ class Attempt:
         self.s3.put_object(Bucket=self._bucket, Key=f"{self._prefix}/input/{file}", Body=body)
 
     def create(self, model: dict[str, Any], job: dict[str, Any]) -> None:
-        for call, request in (
-            (self._sagemaker.create_model, model),
-            (self._sagemaker.create_transform_job, job),
-        ):
+        calls = [(self._sagemaker.create_model, model), (self._sagemaker.create_transform_job, job)]
+        for call, request in calls:
             try:
                 call(**request)
             except ClientError as error:
@@ -182,8 +180,7 @@ class Attempt:
     def _delete_files(self) -> None:
         keys = [{"Key": item["Key"]} for page in self._pages(f"{self._prefix}/") for item in page]
         for start in range(0, len(keys), 1000):
-            answer = self.s3.delete_objects(
-                Bucket=self._bucket, Delete={"Objects": keys[start : start + 1000]}
-            )
+            batch = {"Objects": keys[start : start + 1000]}
+            answer = self.s3.delete_objects(Bucket=self._bucket, Delete=batch)
             if answer.get("Errors"):  # S3 reports these with status 200.
                 raise ClientError({"Error": answer["Errors"][0]}, "DeleteObjects")

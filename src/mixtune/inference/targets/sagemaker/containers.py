@@ -46,9 +46,8 @@ def requests(work: Work[SageMakerInference], prompts: list[Prompt], per_request:
 
 
 def _for_handler(prompts: list[Prompt], settings: dict[str, Any]) -> Iterator[Request]:
-    line = _line(
-        {"format_version": FORMAT_VERSION, "settings": settings, "prompts": list(map(vars, prompts))}
-    )
+    body = {"format_version": FORMAT_VERSION, "settings": settings, "prompts": list(map(vars, prompts))}
+    line = _line(body)
     if len(line) < 1_000_000 or len(prompts) == 1:
         yield Request(line, [(prompt.id, None) for prompt in prompts])
     else:
@@ -67,9 +66,8 @@ def _parameters(work: Work[SageMakerInference], position: int) -> dict[str, Any]
     }
     if inference.temperature:
         parameters |= {"temperature": inference.temperature, "seed": work.seed_for(position)}
-        parameters |= (
-            {"top_p": inference.top_p} if inference.top_p < 1 or inference.container == "lmi" else {}
-        )
+        if inference.top_p < 1 or inference.container == "lmi":
+            parameters["top_p"] = inference.top_p
     if work.outputs.early_stops:
         parameters["stop"] = work.outputs.early_stops[:4]
     if work.outputs.schema is not None:
@@ -124,9 +122,8 @@ def _read_stock(work: Work[SageMakerInference], text: str, sent: Sent) -> dict[i
     echoes = [echo for _, echo in sent]
     is_vllm = work.inference.container == "vllm"
     outputs = _read_vllm(answers, echoes) if is_vllm else _read_tgi(work, answers, echoes)
-    return {
-        position: work.outputs.from_text(*output) for (position, _), output in zip(sent, outputs, strict=True)
-    }
+    pairs = zip(sent, outputs, strict=True)
+    return {position: work.outputs.from_text(*output) for (position, _), output in pairs}
 
 
 def _read_vllm(answers: list[Any], lengths: list[int]) -> list[tuple[str, str | None]]:

@@ -21,7 +21,7 @@ _MEGABYTE = 1_000_000  # The smaller reading of AWS's "MB".
 # Whole files go to instances, and one failed request loses its file. So: several files each, none large.
 _FILES_PER_INSTANCE = 4
 _LARGEST_FILE = {"handler": 4096, "stock": 512}
-_MOST_FILES = 5000
+_MAX_FILES = 5000
 
 
 def run(work: Work[SageMakerInference]) -> None:
@@ -98,18 +98,15 @@ def _input_files(
     # Enough to keep all of an instance's workers busy.
     at_once = api.concurrency(work.inference) * (inference.records_per_request if handler else 1)
     size = max(at_once, math.ceil(pending / inference.instance_count / _FILES_PER_INSTANCE))
-    size = min(
-        size, math.ceil(pending / inference.instance_count), _LARGEST_FILE["handler" if handler else "stock"]
-    )
+    largest = _LARGEST_FILE["handler" if handler else "stock"]
+    size = min(size, math.ceil(pending / inference.instance_count), largest)
     # Smaller each time: a request that timed out gets shorter, and one that fails takes fewer with it.
     shrink = (4 if handler else 24) ** earlier_jobs
-    size = max(size // shrink, math.ceil(pending / _MOST_FILES))
+    size = max(size // shrink, math.ceil(pending / _MAX_FILES))
     limit = api.largest_payload(work.inference) * _MEGABYTE
     for index, chats in enumerate(work.ledger.pending(size)):
-        requests = []
-        for request in containers.requests(
-            work, work.inputs.encode(chats), max(1, inference.records_per_request // shrink)
-        ):
+        requests, per_request = [], max(1, inference.records_per_request // shrink)
+        for request in containers.requests(work, work.inputs.encode(chats), per_request):
             if len(request.line) < limit:
                 requests.append(request)
             else:
@@ -168,8 +165,7 @@ def _dry_run(work: Work[SageMakerInference]) -> None:
         f"Dry run. {counts.pending} record(s) would go as {requests} request(s) in {files} file(s); "
         f"{counts.errors} cannot be sent."
     )
-    for operation, request in zip(
-        ("CreateModel", "CreateTransformJob"), _calls(work, state, longest), strict=True
-    ):
+    operations = ("CreateModel", "CreateTransformJob")
+    for operation, request in zip(operations, _calls(work, state, longest), strict=True):
         console.say(f"\n{operation}\n{json.dumps(request, indent=2)}")
     console.say(f"\nThe first request to the container\n{first.decode()}")

@@ -25,7 +25,7 @@ from mixtune.inference.targets.server import ServerInference
 from mixtune.redaction import redact
 
 _RETRIES = 6
-_FIRST_WAIT, _LONGEST_WAIT = 0.5, 120.0
+_FIRST_WAIT, _MAX_WAIT = 0.5, 120.0
 _BAD_RECORD = (400, 413, 422)
 
 
@@ -57,9 +57,8 @@ class Client:
     async def _fetch(self, url: str, body: Any, **options: Any) -> tuple[aiohttp.ClientResponse, bytes]:
         method, content = "GET" if body is None else "POST", bytearray()
         try:
-            async with self._session.request(
-                method, url, json=body, allow_redirects=False, **options
-            ) as response:
+            request = self._session.request(method, url, json=body, allow_redirects=False, **options)
+            async with request as response:
                 async for block in response.content.iter_any():
                     content += block
                     if len(content) > LARGEST_REPLY:
@@ -87,9 +86,8 @@ class Client:
         if status in _BAD_RECORD and body is not None:
             raise Rejected(said, unsupported_field(content))
         fix = "Check inference.url, and set inference.served_model."
-        raise UserError(
-            f"{url} answered {said}\n" + (f"Set {self._api_key}." if status in (401, 403) else fix)
-        )
+        fix = f"Set {self._api_key}." if status in (401, 403) else fix
+        raise UserError(f"{url} answered {said}\n" + fix)
 
     async def ask(self, path: str, body: Any, read: Callable[[Any], Any], retry: bool = True) -> Any:
         """What `read` makes of the answer's JSON."""
@@ -102,7 +100,7 @@ class Client:
                     raise
                 # Jitter keeps requests that failed together from returning together.
                 wait = max(error.wait, _FIRST_WAIT * 2 ** min(attempt, 10) * random.uniform(0.5, 1))
-                wait = min(wait, _LONGEST_WAIT)
+                wait = min(wait, _MAX_WAIT)
                 self._tell(str(error), wait, retries)
             self.waiting += 1
             await asyncio.sleep(wait)
@@ -110,7 +108,7 @@ class Client:
         return await self._once(path, body, read)
 
     def _tell(self, reason: str, wait: float, retries: int) -> None:
-        """Once for each kind of trouble, so that a bar that stands still has its reason."""
+        """Give one notice per kind of failure, so that the user knows why the progress bar stalls."""
         if (kind := reason.partition(":")[0]) not in self._told:
             self._told.add(kind)
             hint = " A lower inference.concurrency may help." if kind == "HTTP 429" else ""

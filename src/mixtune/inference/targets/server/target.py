@@ -99,9 +99,8 @@ class _Sender:
             # They had one try only.
             failed_before |= self._ledger.failed().intersection(sample)
         again = self._ledger.pending(256, failed=True)
-        await self._send(
-            self._requests({at: chat for at, chat in chats.items() if at in failed_before} for chats in again)
-        )
+        batches = ({at: chat for at, chat in chats.items() if at in failed_before} for chats in again)
+        await self._send(self._requests(batches))
 
     def _is_failing(self) -> bool:
         if len(self._streak) < _STREAK:
@@ -172,10 +171,9 @@ class _Sender:
         ours = {"model": self._model, **prompt, **openai_api.generation(self._work, position, self._vllm)}
         body = openai_api.with_extra(ours, self._changes | inference.extra_body)
         path = "/chat/completions" if "messages" in body else "/completions"
+        read = functools.partial(openai_api.read_result, self._work)
         try:
-            result = await self._client.ask(
-                path, body, functools.partial(openai_api.read_result, self._work), retry
-            )
+            result = await self._client.ask(path, body, read, retry)
         except Rejected as error:
             can_rename = "max_tokens" in body and not _LIMITS & inference.extra_body.keys()
             if can_rename and "max_completion_tokens" in str(error) and "not supported" in str(error):
@@ -188,10 +186,8 @@ class _Sender:
                 ) from None
             raise
         # An empty answer may be the first sign of a model that reasons.
-        may_have_stopped = (
-            "stop" in body and "stop" not in inference.extra_body and "unfinished" not in result
-        )
-        if may_have_stopped and not result["output"].strip():
+        sent_our_stop = "stop" in body and "stop" not in inference.extra_body
+        if sent_our_stop and "unfinished" not in result and not result["output"].strip():
             self._change("stop", None, "is now applied here, as it may have ended a reply before its answer")
             return await self._ask(position, prompt, retry)
         return result

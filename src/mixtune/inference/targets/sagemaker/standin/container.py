@@ -48,14 +48,13 @@ class _Stock:
         return getattr(self, f"_{headers['X-Container']}")(request)
 
     def _generate(self, prompt: str | list[int], options: dict[str, Any]) -> SimpleNamespace:
-        """`options` are vLLM's. As there, generation_config.json has the say on those that are left out."""
+        """`options` are vLLM's. As there, generation_config.json decides those that are left out."""
         import torch
 
         tokenizer, defaults = self._tokenizer, self._model.generation_config
         ids = torch.tensor([tokenizer(prompt)["input_ids"] if isinstance(prompt, str) else prompt])
-        if ids.shape[1] + options["max_tokens"] > getattr(
-            self._model.config, "max_position_embeddings", 2**31
-        ):
+        context = getattr(self._model.config, "max_position_embeddings", 2**31)
+        if ids.shape[1] + options["max_tokens"] > context:
             raise ValueError("the prompt and its output pass the model's context length")
         neutral = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
         chosen = {
@@ -75,9 +74,8 @@ class _Stock:
         )[0, ids.shape[1] :].tolist()
         for length in range(1, len(new) + 1):
             ended = new[length - 1] in ends
-            text = tokenizer.decode(
-                new[: length - ended], skip_special_tokens=options.get("skip_special_tokens", True)
-            )
+            skip_special = options.get("skip_special_tokens", True)
+            text = tokenizer.decode(new[: length - ended], skip_special_tokens=skip_special)
             if stop := next((stop for stop in options.get("stop", ()) if stop in text), None):
                 break
         finish = "stop" if ended or stop else "length"
@@ -87,31 +85,31 @@ class _Stock:
         reply = self._generate(request["prompt"], {"max_tokens": 16} | request)
         text = reply.text.partition(reply.stop)[0] if reply.stop else reply.text
         choices = [{"text": text, "finish_reason": reply.finish}]
-        return json.dumps(
-            {"id": uuid.uuid4().hex, "choices": choices, "usage": {"prompt_tokens": reply.asked}}
-        )
+        usage = {"prompt_tokens": reply.asked}
+        return json.dumps({"id": uuid.uuid4().hex, "choices": choices, "usage": usage})
 
     def _lmi(self, request: dict[str, Any]) -> Any:
         """It renames a few of TGI's parameters and hands on the rest. vLLM ignores those it does not know."""
         given = request.get("parameters", {})
         options = given | {"max_tokens": given.get("max_new_tokens", 30)}
-        reply = self._generate(
-            request["inputs"], options | ({} if given.get("do_sample", True) else {"temperature": 0})
-        )
+        if not given.get("do_sample", True):
+            options["temperature"] = 0
+        reply = self._generate(request["inputs"], options)
         text = reply.text.partition(reply.stop)[0] if reply.stop else reply.text
         tokens = [{"id": token} for token in reply.tokens]
         return {
-            "generated_text": request["inputs"] * given.get("return_full_text", False) + text,
+            "generated_text": (request["inputs"] if given.get("return_full_text") else "") + text,
             "details": {"finish_reason": reply.stop, "generated_tokens": len(tokens), "tokens": tokens},
         }
 
     def _tgi(self, request: dict[str, Any]) -> Any:
         given = request.get("parameters", {})
-        if (
-            given.get("temperature", 1) <= 0
-            or not 0 < given.get("top_p", 0.5) < 1
-            or given.get("top_k", 1) <= 0
-        ):
+        temperature, top_p, top_k = (
+            given.get("temperature", 1),
+            given.get("top_p", 0.5),
+            given.get("top_k", 1),
+        )
+        if temperature <= 0 or not 0 < top_p < 1 or top_k <= 0:
             raise ValueError("temperature and top_k must be above 0, and top_p between 0 and 1")
         if len(given.get("stop", ())) > 4:
             raise ValueError("stop takes up to 4 strings")
@@ -123,13 +121,12 @@ class _Stock:
         }
         options |= {"repetition_penalty": 1.0, "max_tokens": given.get("max_new_tokens", 100)}
         known = ("temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop")
-        reply = self._generate(
-            request["inputs"], options | {name: given[name] for name in known if name in given}
-        )
+        options |= {name: given[name] for name in known if name in given}
+        reply = self._generate(request["inputs"], options)
         tokens = [{"id": token} for token in reply.tokens]
         finish = "stop_sequence" if reply.stop else "eos_token" if reply.finish == "stop" else "length"
         return {
-            "generated_text": request["inputs"] * given.get("return_full_text", False) + reply.text,
+            "generated_text": (request["inputs"] if given.get("return_full_text") else "") + reply.text,
             "details": {"finish_reason": finish, "generated_tokens": len(tokens), "tokens": tokens},
         }
 

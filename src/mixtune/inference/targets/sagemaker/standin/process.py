@@ -52,8 +52,7 @@ def server_of(definition: dict[str, Any]) -> tuple[str, float]:
     variables = definition.get("Environment", {})
     if "SAGEMAKER_PROGRAM" in variables:
         return "handler", float(variables.get("SAGEMAKER_MODEL_SERVER_TIMEOUT", 60))
-    if "djl-inference" in definition.get("Image", "") or any(
-        name.startswith("OPTION_") for name in variables
-    ):
+    has_options = any(name.startswith("OPTION_") for name in variables)
+    if "djl-inference" in definition.get("Image", "") or has_options:
         return "lmi", float(variables.get("OPTION_PREDICT_TIMEOUT", 120))
     return "vllm" if "SM_VLLM_MODEL" in variables else "tgi", math.inf

@@ -47,9 +47,8 @@ class StandIn:
         self._server = make_server("127.0.0.1", port, self._app, threaded=True)
         self.url = f"http://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
-        self.s3 = boto3.Session("testing", "testing", region_name="us-east-1").client(
-            "s3", endpoint_url=self.url
-        )
+        session = boto3.Session("testing", "testing", region_name="us-east-1")
+        self.s3 = session.client("s3", endpoint_url=self.url)
         self.s3.create_bucket(Bucket=BUCKET)
 
     def __enter__(self) -> Self:
@@ -134,19 +133,16 @@ class StandIn:
                     if job["TransformJobStatus"] == "Stopping":
                         break
                     if output is not None:
-                        self.s3.put_object(
-                            Bucket=out_bucket, Key=f"{out_prefix.rstrip('/')}/{name}.out", Body=output
-                        )
+                        out_key = f"{out_prefix.rstrip('/')}/{name}.out"
+                        self.s3.put_object(Bucket=out_bucket, Key=out_key, Body=output)
         except Exception as error:  # A job always ends, as on AWS.
             failures.append(str(error))
         with self._lock:
             if job["TransformJobStatus"] == "Stopping":
                 job["TransformJobStatus"] = "Stopped"
             elif failures:
-                job |= {
-                    "TransformJobStatus": "Failed",
-                    "FailureReason": f"AlgorithmError: {failures[0]}"[:1024],
-                }
+                reason = f"AlgorithmError: {failures[0]}"[:1024]
+                job |= {"TransformJobStatus": "Failed", "FailureReason": reason}
             else:
                 job["TransformJobStatus"] = "Completed"
 
@@ -157,9 +153,8 @@ class StandIn:
             body = self.s3.get_object(Bucket=bucket, Key=key)["Body"]
             with tarfile.open(fileobj=body, mode="r|gz", bufsize=1 << 16) as archive:
                 archive.extractall(Path(folder, "model"), filter="data")
-            with contextlib.closing(
-                Container(Path(folder), definition.get("Environment", {}), self._python)
-            ) as started:
+            container = Container(Path(folder), definition.get("Environment", {}), self._python)
+            with contextlib.closing(container) as started:
                 yield started
 
     def transform(self, job: dict[str, Any], container: Container, name: str, data: bytes) -> bytes | None:
