@@ -35,7 +35,7 @@ def cpu_count(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
     groups = [Path()]
     with suppress(OSError):
         groups += [Path(line.split(":", 2)[-1].lstrip("/")) for line in membership.read_text().splitlines()]
-    for group in {parent for own in groups for parent in (own, *own.parents)}:
+    for group in {parent for leaf in groups for parent in (leaf, *leaf.parents)}:
         version_2 = [cgroups / group / "cpu.max"]
         version_1 = [cgroups / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
         for paths in (version_2, version_1):

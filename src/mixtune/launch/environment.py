@@ -5,7 +5,7 @@ import os
 
 def library_defaults() -> dict[str, str]:
     defaults = {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}
-    # torch would send some uncompiled products to Triton, which fails on a machine without a C compiler.
+    # torch would send some uncompiled matmuls to Triton, which fails on a machine without a C compiler.
     defaults["TORCH_DISABLE_NATIVE_JIT"] = "1"
     if "OMP_WAIT_POLICY" not in os.environ:
         # An idle OpenMP thread spins 300,000 times, for milliseconds, before it sleeps. Beside any other busy

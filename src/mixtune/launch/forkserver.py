@@ -49,7 +49,7 @@ class Child:
             try:
                 self.returncode = int(self.news.recv_bytes())
             except (EOFError, ConnectionError):
-                # The server was killed, so nothing would ever tell of this child's end.
+                # The server was killed, so nothing would ever report this child's exit.
                 self.kill()
                 self.returncode = -signal.SIGKILL
         return self.returncode
@@ -96,7 +96,7 @@ class Server:
 
     def preload(self, modules: Sequence[str]) -> None:
         """Have it import `modules`, and do not wait."""
-        with suppress(ConnectionError):  # `start` tells of a server that has died.
+        with suppress(ConnectionError):  # `start` reports a server that has died.
             self._send({"preload": modules}, []).close()
 
     def start(

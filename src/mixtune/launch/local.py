@@ -110,7 +110,7 @@ def _outcome(child: Child, file: Path, rank: int) -> outcome.Outcome:
     how = f"exited with status {status}"
     if status < 0:
         how = f"was killed by {signal.Signals(-status).name}"
-    hint = " That often means that memory ran out." * (status == -signal.SIGKILL)
+    hint = " That often means that memory ran out." if status == -signal.SIGKILL else ""
     return {"kind": "failed", "message": f"rank {rank} {how}.{hint}", "time": 0}
 
 

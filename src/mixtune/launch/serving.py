@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from mixtune import console
 
-_MOST_DESCRIPTORS = 16
+_MAX_DESCRIPTORS = 16
 _CUDA_ERROR_NOT_INITIALIZED = 3
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
@@ -51,8 +51,8 @@ def _preload(modules: Iterable[str]) -> str | None:
     gc.disable()  # Imports make millions of objects and almost no garbage.
     try:
         for module in modules:
-            if callable(found := pkgutil.resolve_name(module if ":" in module else f"{module}:")):
-                found()
+            if callable(target := pkgutil.resolve_name(module if ":" in module else f"{module}:")):
+                target()
             if has_started_gpu_driver():
                 return f"loading {module} starts the GPU driver"
     except Exception as error:
@@ -92,7 +92,7 @@ def _serve(control: socket.socket, preloads: bool) -> None:
             woken.recv(4096)
             _report_ended(children)
             continue
-        message, descriptors, _, _ = socket.recv_fds(control, 1, _MOST_DESCRIPTORS)
+        message, descriptors, _, _ = socket.recv_fds(control, 1, _MAX_DESCRIPTORS)
         if not message:
             return
         news, request = Connection(descriptors.pop(0)), {}

@@ -99,6 +99,6 @@ def leave(world: World) -> None:
 
 
 def check_size(world: World, seen: int, by: str) -> None:
-    """Some set-ups quietly run each rank on its own, so ask the library what it believes."""
+    """Some set-ups silently run each rank on its own, so check the library's own world size."""
     if seen != world.size:
         raise JobFailed(f"{by} sees {seen} rank(s), but {world.size} were started.")

@@ -20,7 +20,7 @@ from mixtune.launch.launchers.ray import RayLauncher
 from mixtune.launch.ray_cluster import start_ray
 from mixtune.redaction import redact
 
-_MOST_CPUS = 8  # For one worker on a cluster that others use too.
+_MAX_CPUS = 8  # For one worker on a cluster that others use too.
 
 
 @dataclasses.dataclass
@@ -62,7 +62,7 @@ def cpus_per_worker(nodes: list[dict[str, float]], workers: int, use_gpu: bool, 
     # A worker must fit beside each GPU. Asking for every CPU would wait for any other task to end.
     shares = [int(node.get("CPU", 0) // node["GPU"]) for node in nodes if node.get("GPU")]
     share = min(shares, default=1)
-    return min(_MOST_CPUS, share - 1 if share > 2 else share)
+    return min(_MAX_CPUS, share - 1 if share > 2 else share)
 
 
 def _fit(job: RayJob) -> Any:
@@ -74,7 +74,7 @@ def _fit(job: RayJob) -> Any:
     resources = ray.cluster_resources()
     gpus = int(resources.get("GPU", 0))
     use_gpu = gpus > 0 if job.launcher.use_gpu is None else job.launcher.use_gpu
-    workers = job.processes or max(gpus * use_gpu, 1)
+    workers = job.processes or max(gpus if use_gpu else 0, 1)
     if workers > (gpus if use_gpu else resources.get("CPU", 0)):
         if not job.launcher.address:
             raise UserError(f"{workers} Ray worker(s) need a GPU each, and this machine has {gpus}.")
@@ -82,15 +82,13 @@ def _fit(job: RayJob) -> Any:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     cpus = cpus_per_worker(nodes, workers, use_gpu, shared=bool(job.launcher.address))
     outcomes, stops = (Queue(actor_options={"num_cpus": 0}) for _ in range(2))
+    backend = "cpu:gloo,cuda:nccl" if use_gpu else "gloo"
+    scaling = ScalingConfig(num_workers=workers, use_gpu=use_gpu, resources_per_worker={"CPU": cpus})
     trainer = TorchTrainer(
         _work,
         train_loop_config={"job": job, "outcomes": outcomes, "stops": stops},
-        torch_config=TorchConfig(
-            backend="cpu:gloo,cuda:nccl" if use_gpu else "gloo", timeout_s=local.COLLECTIVE_SECONDS
-        ),
-        scaling_config=ScalingConfig(
-            num_workers=workers, use_gpu=use_gpu, resources_per_worker={"CPU": cpus}
-        ),
+        torch_config=TorchConfig(backend=backend, timeout_s=local.COLLECTIVE_SECONDS),
+        scaling_config=scaling,
         run_config=RunConfig(
             name=uuid.uuid4().hex,
             storage_path=job.storage,
