@@ -14,7 +14,7 @@ from mixtune.mixing.schedule import Schedule
 Columns = dict[str, np.ndarray]
 
 _TOKENS_AHEAD = 2**22  # Enough to spread NumPy's cost per call; they take about 20 MB.
-_MOST_STEPS_AHEAD = 1024
+_MAX_STEPS_AHEAD = 1024
 
 
 @dataclasses.dataclass
@@ -29,7 +29,7 @@ class Batch:
     # Named columns, with a value for each piece or token. The data may give a "tag", and transforms add more.
     per_piece: Columns = dataclasses.field(default_factory=dict)
     per_token: Columns = dataclasses.field(default_factory=dict)
-    step: int = 0  # That trains on it; 0 for an evaluation.
+    step: int = 0  # The step that trains on it; 0 for an evaluation.
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -92,7 +92,7 @@ def iter_batches(schedule: Schedule, rows: Sequence[Rows], first: int = 1) -> It
             largest = max(largest, len(batch.ids))
             yield batch
         first = last + 1
-        ahead = max(1, min(_TOKENS_AHEAD // largest, 4 * ahead, _MOST_STEPS_AHEAD))
+        ahead = max(1, min(_TOKENS_AHEAD // largest, 4 * ahead, _MAX_STEPS_AHEAD))
 
 
 def gather(rows: Sequence[Rows], sources: np.ndarray, indices: np.ndarray) -> Batch:
@@ -112,8 +112,8 @@ def gather(rows: Sequence[Rows], sources: np.ndarray, indices: np.ndarray) -> Ba
     columns: Columns = {}
     for source, at in pieces.items():
         lengths[at] = located[source][1]
-        if (own := rows[source].tags(indices[wanted[source]])) is not None:
-            columns.setdefault("tag", np.empty_like(lengths))[at] = own
+        if (tags := rows[source].tags(indices[wanted[source]])) is not None:
+            columns.setdefault("tag", np.empty_like(lengths))[at] = tags
 
     first_token = _offsets(lengths)
     ids = np.empty(first_token[-1], np.result_type(*(rows[source].tokens for source in wanted)))
@@ -121,9 +121,8 @@ def gather(rows: Sequence[Rows], sources: np.ndarray, indices: np.ndarray) -> Ba
     for source, at in pieces.items():
         arrays = (rows[source].tokens, ids), (rows[source].ignored, ignored)
         _copy_pieces(arrays, located[source][0], lengths[at], first_token[at])
-        if (gaps := rows[source].gaps(indices[wanted[source]])) is not None and len(
-            cut := np.flatnonzero(gaps["count"])
-        ):
+        gaps = rows[source].gaps(indices[wanted[source]])
+        if gaps is not None and len(cut := np.flatnonzero(gaps["count"])):
             kept, resumed = gaps["at"][cut], located[source][0][cut] + gaps["at"][cut] + gaps["count"][cut]
             _copy_pieces(arrays, resumed, lengths[at[cut]] - kept, first_token[at[cut]] + kept)
     ignored[first_token[:-1]] = True
@@ -134,7 +133,7 @@ def join(batches: Sequence[Batch]) -> Batch:
     """The rows of all of them, which have the same columns."""
     fields = [[getattr(batch, field.name) for batch in batches] for field in dataclasses.fields(Batch)[:-1]]
     joined: list[Any] = [
-        {name: np.concatenate([each[name] for each in values]) for name in values[0]}
+        {name: np.concatenate([columns[name] for columns in values]) for name in values[0]}
         if isinstance(values[0], dict)
         else np.concatenate(values)
         for values in fields

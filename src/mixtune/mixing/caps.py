@@ -104,7 +104,7 @@ class Caps:
 
     def _named(self, names: Sequence[str]) -> str:
         first, *others = dict.fromkeys(self._limits[name] for name in names if name in self._limits)
-        return f"{first}" + f" with {len(others)} more limit(s)" * bool(others)
+        return f"{first} with {len(others)} more limit(s)" if others else f"{first}"
 
 
 def _scaled(weights: Sequence[float], total: int) -> list[Fraction]:

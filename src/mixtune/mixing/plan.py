@@ -48,8 +48,8 @@ def make_schedule(sampler: Sampler, mixture: Mixture, train: Train, seed: int, s
     limit = MAX_ROWS // batch_size
     most = limit if caps.most_steps is None else min(limit, caps.most_steps)
     # A source that may not show all its rows is used up once it has shown those that it may.
-    own = [name for name in trained if mixture.sources[name].max_epochs]
-    exhausted = trained | {name: min(trained[name], caps.rows(name)) for name in own}
+    capped = [name for name in trained if mixture.sources[name].max_epochs]
+    exhausted = trained | {name: min(trained[name], caps.rows(name)) for name in capped}
     asked, steps, epochs = _length(train, trained, exhausted, lasting, most)
     if steps > most == limit:
         raise UserError(f"{asked} makes a run of more than {MAX_ROWS:.1e} rows. Set a smaller train.steps.")
@@ -65,15 +65,13 @@ def make_schedule(sampler: Sampler, mixture: Mixture, train: Train, seed: int, s
 
 
 def epoch_limit(sampler: Sampler, mixture: Mixture, sizes: Sizes) -> float:
-    """The most `train.epochs` that the limits on the sources' passes can fill."""
+    """The most `train.epochs` that the limits on the sources' epochs can fill."""
     rows = {name: size.rows for name, size in sizes.items() if mixture.sources[name].weight != 0}
     limits = _limits(mixture, rows, sampler.epoch_limit)
     if limits.keys() != rows.keys() or not (total := sum(rows.values())):
         return math.inf
-    allowed = (
-        math.floor(100 * sum(as_typed(limits[name].epochs) * rows[name] for name in limits) / total) / 100
-    )
-    return max(0.01, allowed)
+    allowed = sum(as_typed(limits[name].epochs) * rows[name] for name in limits)
+    return max(0.01, math.floor(100 * allowed / total) / 100)
 
 
 def _sources(mixture: Mixture, sizes: Sizes) -> Sources:
@@ -97,8 +95,8 @@ def _limits(mixture: Mixture, trained: Iterable[str], for_all: float | None) -> 
             "sampler.max_epochs": for_all,
             f"mixture.sources.{name}.max_epochs": mixture.sources[name].max_epochs,
         }
-        if found := [Limit(key, epochs) for key, epochs in stated.items() if epochs]:
-            limits[name] = min(found, key=lambda limit: limit.epochs)
+        if given := [Limit(key, epochs) for key, epochs in stated.items() if epochs]:
+            limits[name] = min(given, key=lambda limit: limit.epochs)
     return limits
 
 

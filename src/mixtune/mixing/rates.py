@@ -31,6 +31,6 @@ def learning_rate(train: Train, step: int, steps: int) -> float:
 
 
 def peak_share(train: Train, steps: int) -> Callable[[int], float]:
-    """From a step to its learning rate, over the peak."""
+    """A function from a step to its learning rate, as a fraction of the peak."""
     unit = dataclasses.replace(train, lr=1.0, min_lr=train.min_lr and train.min_lr / train.lr)
     return lambda step: learning_rate(unit, step, steps)

@@ -91,9 +91,8 @@ def mix(
 
     size = int(global_batch_size)
     rows = [lengths[name] or 1 for name in drawn]
-    schedule = Schedule(
-        list(map(str, drawn)), rows, [MAX_ROWS // size], [shares], size, homogeneous, int(seed)
-    )
+    names = list(map(str, drawn))
+    schedule = Schedule(names, rows, [MAX_ROWS // size], [shares], size, homogeneous, int(seed))
     return Mix({name: datasets[name] for name in drawn}, schedule, known, source_key)
 
 
@@ -122,13 +121,12 @@ class Mix(IterableDataset[Any]):
         streams = [_endless(name, dataset) if _is_stream(dataset) else None for name, dataset in sources]
         for parts, order in _batches(self._schedule):
             batch: list[Any] = []
-            with _outside_the_worker() if worker else contextlib.nullcontext():
+            with _hidden_worker_info() if worker else contextlib.nullcontext():
                 for source, rows in parts:
                     (name, dataset), stream = sources[source], streams[source]
                     examples = itertools.islice(stream, len(rows)) if stream else _look_up(dataset, rows)
-                    batch += (
-                        examples if self._source_key is None else _named(examples, name, self._source_key)
-                    )
+                    key = self._source_key
+                    batch += examples if key is None else _named(examples, name, key)
             yield from batch if order is None else map(batch.__getitem__, order)
 
 
@@ -152,7 +150,7 @@ def _batches(schedule: Schedule) -> Iterator[tuple[list[tuple[int, list[int]]], 
 
 
 @contextlib.contextmanager
-def _outside_the_worker() -> Iterator[None]:
+def _hidden_worker_info() -> Iterator[None]:
     """Hide the DataLoader worker from the sources, which would otherwise give it only its shard.
 
     torch has no public way to do this.
@@ -184,9 +182,8 @@ def _endless(name: str, dataset: Any) -> Iterator[Any]:
 
 def _look_up(dataset: Any, rows: list[int]) -> Iterable[Any]:
     # As a DataLoader does. Arrow tables are several times faster this way.
-    return (
-        dataset.__getitems__(rows) if getattr(dataset, "__getitems__", None) else [dataset[i] for i in rows]
-    )
+    getitems = getattr(dataset, "__getitems__", None)
+    return getitems(rows) if getitems else [dataset[i] for i in rows]
 
 
 def _named(examples: Iterable[Any], name: str, key: str) -> Iterator[dict[str, Any]]:
@@ -203,9 +200,8 @@ def _named(examples: Iterable[Any], name: str, key: str) -> Iterator[dict[str, A
 
 
 def _is_stream(dataset: Any) -> bool:
-    return isinstance(dataset, IterableDataset) or not (
-        isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
-    )
+    is_map_style = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+    return isinstance(dataset, IterableDataset) or not is_map_style
 
 
 def _length(dataset: Any) -> int | None:

@@ -1,6 +1,6 @@
 """From what a pilot measured to the stages of the run.
 
-Passes here are weighted by the learning rate: a pass at half the peak rate counts as half.
+Epochs (`passes`) here are weighted by the learning rate: one at half the peak rate counts as half.
 """
 
 import dataclasses
@@ -14,21 +14,22 @@ from mixtune.mixing.calibration import Stages
 from mixtune.mixing.caps import share_out
 
 _POINTS = 1000  # At which a long run's learning rate is looked up.
-_HELPER_PASSES = 2  # The most, while another source that helped has rows left.
+_HELPER_EPOCHS = 2  # The most, while another source that helped has rows left.
 _NOISE = 1.2  # Random letters have about 1.35 times the loss of prose, and shuffled words 1.8.
-_HELPERS_WORTH = 0.05  # Of all helpers together, beside a target's first pass.
-_USUAL_TURN = 3.0  # distilgpt2 turns between 2.3 and 5.5, on reviews, Spanish, chats and sums.
-_HALF_TRUSTED = 400  # Judged on so many tokens, a turn is often off by a half.
+_HELPERS_WORTH = 0.05  # Of all helpers together, beside a target's first epoch.
+# If the pilot cannot test a target, it assumes that overfitting starts after three epochs.
+_DEFAULT_EPOCHS = 3.0  # distilgpt2 overfits after 2.3 to 5.5, on reviews, Spanish, chats and sums.
+_HALF_TRUSTED = 400  # Measured on this many tokens, the estimate is often off by a half.
 _BEYOND = 2
-_HALVINGS = 60
+_BISECTION_STEPS = 60
 
 
 @dataclasses.dataclass
 class Finding:
     """What the pilot learnt of one target."""
 
-    curve: list[tuple[float, float]]  # Its loss after so many passes; empty if repeats were not tried.
-    passes: float | None  # After which repeats stop paying; None if the run hardly repeats it.
+    curve: list[tuple[float, float]]  # Its loss after so many epochs; empty if repeats were not tried.
+    passes: float | None  # The epochs before it overfits; None if the run hardly repeats it.
     effects: dict[str, float]  # The fall of its loss in a trial on each other source.
     losses: dict[str, float] = dataclasses.field(default_factory=dict)  # Its own and theirs, untrained.
 
@@ -53,9 +54,9 @@ class Run:
 
 
 def epochs_before_overfitting(curve: list[tuple[float, float]], tokens: int) -> float:
-    """The passes after which repeats stop paying. A curve from few `tokens` is drawn towards the usual."""
+    """From the loss curve. An estimate from few `tokens` is shrunk towards the default."""
     trust = tokens / (tokens + _HALF_TRUSTED)
-    return best_passes(curve) ** trust * _USUAL_TURN ** (1 - trust) if curve else _USUAL_TURN
+    return best_passes(curve) ** trust * _DEFAULT_EPOCHS ** (1 - trust) if curve else _DEFAULT_EPOCHS
 
 
 def best_passes(curve: list[tuple[float, float]]) -> float:
@@ -78,15 +79,15 @@ def best_passes(curve: list[tuple[float, float]]) -> float:
 def _mean_effects(findings: Mapping[str, Finding]) -> dict[str, float]:
     """Of the sources that were tried and are no target, the best first."""
     tried = [name for name in next(iter(findings.values())).effects if name not in findings]
-    means = {name: statistics.fmean(found.effects[name] for found in findings.values()) for name in tried}
+    means = {name: statistics.fmean(finding.effects[name] for finding in findings.values()) for name in tried}
     return dict(sorted(means.items(), key=lambda pair: -pair[1]))
 
 
 def noise(findings: Mapping[str, Finding]) -> list[str]:
     """The sources that the model predicts far worse than the targets and than the easier of the others.
 
-    A short trial flatters noise, which teaches a little of the format."""
-    losses = {name: loss for found in findings.values() for name, loss in found.losses.items()}
+    A short trial overrates noise, which teaches a little of the format."""
+    losses = {name: loss for finding in findings.values() for name, loss in finding.losses.items()}
     effects = _mean_effects(findings)
     if not (losses and effects):
         return []
@@ -98,7 +99,7 @@ def noise(findings: Mapping[str, Finding]) -> list[str]:
 def helpers(findings: Mapping[str, Finding], run: Run) -> dict[str, float]:
     """Weights for the sources that are no target: the best by its mean effect, and those close to it."""
     left_out = noise(findings)
-    effects = {name: each for name, each in _mean_effects(findings).items() if name not in left_out}
+    effects = {name: mean for name, mean in _mean_effects(findings).items() if name not in left_out}
     if not effects:
         return {name: 1.0 for name in run.rows if name not in findings}
     floor = statistics.median(effects.values())
@@ -112,15 +113,16 @@ def amounts(findings: Mapping[str, Finding], run: Run) -> dict[str, float]:
     The mean loss is lowest where each target's rows are in proportion to its worth, which is what doubling
     them would gain. Targets are taken to be of equal worth until repeats wear it down."""
     filler, total = helpers(findings, run), run.weighted_rows
-    trained = {name: found.passes for name, found in findings.items() if name in run.rows}
+    trained = {name: finding.passes for name, finding in findings.items() if name in run.rows}
     # The helpers stand in for a target that is only evaluated, and else wait until all targets repeat.
-    worth = (len(findings) - len(trained) or _HELPERS_WORTH * all(trained.values())) * bool(filler)
+    waiting_worth = _HELPERS_WORTH if all(trained.values()) else 0.0
+    worth = (len(findings) - len(trained) or waiting_worth) if filler else 0
 
     def given(scale: float) -> dict[str, float]:
         return {name: _rows_at(scale, run.rows[name], passes) for name, passes in trained.items()}
 
     low, high = 0.0, total / _HELPERS_WORTH
-    for _ in range(_HALVINGS):
+    for _ in range(_BISECTION_STEPS):
         scale = (low + high) / 2
         low, high = (scale, high) if sum(given(scale).values()) + worth * scale < total else (low, scale)
     taken = {*filler, *noise(findings)}
@@ -130,10 +132,10 @@ def amounts(findings: Mapping[str, Finding], run: Run) -> dict[str, float]:
 
 def _fill(rows: float, filler: Mapping[str, float], spare: list[str], run: Run) -> dict[str, float]:
     """Share `rows` among the helpers. What would repeat them too often goes to each of `spare` in turn."""
-    parts = share_out([_HELPER_PASSES * run.rows[name] for name in filler], rows, list(filler.values()))
+    parts = share_out([_HELPER_EPOCHS * run.rows[name] for name in filler], rows, list(filler.values()))
     given, left = dict(zip(filler, map(float, parts), strict=True)), rows - float(sum(parts))
     for name in spare:
-        given[name] = min(left, _HELPER_PASSES * run.rows[name])
+        given[name] = min(left, _HELPER_EPOCHS * run.rows[name])
         left -= given[name]
     return {name: share * rows for name, share in shares(given).items()}
 
@@ -162,7 +164,7 @@ def arrange(amounts: Mapping[str, float], last: Collection[str], run: Run) -> St
     end = {name: share * part for name, share in late.items()}
     end |= {name: share * (1 - part) for name, share in early.items()}
     first = run.steps - int(lengths[at])
-    return [*[(first, early)] * bool(first), (run.steps, end)]
+    return [(first, early), (run.steps, end)] if first else [(run.steps, end)]
 
 
 def shares(weights: Mapping[str, float]) -> dict[str, float]:

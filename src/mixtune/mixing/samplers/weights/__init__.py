@@ -36,7 +36,7 @@ class Weights(Sampler):
 
     def shares(self, sources: Sources, notes: list[str]) -> list[Shares]:
         if self._target_:
-            return [Shares(sources.times_weights(_own_weights(self, sources.measured(self.size_by))))]
+            return [Shares(sources.times_weights(_custom_weights(self, sources.measured(self.size_by))))]
         if self.size_by != Weights().size_by:
             notes.append("sampler=weights ignores sampler.size_by.")
         omitted = [name for name, weight in sources.stated.items() if weight is None]
@@ -50,7 +50,7 @@ class Weights(Sampler):
         return [Shares(sources.weights)]
 
 
-def _own_weights(sampler: Weights, sizes: dict[str, int]) -> dict[str, float]:
+def _custom_weights(sampler: Weights, sizes: dict[str, int]) -> dict[str, float]:
     assert sampler._target_
     function = load_target(sampler._target_, "sampler._target_")
     try:
