@@ -59,10 +59,9 @@ class Objective(torch.nn.Module, ABC):
         if paths.kernels != "stock":
             in_layers = None if compiled_layers else self.compiler
             self.fused, self.notes = fused.apply(model, dtype, in_layers, paths.native_norm, compiled_layers)
-        # Autocast would widen the stream again for a LayerNorm.
-        self.narrow_residual = (
-            paths.narrow_residual and "RMSNorm" in self.fused and dtype is not torch.float32
-        )
+        # Autocast would upcast the residual stream again for a LayerNorm.
+        is_half = dtype is not torch.float32
+        self.narrow_residual = paths.narrow_residual and "RMSNorm" in self.fused and is_half
         if self.narrow_residual:
             precision.cast_residual(model, dtype)
         precision.cast_experts(model, dtype)
@@ -77,7 +76,7 @@ class Objective(torch.nn.Module, ABC):
 
     @abstractmethod
     def adapt_model(self) -> None:
-        """Give the model what `paths` need."""
+        """Patch the model for the fast `paths`."""
 
     @abstractmethod
     def splitter(self, world: World, tokens: int, rows: int | None) -> Splitter:
@@ -92,7 +91,7 @@ class Objective(torch.nn.Module, ABC):
         return batch.sum_by_piece(batch.supervised)
 
     def weights(self, batch: Batch) -> np.ndarray:
-        """[pieces], what a term of each counts for. `forward` is given the largest as its `weight`."""
+        """[pieces], the weight of each one's terms. `forward` is given the largest as its `weight`."""
         return np.full(len(batch.lengths), 1 / max(1, int(self.count(batch).sum())))
 
     def example_numbers(self, batch: Batch) -> np.ndarray:
@@ -122,11 +121,10 @@ class Objective(torch.nn.Module, ABC):
 
     def describe(self, precision: str) -> list[str]:
         """A few words on each fast path that it takes, for the line that starts a run."""
-        return [
-            *[f"fused {name}" for name in self.fused],
-            *[f"residual stream in {precision}"] * self.narrow_residual,
-            *["compiled kernels"] * bool(self.compiler),
-        ]
+        words = [f"fused {name}" for name in self.fused]
+        if self.narrow_residual:
+            words.append(f"residual stream in {precision}")
+        return [*words, "compiled kernels"] if self.compiler else words
 
     def idle_batch(self) -> MicroBatch:
         """The smallest micro-batch. It has no gradient, and keeps a rank in step with the others."""

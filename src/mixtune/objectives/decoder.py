@@ -1,4 +1,4 @@
-"""What the objectives share whose models predict each token from those before it."""
+"""Shared by the objectives of causal (decoder-only) models."""
 
 import functools
 from typing import Any
@@ -24,9 +24,8 @@ def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 def inputs_of(batch: MicroBatch, paths: FastPaths) -> dict[str, Any]:
     inputs = {"input_ids": batch.input_ids, "use_cache": False}
     if paths.packed:
-        layout = PackedLayout(
-            batch.position_ids[0], batch.lengths, batch.prefix_lengths, batch.context, paths.varlen
-        )
+        positions = batch.position_ids[0]
+        layout = PackedLayout(positions, batch.lengths, batch.prefix_lengths, batch.context, paths.varlen)
         inputs |= {"position_ids": batch.position_ids, "packed_layout": layout}
     return inputs
 

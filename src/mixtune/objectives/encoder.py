@@ -1,4 +1,4 @@
-"""What the objectives share whose models read a whole text at once."""
+"""Shared by the objectives of bidirectional models."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -21,12 +21,12 @@ from mixtune.objectives.base import Objective, Setup
 from mixtune.objectives.decoder import predicting, token_losses
 from mixtune.objectives.micro_batches import MicroBatch, as_tensor
 
-_TRIED = [9, 14, 6]  # The lengths of the pieces of a trial.
+_LENGTHS = [9, 14, 6]  # The lengths of the pieces of a trial.
 _WINDOWS = ("sliding_window", "local_attention", "attention_window", "local_radius")
 
 
 def laid_out(ids: np.ndarray, lengths: np.ndarray, packed: bool, pad: int) -> MicroBatch:
-    """The pieces that lie end to end in `ids`, each token an input. It has no targets yet."""
+    """A micro-batch of the pieces concatenated in `ids`. Every token is an input. It has no targets yet."""
     positions, context = ranges(np.zeros_like(lengths), lengths), np.arange(len(ids))
     inputs = ids[None]
     if not packed:
@@ -34,30 +34,19 @@ def laid_out(ids: np.ndarray, lengths: np.ndarray, packed: bool, pad: int) -> Mi
         inputs = np.full((len(lengths), lengths.max()), pad)
         inputs.flat[context] = ids
     none, shared = as_tensor(context[:0]), [0] * len(lengths)
-    return MicroBatch(
-        as_tensor(inputs),
-        as_tensor(positions[None]),
-        lengths.tolist(),
-        shared,
-        as_tensor(context),
-        none,
-        none,
-        none,
-    )
+    input_ids, position_ids = as_tensor(inputs), as_tensor(positions[None])
+    return MicroBatch(input_ids, position_ids, lengths.tolist(), shared, as_tensor(context), none, none, none)
 
 
 def aimed(batch: MicroBatch, at: np.ndarray, targets: np.ndarray, owners: np.ndarray) -> MicroBatch:
-    """`at` counts the real tokens."""
-    predictors = batch.context[as_tensor(at)]
-    return dataclasses.replace(
-        batch, predictors=predictors, targets=as_tensor(targets), owners=as_tensor(owners)
-    )
+    """`batch` with `targets` predicted at the positions `at`, which do not count padding."""
+    predictors, labels = batch.context[as_tensor(at)], as_tensor(targets)
+    return dataclasses.replace(batch, predictors=predictors, targets=labels, owners=as_tensor(owners))
 
 
 def padding_mask(batch: MicroBatch) -> torch.Tensor:
-    return (
-        torch.zeros_like(batch.input_ids).flatten().index_fill(0, batch.context, 1).view_as(batch.input_ids)
-    )
+    mask = torch.zeros_like(batch.input_ids).flatten().index_fill(0, batch.context, 1)
+    return mask.view_as(batch.input_ids)
 
 
 def layout_of(batch: MicroBatch) -> spans.Layout:
@@ -68,9 +57,8 @@ def inputs_of(model: Any, batch: MicroBatch, packed: bool, frame: Frame) -> dict
     """For BERT and its relatives."""
     inputs = {"input_ids": batch.input_ids}
     if frame.has_types:
-        inputs |= classifier.token_types(
-            model, batch.input_ids, frame.end[0], batch.position_ids if packed else None
-        )
+        positions = batch.position_ids if packed else None
+        inputs |= classifier.token_types(model, batch.input_ids, frame.end[0], positions)
     if not packed:
         return inputs | {"attention_mask": padding_mask(batch)}
     # RoBERTa counts positions from the one after its padding token's id.
@@ -79,7 +67,7 @@ def inputs_of(model: Any, batch: MicroBatch, packed: bool, frame: Frame) -> dict
 
 
 def narrowed(trunk: Any, select: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """Within this, what comes after `trunk` sees only the states that `select` gives."""
+    """Hook `trunk` so that the head sees only the hidden states that `select` gives. Returns the handle."""
 
     def hook(module: Any, inputs: Any, output: Any) -> None:
         output.last_hidden_state = select(output.last_hidden_state)
@@ -102,11 +90,13 @@ class EncoderObjective(Objective):
     @classmethod
     @torch.no_grad()
     def probe(cls, model: Any, setup: Setup) -> tuple[FastPaths, list[str]]:
-        def losses(packed: bool, chunked: bool, tokens: int = sum(_TRIED) * 2) -> torch.Tensor:
+        def losses(packed: bool, chunked: bool, tokens: int = sum(_LENGTHS) * 2) -> torch.Tensor:
             objective = cls(model, FastPaths(packed, chunked, kernels="stock"), torch.float32, setup=setup)
             with objective.adapted:
                 splitter = objective.eval().splitter(World(), tokens, None)
-                terms = torch.cat([objective(each)[1] for each in splitter.split(splitter.sample(_TRIED))])
+                terms = torch.cat(
+                    [objective(micro)[1] for micro in splitter.split(splitter.sample(_LENGTHS))]
+                )
             return terms.view(len(terms), -1)[:, 0].sort().values
 
         def problem(packed: bool, chunked: bool) -> str | None:
@@ -126,21 +116,20 @@ class EncoderObjective(Objective):
                 )
         chunked = cls.has_vocabulary_head
         if chunked and problem(not packing, True):
-            chunked, notes = (
-                False,
-                [*notes, trials.full_logits("the model makes its logits in a way of its own")],
-            )
+            chunked = False
+            notes.append(trials.full_logits("the model makes its logits in a way of its own"))
         return FastPaths(not packing, chunked), notes
 
     def adapt_model(self) -> None:
         self.adapted = ExitStack()  # Closing it gives the model its own attention back.
         if self.paths.packed:
             self.adapted.enter_context(spans.selected(self.model))
-        skipping = [each for each in self.model.modules() if getattr(each, "layerdrop", 0)]
-        self.notes += ["LayerDrop is off, as all ranks must run the same layers."] * bool(skipping)
-        for each in skipping:
-            self.adapted.callback(setattr, each, "layerdrop", each.layerdrop)
-            each.layerdrop = 0.0
+        skipping = [module for module in self.model.modules() if getattr(module, "layerdrop", 0)]
+        if skipping:
+            self.notes.append("LayerDrop is off, as all ranks must run the same layers.")
+        for module in skipping:
+            self.adapted.callback(setattr, module, "layerdrop", module.layerdrop)
+            module.layerdrop = 0.0
 
     def describe(self, precision: str) -> list[str]:
         return ["attention per example" if self.paths.packed else "unpacked", *super().describe(precision)]
@@ -152,34 +141,23 @@ class EncoderObjective(Objective):
         if not self.paths.chunked_head:
             losses = token_losses(predicting(self.model(**inputs).logits, batch), batch.targets)
             return losses.sum(), losses.detach()
-        head, found = self.model.get_output_embeddings(), []
+        head, captured = self.model.get_output_embeddings(), []
         if type(plain_layer(head)) is not torch.nn.Linear:
             raise Unsupported("the output head is not a plain linear layer")
         added = getattr(self.model, "final_logits_bias", None)
 
         def forward(hidden: torch.Tensor) -> torch.Tensor:
-            hidden, bias = (
-                hidden[0] if narrow else predicting(hidden, batch),
-                None if added is None else added[0],
-            )
-            arguments = (
-                LogitRule(),
-                self.compute_dtype,
-                hidden,
-                batch.targets,
-                upstream,
-                self.compiler,
-                bias,
-            )
-            total, losses = head_loss(head, *arguments)
-            found.append(losses)
+            hidden = hidden[0] if narrow else predicting(hidden, batch)
+            bias = None if added is None else added[0]
+            rule, dtype = LogitRule(), self.compute_dtype
+            total, losses = head_loss(head, rule, dtype, hidden, batch.targets, upstream, self.compiler, bias)
+            captured.append(losses)
             # Sharded backends hook what a module returns, so the sum goes out in the logits' place.
             return total.view(1, 1, 1)
 
         with _replaced(head, forward), ExitStack() as hooks:
             if narrow:
-                hooks.enter_context(
-                    narrowed(self.model.base_model, lambda states: predicting(states, batch)[None])
-                )
+                trunk = self.model.base_model
+                hooks.enter_context(narrowed(trunk, lambda states: predicting(states, batch)[None]))
             total = self.model(**inputs).logits[0, 0, 0]
-        return total if added is None else total - added[0, 0], found[0]
+        return total if added is None else total - added[0, 0], captured[0]

@@ -12,9 +12,9 @@ from mixtune.data.store.rows import ranges
 from mixtune.launch.world import World
 from mixtune.mixing.batches import Batch, rank_rows
 
-# Pieces that begin alike for this many tokens, as under one system prompt, share the work on them.
-_SHORTEST_PREFIX = 8
-_FIRST_ID, _MADE_UP_IDS = 4, 23  # Past most padding tokens, and within the smallest vocabulary.
+# Pieces with a common prefix of this many tokens, such as a system prompt, compute it only once.
+_MIN_PREFIX = 8
+_FIRST_ID, _DUMMY_IDS = 4, 23  # Past most padding tokens, and within the smallest vocabulary.
 
 
 @dataclass
@@ -86,20 +86,21 @@ def from_pieces(
     at, first = starts[piece] + position, np.cumsum(inputs) - inputs
     if packed:
         prefix_owner, prefix_lengths = _shared_prefixes(ids, starts, inputs, follows)
-        own = position >= prefix_lengths[piece]
-        input_ids = ids[at[own]][None]
-        holder = np.where(own, first[piece], first[prefix_owner[piece]]) + position
-        context = (np.cumsum(own) - 1)[holder[holder]]  # The first of a pair may have a prefix of another's.
+        unshared = position >= prefix_lengths[piece]
+        input_ids = ids[at[unshared]][None]
+        holder = np.where(unshared, first[piece], first[prefix_owner[piece]]) + position
+        # The first of a pair may itself share another piece's prefix.
+        context = (np.cumsum(unshared) - 1)[holder[holder]]
     else:
         # Padding on the right needs no mask: nothing real comes after it.
-        prefix_lengths, own = np.zeros_like(inputs), position >= 0
+        prefix_lengths, unshared = np.zeros_like(inputs), position >= 0
         input_ids = np.zeros((len(inputs), inputs.max()), np.int64)
         input_ids[piece, position] = ids[at]
         context = piece * inputs.max() + position
     predicts = supervised[at + 1]
     return MicroBatch(
         input_ids=as_tensor(input_ids),
-        position_ids=as_tensor(position[own][None]),
+        position_ids=as_tensor(position[unshared][None]),
         lengths=inputs.tolist(),
         prefix_lengths=prefix_lengths.tolist(),
         context=as_tensor(context),
@@ -115,10 +116,10 @@ def _shared_prefixes(
     """Per piece, the first piece that begins like it, and how many inputs it can take from that one."""
     prefix_owner, prefix_lengths = np.arange(len(starts)), np.zeros_like(inputs)
     first_with: dict[bytes, int] = {}
-    for piece in np.flatnonzero(inputs > _SHORTEST_PREFIX).tolist():
+    for piece in np.flatnonzero(inputs > _MIN_PREFIX).tolist():
         start, other = starts[piece], piece - 1
         if follows is None or not follows[piece]:
-            other = first_with.setdefault(ids[start : start + _SHORTEST_PREFIX].tobytes(), piece)
+            other = first_with.setdefault(ids[start : start + _MIN_PREFIX].tobytes(), piece)
         prefix_owner[piece] = other
         if other != piece:
             most = min(inputs[piece] - 1, inputs[other])
@@ -142,19 +143,14 @@ class Splitter:
         """This rank's micro-batches. Every rank gets the same number, as FSDP and ZeRO-3 need."""
         sizes, row_of_piece = self.sizes(batch), batch.piece_rows
         is_long = self.longest(batch) > (self.rope_switch or np.inf)
-        by_rank = [
-            [
-                group
-                for side in (is_long, ~is_long)
-                for group in self._group(
-                    np.flatnonzero(np.isin(row_of_piece, rows) & side & (sizes > 0)), row_of_piece, sizes
-                )
-            ]
-            for rows in rank_rows(batch, self.world.size)
-        ]
+        by_rank = []
+        for rows in rank_rows(batch, self.world.size):
+            is_taken = np.isin(row_of_piece, rows) & (sizes > 0)
+            sides = [np.flatnonzero(is_taken & side) for side in (is_long, ~is_long)]
+            by_rank.append([group for pieces in sides for group in self._group(pieces, row_of_piece, sizes)])
         micro_batches = [self.collate(batch, group) for group in by_rank[self.world.rank]]
         micro_batches += [self.idle() for _ in range(max(1, *map(len, by_rank)) - len(micro_batches))]
-        return [each.pinned() for each in micro_batches] if self.world.on_gpu else micro_batches
+        return [micro.pinned() for micro in micro_batches] if self.world.on_gpu else micro_batches
 
     def sizes(self, batch: Batch) -> np.ndarray:
         """Each piece's tokens, as the limit counts them; 0 leaves it out of the groups."""
@@ -181,11 +177,11 @@ class Splitter:
         return micro
 
     def sample(self, lengths: list[int]) -> Batch:
-        """Made-up pieces, each a row, and no two alike at the start."""
-        sizes, each = np.array(lengths), np.ones(len(lengths), np.int64)
-        positions = ranges(each * 0, sizes)
-        ids = _FIRST_ID + (positions + np.repeat(np.arange(len(sizes)), sizes)) % _MADE_UP_IDS
-        return Batch(ids, positions > 0, sizes, each, each * 0)
+        """Dummy pieces, one per row, with no common prefix."""
+        sizes, ones = np.array(lengths), np.ones(len(lengths), np.int64)
+        positions = ranges(ones * 0, sizes)
+        ids = _FIRST_ID + (positions + np.repeat(np.arange(len(sizes)), sizes)) % _DUMMY_IDS
+        return Batch(ids, positions > 0, sizes, ones, ones * 0)
 
     def idle(self) -> MicroBatch:
         return dataclasses.replace(self.collate(self.sample([3]), np.zeros(1, np.int64)), idle=True)

@@ -20,7 +20,7 @@ from mixtune.models.rope import rope_switch
 from mixtune.objectives.decoder import DecoderObjective, inputs_of, predicting, token_losses
 from mixtune.objectives.micro_batches import MicroBatch, Splitter, as_tensor
 
-_TIE = 1e-3  # In nats. Below it, rounding alone tells a score from its reference.
+_TIE = 1e-3  # In nats. A smaller difference from the reference is rounding error.
 
 
 class Replies(NamedTuple):
@@ -32,12 +32,12 @@ class Replies(NamedTuple):
 
 
 def first_pieces(batch: Batch) -> np.ndarray:
-    """Of the examples with a preference."""
+    """The index of the first piece of each example with a preference."""
     return np.flatnonzero(~np.isin(batch.per_piece["tag"], (forms.SUPERVISED, forms.REJECTED)))
 
 
 def examples_of(batch: Batch) -> Batch:
-    """Those with a preference, each as a row."""
+    """The examples with a preference, one per row."""
     tags = batch.per_piece["tag"]
     firsts = np.flatnonzero(tags != forms.REJECTED)
     sizes, sources = np.diff(firsts, append=len(tags)), batch.piece_sources[firsts]
@@ -85,7 +85,7 @@ class PairSplitter(Splitter):
         return np.maximum(batch.lengths, np.roll(batch.lengths, -1) * is_chosen)
 
     def sizes(self, batch: Batch) -> np.ndarray:
-        """A pair counts at its first piece, so that nothing parts it."""
+        """A pair counts at its first piece, so that it is never split."""
         sizes, tags = super().sizes(batch), batch.per_piece["tag"]
         both = sizes + np.roll(sizes, -1) if self.packed else 2 * self.longest(batch)
         return np.where(tags == forms.CHOSEN, both, sizes) * (tags != forms.REJECTED)
@@ -138,9 +138,8 @@ class PreferenceObjective(DecoderObjective):
 
     def heaviest_batch(self, seq_len: int, rows: int) -> MicroBatch:
         """Each side of a pair may be as long as a row."""
-        return super().heaviest_batch(
-            seq_len, max(2, rows) if self.settings.examples is Format.PAIRS else rows
-        )
+        rows = max(2, rows) if self.settings.examples is Format.PAIRS else rows
+        return super().heaviest_batch(seq_len, rows)
 
     def count(self, batch: Batch) -> np.ndarray:
         tags = batch.per_piece["tag"]
@@ -178,5 +177,5 @@ class PreferenceObjective(DecoderObjective):
         total = batch.shares[0] * losses.sum() + batch.shares[1] * plain.sum()
         right = (1 + margins.sign() * (margins.abs() > _TIE * self.settings.beta)) / 2
         unmeasured = torch.full_like(plain, torch.nan)
-        terms = [torch.stack(each, 1) for each in ((losses, right, margins), (plain, unmeasured, unmeasured))]
+        terms = [torch.stack(x, 1) for x in ((losses, right, margins), (plain, unmeasured, unmeasured))]
         return total.float() * (0.0 if batch.idle else weight), torch.cat(terms).detach()

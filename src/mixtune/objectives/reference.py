@@ -21,7 +21,7 @@ _EXAMPLES_PER_RANK = 128  # That are scored and stored at a time.
 
 
 def fingerprint(model: Any) -> str:
-    """Of the weights and the architecture, wherever they were read from."""
+    """A hash of the weights and the architecture, wherever they were read from."""
     digest = xxhash.xxh3_128(model.config.to_json_string().encode())
     for value in model.parameters():
         digest.update(tensor_files.raw(value))
@@ -64,9 +64,8 @@ class Reference(Transform):
         for batch in batches:
             for examples in [examples_of(batch), *([self._also(batch)] if self._also else [])]:
                 rows = {key: row for row, key in enumerate(_keys(examples))}
-                if rows := {
-                    key: row for key, row in rows.items() if key not in self._scores and key not in keys
-                }:
+                rows = {key: row for key, row in rows.items() if key not in self._scores and key not in keys}
+                if rows:
                     waiting.append(examples.select(list(rows.values())))
                     keys |= dict.fromkeys(rows)
                 if len(keys) >= _EXAMPLES_PER_RANK * world.size:
@@ -82,7 +81,7 @@ class Reference(Transform):
     def _read(self) -> dict[int, float]:
         stored = filter(None, map(notes.recall, sorted(self._folder.glob("*.json"))))
         return {
-            key: score for each in stored for key, score in zip(each["keys"], each["scores"], strict=True)
+            key: score for note in stored for key, score in zip(note["keys"], note["scores"], strict=True)
         }
 
     def _score(self, examples: Batch, keys: list[int], policy: Policy) -> None:

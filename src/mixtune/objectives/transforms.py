@@ -30,7 +30,7 @@ class Origin(NamedTuple):
 
 class Transform:
     def start(self, batches: Iterable[Batch], policy: Policy) -> str | None:
-        """Called with the batches to come, while the weights are the first ones. May return a notice."""
+        """Called with the batches to come, before the first update. May return a notice."""
         return None
 
     def __call__(self, batch: Batch, policy: Policy) -> Batch:

@@ -34,10 +34,10 @@ class CausalObjective(DecoderObjective):
                 f"objective.router_loss: {type(self.model).__name__} has no router that transformers gives "
                 "such a loss. Set it to 0."
             )
-        usual = getattr(self.model.config.get_text_config(), "router_aux_loss_coef", None)
-        if self.routing and usual and not coefficient:
+        default = getattr(self.model.config.get_text_config(), "router_aux_loss_coef", None)
+        if self.routing and default and not coefficient:
             self.notes.append(
-                f"the router's auxiliary loss is off. The model's own is objective.router_loss={usual:g}."
+                f"the router's auxiliary loss is off. The model's own is objective.router_loss={default:g}."
             )
 
     def transforms(self, origin: Origin) -> list[Transform]:

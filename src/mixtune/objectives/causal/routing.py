@@ -39,15 +39,15 @@ class Routing:
         # A shared prefix counts for each example that has it, and padding for none.
         counts = logits[0].new_zeros(batch.input_ids.numel(), dtype=torch.float32)
         counts.index_add_(0, batch.context, counts.new_full(batch.context.shape, not batch.idle))
-        taken, likely = [], []
+        taken, probs = [], []
         with torch.set_grad_enabled(torch.is_grad_enabled() and self._gradients is not None):
-            for each in logits:
-                probabilities = each.reshape(len(counts), -1).softmax(-1, dtype=torch.float32)
+            for routed in logits:
+                probabilities = routed.reshape(len(counts), -1).softmax(-1, dtype=torch.float32)
                 picks = probabilities.detach().topk(self.chosen).indices
                 picked = torch.zeros_like(probabilities).scatter_(1, picks, 1.0)
                 taken.append((picked * counts[:, None]).sum(0))
-                likely.append((probabilities * counts[:, None]).sum(0))
-            sums = torch.stack(likely)
+                probs.append((probabilities * counts[:, None]).sum(0))
+            sums = torch.stack(probs)
         tally = torch.stack([torch.stack(taken), sums.detach()]).double()
         self._tally = tally if self._tally is None else self._tally + tally
         return 0.0 if self._gradients is None else (sums * self._gradients).sum()
@@ -64,17 +64,17 @@ class Routing:
         return self._tally[0] / tokens, self._tally[1] / tokens, tokens
 
     def aim(self, scale: float) -> None:
-        """After a pass over the step's batch: the next one gets `scale` times the weighted loss."""
+        """After a counting pass, set the next pass to add `scale` times the weighted auxiliary loss."""
         taken, _, tokens = self._shares()
         layers, count = taken.shape
         self._gradients = (scale * self.coefficient * count * taken.mean(0) / (layers * tokens)).float()
 
     def metrics(self) -> dict[str, float]:
-        taken, likely, _ = self._shares()
+        taken, probs, _ = self._shares()
         count = taken.shape[1]
-        found = {
-            "router_loss": count * taken.mean(0) @ likely.mean(0),
+        values = {
+            "router_loss": count * taken.mean(0) @ probs.mean(0),
             "expert_load": taken.max() * count / self.chosen,
             "idle_experts": (taken == 0).double().mean(),
         }
-        return dict(zip(found, torch.stack(list(found.values())).tolist(), strict=True))
+        return dict(zip(values, torch.stack(list(values.values())).tolist(), strict=True))

@@ -43,8 +43,8 @@ class LabelSplitter(Splitter):
         keys = zip(batch.piece_sources[group].tolist(), batch.per_piece["tag"][group].tolist(), strict=True)
         targets = np.array([self.columns[key] for key in keys])
         if not self.for_decoder:
-            made = encoder.laid_out(ids, lengths, self.packed, frame.pad)
-            return encoder.aimed(made, ends - lengths, targets, group)
+            micro = encoder.laid_out(ids, lengths, self.packed, frame.pad)
+            return encoder.aimed(micro, ends - lengths, targets, group)
         # As a token after the text, which is the only one that is supervised.
         ids, ends = np.insert(ids, ends, 0), ends + np.arange(1, len(ends) + 1)
         starts = ends - lengths - 1
@@ -52,8 +52,8 @@ class LabelSplitter(Splitter):
         lengths = lengths - ((ids[ends - 2] == frame.pad) & (lengths > 1))
         supervised = np.zeros(len(ids), bool)
         supervised[starts + lengths] = True
-        made = from_pieces(ids, supervised, starts, lengths + 1, group, self.packed)
-        return dataclasses.replace(made, targets=as_tensor(targets))
+        micro = from_pieces(ids, supervised, starts, lengths + 1, group, self.packed)
+        return dataclasses.replace(micro, targets=as_tensor(targets))
 
 
 class ClassifyObjective(encoder.EncoderObjective):
@@ -68,9 +68,8 @@ class ClassifyObjective(encoder.EncoderObjective):
             super().adapt_model()
         elif self.paths.packed:
             decoder.pack(self.model)
-        classes = [
-            (index, head, name) for index, head in enumerate(self.setup.heads) for name in head.classes
-        ]
+        heads = self.setup.heads
+        classes = [(index, head, name) for index, head in enumerate(heads) for name in head.classes]
         self._tasks = [index for index, _, _ in classes]
         self._columns = {
             (place, class_tag(name)): column
@@ -79,13 +78,10 @@ class ClassifyObjective(encoder.EncoderObjective):
         }
 
     def splitter(self, world: World, tokens: int, rows: int | None) -> Splitter:
-        switch, is_decoder = (
-            rope_switch(self.model.config.get_text_config()),
-            classifier.is_decoder(self.model),
-        )
-        return LabelSplitter(
-            world, self.paths.packed, tokens, rows, switch, self.setup, is_decoder, self._columns
-        )
+        switch = rope_switch(self.model.config.get_text_config())
+        is_decoder = classifier.is_decoder(self.model)
+        packed = self.paths.packed
+        return LabelSplitter(world, packed, tokens, rows, switch, self.setup, is_decoder, self._columns)
 
     def count(self, batch: Batch) -> np.ndarray:
         return np.ones_like(batch.lengths)

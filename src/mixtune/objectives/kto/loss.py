@@ -27,7 +27,7 @@ def mismatched(batch: Batch, seq_len: int) -> Batch:
 
 @dataclass
 class KlEstimate(Transform):
-    """Adds "kl", the divergence from the first model, from the batch of all ranks.
+    """Adds "kl", the KL divergence from the reference model, estimated on the batch of all ranks.
 
     It is 0 in an evaluation, where a reply's loss must not depend on its neighbours."""
 

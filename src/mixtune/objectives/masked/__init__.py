@@ -1,4 +1,4 @@
-"""Predict hidden tokens from all the others, as BERT does."""
+"""Predict masked tokens from all the others, as BERT does."""
 
 from dataclasses import dataclass
 from typing import Any

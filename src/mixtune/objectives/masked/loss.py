@@ -12,22 +12,22 @@ from mixtune.objectives import decoder, encoder
 from mixtune.objectives.base import Setup
 from mixtune.objectives.micro_batches import MicroBatch, Splitter
 
-_EVALUATED_RATE = 0.15  # Whatever the run's, so that runs compare.
-_HIDDEN, _SWAPPED = 0.8, 0.1  # Of the targets. The rest are shown as they are.
+_EVAL_MASK_RATE = 0.15  # Whatever the run's, so that runs compare.
+_MASKED, _RANDOM = 0.8, 0.1  # Of the targets. The rest are shown as they are.
 
 
 @dataclass(frozen=True)
 class MaskingSplitter(Splitter):
     setup: Setup = field(default_factory=Setup)
     vocabulary: int = 1
-    mask_rate: float = _EVALUATED_RATE
+    mask_rate: float = _EVAL_MASK_RATE
 
     def _choice(self, ids: np.ndarray, lengths: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
         """Which tokens of these pieces may be targets, and how many targets each piece has."""
         eligible, starts = ~np.isin(ids, self.setup.frame.specials), np.cumsum(lengths) - lengths
-        eligible[starts] = eligible[starts + lengths - 1] = False  # These hold its frame.
+        eligible[starts] = eligible[starts + lengths - 1] = False  # These hold the start and end tokens.
         most = np.add.reduceat(eligible, starts, dtype=np.int64)
-        rate = self.mask_rate if step else _EVALUATED_RATE
+        rate = self.mask_rate if step else _EVAL_MASK_RATE
         return eligible, np.clip(np.rint(rate * most).astype(np.int64), np.minimum(1, most), most)
 
     def targets(self, batch: Batch) -> np.ndarray:
@@ -40,11 +40,10 @@ class MaskingSplitter(Splitter):
         return batch.input_ids.numel()
 
     def sample(self, lengths: list[int]) -> Batch:
-        made = super().sample(lengths)
-        made.ids[:] = np.resize(
-            np.setdiff1d(np.arange(min(self.vocabulary, 1024)), self.setup.frame.specials), len(made.ids)
-        )
-        return made
+        batch = super().sample(lengths)
+        ordinary = np.setdiff1d(np.arange(min(self.vocabulary, 1024)), self.setup.frame.specials)
+        batch.ids[:] = np.resize(ordinary, len(batch.ids))
+        return batch
 
     def _draws(self, batch: Batch, group: np.ndarray) -> np.ndarray:
         """A random number for each of their tokens. In an evaluation it follows from the piece alone."""
@@ -68,9 +67,8 @@ class MaskingSplitter(Splitter):
         targets, fates, mask = ids[at], sample_keys(draws[at]), np.full(len(at), frame.mask)
         others = (sample_keys(fates) % np.uint64(self.vocabulary)).astype(np.int64)
         others[np.isin(others, frame.specials)] = frame.mask
-        ids[at] = np.select(
-            [fates < _HIDDEN * 2.0**64, fates < (_HIDDEN + _SWAPPED) * 2.0**64], [mask, others], targets
-        )
+        cases = [fates < _MASKED * 2.0**64, fates < (_MASKED + _RANDOM) * 2.0**64]
+        ids[at] = np.select(cases, [mask, others], targets)
         owners = np.repeat(group, wanted)
         return encoder.aimed(encoder.laid_out(ids, lengths, self.packed, frame.pad), at, targets, owners)
 
@@ -88,11 +86,9 @@ class MaskedObjective(encoder.EncoderObjective):
         return self.splitter(World(), 1, None).targets(batch)
 
     def describe(self, precision: str) -> list[str]:
-        head = (
-            "chunked loss at the masked tokens alone"
-            if self.paths.chunked_head
-            else decoder.describe_head(self.paths)
-        )
+        head = decoder.describe_head(self.paths)
+        if self.paths.chunked_head:
+            head = "chunked loss at the masked tokens alone"
         return [*super().describe(precision), head]
 
     def forward(

@@ -21,9 +21,9 @@ class ExchangeSplitter(Splitter):
         return batch.input_ids.numel() + batch.prompts.input_ids.numel()
 
     def sample(self, lengths: list[int]) -> Batch:
-        made = super().sample(lengths)
-        made.supervised[ranges(made.starts, made.lengths // 2)] = False
-        return made
+        batch = super().sample(lengths)
+        batch.supervised[ranges(batch.starts, batch.lengths // 2)] = False
+        return batch
 
     def collate(self, batch: Batch, group: np.ndarray) -> MicroBatch:
         replies = batch.sum_by_piece(batch.supervised)[group]
@@ -31,9 +31,9 @@ class ExchangeSplitter(Splitter):
         targets = batch.ids[ranges(starts + prompts, replies)].astype(np.int64)
         inputs = np.roll(targets, 1)
         inputs[np.cumsum(replies) - replies] = self.start
-        made = encoder.laid_out(inputs, replies, self.packed, self.pad)
-        made.prompts = encoder.laid_out(batch.ids[ranges(starts, prompts)], prompts, self.packed, self.pad)
-        return encoder.aimed(made, np.arange(len(targets)), targets, np.repeat(group, replies))
+        micro = encoder.laid_out(inputs, replies, self.packed, self.pad)
+        micro.prompts = encoder.laid_out(batch.ids[ranges(starts, prompts)], prompts, self.packed, self.pad)
+        return encoder.aimed(micro, np.arange(len(targets)), targets, np.repeat(group, replies))
 
 
 class Seq2SeqObjective(encoder.EncoderObjective):
