@@ -41,26 +41,14 @@ def show_choices(choices: Choices) -> None:
 def show_brief(train: Train, sources: dict[str, PreparedSource], schedule: Schedule) -> None:
     shares, epochs = schedule.shares, schedule.epochs
     header = ["source", "examples", "tokens", "supervised", "rows", "packing", "share", "epochs"]
-    rows = [
-        [
-            name,
-            *(
-                f"{count:,}"
-                for count in (source.examples, source.tokens, source.supervised_tokens, source.rows)
-            ),
-            f"{min(1, (source.tokens - source.overflow) / (source.rows * train.seq_len)):.1%}",
-            *(
-                ["?", "?"]
-                if schedule.provisional and shares[name]
-                else [_percent(shares[name]), f"{epochs[name]:,.2f}"]
-            ),
-            *(
-                f"{count:,}"
-                for count in (source.holdout_examples, sum(source.dropped.values()), source.truncated)
-            ),
-        ]
-        for name, source in sources.items()
-    ]
+    rows = []
+    for name, source in sources.items():
+        sizes = (source.examples, source.tokens, source.supervised_tokens, source.rows)
+        packing = min(1, (source.tokens - source.overflow) / (source.rows * train.seq_len))
+        is_open = schedule.provisional and shares[name]
+        drawn = ["?", "?"] if is_open else [_percent(shares[name]), f"{epochs[name]:,.2f}"]
+        lost = (source.holdout_examples, sum(source.dropped.values()), source.truncated)
+        rows.append([name, *(f"{n:,}" for n in sizes), f"{packing:.1%}", *drawn, *(f"{n:,}" for n in lost)])
     console.table([*header, "held out", "dropped", "truncated"], rows)
     console.say(
         f"{schedule.steps:,} step(s) of {schedule.batch_size:,} row(s) of up to {train.seq_len:,} tokens, "
@@ -86,10 +74,11 @@ def show_examples(sources: dict[str, PreparedSource], tokenizer: Tokenizer, exam
         tags = list(row.per_piece.get("tag", [forms.SUPERVISED]))
         names = {forms.class_tag(label): f"class '{label}'" for label in source.labels} | _VERDICTS
         is_marked = examples not in (Format.TEXTS, Format.CLASSES)
-        for piece in range(1 + (tags[0] == forms.CHOSEN)):
+        legend = "; the supervised part is in [[ ]]" if is_marked else ""
+        for piece in range(2 if tags[0] == forms.CHOSEN else 1):
             at = slice(row.starts[piece], row.starts[piece] + row.lengths[piece])
             kind = f" ({names[tags[piece]]})" if tags[piece] in names else ""
-            console.say(f"\nAn example of '{name}'{kind}{'; the supervised part is in [[ ]]' * is_marked}:")
+            console.say(f"\nAn example of '{name}'{kind}{legend}:")
             text = _marked(row.ids[at].tolist(), (row.supervised[at] & is_marked).tolist(), tokenizer)
             console.say("\n".join(f"  | {line}" for line in text.split("\n")))
 
@@ -117,9 +106,8 @@ def show_resources(needs: dict[str, Any]) -> None:
         f"({setup['device']}), with backend={setup['backend']}{reason} on {setup['world_size']} process(es), "
         f"{setup['precision']}, and {setup['micro_batch_tokens']:,} tokens a micro-batch."
     )
-    parts = {
-        name: memory[f"{name}_gb"] for name in ("weights", "gradients", "optimizer", "activations", "buffers")
-    }
+    names = ("weights", "gradients", "optimizer", "activations", "buffers")
+    parts = {name: memory[f"{name}_gb"] for name in names}
     parts |= {"process": memory["process_gb"]} if memory["process_gb"] else {}
     console.table(["part", "size"], [[name, _size(size)] for name, size in parts.items()])
     if sum(parts.values()) - memory["total_gb"] >= 0.01:
@@ -128,7 +116,7 @@ def show_resources(needs: dict[str, Any]) -> None:
         )
     for note in memory["notes"]:
         console.say(f"- {note}")
-    others = f", and {_size(host['other_rank_gb'])} for each other rank" * (setup["world_size"] > 1)
+    others = f", and {_size(host['other_rank_gb'])} for each other rank" if setup["world_size"] > 1 else ""
     console.say(f"Host memory: at least {_size(host['rank_0_gb'])} for rank 0{others}.")
     console.say(
         f"Disk: up to {_size(disk['total_gb'])}. The token cache takes {_size(disk['token_cache_gb'])}, "

@@ -15,39 +15,40 @@ _LABELS_SHOWN = 10
 
 def notes(train: Train, sources: dict[str, PreparedSource], schedule: Schedule) -> list[str]:
     """All that the user should know beyond the table."""
-    found, epochs = list(schedule.notes), schedule.epochs
+    lines, epochs = list(schedule.notes), schedule.epochs
     if train.subset < 1:
-        found.append(f"train.subset={train.subset:.3g} of the rows are used. The sizes are scaled to match.")
+        lines.append(f"train.subset={train.subset:.3g} of the rows are used. The sizes are scaled to match.")
     for name, source in sources.items():
-        own = list(source.warnings)
+        remarks = list(source.warnings)
         if source.labels:
             common = dict(Counter(source.labels).most_common(_LABELS_SHOWN))
-            others = f", and {len(source.labels) - len(common):,} more" * (len(source.labels) > len(common))
-            own.append(f"its examples are: {count_list(common)}{others}.")
+            hidden = len(source.labels) - len(common)
+            others = f", and {hidden:,} more" if hidden else ""
+            remarks.append(f"its examples are: {count_list(common)}{others}.")
         if source.dropped:
-            own.append(f"dropped: {count_list(source.dropped)}.")
+            remarks.append(f"dropped: {count_list(source.dropped)}.")
         if source.truncated:
-            own.append(
+            remarks.append(
                 f"{source.truncated:,} example(s) are truncated at train.seq_len={train.seq_len} and "
                 f"lose {source.truncated_tokens:,} tokens."
             )
         lost = source.dropped.get("prompt longer than train.seq_len", 0)
         share = (source.truncated + lost) / (source.examples + source.holdout_examples + lost)
         if share >= _HEAVY:
-            own.append(
+            remarks.append(
                 f"warning: {share:.0%} of its examples are truncated or too long. Raise train.seq_len."
             )
         # The best step guards against too long a run, but not against one source that outpaces the others.
-        usual = max(_MANY_EPOCHS, 1.5 * train.epochs if train.select == "best" and train.epochs else 0)
-        if epochs[name] > usual and not schedule.provisional:
-            own.append(
+        limit = max(_MANY_EPOCHS, 1.5 * train.epochs if train.select == "best" and train.epochs else 0)
+        if epochs[name] > limit and not schedule.provisional:
+            remarks.append(
                 f"warning: it is repeated {epochs[name]:,.1f} times and may be memorised. Lower its "
                 "weight, or shorten the run."
             )
-        found += [f"source '{name}': {note}" for note in own]
+        lines += [f"source '{name}': {note}" for note in remarks]
     demo = [name for name, source in sources.items() if source.location.startswith(str(PACKAGE / "sample"))]
     if 0 < len(demo) < len(sources):
-        found.append(
+        lines.append(
             f"warning: {', '.join(demo)} are the demo's sources. To train on yours alone, add mixture=none."
         )
-    return found
+    return lines

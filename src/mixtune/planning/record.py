@@ -38,17 +38,14 @@ def write(
         }
         for name, source in sources.items()
     }
-    files.write_json(
-        folder.plan_file,
-        {
-            "format_version": PLAN_VERSION,
-            "steps": schedule.steps,
-            "sources": described,
-            "stages": schedule.stages,
-            "notes": [redact(note) for note in notes],
-            **sections,
-        },
-    )
+    plan = {
+        "format_version": PLAN_VERSION,
+        "steps": schedule.steps,
+        "sources": described,
+        "stages": schedule.stages,
+        "notes": [redact(note) for note in notes],
+    }
+    files.write_json(folder.plan_file, plan | sections)
 
 
 def add(folder: RunFolder, sections: dict[str, Any]) -> None:

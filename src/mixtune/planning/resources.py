@@ -77,8 +77,8 @@ def _notes(budget: Budget, choice: Choice) -> list[str]:
 def _host(budget: Budget, choice: Choice) -> dict[str, Any]:
     if not budget.device.is_gpu:
         return _gigabytes(rank_0=choice.memory.total, other_rank=choice.memory.total)
-    each = LIBRARIES + budget.layout(choice.backend).offloaded()
-    return _gigabytes(rank_0=each + budget.model.loading, other_rank=each)
+    per_rank = LIBRARIES + budget.layout(choice.backend).offloaded()
+    return _gigabytes(rank_0=per_rank + budget.model.loading, other_rank=per_rank)
 
 
 def _disk(shape: Shape, budget: Budget, sources: dict[str, PreparedSource], steps: int) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def _disk(shape: Shape, budget: Budget, sources: dict[str, PreparedSource], step
     if train.keep_best and train.eval_every:  # A best evaluation is saved too.
         saves += (steps - 1) // train.eval_every
     one, limit = 4 * shape.trainable + budget.model.moments, train.most_checkpoints
-    export = 4 * shape.parameters + 4 * shape.trainable * is_lora
+    export = 4 * shape.parameters + (4 * shape.trainable if is_lora else 0)
     kept = min(saves, limit)
     # The oldest checkpoint is removed only once a new one is whole.
     total = cache + max(kept * one + export, min(saves, limit + 1) * one)

@@ -17,14 +17,14 @@ from mixtune.mixing.schedule import Schedule
 
 Sources = Mapping[str, PreparedSource]
 
-_MOST_TOKENS = 2**17  # In a step.
+_MAX_TOKENS = 2**17  # In a step.
 _ENOUGH_STEPS = 80
-_MOST_EPOCHS = 8
+_MAX_EPOCHS = 8
 # A base rate is that of a model of this width, in a step of this many examples.
 _WIDTH, _EXAMPLES = 768, 8
-_RANDOM_WEIGHTS_RATE = 1e-4
+_RANDOM_INIT_LR = 1e-4
 _LORA_FACTOR = 8
-_HIGHEST_RATE = 3e-3
+_MAX_LR = 3e-3
 
 
 def choose(config: Config, sources: Sources, width: int | None) -> tuple[Config, Choices, Schedule]:
@@ -48,7 +48,7 @@ def choose(config: Config, sources: Sources, width: int | None) -> tuple[Config,
     if chooses_length:
         settle("epochs", lambda: _epochs(config, sources, rows, examples))
     schedule = make_schedule(config.sampler, config.mixture, config.train, config.seed, sources)
-    settle("lr", lambda: _rate(config, width, schedule.batch_size * examples / rows))
+    settle("lr", lambda: _learning_rate(config, width, schedule.batch_size * examples / rows))
     settle("select", lambda: _select(config, sources, chooses_length))
     settle("eval_every", lambda: _eval_every(config, schedule.steps, sources))
     settle("checkpoint_every", lambda: _checkpoint_every(config, schedule.steps))
@@ -56,15 +56,12 @@ def choose(config: Config, sources: Sources, width: int | None) -> tuple[Config,
 
 
 def _batch_size(config: Config, rows: int, examples: int) -> Choice:
-    """Small steps learn most from few examples, and large ones keep many devices busy."""
+    """Small batches learn most from few examples, and large ones keep many devices busy."""
     wanted, reason = math.sqrt(examples) / 2 * rows / examples, f"for {examples:,} examples"
-    if (
-        config.train.epochs
-        and not config.train.steps
-        and config.train.epochs * rows < wanted * _ENOUGH_STEPS / 2
-    ):
-        wanted, reason = config.train.epochs * rows / _ENOUGH_STEPS * 2, "so that the run has enough steps"
-    size = max(1, min(round(wanted), _MOST_TOKENS // config.train.seq_len))
+    epochs = config.train.epochs
+    if epochs and not config.train.steps and epochs * rows < wanted * _ENOUGH_STEPS / 2:
+        wanted, reason = epochs * rows / _ENOUGH_STEPS * 2, "so that the run has enough steps"
+    size = max(1, min(round(wanted), _MAX_TOKENS // config.train.seq_len))
     size = 1 << round(math.log2(size)) if size > 8 else size  # These divide among devices.
     return Choice(size, f"about {size * examples / rows:,.0f} examples a step, {reason}")
 
@@ -72,17 +69,17 @@ def _batch_size(config: Config, rows: int, examples: int) -> Choice:
 def _epochs(config: Config, sources: Sources, rows: int, examples: int) -> Choice:
     epochs = 3 if examples <= 10_000 else 2 if examples <= 50_000 else 1
     reason = f"for {examples:,} examples"
-    if (needed := min(_MOST_EPOCHS, math.ceil(_ENOUGH_STEPS * config.train.batch_size / rows))) > epochs:
+    if (needed := min(_MAX_EPOCHS, math.ceil(_ENOUGH_STEPS * config.train.batch_size / rows))) > epochs:
         epochs, reason = needed, "as fewer would make too few steps"
     if (limit := epoch_limit(config.sampler, config.mixture, sources)) < epochs:
         return Choice(limit, "all that max_epochs allows")
     return Choice(epochs, reason)
 
 
-def _rate(config: Config, width: int | None, examples: float) -> Choice:
-    """A wider matrix adds up more updates in each output, and a larger step has less noise."""
+def _learning_rate(config: Config, width: int | None, examples: float) -> Choice:
+    """It falls with the model's width, and rises with the batch size, as the gradient has less noise."""
     objective, adapter, is_new = config.objective.kind, config.adapter, config.model.init == "random"
-    rate = _RANDOM_WEIGHTS_RATE if is_new else config.objective.base_rate
+    rate = _RANDOM_INIT_LR if is_new else config.objective.base_rate
     rate *= min(2.0, max(0.7, (examples / _EXAMPLES) ** 0.25))
     narrowness, how = _WIDTH / (width or 2048), "from random weights" if is_new else "in full"
     if adapter.kind == "lora":
@@ -91,7 +88,7 @@ def _rate(config: Config, width: int | None, examples: float) -> Choice:
         rate, how = rate * _LORA_FACTOR * math.sqrt(narrowness / scale), "with LoRA"
     else:
         rate *= narrowness * (_LORA_FACTOR if is_new else 1)
-    rate = max(config.train.min_lr, float(f"{min(rate, _HIGHEST_RATE):.2g}"))
+    rate = max(config.train.min_lr, float(f"{min(rate, _MAX_LR):.2g}"))
     model = f"a model of width {width:,}" if width else "a model of unknown width"
     suits = "; it suits AdamW, and may not suit optimizer._target_" if config.optimizer._target_ else ""
     return Choice(rate, f"for objective={objective} {how}, on {model}{suits}")
@@ -115,17 +112,15 @@ def is_scored(source: Source, data: Records) -> bool:
     """Whether the records on which `source` is evaluated are those of `data`."""
     if source.eval_path:
         return source.eval_path == data.path
-    same_place = data.location is not None and (source.location, source.config) == (
-        data.location,
-        data.config,
-    )
+    same_place = data.location is not None and source.location == data.location
+    same_place = same_place and source.config == data.config
     if source.eval_split:
         return same_place and source.eval_split == data.split
     return same_place and source.weight == 0 and (source.split, source.filter) == (data.split, data.filter)
 
 
 def _eval_every(config: Config, steps: int, sources: Sources) -> Choice:
-    """The best of many losses on few examples is the luckiest, and is often an early one."""
+    """With few held-out examples, evaluate less often: the lowest of many noisy losses is mostly luck."""
     held_out = sum(source.holdout_examples for source in sources.values())
     times = min(10, max(3, held_out // 16)) if config.train.select == "best" and held_out else 10
     every = min(500, max(5, math.ceil(steps / times)))
