@@ -1,4 +1,4 @@
-"""What a training needs of the model that it started from, so that it notices when that was replaced."""
+"""Record the base model's identity, so that a run notices when it was replaced."""
 
 import dataclasses
 from pathlib import Path
@@ -17,21 +17,19 @@ _WEIGHTS = (".safetensors", ".bin")
 
 def identify(model: Model, adapter: Adapter, objective: ObjectiveConfig, cache_dir: str) -> dict[str, Any]:
     """The commit of `model.name` if it is on the hub, and a hash for each file that is read again later."""
-    found = locate.locate(model.name, model.revision, "model.name")
+    info = locate.locate(model.name, model.revision, "model.name")
     # A checkpoint of full tuning holds every weight but a tower's. LoRA and references go back to the base's.
-    is_needed = adapter.kind == "lora" or objective.needs_reference or found.has_towers
+    is_needed = adapter.kind == "lora" or objective.needs_reference or info.has_towers
     return {
-        "revision": found.revision,
-        "hashes": _hashes(found, is_needed and model.init == "pretrained", cache_dir),
+        "revision": info.revision,
+        "hashes": _hashes(info, is_needed and model.init == "pretrained", cache_dir),
     }
 
 
-def _hashes(found: locate.ModelInfo, with_weights: bool, cache_dir: str) -> dict[str, str]:
+def _hashes(info: locate.ModelInfo, with_weights: bool, cache_dir: str) -> dict[str, str]:
     hashes = {}
-    for part, name, commit in (
-        ("", found.weights, found.commit),
-        ("adapter/", found.adapter, found.revision),
-    ):
+    parts = [("", info.weights, info.commit), ("adapter/", info.adapter, info.revision)]
+    for part, name, commit in parts:
         if name and commit:
             hashes[f"{part}commit"] = commit
         elif name:
@@ -42,8 +40,8 @@ def _hashes(found: locate.ModelInfo, with_weights: bool, cache_dir: str) -> dict
     return hashes
 
 
-def _changed(then: dict[str, str], found: locate.ModelInfo, cache_dir: str) -> list[str]:
-    now = _hashes(found, any(name.endswith(_WEIGHTS) for name in then), cache_dir)
+def _changed(then: dict[str, str], info: locate.ModelInfo, cache_dir: str) -> list[str]:
+    now = _hashes(info, any(name.endswith(_WEIGHTS) for name in then), cache_dir)
     return sorted(name for name in then.keys() | now.keys() if then.get(name) != now.get(name))
 
 
@@ -52,9 +50,8 @@ def check(model: Model, cache_dir: str, folder: RunFolder) -> None:
     recorded = files.read_json(folder.training_file).get("base")
     if recorded is None:
         return
-    if changed := _changed(
-        recorded["hashes"], locate.locate(model.name, model.revision, "model.name"), cache_dir
-    ):
+    info = locate.locate(model.name, model.revision, "model.name")
+    if changed := _changed(recorded["hashes"], info, cache_dir):
         raise UserError(
             f"{folder.path} holds a training that this command would alter:\n  model.name: the base model "
             f"{model.name} has changed since the training started ({', '.join(changed[:5])})\n"
@@ -68,11 +65,11 @@ def check_adapter(name: str | None, cache_dir: str) -> None:
         return
     recorded = files.read_json(run.training_file).get("base", {}).get("hashes", {})
     then = {file: digest for file, digest in recorded.items() if "/" not in file}
-    found = dataclasses.replace(locate.locate(name, None, "the adapter"), adapter=None)
+    info = dataclasses.replace(locate.locate(name, None, "the adapter"), adapter=None)
     # A base with new weights lies in the run, and a copy of a hub model has no commit to compare.
-    is_comparable = then and not (run.path / "base").exists() and ("commit" in then) == bool(found.commit)
-    if is_comparable and (changed := _changed(then, found, cache_dir)):
+    is_comparable = then and not (run.path / "base").exists() and ("commit" in then) == bool(info.commit)
+    if is_comparable and (changed := _changed(then, info, cache_dir)):
         raise UserError(
-            f"the base model of {name}, {found.weights}, has changed since the adapter was trained "
+            f"the base model of {name}, {info.weights}, has changed since the adapter was trained "
             f"({', '.join(changed[:5])}). Put the earlier files back, or use the merged model, {run.model}."
         )

@@ -1,4 +1,4 @@
-"""What a run folder remembers of its training, so that only the same training continues in it."""
+"""What a run folder records of its training, so that only the same training can resume in it."""
 
 import dataclasses
 import re
@@ -47,7 +47,7 @@ def _ancestor(config: Config, folder: RunFolder) -> dict[str, Any] | None:
 
 
 def has_fixed_defaults(config: Config, folder: RunFolder, parent: RunFolder | None = None) -> bool:
-    """Whether the training, or the sweep or search that it is part of, began before settings were chosen."""
+    """Whether the training, or the sweep or search that it is part of, began before automatic settings."""
     if recorded := _ancestor(config, folder):
         return recorded["format_version"] == 1 or recorded.get("holdout_version") == 1
     return parent is not None and parent.summary()["format_version"] == 1
@@ -69,7 +69,7 @@ def as_begun(config: Config, folder: RunFolder, parent: RunFolder | None = None)
         return config
     earlier = Config.from_dict(recorded["config"])  # The first release lacked some of these keys.
     began = chosen.values(chosen.filled(earlier, chosen.fixed_defaults(earlier)) if is_old else earlier)
-    if not _recorded(folder):  # An extension goes on and ends in its own way.
+    if not _recorded(folder):  # An extension has its own length and decay.
         began = {key: value for key, value in began.items() if key.removeprefix("train.") not in OWN_ENDING}
     if not (is_old or config.train.score_every):  # An inference keeps its own settings, in its ledger.
         began = {key: value for key, value in began.items() if not key.startswith("inference.")}
@@ -119,9 +119,8 @@ def _pinned(config: Config, recorded: dict[str, Any]) -> Config:
     commit, model = recorded.get("base", {}).get("revision"), recorded["config"]["model"]
     # An extension has recorded the commit in the place of the branch that its command names.
     is_branch = not re.fullmatch("[0-9a-f]{40}", config.model.revision or "")
-    same = config.model.revision == model["revision"] or (
-        config.train.extend and is_branch and model["revision"] == commit
-    )
+    is_extension = config.train.extend and is_branch and model["revision"] == commit
+    same = config.model.revision == model["revision"] or is_extension
     if not (commit and same and config.model.name == model["name"]):
         return config
     return dataclasses.replace(config, model=dataclasses.replace(config.model, revision=commit))
@@ -135,54 +134,52 @@ def check(config: Config, folder: RunFolder) -> None:
         return
     old = _pinned(folder.training_config() or config, recorded)
     config = _pinned(as_begun(config, folder), recorded)
-    if found := differences(old, config):
-        _refuse(folder, found)
+    if changed := differences(old, config):
+        _refuse(folder, changed)
     if not folder.model.exists():
         base.check(config.model, config.cache_dir, folder)
     sources = unchanged_sources(config, folder)
-    if (
-        config.sampler.runs_own_code
-        and make_schedule(config.sampler, config.mixture, config.train, config.seed, sources).stages
-        != recorded["stages"]
-    ):
-        _refuse(folder, ["sampler._target_: it now gives other weights"])
+    if config.sampler.runs_own_code:
+        schedule = make_schedule(config.sampler, config.mixture, config.train, config.seed, sources)
+        if schedule.stages != recorded["stages"]:
+            _refuse(folder, ["sampler._target_: it now gives other weights"])
 
 
 def unchanged_sources(config: Config, folder: RunFolder) -> dict[str, PreparedSource]:
     sources = prepare(config, rules := versions(config, folder))
     for name, source in sources.items():
         if source.fingerprint != noted(folder, "fingerprints")[name]:
-            older = ", or the cache has lost the tokens that an earlier release made of it"
-            cause = "its data or the tokenizer changed" + older * (rules.tokens < TOKENS_VERSION)
+            cause = "its data or the tokenizer changed"
+            if rules.tokens < TOKENS_VERSION:
+                cause += ", or the cache has lost the tokens that an earlier release made of it"
             _refuse(folder, [f"mixture.sources.{name}: {cause}"])
     return sources
 
 
 def check_scoring(digest: str | None, folder: RunFolder) -> None:
-    """`digest` is of the inference by which the steps are judged."""
+    """`digest` is the hash of the inference whose scores select the best step."""
     if noted(folder, "scoring") not in (None, digest):
         _refuse(folder, ["inference: its settings or its records changed, and they decide the best step"])
 
 
 def differences(old: Config, new: Config) -> list[str]:
     """A line for each key that makes them two trainings."""
-    found = changes(old, new)
-    if new.train.tracks_best_step and new.train.select_by.startswith(
-        "eval/"
-    ):  # It decides which steps can be best.
-        found += changes(old.train.eval_every, new.train.eval_every, "train.eval_every")
-    if not found and list(old.mixture.sources) != list(new.mixture.sources):
+    lines = changes(old, new)
+    # `eval_every` then decides which steps can be best.
+    if new.train.tracks_best_step and new.train.select_by.startswith("eval/"):
+        lines += changes(old.train.eval_every, new.train.eval_every, "train.eval_every")
+    if not lines and list(old.mixture.sources) != list(new.mixture.sources):
         return ["mixture.sources: their order changed"]
-    return found
+    return lines
 
 
-def _refuse(folder: RunFolder, found: list[str]) -> NoReturn:
+def _refuse(folder: RunFolder, lines: list[str]) -> NoReturn:
     onward = f" (from this one's result: model.name={folder.model})" if folder.model.exists() else ""
-    if all(line.startswith(("train.steps:", "train.epochs:")) for line in found):
+    if all(line.startswith(("train.steps:", "train.epochs:")) for line in lines):
         onward += f". With train.extend={folder.path} that run takes over this one's steps"
     raise UserError(
         f"{folder.path} holds a training that this command would alter:\n  "
-        + "\n  ".join(found)
+        + "\n  ".join(lines)
         + f"\nUndo the change to continue it, or start a new run in another hydra.run.dir{onward}."
     )
 
@@ -193,7 +190,6 @@ def to_record(config: Config, folder: RunFolder) -> Config:
         return config
     earlier = folder.read_config()
     tracking = earlier.tracking if config.tracking == Config().tracking else config.tracking
-    scoring: dict[str, Any] = (
-        {"benchmark": config.benchmark} if config.benchmarks else {"inference": config.inference}
-    )
-    return dataclasses.replace(earlier, tracking=tracking, **scoring)
+    if config.benchmarks:
+        return dataclasses.replace(earlier, tracking=tracking, benchmark=config.benchmark)
+    return dataclasses.replace(earlier, tracking=tracking, inference=config.inference)

@@ -41,17 +41,17 @@ def listed(stages: Iterable[Mapping[str, Any]]) -> Stages:
 def as_config(mixture: Mixture, stages: Stages) -> list[Stage]:
     """The stages that give these shares once they are multiplied by the mixture's weights."""
     sources = {name: source for name, source in mixture.sources.items() if source.weight != 0}
-    spare = _SPARE * any(source.max_epochs for source in sources.values())
+    spare = _SPARE if any(source.max_epochs for source in sources.values()) else 0.0
 
     def weights(shares: dict[str, float]) -> dict[str, float]:
-        found = {name: (shares.get(name) or spare) / (each.weight or 1) for name, each in sources.items()}
-        return {name: float(f"{weight:.4g}") for name, weight in found.items()}
+        raw = {name: (shares.get(name) or spare) / (spec.weight or 1) for name, spec in sources.items()}
+        return {name: float(f"{weight:.4g}") for name, weight in raw.items()}
 
     return [Stage(end / stages[-1][0], weights(shares)) for end, shares in stages]
 
 
 def schedule(config: Config, sizes: Sizes, decision: Decision) -> Schedule:
-    """Made as the replay's is, so that the two have the same batches."""
+    """Built as sampler/replay.yaml would build it, so that the two have the same batches."""
     stages = [Stage(**stage) for stage in decision["stages"]]
     sampler = Staged(batching=config.sampler.batching, stages=stages)
     train = dataclasses.replace(config.train, steps=decision["steps"], batch_size=decision["batch_size"])
@@ -59,9 +59,9 @@ def schedule(config: Config, sizes: Sizes, decision: Decision) -> Schedule:
 
 
 def read(folder: RunFolder) -> Decision | None:
-    if found := files.read_json(folder.training_file).get("decision"):
-        files.check_version(found, FORMAT_VERSION, folder.training_file)
-    return found
+    if decision := files.read_json(folder.training_file).get("decision"):
+        files.check_version(decision, FORMAT_VERSION, folder.training_file)
+    return decision
 
 
 def for_plan(decision: Decision) -> dict[str, Any]:
@@ -70,12 +70,9 @@ def for_plan(decision: Decision) -> dict[str, Any]:
 
 def store(folder: RunFolder, decision: Decision, decided: Schedule) -> None:
     """On rank 0, before the first step."""
+    batching = "homogeneous" if decided.homogeneous else "mixed"
     replay = {
-        "sampler": {
-            "kind": "staged",
-            "batching": "homogeneous" if decided.homogeneous else "mixed",
-            "stages": decision["stages"],
-        },
+        "sampler": {"kind": "staged", "batching": batching, "stages": decision["stages"]},
         "train": {name: decision[name] for name in ("steps", "batch_size")},
     }
     header = "# @package _global_\n# The shares that the sampler's pilot chose.\n"

@@ -17,7 +17,7 @@ class Origin:
     """The run that is extended."""
 
     checkpoints: str
-    last: int  # The last of its steps that suits.
+    last: int  # The last step before either run's learning rate decays.
     warmup: int
     id: str | None = None  # The second release recorded none.
 
@@ -41,9 +41,8 @@ def origin(
     if earlier.train.schedule not in ("constant", "wsd"):
         _refuse(other, f"its rate has decayed throughout, under train.schedule={earlier.train.schedule}")
     if config.train.schedule not in ("constant", "wsd"):
-        _refuse(
-            other, f"train.schedule={config.train.schedule} would have decayed by now. Use constant or wsd"
-        )
+        reason = f"train.schedule={config.train.schedule} would have decayed by now. Use constant or wsd"
+        _refuse(other, reason)
     warmup = (continuing.noted(other, "origin") or {}).get("warmup", earlier.train.warmup_steps(old.steps))
     steady = [
         dataclasses.replace(train, warmup=warmup).steady_steps(steps)
@@ -51,9 +50,8 @@ def origin(
     ]
     if schedule.steps <= steady[0]:
         _refuse(other, f"this run has only {schedule.steps} steps. Raise train.steps or train.epochs")
-    return Origin(
-        other.checkpoint_location(earlier.train), min(steady), warmup, continuing.noted(other, "id")
-    )
+    location = other.checkpoint_location(earlier.train)
+    return Origin(location, min(steady), warmup, continuing.noted(other, "id"))
 
 
 def _draws(schedule: Schedule) -> tuple[Any, ...]:
@@ -63,20 +61,17 @@ def _draws(schedule: Schedule) -> tuple[Any, ...]:
 def _check_same(
     config: Config, earlier: Config, other: RunFolder, sources: dict[str, PreparedSource]
 ) -> None:
-    train = dataclasses.replace(
-        config.train, **{name: getattr(earlier.train, name) for name in continuing.OWN_ENDING}
-    )
-    found = continuing.differences(
-        continuing.pinned(earlier, other), dataclasses.replace(config, train=train)
-    )
+    ending = {name: getattr(earlier.train, name) for name in continuing.OWN_ENDING}
+    same_ending = dataclasses.replace(config, train=dataclasses.replace(config.train, **ending))
+    lines = continuing.differences(continuing.pinned(earlier, other), same_ending)
     then = continuing.noted(other, "fingerprints")
-    found = found or [
+    lines = lines or [
         f"mixture.sources.{name}: its data or the tokenizer changed"
         for name, source in sources.items()
         if source.fingerprint != then[name]
     ]
-    if found:
-        _refuse(other, "this command differs from that run's:\n  " + "\n  ".join(found) + "\nUndo that")
+    if lines:
+        _refuse(other, "this command differs from that run's:\n  " + "\n  ".join(lines) + "\nUndo that")
     base.check(config.model, config.cache_dir, other)
 
 

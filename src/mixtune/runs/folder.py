@@ -87,9 +87,8 @@ class RunFolder:
         return self.summary_file.exists() and self.read_config().task not in ("plan", "prepare")
 
     def write_config(self, config: Config) -> None:
-        files.write_text(
-            self.config_file, yaml.safe_dump(public(config.to_dict()), sort_keys=False, allow_unicode=True)
-        )
+        text = yaml.safe_dump(public(config.to_dict()), sort_keys=False, allow_unicode=True)
+        files.write_text(self.config_file, text)
 
     def read_config(self) -> Config:
         return self._config(self.config_values(), self.config_file, _WRITTEN_AGAIN)
@@ -127,12 +126,9 @@ class RunFolder:
         remedy = f"score the model in another hydra.run.dir with inference.model={self.model}"
         recorded = stored.read_json(self.training_file, FORMAT_VERSION, {"config": dict}, remedy)
         config = self._config(recorded["config"], self.training_file, remedy)
-        # The first release lacked some of the keys that are now chosen.
-        return (
-            chosen.filled(config, chosen.fixed_defaults(config))
-            if recorded["format_version"] == 1
-            else config
-        )
+        if recorded["format_version"] == 1:  # The first release lacked some of the keys that are now chosen.
+            return chosen.filled(config, chosen.fixed_defaults(config))
+        return config
 
     def summary(self) -> dict[str, Any]:
         if not self.summary_file.exists():
@@ -152,11 +148,9 @@ class RunFolder:
 
     def predictions_files(self) -> dict[str, Path]:
         """The finished predictions of each inference, by its name."""
-        inferences = self.summary().get("inference", {})
-        found = {
-            name: self.path / Path(each["file"]).name for name, each in inferences.items() if each.get("file")
-        }
-        return {name: file for name, file in found.items() if file.is_file()}
+        stated = {name: entry.get("file") for name, entry in self.summary().get("inference", {}).items()}
+        paths = {name: self.path / Path(file).name for name, file in stated.items() if file}
+        return {name: file for name, file in paths.items() if file.is_file()}
 
     def setup(self) -> dict[str, Any]:
         """The backend and sizes that the ranks last reported."""
@@ -184,15 +178,15 @@ class RunFolder:
             return {}
         with self.metrics_file.open("rb") as lines:
             first = stored.parse_line(lines.readline(), _METRICS) or {}
-        found = {name: value for name, value in first.items() if first["step"] == 0 and "/" in name}
+        scores = {name: value for name, value in first.items() if first["step"] == 0 and "/" in name}
         # What was scored on the records that chose the step is no match for what is reported.
         for name, inference in self.summary()["inference"].items():
             if inference.get("chose_step"):
-                found = {key: value for key, value in found.items() if not key.startswith(f"{name}/")}
+                scores = {key: value for key, value in scores.items() if not key.startswith(f"{name}/")}
         for name, value in self.summary()["metrics"].items():
             if (parts := name.partition("/"))[0].endswith("_before"):
-                found[f"{parts[0].removesuffix('_before')}/{parts[2]}"] = value
-        return {name: value for name, value in found.items() if isinstance(value, int | float)}
+                scores[f"{parts[0].removesuffix('_before')}/{parts[2]}"] = value
+        return {name: value for name, value in scores.items() if isinstance(value, int | float)}
 
     def metrics(self) -> list[dict[str, Any]]:
         tail = MetricsTail(self.metrics_file)
@@ -220,7 +214,7 @@ class MetricsTail:
         self._step = after_step
         self._offset = 0
         self._last_line = b""
-        self.is_damaged = False  # Whether it met bytes that are no step, which it passes over.
+        self.is_damaged = False  # Whether it skipped any line that it could not parse.
 
     def read(self) -> list[dict[str, Any]]:
         if not self._path.exists():

@@ -15,7 +15,7 @@ def _line(record: dict[str, Any]) -> str:
 
 class MetricsLog:
     def __init__(self, path: Path, done: int) -> None:
-        """Steps after `done` are about to be run again, so their lines go, and so does what a crash tore."""
+        """Drop the lines of steps after `done`, which will be run again, and any torn by a crash."""
         self.path = path
         kept: dict[int, str] = {}
         if done and path.exists():

@@ -43,9 +43,9 @@ def command(folder: RunFolder, words: list[str], owns_folder: bool) -> Iterator[
                 yield
         else:
             yield
-            # It may have been the inference that the training's command still pending.
+            # This may have been the last stage that the training's command had left to do.
             stages = folder.summary()["stages"].values()
-            if folder.model.exists() and all(each["status"] == "finished" for each in stages):
+            if folder.model.exists() and all(entry["status"] == "finished" for entry in stages):
                 folder.update_summary(status="finished", error=None)
     except (KeyboardInterrupt, JobFailed) as error:
         error.add_note(f"To continue this run: {shlex.join(public_command(words))}")

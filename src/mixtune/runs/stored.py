@@ -63,7 +63,7 @@ def parse_line(line: bytes, shape: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def predictions(path: Path, limit: int) -> Iterator[dict[str, Any]]:
-    """The sound ones among the first lines of a predictions file."""
+    """The valid records among the first `limit` lines of a predictions file."""
     with path.open("rb") as lines:
         for line in itertools.islice(lines, limit):
             if (record := parse_line(line, {"id": str | int})) is None or b"\0" in line:
