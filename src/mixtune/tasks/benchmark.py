@@ -33,7 +33,7 @@ def check(config: Config, folder: RunFolder) -> None:
     if benchmarks.NAME in (config.inference.name, *folder.summary()["inference"]):
         raise UserError(f"the benchmarks' metrics would mix with those of inference.name={benchmarks.NAME}.")
     model, generates = config.model, config.objective.model.generates
-    if infer.job(config, folder).will_train:  # A wrong name is not to show only after the training.
+    if infer.job(config, folder).will_train:  # Check the task names now, and not after the training.
         local.run_ranks(f"{_HARNESS}:check", benchmark, use_gpus=False)
     else:
         model, info = _model(config, folder)

@@ -29,10 +29,9 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
         step = snapshots.step_of(export.model)
         name = export.model if export.model and step else _model_of(export.model or str(folder.path))
         trainer = snapshots.run_of(name, folder, _KEY)[0] if step else trainer_of(name)
-        usual = (
-            f"{f'step-{step:06d}' if step else 'model'}-{export.dtype}{'.gguf' * (export.format == 'gguf')}"
-        )
-        path = Path(export.path or folder.path / "export" / usual)
+        stem = f"step-{step:06d}" if step else "model"
+        default = f"{stem}-{export.dtype}{'.gguf' if export.format == 'gguf' else ''}"
+        path = Path(export.path or folder.path / "export" / default)
         files.remove_leftovers(folder.path / "export")
         files.remove_leftovers(path.parent, path.name)
         place.check_free(path, Path(name))
@@ -44,13 +43,8 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
         if step:
             name = str(stack.enter_context(snapshots.as_model(name, folder, _KEY))[0])
         locate.locate(name, None, _KEY)
-        job = place.ExportJob(
-            export,
-            _settings(config.model, name, trainer, folder),
-            path,
-            trainer.path if trainer else None,
-            step,
-        )
+        model = _settings(config.model, name, trainer, folder)
+        job = place.ExportJob(export, model, path, trainer.path if trainer else None, step)
         error = local.run_ranks(f"{_CONVERT}:main", job, use_gpus=False)
         size = sum(file.stat().st_size for file in place.contents(path).values())
         console.say(
@@ -79,7 +73,7 @@ def _model_of(name: str) -> str:
 
 def _settings(given: Model, name: str, trainer: RunFolder | None, folder: RunFolder) -> Model:
     """The model brings its tokenizer and template. Only the code that loads them is taken from a config."""
-    own = folder.training_config() if trainer and trainer.path == folder.path else None
-    code = own.model if own else given
+    trained = folder.training_config() if trainer and trainer.path == folder.path else None
+    code = trained.model if trained else given
     tokenizer = dataclasses.replace(code.tokenizer, name=None)
     return Model(name, trust_remote_code=code.trust_remote_code, tokenizer=tokenizer)

@@ -18,14 +18,13 @@ from mixtune.tasks import snapshots
 
 
 def job(config: Config, folder: RunFolder, checkpoint: str | None = None) -> Job:
-    trains, part = config.task == "run", Part.REPORTED if _chose_the_step(config, folder) else Part.ALL
-    return Job(
-        config.inference, config.model, config.seed, folder, trains, config.objective, checkpoint, part
-    )
+    trains, objective = config.task == "run", config.objective
+    part = Part.REPORTED if _chose_the_step(config, folder) else Part.ALL
+    return Job(config.inference, config.model, config.seed, folder, trains, objective, checkpoint, part)
 
 
 def _chose_the_step(config: Config, folder: RunFolder) -> bool:
-    """Whether half of the records to score chose, or will choose, the step that is this folder's model."""
+    """Whether half of the records to score are used to select this folder's best step."""
     if config.inference.model:
         return False
     trained = config if config.task == "run" else folder.training_config()
@@ -43,13 +42,13 @@ def choose(config: Config, folder: RunFolder, longest_reply: int) -> Choices:
         return {}
     model = continuing.pinned(config, folder).model
     if inference.baseline is None and config.task != "train":
-        reason = why_no_baseline(config) or (
-            not inference.is_local and f"inference={inference.kind} costs money"
-        )
-        reason = reason or (not inference.is_scored and "the records have no label")
-        choices["inference.baseline"] = Choice(
-            not reason, reason or "the score before training, to compare with"
-        )
+        reason = why_no_baseline(config)
+        if not reason and not inference.is_local:
+            reason = f"inference={inference.kind} costs money"
+        if not reason and not inference.is_scored:
+            reason = "the records have no label"
+        why = reason or "the score before training, to compare with"
+        choices["inference.baseline"] = Choice(not reason, why)
     scoring = job(config, folder)
     generates = not inference.choices and config.objective.model.generates
     if scoring.inference.max_new_tokens is None and generates:
@@ -65,10 +64,8 @@ def why_no_baseline(config: Config) -> str | None:
     model = config.model
     if model.init == "random":
         return "model.init=random leaves no model to score first"
-    if (
-        config.objective.model is ModelClass.CLASSIFIER
-        and not locate.locate(model.name, model.revision, "model.name").classes
-    ):
+    is_classifier = config.objective.model is ModelClass.CLASSIFIER
+    if is_classifier and not locate.locate(model.name, model.revision, "model.name").classes:
         return f"{model.name} is no classifier before it is trained"
     return None
 

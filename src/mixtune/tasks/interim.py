@@ -28,18 +28,18 @@ if TYPE_CHECKING:
 def check(config: Config, has_fixed_defaults: bool) -> str | None:
     """Returns the `digest`."""
     compatibility.check_objective(config.inference, config.objective)
-    if (found := digest(config, has_fixed_defaults)) is None:  # Or it has read the data.
+    if (key := digest(config, has_fixed_defaults)) is None:  # Or it has read the data.
         entries.read_through(config.inference, before_training=True)
     elif not has_fixed_defaults and not any(islice(entries.read_entries(config.inference.data), 1, 2)):
         raise UserError(
             "train.select_by: half of inference.data chooses the step and the other half is reported, so it "
             "needs at least two records."
         )
-    return found
+    return key
 
 
 def digest(config: Config, has_fixed_defaults: bool) -> str | None:
-    """Of all that the scores depend on, if steps are judged by them."""
+    """A hash of all that the scores depend on, if they select the best step."""
     if not config.selects_by_scores:
         return None
     stated = chosen.without_fixed_defaults(config) if has_fixed_defaults else config
@@ -81,8 +81,7 @@ class Scorer:
         with tempfile.TemporaryDirectory() as scratch, classifier.first_head(model, spec.heads, tokenizer):
             inference = dataclasses.replace(config.inference, model=None)
             try:
-                return Job(inference, config.model, config.seed, RunFolder(Path(scratch)), part=part).scores(
-                    info, answer
-                )
+                job = Job(inference, config.model, config.seed, RunFolder(Path(scratch)), part=part)
+                return job.scores(info, answer)
             finally:
                 gc.collect()

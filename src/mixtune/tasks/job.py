@@ -84,11 +84,8 @@ def _train(planned: Plan, folder: RunFolder, command: list[str]) -> None:
 def _infer(
     config: Config, folder: RunFolder, model: str | None = None, checkpoint: str | None = None
 ) -> None:
-    with (
-        nullcontext()
-        if config.inference.is_dry_run
-        else status.stage(folder, f"inference/{config.inference.name}")
-    ):
+    stage = f"inference/{config.inference.name}"
+    with nullcontext() if config.inference.is_dry_run else status.stage(folder, stage):
         infer.job(config, folder, checkpoint).run(model)
 
 
@@ -101,7 +98,9 @@ def inferences(config: Config) -> list[str]:
     """The names under which the job scores a model."""
     inference = config.inference
     has_baseline = inference.baseline and config.task == "run" and not infer.why_no_baseline(config)
-    return [*[inference.baseline_name] * bool(has_baseline), inference.name] if scores(config) else []
+    if not scores(config):
+        return []
+    return [inference.baseline_name, inference.name] if has_baseline else [inference.name]
 
 
 def _baseline(config: Config) -> Config:

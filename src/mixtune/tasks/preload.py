@@ -22,7 +22,7 @@ def for_training(launcher: Launcher, adapter: Adapter) -> None:
     if launcher.forks_here and outside.rank() is None:
         # DeepSpeed is left out, as it looks at the GPUs when it is imported.
         modules = ["mixtune.tasks.ranks", "mixtune.training.backends.single.backend", TRANSFORMERS]
-        local.preload(modules + ["peft"] * (adapter.kind == "lora"))
+        local.preload([*modules, "peft"] if adapter.kind == "lora" else modules)
 
 
 def for_inference() -> None:

@@ -32,11 +32,10 @@ class Plan(NamedTuple):
 
 
 def make(config: Config, versions: Versions, revision: str | None = None) -> Plan:
-    """`revision` is the model's, if the run is held to one."""
+    """`revision` is the model's commit, if the run is pinned to one."""
     model = config.model
-    pinned = dataclasses.replace(
-        config, model=dataclasses.replace(model, revision=revision or model.revision)
-    )
+    held = dataclasses.replace(model, revision=revision or model.revision)
+    pinned = dataclasses.replace(config, model=held)
     tokenized, choices = Tokenized(pinned, versions), Choices()
     measured = tokenized.lengths().values()
     info = None
@@ -48,7 +47,7 @@ def make(config: Config, versions: Versions, revision: str | None = None) -> Pla
     sources = tokenized.rows(config.train.seq_len)
     config, of_train, schedule = settings.choose(config, sources, info.width if info else None)
     choices = settings.of_sources(config, sources) | choices | of_train
-    return Plan(config, choices, sources, schedule, versions, max(each.longest_reply for each in measured))
+    return Plan(config, choices, sources, schedule, versions, max(m.longest_reply for m in measured))
 
 
 def prepare_and_plan(config: Config, folder: RunFolder, parent: RunFolder | None = None) -> Plan:

@@ -22,9 +22,8 @@ def step_of(name: str | None) -> int | None:
     if name is None or not (match := re.search(r"/step-(\d{6,})/?$", name)):
         return None
     is_hub_id = name.count("/") == 1 and not Path(name).parent.is_dir()
-    is_other = any(
-        Path(name, each).exists() for each in ("config.json", "adapter_config.json", "summary.json")
-    )
+    files = ("config.json", "adapter_config.json", "summary.json")
+    is_other = any(Path(name, file).exists() for file in files)
     return None if is_hub_id or is_other else int(match[1])
 
 
@@ -46,14 +45,8 @@ def _needs_data(config: Config, run: RunFolder) -> bool:
 
 def _names_code(config: Config, run: RunFolder) -> bool:
     sources = config.mixture.sources.values() if _needs_data(config, run) else ()
-    model = config.model
-    return any(
-        [
-            model.trust_remote_code,
-            model.tokenizer._target_,
-            *(each._target_ or each.transform for each in sources),
-        ]
-    )
+    has_code = any(source._target_ or source.transform for source in sources)
+    return bool(config.model.trust_remote_code or config.model.tokenizer._target_ or has_code)
 
 
 @contextmanager
@@ -68,9 +61,8 @@ def as_model(checkpoint: str, folder: RunFolder, key: str) -> Iterator[tuple[Pat
     with tempfile.TemporaryDirectory(".partial", ".snapshot.", folder.path) as scratch:
         console.say(f"Reading {checkpoint}")
         model = Path(scratch, f"step-{step_of(checkpoint):06d}")
-        local.run_ranks(
-            f"{__name__}:_write", _Job(config, run.path, checkpoint.rstrip("/"), model), use_gpus=False
-        )
+        job = _Job(config, run.path, checkpoint.rstrip("/"), model)
+        local.run_ranks(f"{__name__}:_write", job, use_gpus=False)
         yield model, config
 
 
@@ -94,9 +86,8 @@ def _write(job: _Job) -> None:
     hide_deepspeed()
     config, run = job.config, RunFolder(job.run)
     weights = reading.weights(job.checkpoint)
-    spec = load.Spec.of(
-        config, continuing.unchanged_sources(config, run) if _needs_data(config, run) else None
-    )
+    sources = continuing.unchanged_sources(config, run) if _needs_data(config, run) else None
+    spec = load.Spec.of(config, sources)
     if heads := continuing.noted(run, "heads"):
         spec = dataclasses.replace(spec, heads=tuple(Head(**head) for head in heads))
     base.check(config.model, config.cache_dir, run)

@@ -38,15 +38,17 @@ def check(config: Config, folder: RunFolder) -> None:
 
 def check_model(config: Config) -> None:
     """Refuse a model that is missing or of the wrong kind, before its tokenizer is put to work."""
-    found = locate.locate(config.model.name, config.model.revision, "model.name")
-    found.check_suits(config.objective)
-    if found.family == families.ENCODER:  # The default length is too much for most of these.
-        found.check_length(config.train.seq_len, found.context)
+    info = locate.locate(config.model.name, config.model.revision, "model.name")
+    info.check_suits(config.objective)
+    if info.family == families.ENCODER:  # The default length is too much for most of these.
+        info.check_length(config.train.seq_len, info.context)
 
 
 def run(planned: Plan, folder: RunFolder) -> None:
     config, sources, schedule = planned.config, planned.sources, planned.schedule
     is_old = planned.versions.holdout == 1
+    # A run of version 1 selected its step on all of the records, and still does when resumed.
+    scores_half = config.selects_by_scores and not is_old
     if folder.model.exists():
         console.notice(f"training is already finished: {folder.model}")
     else:
@@ -60,15 +62,11 @@ def run(planned: Plan, folder: RunFolder) -> None:
         id, config = continuing.record(
             config, folder, sources, schedule, origin=origin and vars(origin), scoring=scoring, **further
         )
-        if origin:  # As a fraction of the longer run, it would not be over yet.
-            config = dataclasses.replace(
-                config, train=dataclasses.replace(config.train, warmup=origin.warmup)
-            )
+        if origin:  # As a fraction of the longer run, the warm-up would not be over yet.
+            train = dataclasses.replace(config.train, warmup=origin.warmup)
+            config = dataclasses.replace(config, train=train)
         opened = [source.to_dict() for source in sources.values()]
-        # A run of version 1 chose its step on all of the records, and goes on so.
-        job = TrainingJob(
-            config, folder.path, id, opened, schedule, origin, config.selects_by_scores and not is_old
-        )
+        job = TrainingJob(config, folder.path, id, opened, schedule, origin, scores_half)
         with progress.shown(folder, schedule.steps):
             config.launcher.run_ranks(_RANK_MAIN, job, config.backend.ranks, folder.path)
     selected = folder.selected()
@@ -77,11 +75,7 @@ def run(planned: Plan, folder: RunFolder) -> None:
     if last.get("step", 0) < folder.summary()["metrics"].get("step", 0):
         return
     # A score on the records that chose the step is the highest of several, and no estimate of the model's.
-    biased = (f"{config.inference.name}/",) if config.selects_by_scores and not is_old else ()
-    folder.update_summary(
-        **folder.setup(),
-        **({"selected_step": selected["step"]} if selected else {}),
-        metrics={
-            name: value for name, value in last.items() if name != "rows" and not name.startswith(biased)
-        },
-    )
+    biased = (f"{config.inference.name}/",) if scores_half else ()
+    metrics = {name: value for name, value in last.items() if name != "rows" and not name.startswith(biased)}
+    best = {"selected_step": selected["step"]} if selected else {}
+    folder.update_summary(**folder.setup(), **best, metrics=metrics)
