@@ -1,1 +1,1 @@
-"""The loop, its objectives and optimizers, the backends and checkpoints."""
+"""The training loop, the optimizers, the backends and checkpoints."""

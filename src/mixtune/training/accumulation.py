@@ -28,7 +28,7 @@ class SplitBatch:
 
 
 class Accumulator:
-    """It is the `Policy` that transforms are given."""
+    """Gradient accumulation over micro-batches. Transforms get it as their `Policy`."""
 
     def __init__(self, backend: Backend, splitter: Splitter) -> None:
         self.backend, self.splitter, self.world = backend, splitter, backend.world
@@ -51,7 +51,7 @@ class Accumulator:
                 return result
 
     def evaluate(self, batch: Batch, what: str) -> np.ndarray:
-        """[pieces, 1 + measures], each one's summed loss and measures."""
+        """The summed loss and measures of each piece, as [pieces, 1 + measures]."""
         return self._without_gradient(SplitBatch(batch), what)
 
     def logprobs(self, batch: Batch, what: str) -> np.ndarray:
@@ -67,26 +67,23 @@ class Accumulator:
         if split.splitter is not self.splitter:
             split.micro_batches, split.splitter = self.splitter.split(split.batch), self.splitter
         if split.wants_logprobs:
-            split.micro_batches = [each.for_logprobs() for each in split.micro_batches]
+            split.micro_batches = [micro.for_logprobs() for micro in split.micro_batches]
         objective = self.backend.objective
         objective.begin_pass()
         losses = self._run(split.micro_batches, weight, what)
         failed = split.micro_batches[len(losses)] if len(losses) < len(split.micro_batches) else None
         if failed:
-            gc.collect()  # Activations may hang on in cycles.
+            gc.collect()  # Activations may be kept alive by reference cycles.
             torch.cuda.empty_cache()  # NCCL cannot use what torch has cached.
             self.backend.catch_up(len(losses), len(split.micro_batches), training=weight is not None)
         # Two more rows, so that the flags need no collective of their own.
-        shape = (
-            len(split.batch.lengths) + 2,
-            1 if split.wants_logprobs else 1 + len(objective.settings.measures),
-        )
-        sums = torch.zeros(shape, dtype=torch.float64, device=self.world.device)
-        for each, terms in zip(split.micro_batches, losses, strict=False):
-            if not each.idle:
-                sums.index_add_(
-                    0, each.owners.to(sums.device, non_blocking=True), terms.double().view(-1, shape[1])
-                )
+        columns = 1 if split.wants_logprobs else 1 + len(objective.settings.measures)
+        rows = len(split.batch.lengths) + 2
+        sums = torch.zeros(rows, columns, dtype=torch.float64, device=self.world.device)
+        for micro, terms in zip(split.micro_batches, losses, strict=False):
+            if not micro.idle:
+                owners = micro.owners.to(sums.device, non_blocking=True)
+                sums.index_add_(0, owners, terms.double().view(-1, columns))
         sums[-2], sums[-1] = float(stop.requested.is_set()), float(failed is not None)
         totals = self.world.sum(sums).cpu().numpy()
         if totals[-1, 0]:
@@ -99,23 +96,23 @@ class Accumulator:
         """The terms of each micro-batch's loss, up to the one that ran out of memory."""
         losses = []
         try:
-            for index, each in enumerate(micro_batches, 1):
+            for index, micro in enumerate(micro_batches, 1):
                 last = index == len(micro_batches)
                 if weight is None:
-                    losses.append(self.backend.evaluate(each, last))
+                    losses.append(self.backend.evaluate(micro, last))
                 else:
-                    losses.append(self.backend.accumulate(each, weight, last))
+                    losses.append(self.backend.accumulate(micro, weight, last))
         except torch.OutOfMemoryError as error:
             if reason := self.backend.why_no_retry(error):
                 raise JobFailed(
                     f"rank {self.world.rank} ran out of device memory in {what}, which cannot be retried: "
-                    f"{reason}. {self._remedies(smaller=each.examples > 1)}"
+                    f"{reason}. {self._remedies(smaller=micro.examples > 1)}"
                 ) from None
         return losses
 
     def _shrink(self, failed: MicroBatch | None, training: bool, what: str) -> None:
-        own = failed and (self.splitter.size(failed), failed.examples)
-        reports = {rank: report for rank, report in enumerate(self.world.gather(own)) if report}
+        failure = failed and (self.splitter.size(failed), failed.examples)
+        reports = {rank: report for rank, report in enumerate(self.world.gather(failure)) if report}
         if training:
             self.backend.zero_grad()
         gave_up_memory = self.backend.save_memory()
@@ -130,12 +127,13 @@ class Accumulator:
         self.world.notice(
             f"rank {', '.join(map(str, reports))} ran out of device memory in {what}, which is run again. "
             f"From here on a micro-batch has up to {self.splitter.tokens:,} tokens, or one longer example"
-            f"{', and whole weights are no longer kept' * gave_up_memory}."
+            f"{', and whole weights are no longer kept' if gave_up_memory else ''}."
         )
 
     def _remedies(self, smaller: bool) -> str:
         train = self.backend.train
-        remedies = ["a lower train.micro_batch_size"] * (smaller and train.micro_batch_size != 1)
-        remedies += ["train.activation_checkpointing=true"] * (not train.activation_checkpointing)
+        remedies = ["a lower train.micro_batch_size"] if smaller and train.micro_batch_size != 1 else []
+        if not train.activation_checkpointing:
+            remedies.append("train.activation_checkpointing=true")
         remedies += ["a shorter train.seq_len", "more devices"]
         return f"Try {' or '.join(remedies)}; task=plan gives an estimate and further advice."

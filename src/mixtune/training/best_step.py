@@ -11,11 +11,11 @@ Record = dict[str, Any]  # A step's line of metrics.jsonl.
 
 @dataclass
 class BestStep:
-    """Every checkpoint holds its state, so a continued run ends as an unbroken one does."""
+    """Its state is in every checkpoint, so a resumed run selects the same step as an uninterrupted one."""
 
     train: Train
     best: Record | None = None
-    stale: int = 0  # The steps that were compared after it.
+    stale: int = 0  # Evaluations since the best one.
     pending: Record | None = None  # The checkpoint's own step, if it was saved before it could be scored.
 
     def compare(self, record: Record) -> None:

@@ -12,11 +12,11 @@ import torch
 
 from mixtune.models.precision import DTYPES, is_emulated
 
-_LARGE_LAYER, _MAPPED_FROM = 2**26, 2**22
+_LARGE_LAYER, _MMAP_THRESHOLD = 2**26, 2**22
 
 
 def allow_for_varying_shapes(seq_len: int) -> None:
-    """No two passes are of one size. Call this before the first tensor operation, which reads these."""
+    """Tune the allocator and kernel caches for varying shapes. Call it before the first tensor operation."""
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # Else it fragments.
     # A CPU's bf16 products get a kernel per shape, and the 1,024 that are kept by default pin over 1 GB.
@@ -38,7 +38,7 @@ def tune_allocator(device: torch.device, layer_bytes: int) -> None:
     m_trim_threshold, m_mmap_threshold, m_mmap_max = -1, -3, -4
     if layer_bytes > _LARGE_LAYER:
         # Memory that is kept fragments, to several times what such a model needs.
-        mallopt(m_mmap_threshold, _MAPPED_FROM)
+        mallopt(m_mmap_threshold, _MMAP_THRESHOLD)
     elif device.type == "cpu":
         mallopt(m_mmap_max, 0)
         mallopt(m_trim_threshold, -1)
@@ -64,7 +64,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def matmul_rate(device: torch.device, precision: str) -> float:
-    """FLOP a second in a large matrix product: the limit that `mfu` is a share of."""
+    """FLOP/s of a large matmul, which is the denominator of `mfu`."""
     size = 8192 if device.type == "cuda" else 128 if is_emulated(device, precision) else 1024
     matrix = torch.rand(size, size, device=device, dtype=DTYPES[precision])
     seconds: list[float] = []

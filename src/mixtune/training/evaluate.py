@@ -31,7 +31,7 @@ def held_out(sources: Sequence[PreparedSource], train: Train, ranks: int) -> Ite
 def means(
     names: Sequence[str], measures: Sequence[str], sources: np.ndarray, terms: np.ndarray, counts: np.ndarray
 ) -> dict[str, dict[str, float]]:
-    """For the loss and each measure, the mean of each source that has it. The arrays have a row a piece."""
+    """Per-source means of the loss and of each measure. The arrays have one row per piece."""
     sums, counts = np.zeros((len(names), terms.shape[1])), np.bincount(sources, counts, len(names))
     np.add.at(sums, sources, terms)
     return {
@@ -45,7 +45,7 @@ def means(
 
 
 def standard_error(losses: np.ndarray, counts: np.ndarray) -> float | None:
-    """Of `losses.sum() / counts.sum()`, were other examples drawn. The tokens of one are not independent."""
+    """The standard error of `losses.sum() / counts.sum()`, over examples, as tokens are not independent."""
     losses, counts = losses[counts > 0], counts[counts > 0]
     if (examples := len(counts)) < 2:
         return None
@@ -63,9 +63,8 @@ def evaluate(
     by_example: list[np.ndarray] = [np.zeros((0, 3 + len(measures)))]  # Its source, its count and its terms.
     for batch in held_out(list(sources.values()), train, stepper.world.size):
         firsts = np.flatnonzero(np.diff(objective.example_numbers(batch), prepend=-1))
-        terms = np.column_stack(
-            [objective.count(batch), stepper.evaluate(batch, f"the evaluation of step {step}")]
-        )
+        counts = objective.count(batch)
+        terms = np.column_stack([counts, stepper.evaluate(batch, f"the evaluation of step {step}")])
         by_example.append(np.column_stack([batch.piece_sources[firsts], np.add.reduceat(terms, firsts)]))
     table = np.concatenate(by_example)
     owner, count, term = table[:, 0].astype(np.int64), table[:, 1], table[:, 2:]
@@ -79,8 +78,8 @@ def evaluate(
         name: standard_error(term[owner == at, 0], count[owner == at]) for at, name in enumerate(sources)
     }
     known = {name: error for name, error in errors.items() if error is not None}
-    if (aimed := set(train.eval_sources or measured["loss"])) and aimed <= known.keys():
-        record["eval/stderr"] = math.hypot(*(known[name] for name in sorted(aimed))) / len(aimed)
+    if (targets := set(train.eval_sources or measured["loss"])) and targets <= known.keys():
+        record["eval/stderr"] = math.hypot(*(known[name] for name in sorted(targets))) / len(targets)
     return record | {f"eval/stderr/{name}": error for name, error in known.items()}
 
 
@@ -97,7 +96,7 @@ class Evaluator:
     score: Callable[[int], dict[str, float]] | None = None
 
     def start(self, done: int, log: MetricsLog | None) -> None:
-        """Measure what the log lacks up to step `done`."""
+        """Run any evaluation that the log lacks up to step `done`."""
         train, world = self.train, self.stepper.world
         if pending := self.best_step.pending:
             self.best_step.pending = None
@@ -115,7 +114,7 @@ class Evaluator:
             world.notice(f"only the last of the {self.steps} steps can be the best one. Lower {key}.")
 
     def measure(self, step: int) -> Record:
-        """The line of a step that is not trained here. It must have what steps are compared by."""
+        """The metrics of a step that is not trained here. They must include `train.select_by`."""
         record = {"step": step, **self.losses(step), **(self.score(step) if self.score else {})}
         self.best_step.check(record)
         return record

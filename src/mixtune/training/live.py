@@ -12,7 +12,7 @@ from mixtune.training.backends.base import Backend
 
 
 class LiveModel:
-    """A second tree of modules, which holds the training's own tensors while it is in use.
+    """A copy of the module tree, which borrows the training's parameters while it is in use.
 
     It is made before an objective and a backend change the model. So it has the stock head and layers, and
     no hook of FSDP or DeepSpeed."""
@@ -33,13 +33,13 @@ class LiveModel:
     def whole(self, backend: Backend, dtype: torch.dtype, keeps: bool = True) -> Iterator[Any]:
         """A collective. A tensor is copied only if it is sharded or of another type.
 
-        A rank that `keeps` nothing only sends its shards."""
-        stays_wide = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
+        Without `keeps`, a rank only sends its shards."""
+        kept_in_fp32 = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
         empty = dict(self.model.named_parameters())
         try:
             for name, value in backend.whole_weights():
                 if keeps:
-                    is_cast = value.is_floating_point() and not any(each in name for each in stays_wide)
+                    is_cast = value.is_floating_point() and not any(part in name for part in kept_in_fp32)
                     self._put(name, torch.nn.Parameter(value.to(dtype) if is_cast else value, False))
             for module in self.model.modules() if keeps else ():
                 for attribute, buffer in module.named_buffers(recurse=False):

@@ -75,7 +75,7 @@ class Loop:
         for measure, values in means(names, measures, batch.piece_sources, update.sums, counts).items():
             record |= {f"{measure}/{name}": value for name, value in values.items()}
         rows = np.bincount(batch.sources, minlength=len(names)).tolist()
-        flops = sum(self.shape.flops(each) for each in update.split.micro_batches if not each.idle)
+        flops = sum(self.shape.flops(micro) for micro in update.split.micro_batches if not micro.idle)
         return record | {
             "rows": {name: count for name, count in zip(names, rows, strict=True) if count},
             "tokens": len(batch.ids),

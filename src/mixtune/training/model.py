@@ -1,4 +1,4 @@
-"""Bring the model up on every rank: load it, try its fast paths, size it, and hand it to a backend."""
+"""Start the model on every rank: load it, test its fast paths, estimate memory, and wrap it in a backend."""
 
 import dataclasses
 import functools
@@ -49,9 +49,8 @@ def start(
     shape = sizing.Shape.of(model)
     devices.tune_allocator(world.device, 4 * shape.layer.total)
     kind, setup = objectives.find(config.objective), objectives.Setup.of(spec, embeddings)
-    precision, paths = _trials(
-        config.train, world, model, sources, functools.partial(kind.probe, setup=setup)
-    )
+    probe = functools.partial(kind.probe, setup=setup)
+    precision, paths = _trials(config.train, world, model, sources, probe)
     paths, notes = trials.for_backend(paths, model, config.backend)
     dtype = precisions.DTYPES[precision]
     quantize.apply(model, dtype, empty_init=not world.is_main)
@@ -65,9 +64,8 @@ def start(
     objective = kind(model, paths, dtype, train.compile, setup)
     for note in notes + objective.notes:
         world.notice(note)
-    backend = backends.create(
-        objective, optimizer, train, config.backend.with_changes(kind=choice.backend), world
-    )
+    settings = config.backend.with_changes(kind=choice.backend)
+    backend = backends.create(objective, optimizer, train, settings, world)
     devices.tune(world.device)
     if world.is_main:
         folder.write_setup(
@@ -81,17 +79,11 @@ def start(
             estimated_memory_gb=choice.memory.total / sizing.GB,
         )
         console.say(_describe(backend, optimizer, choice.micro_batch_tokens, choice.reason))
-    policy = Accumulator(
-        backend, objective.splitter(world, choice.micro_batch_tokens, train.micro_batch_size)
-    )
-    about = [
-        fingerprint,
-        spec.adapter.kind,
-        precision,
-        world.device.type,
-        *filter(None, [spec.model.quantize]),
-    ]
-    return Started(policy, embeddings, shape, about, live)
+    splitter = objective.splitter(world, choice.micro_batch_tokens, train.micro_batch_size)
+    about = [fingerprint, spec.adapter.kind, precision, world.device.type]
+    if spec.model.quantize:
+        about.append(spec.model.quantize)
+    return Started(Accumulator(backend, splitter), embeddings, shape, about, live)
 
 
 def _load(
@@ -101,7 +93,7 @@ def _load(
 
     Where the objective needs a reference, rank 0 also gets a fingerprint of the model."""
     embeddings: Any = None
-    found, is_compared = load.locate(spec.model), world.is_main and spec.objective.needs_reference
+    located, is_compared = load.locate(spec.model), world.is_main and spec.objective.needs_reference
     if tokenizer is not None:
         model = load.build(spec, tokenizer.vocab_size)
         embeddings = load.embeddings_of(model, spec, tokenizer)
@@ -113,13 +105,14 @@ def _load(
             f"{len(embeddings.new_ids)} token(s) are new to the model; their embeddings are trained."
         )
     if spec.heads:
-        world.notice(classifier.describe(spec.heads, found.classes * (spec.model.init == "pretrained")))
+        known = located.classes if spec.model.init == "pretrained" else []
+        world.notice(classifier.describe(spec.heads, known))
     # A new adapter changes nothing yet, so runs that differ in theirs share a fingerprint.
     fingerprint: Any = is_compared and reference.fingerprint(model)
     _mark_quantized(model, spec, world)
     if spec.adapter.kind == "lora":
         wrapper = lora.add(model, spec, embeddings.new_ids, empty_init=not world.is_main)
-        if found.adapter:
+        if located.adapter:
             fingerprint = is_compared and [reference.fingerprint(model), lora.describe(wrapper)]
             world.notice(f"going on from the adapter {spec.model.name}: {lora.describe(wrapper)}.")
     if train.activation_checkpointing:
@@ -134,15 +127,16 @@ def _mark_quantized(model: Any, spec: load.Spec, world: World) -> None:
         world.notice(f"this model is stored as {method}, and is widened for training. So is its export.")
     if not (kind := spec.model.quantize):
         for stored in quantize.stored_kinds(model):
-            kept = f" With adapter=lora, model.quantize={stored} keeps it so." * (stored in quantize.BYTES)
+            hint = f" With adapter=lora, model.quantize={stored} keeps it so."
+            kept = hint if stored in quantize.BYTES else ""
             world.notice(f"this model is stored as {stored}, and is widened for training.{kept}")
         return
     names = world.from_main(quantize.choose(model, load.layers(model), kind) if world.is_main else [])
     modules = [model.get_submodule(name) for name in names]
-    share = sum(each.weight.numel() for each in modules) / model.num_parameters()
+    share = sum(layer.weight.numel() for layer in modules) / model.num_parameters()
     world.notice(f"{share:.0%} of the weights, those of the linear layers, are kept as {kind}.")
     for module in modules:
-        # DoRA starts from the lengths of the rows. The trials would only be slowed by rounding.
+        # DoRA is initialised from the row norms. The trials would only be slowed by rounding.
         quantize.mark(module, kind, world.device, rounds=spec.adapter.dora and world.is_main)
 
 
@@ -150,8 +144,8 @@ def _trials(
     train: Train, world: World, model: Any, sources: list[PreparedSource], probe: trials.Probe
 ) -> tuple[str, trials.FastPaths]:
     ids = torch.tensor(sources[0].train.tokens[: min(_TRIAL_TOKENS, train.seq_len)].tolist())
-    found: Any = trials.on_host(model, ids, train, world.device, probe) if world.is_main else None
-    precision, paths, notes = world.from_main(found)
+    result: Any = trials.on_host(model, ids, train, world.device, probe) if world.is_main else None
+    precision, paths, notes = world.from_main(result)
     paths, device_notes = trials.on_device(paths, world.device, precisions.DTYPES[precision])
     for note in notes + device_notes:
         world.notice(note)

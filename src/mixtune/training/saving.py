@@ -1,4 +1,4 @@
-"""When a step is saved. `checkpoints/` has how."""
+"""Decides when to save a checkpoint. `checkpoints/` writes it."""
 
 import time
 from collections.abc import Iterator
@@ -59,7 +59,7 @@ class Saver:
             self._saved_at = time.perf_counter()
 
     def save_last(self, record: Record) -> None:
-        """The model comes before this checkpoint, which is there only in case exporting fails."""
+        """The export takes priority for disk space, as this checkpoint only matters if exporting fails."""
         self.checkpoints.settle()
         if self._world.from_main(self._world.is_main and self.space.leaves_no_room_for_export()):
             self._world.notice("the last step gets no checkpoint, as it would leave no room for the model.")
@@ -73,6 +73,5 @@ class Saver:
 
     def _wait(self) -> None:
         self.checkpoints.wait()
-        self._world.gather(
-            None
-        )  # torchrun ends every rank once one has exited, so none leaves before rank 0.
+        # torchrun ends every rank once one has exited, so none leaves before rank 0.
+        self._world.gather(None)

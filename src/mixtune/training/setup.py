@@ -40,7 +40,7 @@ _SMALL_FILES = 2**16  # The least that an export takes beside its weights.
 
 
 class Scorer(Protocol):
-    """For `train.score_every`. Inference is no layer below training, so `tasks/` hands this in."""
+    """For `train.score_every`. Training may not import inference, so `tasks/` passes this in."""
 
     def dtype(self, device: torch.device, trained_in: torch.dtype) -> torch.dtype: ...
 
@@ -66,13 +66,12 @@ def train(job: TrainingJob, scorer: Scorer) -> None:
 
 
 def _train(job: TrainingJob, world: World, sources: Sources, optimizer: optim.Recipe, scorer: Scorer) -> None:
-    """All that is on the device is dropped when this returns."""
+    """Returning from this frees all device memory."""
     config, folder, schedule = job.config, RunFolder(job.folder), job.schedule
     tokenizer, spec = load_tokenizer(config.model) if world.is_main else None, load.Spec.of(config, sources)
     best_step = BestStep(config.train)
-    checkpoints = Checkpoints(
-        folder.checkpoint_location(config.train), config.train, world, standing=best_step
-    )
+    location = folder.checkpoint_location(config.train)
+    checkpoints = Checkpoints(location, config.train, world, standing=best_step)
     checkpoints.check_writable()
     started = model.start(config, spec, folder, world, list(sources.values()), optimizer, tokenizer)
     backend = started.policy.backend
@@ -85,32 +84,30 @@ def _train(job: TrainingJob, world: World, sources: Sources, optimizer: optim.Re
     for notice in stepper.start(_AllBatches(config, schedule, sources, world)):
         world.notice(notice)
 
-    evaluator = Evaluator(backend.train, schedule.steps, stepper, sources, best_step)
+    steps = schedule.steps
+    evaluator = Evaluator(backend.train, steps, stepper, sources, best_step)
     if started.live:
         evaluator.score = functools.partial(_score, started, scorer, spec, tokenizer)
     done = checkpoints.restore(backend)
     if not done and job.origin:
-        done = _take_over(job.origin, folder, evaluator)
+        done = _load_extended_run(job.origin, folder, evaluator)
     elif done or (world.is_main and folder.metrics_file.exists()):
         world.notice(f"continuing after step {done}." if done else "there is no checkpoint; starting again.")
     local = Path(checkpoints.root) if checkpoints.is_local else None
     space = DiskSpace(folder.path, local, 4 * started.shape.parameters + _SMALL_FILES, backend.state_bytes)
     if world.is_main:
-        space.check(config.train, done, schedule.steps)
+        space.check(config.train, done, steps)
 
-    saver = Saver(config.train, schedule.steps, backend, checkpoints, best_step, space)
-    loop = Loop(
-        backend.train, folder, list(sources), schedule.steps, stepper, evaluator, saver, started.shape
-    )
+    saver = Saver(config.train, steps, backend, checkpoints, best_step, space)
+    loop = Loop(backend.train, folder, list(sources), steps, stepper, evaluator, saver, started.shape)
     last = loop.run(done, iter_batches(schedule, [source.train for source in sources.values()], done + 1))
-    Result(
-        folder, config.cache_dir, spec, started.embeddings, tokenizer, backend, checkpoints, best_step
-    ).export(last)
+    cache_dir, embeddings = config.cache_dir, started.embeddings
+    Result(folder, cache_dir, spec, embeddings, tokenizer, backend, checkpoints, best_step).export(last)
     backend.close()
 
 
 class _AllBatches:
-    """Those of the whole run, the held-out ones first. A transform that reads them gets a progress bar."""
+    """Every batch of the run, held-out ones first. A transform that reads them gets a progress bar."""
 
     def __init__(self, config: Config, schedule: Schedule, sources: Sources, world: World) -> None:
         self._train, self._schedule, self._world = config.train, schedule, world
@@ -119,10 +116,8 @@ class _AllBatches:
     def __iter__(self) -> Iterator[Batch]:
         yield from held_out(self._sources, self._train, self._world.size)
         batches = iter_batches(self._schedule, [source.train for source in self._sources])
-        hidden = not self._world.is_main
-        with console.progress(
-            "references", self._schedule.steps, "step", iterable=batches, disable=hidden
-        ) as bar:
+        steps, hidden = self._schedule.steps, not self._world.is_main
+        with console.progress("references", steps, "step", iterable=batches, disable=hidden) as bar:
             yield from bar
 
 
@@ -150,7 +145,7 @@ def _score(
     return scores
 
 
-def _take_over(origin: extending.Origin, folder: RunFolder, evaluator: Evaluator) -> int:
+def _load_extended_run(origin: extending.Origin, folder: RunFolder, evaluator: Evaluator) -> int:
     """Load the state and the metrics of the run in `train.extend`, and return the step that they are of."""
     train, backend, world = evaluator.train, evaluator.stepper.backend, evaluator.stepper.world
     other = RunFolder(str(train.extend))
@@ -182,9 +177,8 @@ def _calibrate(
     decided = world.from_main(decision.read(folder) if world.is_main else None)
     if decided is None:
         world.notice("choosing the shares in a pilot, whose steps are undone afterwards.")
-        calibration = config.sampler.implementation("pilot").calibrate(
-            stepper, config.train, planned, sources
-        )
+        pilot = config.sampler.implementation("pilot")
+        calibration = pilot.calibrate(stepper, config.train, planned, sources)
         decided = world.from_main(decision.make(config.mixture, planned, calibration))
     schedule = decision.schedule(config, sources, decided)
     if world.is_main:

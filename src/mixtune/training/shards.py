@@ -1,4 +1,4 @@
-"""Between a whole tensor and the part of it that FSDP gives this rank. A plain tensor is its own part."""
+"""Convert between a full tensor and this rank's FSDP shard of it. A plain tensor is its own shard."""
 
 from typing import NamedTuple
 
@@ -9,10 +9,10 @@ Tensor = torch.Tensor
 
 
 class Shard(NamedTuple):
-    """What a rank holds of a tensor. On every backend that is one stretch of the flattened whole."""
+    """A rank's part of a tensor. On every backend it is one contiguous slice of the flattened tensor."""
 
     start: int
-    values: Tensor  # The rank's own memory, and no copy.
+    values: Tensor  # A view, not a copy.
 
     def take(self, whole: Tensor) -> None:
         self.values.copy_(whole.flatten()[self.start :][: self.values.numel()].view(self.values.shape))
@@ -28,14 +28,13 @@ def shard_of(tensor: Tensor) -> Shard:
 
 def zeros(like: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
     """With the rows of `like`, sharded as they are."""
-    own = local(like).new_zeros(*local(like).shape[:-1], columns, dtype=dtype)
+    shard = local(like).new_zeros(*local(like).shape[:-1], columns, dtype=dtype)
     if not isinstance(like, DTensor):
-        return own
-    shape = torch.empty(*like.shape[:-1], columns, device="meta")
-    spread = DTensor.from_local(
-        own, like.device_mesh, like.placements, shape=shape.shape, stride=shape.stride()
-    )
-    return spread.to(own.device)  # It may be offloaded.
+        return shard
+    meta = torch.empty(*like.shape[:-1], columns, device="meta")
+    mesh, placements = like.device_mesh, like.placements
+    dtensor = DTensor.from_local(shard, mesh, placements, shape=meta.shape, stride=meta.stride())
+    return dtensor.to(shard.device)  # It may be offloaded.
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -55,6 +54,5 @@ def whole(part: Tensor, like: Tensor) -> Tensor:
     if not isinstance(like, DTensor):
         return part
     part = part.to(like.device_mesh.device_type)  # It may be offloaded.
-    return DTensor.from_local(
-        part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-    ).full_tensor()
+    mesh, placements = like.device_mesh, like.placements
+    return DTensor.from_local(part, mesh, placements, shape=like.shape, stride=like.stride()).full_tensor()

@@ -55,7 +55,7 @@ class Stepper:
         return not self.objective.settings.measures
 
     def start(self, batches: Iterable[Batch]) -> list[str]:
-        """Show the transforms the batches to come, while the weights are the first ones. Returns notices."""
+        """Show the transforms all batches to come, before the first update. Returns their notices."""
         return list(filter(None, [transform.start(batches, self.policy) for transform in self.transforms]))
 
     def annotate(self, batch: Batch) -> Batch:
@@ -64,7 +64,7 @@ class Stepper:
         return batch
 
     def prefetch(self, batches: Iterator[Batch]) -> Iterator[SplitBatch]:
-        """Each batch is read while the step before it runs, and is cut too unless a transform must wait."""
+        """Load each batch during the step before it. Without transforms, also split it there."""
 
         def load() -> SplitBatch | None:
             if (batch := next(batches, None)) is None:
@@ -84,7 +84,7 @@ class Stepper:
             split = SplitBatch(self.annotate(split.batch))
         step, weights = split.batch.step, self.objective.weights(split.batch)
         when = f"step {step}" if step > 0 else "a step of the sampler's pilot"
-        # From the step, so that a continued run needs no generator state. A CPU generator keeps 32 bits.
+        # From the step, so that a resumed run needs no RNG state. A CPU generator keeps 32 bits.
         seed = (self.seed * 2654435761 + step * self.world.size + self.world.rank) % 2**32
         for _ in range(_FP16_ATTEMPTS if self.objective.compute_dtype is torch.float16 else 1):
             sums, stop_requested = self.policy.train(split, float(weights.max()), seed, when)
@@ -107,7 +107,7 @@ class Stepper:
 
     @contextmanager
     def restoring(self) -> Iterator[Callable[[], None]]:
-        """Before the first step: what it yields, and its end, undo every update that was made within it."""
+        """Use before the first step. On exit, and on each call of what it yields, all updates are undone."""
         backend, world, is_sharded = self.backend, self.world, self.backend.settings.is_sharded
         # Each rank keeps its part on its host. If all hold the same, only rank 0 does.
         first = {

@@ -1,4 +1,4 @@
-"""Finish a backward pass that broke off, for libraries that communicate as each gradient arrives."""
+"""Finish an interrupted backward pass, for libraries that communicate as each gradient arrives."""
 
 import torch
 
@@ -18,7 +18,7 @@ class BackwardProgress:
 
     def finish(self, device: torch.device) -> None:
         """Give the others a gradient from an idle micro-batch, in the order of any backward pass."""
-        if rest := [each for each in trainable(self.objective).values() if id(each) not in self.done]:
+        if rest := [param for param in trainable(self.objective).values() if id(param) not in self.done]:
             with torch.enable_grad():
                 loss, _ = self.objective(self.objective.idle_batch().to(device))
             loss.backward(inputs=rest)

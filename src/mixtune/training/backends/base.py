@@ -35,19 +35,14 @@ class Backend(ABC):
     settings: Any  # The subclass of `BackendConfig` that its folder declares.
 
     def __init__(
-        self,
-        objective: Objective,
-        optimizer: Recipe,
-        train: Train,
-        settings: BackendConfig,
-        world: World,
+        self, objective: Objective, optimizer: Recipe, train: Train, settings: BackendConfig, world: World
     ) -> None:
         self.objective, self.train, self.settings, self.world = objective, train, settings, world
         self.shapes = {name: value.shape for name, value in trainable(objective).items()}
         optimizer.check_backend(settings.kind)
-        kept = {WEIGHT: self.shapes, **self.start(optimizer)}
+        parts = {WEIGHT: self.shapes, **self.start(optimizer)}
         # The shape of each tensor of the state, by `<part>/<parameter name>`, the weights first.
-        self.layout = {f"{part}/{name}": shape for part in kept for name, shape in kept[part].items()}
+        self.layout = {f"{part}/{name}": shape for part in parts for name, shape in parts[part].items()}
 
     @property
     def state_bytes(self) -> int:
@@ -93,15 +88,15 @@ class Backend(ABC):
 
     @abstractmethod
     def shards(self) -> Shards:
-        """What this rank holds of the state, until the next update. The weights are the fp32 ones."""
+        """This rank's shards of the state, valid until the next update. The weights are in fp32."""
 
     @abstractmethod
     def load(self, fill: Fill, step: int) -> None:
-        """Take the state that there was after `step` updates."""
+        """Load the state as it was after `step` updates."""
 
     @abstractmethod
     def full_tensor(self, name: str, part: str) -> torch.Tensor:
-        """A collective if the state is sharded: one tensor of it, whole."""
+        """One full tensor of the state. It is a collective if the state is sharded."""
 
     def whole_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """A collective: every parameter, trained or not, as the forward pass would see it on this rank."""
@@ -110,8 +105,8 @@ class Backend(ABC):
 
     @contextmanager
     def gathered(self) -> Iterator[dict[str, torch.Tensor]]:
-        """On rank 0 the state as lazy, whole tensors. The others send what it reads until its block ends."""
-        world, asks = self.world, self.settings.is_sharded
+        """Yield the state on rank 0, as lazy full tensors. The other ranks send shards until it exits."""
+        world, sharded = self.world, self.settings.is_sharded
 
         def full(key: str) -> torch.Tensor:
             part, _, name = key.partition("/")
@@ -119,10 +114,10 @@ class Backend(ABC):
 
         def read(key: str) -> torch.Tensor:
             with stop.block_signals():  # The others must not be left halfway through.
-                return full(world.from_main(key) if asks else key).cpu().contiguous()
+                return full(world.from_main(key) if sharded else key).cpu().contiguous()
 
         if not world.is_main:
-            while asks and (asked := world.from_main("")):
+            while sharded and (asked := world.from_main("")):
                 full(asked)
             yield {}
             return
@@ -132,7 +127,7 @@ class Backend(ABC):
                 for key, shard in self.shards().items()
             }
         finally:
-            if asks:
+            if sharded:
                 world.from_main("")
 
     def close(self) -> None:  # noqa: B027
@@ -145,17 +140,16 @@ def restarting(weight: Callable[[str, Shard], None]) -> Fill:
     def fill(shards: Shards) -> None:
         for key, shard in shards.items():
             part, _, name = key.partition("/")
-            weight(name, shard) if part == WEIGHT else shard.values.zero_()
+            if part == WEIGHT:
+                weight(name, shard)
+            else:
+                shard.values.zero_()
 
     return fill
 
 
 def create(
-    objective: Objective,
-    optimizer: Recipe,
-    train: Train,
-    settings: BackendConfig,
-    world: World,
+    objective: Objective, optimizer: Recipe, train: Train, settings: BackendConfig, world: World
 ) -> Backend:
     return settings.implementation("backend").create(objective, optimizer, train, settings, world)
 

@@ -31,7 +31,7 @@ from mixtune.training.checkpoints import manifests, reading, writing
 from mixtune.training.device import total_memory
 from mixtune.training.shards import Shard
 
-_ROOM_ON_CPU = 2**26  # There a copy takes from training's own memory.
+_ROOM_ON_CPU = 2**26  # On a CPU, the staging copy competes with training for memory.
 
 
 class WriteFailed(JobFailed):
@@ -67,7 +67,7 @@ class Checkpoints:
         self._released = threading.Event()
         self._released.set()
         self._group: Any = None  # Of the threads that write.
-        self._all_reach = False  # Whether every rank can use the location. If not, rank 0 does for all.
+        self._all_have_access = False  # Whether every rank can use the location. If not, rank 0 does for all.
         self._losses: list[float] = []  # Of the checkpoints so far. Every rank has the same.
         self._stateful = stateful
         self.pinned: set[int] = set()  # Steps that are never removed.
@@ -78,11 +78,11 @@ class Checkpoints:
     def _steps(self) -> list[int]:
         """Newest first."""
         names = self.fs.ls(self.root, detail=False) if self.fs.exists(self.root) else []
-        found = (re.search(r"/step-(\d{6}|[1-9]\d{6,})/?$", name) for name in names)
-        return sorted((int(match[1]) for match in found if match), reverse=True)
+        matches = (re.search(r"/step-(\d{6}|[1-9]\d{6,})/?$", name) for name in names)
+        return sorted((int(match[1]) for match in matches if match), reverse=True)
 
     def _eval_losses(self, newest: int) -> dict[int, float | None]:
-        """Of each checkpoint with a manifest, newest first. Any after `newest` was passed over as damaged."""
+        """By step, newest first. Any checkpoint after `newest` was skipped as damaged."""
         losses = {}
         for step in self._steps():
             with suppress(manifests.Damaged):
@@ -92,12 +92,11 @@ class Checkpoints:
 
     def is_among_best(self, eval_loss: float | None) -> bool:
         """Whether `train.keep_best` would keep a checkpoint with this loss."""
-        return (
-            eval_loss is not None and sum(loss <= eval_loss for loss in self._losses) < self.train.keep_best
-        )
+        keep = self.train.keep_best
+        return eval_loss is not None and sum(loss <= eval_loss for loss in self._losses) < keep
 
     def check_writable(self) -> None:
-        """A collective. Find out now, and not at the first save."""
+        """A collective. Fail now if the location is not writable, and not at the first save."""
         world = self.world
         mark = f"{self.root}/.step-{world.from_main(uuid.uuid4().hex)}"
         if world.is_main:
@@ -115,10 +114,10 @@ class Checkpoints:
             if self.fs.exists(mark):
                 self.fs.pipe_file(mark, b"")
                 reaches = True
-        self._all_reach = all(world.gather(reaches))
+        self._all_have_access = all(world.gather(reaches))
         if world.is_main:
             self.fs.rm(mark)
-        if self._all_reach:
+        if self._all_have_access:
             self._group = world.side_group()
         else:
             world.notice(
@@ -127,15 +126,15 @@ class Checkpoints:
             )
 
     def restore(self, backend: Backend, last: float = math.inf) -> int:
-        """Load the newest whole checkpoint up to step `last`, and return its step; 0 if there is none."""
-        if (manifest := self._newest_whole(last)) is None:
+        """Load the newest intact checkpoint up to step `last`, and return its step; 0 if there is none."""
+        if (manifest := self._newest_intact(last)) is None:
             return 0
         world, step = self.world, manifest["step"]
         for name, stateful in self._stateful.items():
             stateful.load_state_dict(manifest.get(name, {}))
         losses = self._eval_losses(step) if world.is_main else {}
         self._losses = [loss for loss in world.from_main(losses).values() if loss is not None]
-        reads = self._all_reach or world.is_main
+        reads = self._all_have_access or world.is_main
         reader: Any = reads and reading.Reader(self.fs, self._path(step), manifest)
         names = self._stored_shapes(manifest, backend)
         for key, shape in backend.layout.items() if reads else ():
@@ -145,14 +144,14 @@ class Checkpoints:
                 raise JobFailed(f"the checkpoint {problem}; did the model's files change?")
 
         def fill(pieces: Shards) -> None:
-            for key, own in pieces.items():
+            for key, shard in pieces.items():
                 if key.partition("/")[2] not in names:
                     continue
-                if self._all_reach:
-                    Shard(0, own.values).take(reader.stretch(key, own.start, own.values.numel()))
+                if self._all_have_access:
+                    Shard(0, shard.values).take(reader.stretch(key, shard.start, shard.values.numel()))
                 else:
-                    empty = own.values.new_empty(backend.layout[key], device="cpu")
-                    own.take(world.broadcast(reader.whole(key) if reads else empty))
+                    empty = shard.values.new_empty(backend.layout[key], device="cpu")
+                    shard.take(world.broadcast(reader.whole(key) if reads else empty))
 
         backend.load(fill, step)
         return step
@@ -168,48 +167,43 @@ class Checkpoints:
         )
         return {name: shape for name, shape in backend.shapes.items() if name in stored}
 
-    def _newest_whole(self, last: float) -> manifests.Manifest | None:
-        """The newest from which the run can end as an unbroken one would."""
+    def _newest_intact(self, last: float) -> manifests.Manifest | None:
+        """The newest undamaged checkpoint whose best step, if it needs one, is undamaged too."""
         world, checked = self.world, functools.cache(self._checked)
-        for step in world.from_main(
-            [step for step in self._steps() if step <= last] if world.is_main else []
-        ):
+        steps = [step for step in self._steps() if step <= last] if world.is_main else []
+        for step in world.from_main(steps):
             manifest, damage = checked(step)
             if damage:
                 world.notice(f"checkpoint {self._path(step)} is damaged ({damage}) and is passed over.")
                 continue
-            if not (lost := [each for each in self._needed(manifest) if checked(each)[1]]):
+            if not (lost := [needed for needed in self._needed(manifest) if checked(needed)[1]]):
                 return manifest
             world.notice(
                 f"checkpoint {self._path(step)} is passed over, as that of its best step, {lost[0]}, is "
-                "damaged "
-                f"({checked(lost[0])[1]}) and has to be trained again."
+                f"damaged ({checked(lost[0])[1]}) and has to be trained again."
             )
         return None
 
     def _needed(self, manifest: manifests.Manifest) -> list[int]:
-        return [
-            step
-            for name, each in self._stateful.items()
-            for step in each.steps_needed(manifest.get(name, {}))
-        ]
+        parts = self._stateful.items()
+        return [step for name, part in parts for step in part.steps_needed(manifest.get(name, {}))]
 
     def _checked(self, step: int) -> tuple[Any, str]:
         """The manifest, or else the damage. The ranks share the work of checking the files."""
         world, manifest, damage = self.world, None, ""
-        readers = world.size if self._all_reach else 1
+        readers = world.size if self._all_have_access else 1
         try:
             if world.rank < readers:
                 manifest = manifests.read(self.fs, self._path(step), step)
-                own = dict(list(manifest["files"].items())[world.rank :: readers])
-                manifests.check_files(self.fs, self._path(step), manifest, own)
+                share = dict(list(manifest["files"].items())[world.rank :: readers])
+                manifests.check_files(self.fs, self._path(step), manifest, share)
         except manifests.Damaged as error:
             damage = str(error)
         damage = max(world.gather(damage))
         return None if damage else world.from_main(manifest), damage
 
     def weights(self, step: int) -> dict[str, torch.Tensor]:
-        """Of the best step."""
+        """The weights of the best step, `step`."""
         try:
             return reading.weights(f"{self.location}/step-{step:06d}")
         except (UserError, JobFailed) as error:
@@ -221,15 +215,16 @@ class Checkpoints:
     def save(self, backend: Backend, step: int, eval_loss: float | None) -> None:
         """A collective. The state is written while training goes on; see `wait_until_copied`."""
         self.wait()
-        self._losses += [] if eval_loss is None else [eval_loss]
+        if eval_loss is not None:
+            self._losses.append(eval_loss)
         manifest: manifests.Manifest = {
             "format_version": manifests.FORMAT_VERSION,
             "step": step,
             "eval_loss": eval_loss,
             "shapes": {key: list(shape) for key, shape in backend.layout.items()},
         }
-        manifest |= {name: copy.deepcopy(each.state_dict()) for name, each in self._stateful.items()}
-        if not self._all_reach:
+        manifest |= {name: copy.deepcopy(part.state_dict()) for name, part in self._stateful.items()}
+        if not self._all_have_access:
             with backend.gathered() as state:
                 if self.world.is_main:
                     self._write(manifest, {key: Shard(0, whole) for key, whole in state.items()}, 0)
@@ -246,7 +241,8 @@ class Checkpoints:
         path = self._path(manifest["step"])
         try:
             with torch.cuda.stream(stream) if stream else nullcontext():
-                writing.Writer(self.fs, path, self.is_local, manifest, pieces, room, self._released.set).save(
+                release = self._released.set
+                writing.Writer(self.fs, path, self.is_local, manifest, pieces, room, release).save(
                     self._group
                 )
             if self.world.is_main:
@@ -264,17 +260,17 @@ class Checkpoints:
 
     def save_last(self, backend: Backend, step: int, eval_loss: float | None) -> None:
         """Save and wait. A failed write only gets a notice, as the model is still to be exported."""
-        with self._forgiving():
+        with self._tolerating_write_failure():
             self.save(backend, step, eval_loss)
             self.wait()
 
     def settle(self) -> None:
         """Wait for the write under way, once training is over."""
-        with self._forgiving():
+        with self._tolerating_write_failure():
             self.wait()
 
     @contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def _tolerating_write_failure(self) -> Iterator[None]:
         try:
             yield
         except WriteFailed as error:
@@ -283,12 +279,8 @@ class Checkpoints:
     def _prune(self, newest: int, needed: list[int]) -> None:
         losses = self._eval_losses(newest)
         best = [step for _, step in sorted((loss, step) for step, loss in losses.items() if loss is not None)]
-        keep = {
-            *list(losses)[: self.train.keep_last],
-            *best[: self.train.keep_best],
-            *needed,
-            *self.pinned,
-        }
+        latest = list(losses)[: self.train.keep_last]
+        keep = {*latest, *best[: self.train.keep_best], *needed, *self.pinned}
         for step in set(self._steps()) - keep:
             if self.is_local:
                 _remove(Path(self._path(step)).rename(f"{self.root}/.step-{step}.removed"))

@@ -1,4 +1,4 @@
-"""A checkpoint's manifest.json, and telling from it whether the checkpoint is whole."""
+"""A checkpoint's manifest.json, and the integrity check that it allows."""
 
 import errno
 import json
@@ -13,7 +13,7 @@ from mixtune.errors import UserError
 
 FORMAT_VERSION = 2
 NAME = "manifest.json"
-_OWN_HASH = "manifest_xxh3"
+_HASH_KEY = "manifest_xxh3"
 
 Manifest = dict[str, Any]
 
@@ -26,17 +26,17 @@ def digest(file: Any) -> str:
     return files.hash_stream(file, xxhash.xxh3_64()).hexdigest()
 
 
-def _own_hash(manifest: Manifest) -> str:
-    rest = {name: value for name, value in manifest.items() if name != _OWN_HASH}
+def _manifest_hash(manifest: Manifest) -> str:
+    rest = {name: value for name, value in manifest.items() if name != _HASH_KEY}
     return xxhash.xxh3_64_hexdigest(json.dumps(rest, sort_keys=True).encode())
 
 
 def encode(manifest: Manifest) -> bytes:
-    return json.dumps(manifest | {_OWN_HASH: _own_hash(manifest)}, indent=2).encode() + b"\n"
+    return json.dumps(manifest | {_HASH_KEY: _manifest_hash(manifest)}, indent=2).encode() + b"\n"
 
 
 def is_of_first_release(manifest: Manifest) -> bool:
-    return _OWN_HASH not in manifest
+    return _HASH_KEY not in manifest
 
 
 @contextmanager
@@ -64,7 +64,7 @@ def read(fs: Any, folder: str, step: int) -> Manifest:
         entries = manifest["files"].values()
         is_unsigned = is_of_first_release(manifest) and manifest["format_version"] == 1
         if not (
-            (is_unsigned or manifest[_OWN_HASH] == _own_hash(manifest))
+            (is_unsigned or manifest[_HASH_KEY] == _manifest_hash(manifest))
             and isinstance(manifest["step"], int)
             and manifest["step"] == step
             and isinstance(manifest["eval_loss"], float | None)

@@ -1,4 +1,4 @@
-"""Read the tensors of a checkpoint, or any stretch of them, whichever ranks wrote it."""
+"""Read the tensors of a checkpoint, or any slice of them, whichever ranks wrote it."""
 
 import functools
 import math
@@ -33,27 +33,26 @@ class Reader:
             header = tensor_files.header(fs, path := f"{folder}/{name}")
             # In version 1 each tensor is whole.
             for key, start in zip(entry["tensors"], entry.get("starts") or [0] * len(header), strict=True):
-                own = header[key]
-                piece = _Stored(path, own["offset"], start, math.prod(own["shape"]), own["dtype"])
+                info = header[key]
+                piece = _Stored(path, info["offset"], start, math.prod(info["shape"]), info["dtype"])
                 self._pieces.setdefault(key, []).append(piece)
-                self.shapes[key] = torch.Size(manifest.get("shapes", {}).get(key, own["shape"]))
+                self.shapes[key] = torch.Size(manifest.get("shapes", {}).get(key, info["shape"]))
 
     def take_for(self, key: str, other: str) -> None:
-        """If there is no tensor `key`, let `other` stand for it."""
+        """If there is no tensor `key`, make it an alias of `other`."""
         if key not in self.shapes and other in self.shapes:
             self.shapes[key], self._pieces[key] = self.shapes[other], self._pieces[other]
 
     def stretch(self, key: str, start: int, count: int) -> torch.Tensor:
-        """So many values of the flattened tensor."""
+        """`count` values of the flattened tensor, from `start` on."""
         values = torch.empty(count, dtype=self._pieces[key][0].dtype)
         target, width = values.view(torch.uint8).numpy().data, values.itemsize
         for piece in self._pieces[key]:
             end = width * min(start + count, piece.start + piece.count)
             for at in range(width * max(start, piece.start), end, _READ_BYTES):
                 size, offset = min(_READ_BYTES, end - at), piece.offset + at - width * piece.start
-                target[at - width * start :][:size] = self._fs.cat_file(
-                    piece.path, start=offset, end=offset + size
-                )
+                data = self._fs.cat_file(piece.path, start=offset, end=offset + size)
+                target[at - width * start :][:size] = data
         return values
 
     def whole(self, key: str) -> torch.Tensor:
@@ -65,7 +64,7 @@ def weights(checkpoint: str) -> dict[str, torch.Tensor]:
     fs, folder = fsspec.url_to_fs(checkpoint, use_listings_cache=False)
     location, _, name = folder.rpartition("/")
     if not fs.exists(folder):
-        others = sorted(each.rpartition("/")[2] for each in fs.glob(f"{location}/step-*"))
+        others = sorted(path.rpartition("/")[2] for path in fs.glob(f"{location}/step-*"))
         raise UserError(f"there is no checkpoint {checkpoint}. That run has: {', '.join(others) or 'none'}.")
     try:
         manifest = manifests.read(fs, folder, int(name.removeprefix("step-")))

@@ -43,7 +43,7 @@ class DiskSpace:
             needs[self.checkpoints] = peak
         for folder, needed in needs.items():
             if (free := _free(folder)) < needed:
-                fewer = ", lower train.keep_last or set train.checkpoint_every=0" * bool(peak)
+                fewer = ", lower train.keep_last or set train.checkpoint_every=0" if peak else ""
                 raise UserError(
                     f"the disk of {folder} has {_size(free)} free, and this run needs {_size(needed)}: "
                     f"the model takes {_size(self.export_bytes)} and each checkpoint "

@@ -27,7 +27,7 @@ _FILE_BYTES = 2**30
 
 
 class _Planner(dcp.DefaultSavePlanner):
-    """Every tensor is taken as flat, which DeepSpeed's pieces need."""
+    """Plans every tensor as flat, which DeepSpeed's shards need."""
 
     def __init__(self, pieces: Shards, shapes: dict[str, list[int]]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
@@ -39,10 +39,9 @@ class _Planner(dcp.DefaultSavePlanner):
             chunk = dcp.ChunkStorageMetadata(torch.Size([start]), torch.Size([values.numel()]))
             size = torch.Size([torch.Size(self._shapes[key]).numel()])
             data = TensorWriteData(chunk, dcp.metadata.TensorProperties(values.dtype), size)
-            item = dcp.WriteItem(
-                dcp.metadata.MetadataIndex(key, [start]), WriteItemType.SHARD, tensor_data=data
-            )
-            items += [item] * bool(values.numel())
+            index = dcp.metadata.MetadataIndex(key, [start])
+            if values.numel():
+                items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         return dcp.SavePlan(items)
 
 
@@ -76,26 +75,25 @@ class Writer(dcp.StorageWriter):
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future[Any]:
         folder, rank = plan.storage_data
-        own = {item.index.fqn: self.pieces[item.index.fqn].values for item in plan.items}
-        if sum(each.nbytes for each in own.values()) <= self.room:
-            own = {key: lazy.read(each).to("cpu", copy=True) for key, each in own.items()}
+        staged = {item.index.fqn: self.pieces[item.index.fqn].values for item in plan.items}
+        if sum(value.nbytes for value in staged.values()) <= self.room:
+            staged = {key: lazy.read(value).to("cpu", copy=True) for key, value in staged.items()}
             self.release()
         entries = {}
-        for index, tensors in enumerate(_files(own)):
+        for index, tensors in enumerate(_files(staged)):
             name = f"tensors-{rank:05d}-{index:05d}.safetensors"
             entries[name] = self._write_file(f"{folder}/{name}", tensors)
         self.release()
         for name in entries if self.is_local else ():
             files.sync(Path(folder, name))
         done: torch.futures.Future[Any] = torch.futures.Future()
-        done.set_result(
-            [WriteResult(dcp.metadata.MetadataIndex(name), 0, entry) for name, entry in entries.items()]
-        )
+        results = [WriteResult(dcp.metadata.MetadataIndex(name), 0, entry) for name, entry in entries.items()]
+        done.set_result(results)
         return done
 
     def _write_file(self, path: str, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
         digest, size, step = xxhash.xxh3_64(), 0, self.manifest["step"]
-        checked = {key: tensor_files.finite(each, f"after step {step}") for key, each in tensors.items()}
+        checked = {key: tensor_files.finite(value, f"after step {step}") for key, value in tensors.items()}
         with self.fs.open(path, "wb") as file:
             for part in tensor_files.content(checked):
                 file.write(part)
@@ -105,10 +103,9 @@ class Writer(dcp.StorageWriter):
         return {"bytes": size, "xxh3": digest.hexdigest(), "tensors": list(tensors), "starts": starts}
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
-        entries = {each.index.fqn: each.storage_data for of_rank in results for each in of_rank}
-        self.fs.pipe_file(
-            f"{self._scratch}/{manifests.NAME}", manifests.encode(self.manifest | {"files": entries})
-        )
+        entries = {result.index.fqn: result.storage_data for of_rank in results for result in of_rank}
+        manifest = manifests.encode(self.manifest | {"files": entries})
+        self.fs.pipe_file(f"{self._scratch}/{manifests.NAME}", manifest)
         if self.is_local and os.path.isfile(self.path):
             os.unlink(self.path)
         self._folder.close()

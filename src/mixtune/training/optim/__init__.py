@@ -29,27 +29,27 @@ class Recipe(ABC):
     def build(self, parameters: Parameters, model: Any, dtype: torch.dtype) -> torch.optim.Optimizer:
         """Under FSDP the parameters are DTensors. DeepSpeed swaps each group's for one flat shard.
 
-        `dtype` is that of the model's products."""
+        `dtype` is that of the model's matmuls."""
 
     def groups(self, parameters: Iterable[torch.Tensor]) -> list[dict[str, Any]]:
         """Biases and norms get no weight decay."""
         listed = list(parameters)
         groups = [
-            {"params": [each for each in listed if each.ndim > 1], "weight_decay": self.train.weight_decay},
-            {"params": [each for each in listed if each.ndim <= 1], "weight_decay": 0.0},
+            {"params": [p for p in listed if p.ndim > 1], "weight_decay": self.train.weight_decay},
+            {"params": [p for p in listed if p.ndim <= 1], "weight_decay": 0.0},
         ]
         return [group for group in groups if group["params"]]
 
     def check_backend(self, kind: str) -> None:
         if kind in self.refused:
-            taken = " or ".join(each for each in ("single", "ddp", "fsdp") if each not in self.refused)
+            taken = " or ".join(name for name in ("single", "ddp", "fsdp") if name not in self.refused)
             raise UserError(
                 f"{self.name} needs whole tensors, and backend={kind} gives it parts. Use backend={taken}."
             )
 
 
 class Partial(torch.optim.Optimizer, ABC):
-    """Has a way of its own with the matrices in `group`, and leaves all else to the optimizer `rest`."""
+    """Updates the matrices in `group` itself, and leaves all other parameters to the optimizer `rest`."""
 
     def __init__(self, group: dict[str, Any], rest: torch.optim.Optimizer | None) -> None:
         super().__init__([group], {})
@@ -63,7 +63,7 @@ class Partial(torch.optim.Optimizer, ABC):
         if self._rest:
             self._rest.step()
         group = self.param_groups[0]
-        matrices = [each for each in group["params"] if each.grad is not None]
+        matrices = [p for p in group["params"] if p.grad is not None]
         self.step_own(matrices, group["lr"], group["weight_decay"])
 
     @abstractmethod
@@ -89,7 +89,7 @@ def set_step(optimizer: torch.optim.Optimizer, step: int) -> None:
 
 
 def allocate_state(optimizer: torch.optim.Optimizer) -> None:
-    """By a step that changes nothing. A checkpoint can then be loaded, and no update needs new memory."""
+    """Allocate it by a no-op step, so that a checkpoint can be loaded and no update needs new memory."""
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             parameter.grad = torch.zeros_like(parameter)
@@ -103,6 +103,6 @@ def allocate_state(optimizer: torch.optim.Optimizer) -> None:
 
 
 def saved_state(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
-    """What a checkpoint holds of it for `parameter`."""
+    """The optimizer state of `parameter` that a checkpoint holds."""
     state = optimizer.state.get(parameter, {})
     return {part: value for part, value in state.items() if part != "step" and torch.is_tensor(value)}

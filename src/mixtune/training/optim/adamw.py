@@ -11,10 +11,8 @@ class Recipe(optim.Recipe):
     name, state = "fused AdamW", ("exp_avg", "exp_avg_sq")
 
     def build(self, parameters: optim.Parameters, model: Any, dtype: torch.dtype) -> torch.optim.Optimizer:
-        (first, second), eps = self.settings.betas, self.settings.eps
-        return torch.optim.AdamW(
-            self.groups(parameters.values()), self.train.lr, (first, second), eps, fused=True
-        )
+        (beta1, beta2), groups = self.settings.betas, self.groups(parameters.values())
+        return torch.optim.AdamW(groups, self.train.lr, (beta1, beta2), self.settings.eps, fused=True)
 
     def divide(
         self, parameters: optim.Parameters, matrices: list[Any], model: Any, dtype: torch.dtype

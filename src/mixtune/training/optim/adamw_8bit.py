@@ -21,9 +21,9 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def narrowed(parameters: Iterable[Tensor], model: Any) -> list[Tensor]:
-    """Those whose moments take 8 bits. An embedding's rare, large gradients would not bear it."""
-    tables = {each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)}
-    return [each for each in parameters if each.ndim > 1 and each.shape[-1] >= _BLOCK and each not in tables]
+    """The parameters that get 8-bit moments. An embedding's sparse, large gradients need fp32 ones."""
+    tables = {x.weight for x in model.modules() if isinstance(x, torch.nn.Embedding)}
+    return [x for x in parameters if x.ndim > 1 and x.shape[-1] >= _BLOCK and x not in tables]
 
 
 def state_bytes(matrix: Tensor) -> int:
@@ -53,11 +53,11 @@ class AdamW(optim.Partial):
                     state[f"{name}_codes"] = shards.zeros(matrix, _BLOCK * _blocks(matrix), torch.uint8)
                     state[f"{name}_scales"] = shards.zeros(matrix, _blocks(matrix), torch.float32)
             state["step"] += 1
-            own, padding = shards.local(matrix), (0, -matrix.shape[-1] % _BLOCK)
-            if not own.numel():
+            local, padding = shards.local(matrix), (0, -matrix.shape[-1] % _BLOCK)
+            if not local.numel():
                 continue
             weight, gradient = (
-                F.pad(each, padding) if any(padding) else each for each in (own, shards.local(matrix.grad))
+                F.pad(x, padding) if any(padding) else x for x in (local, shards.local(matrix.grad))
             )
             codes, scales = (
                 [shards.local(state[f"{name}_{part}"]).view(-1) for name in _MOMENTS]
@@ -67,8 +67,8 @@ class AdamW(optim.Partial):
                 *("adam", gradient.reshape(-1), weight.view(-1), *codes, *self._betas, 0.0, 0.0, self._eps),
                 *(state["step"], lr, *self._codes, *scales, weight_decay),
             )
-            if weight is not own:
-                own.copy_(weight[..., : own.shape[-1]])
+            if weight is not local:
+                local.copy_(weight[..., : local.shape[-1]])
 
 
 class Recipe(adamw.Recipe):

@@ -41,22 +41,22 @@ class Muon(optim.Partial):
         self._momentum, self._dtype = momentum, dtype
 
     def step_own(self, matrices: list[Tensor], lr: float, weight_decay: float) -> None:
-        # Each rank orthogonalises one matrix of a turn, and sends it to the others.
+        # Each rank orthogonalises one matrix of each group, and sends it to the others.
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         for start in range(0, len(matrices), ranks):
-            turn = matrices[start : start + ranks]
-            updates = [self._direction(each) for each in turn]
-            if rank < len(turn):
+            group = matrices[start : start + ranks]
+            updates = [self._direction(m) for m in group]
+            if rank < len(group):
                 updates[rank] = orthogonalised(updates[rank]).contiguous()
-            for owner, (matrix, update) in enumerate(zip(turn, updates, strict=True)):
+            for owner, (matrix, update) in enumerate(zip(group, updates, strict=True)):
                 if ranks > 1:
                     dist.broadcast(update, owner)
-                own, scale = shards.local(matrix), _ADAMW_RMS * max(matrix.shape[-2:]) ** 0.5
-                own.mul_(1 - lr * weight_decay)
-                own.add_(shards.part_of(update, matrix).to(own.device), alpha=-lr * scale)
+                local, scale = shards.local(matrix), _ADAMW_RMS * max(matrix.shape[-2:]) ** 0.5
+                local.mul_(1 - lr * weight_decay)
+                local.add_(shards.part_of(update, matrix).to(local.device), alpha=-lr * scale)
 
     def _direction(self, matrix: Any) -> Tensor:
-        """The whole of its Nesterov momentum."""
+        """The Nesterov momentum, gathered from all shards."""
         if not (state := self.state[matrix]):
             state["momentum_buffer"] = torch.zeros_like(matrix)
         gradient, kept = shards.local(matrix.grad), shards.local(state["momentum_buffer"])

@@ -55,7 +55,7 @@ class Blueprint:
     paths: FastPaths
     embeddings: load.Embeddings
     optimizer: str = "adamw"
-    tried: bool = True  # Whether start-up trials on the weights found `paths`. If not, they are foreseen.
+    tried: bool = True  # Whether start-up trials on the weights found `paths`. If not, they are predicted.
     _usages: dict[Conditions, Usage] = field(default_factory=dict)
 
     @staticmethod
@@ -68,7 +68,7 @@ class Blueprint:
         if tokenizer:
             embeddings = load.embeddings_of(base, spec, tokenizer)
         model = _on_meta(spec, embeddings) if spec.adapter.kind == "lora" else base
-        return Blueprint(spec, Shape.of(model), _foreseen(model), embeddings, optimizer, tried=False)
+        return Blueprint(spec, Shape.of(model), _predicted_paths(model), embeddings, optimizer, tried=False)
 
     def having(self, **changes: Any) -> "Blueprint":
         """With other fields of its `spec`."""
@@ -79,22 +79,21 @@ class Blueprint:
     @property
     def moments(self) -> int:
         """The bytes of the optimizer's state."""
-        return 8 * self.shape.trainable - self.shape.saved_in_8_bits * (self.optimizer == "adamw_8bit")
+        saved = self.shape.saved_in_8_bits if self.optimizer == "adamw_8bit" else 0
+        return 8 * self.shape.trainable - saved
 
     @property
     def loading(self) -> int:
-        """The bytes of rank 0's host that loading and exporting take: a tensor, and what is made of it."""
+        """Host bytes that rank 0 needs to load and export: one tensor and a converted copy."""
         return 4 * (self.shape.parameters if self.spec.model.init == "random" else 2 * self.shape.largest)
 
     def usage(self, conditions: Conditions) -> Usage:
         if conditions not in self._usages:
             rows = (1, max(2, conditions.most_rows))
-            usage = Usage(
-                rows, (self._formula(conditions, 1), self._formula(conditions, rows[1])), self.paths
-            )
-            self._usages[conditions] = (
-                usage if max(usage.peaks[1]) < _WORTH_TRACING else self._traced(conditions, self.paths, usage)
-            )
+            peaks = (self._formula(conditions, 1), self._formula(conditions, rows[1]))
+            usage = Usage(rows, peaks, self.paths)
+            is_small = max(usage.peaks[1]) < _WORTH_TRACING
+            self._usages[conditions] = usage if is_small else self._traced(conditions, self.paths, usage)
         return self._usages[conditions]
 
     def _traced(self, conditions: Conditions, paths: FastPaths, rough: Usage) -> Usage:
@@ -137,12 +136,11 @@ class Blueprint:
         if conditions.checkpointing:
             body = 4 * tokens * shape.hidden * shape.layers + 2 * layer
         else:
-            copies = width * shape.trainable * (width < 4 and not conditions.cast_weights)
+            copies = width * shape.trainable if width < 4 and not conditions.cast_weights else 0
             body = layer * (shape.layers + 1) + copies
         head = 6 * shape.head.trainable if self.paths.chunked_head else 12 * tokens * shape.outputs
-        return Peaks(
-            body + head, body + head, body, 2 * layer + 4 * shape.embedding.trainable * (1 + shape.tied)
-        )
+        end = 2 * layer + 4 * shape.embedding.trainable * (2 if shape.tied else 1)
+        return Peaks(body + head, body + head, body, end)
 
 
 def _on_meta(spec: load.Spec, embeddings: load.Embeddings) -> Any:
@@ -153,11 +151,10 @@ def _on_meta(spec: load.Spec, embeddings: load.Embeddings) -> Any:
     return model
 
 
-def _foreseen(model: Any) -> FastPaths:
-    """What the start-up trials will find, as far as a model's structure tells."""
-    packed = (takes_our_attention(model) or model.config.is_encoder_decoder) and not getattr(
-        model.config.get_text_config(), "attention_chunk_size", None
-    )
+def _predicted_paths(model: Any) -> FastPaths:
+    """Predict from a model's structure what the start-up trials will find."""
+    chunk_size = getattr(model.config.get_text_config(), "attention_chunk_size", None)
+    packed = (takes_our_attention(model) or model.config.is_encoder_decoder) and not chunk_size
     head = plain_layer(model.get_output_embeddings())
     has_trunk = model.base_model is not model or model.config.is_encoder_decoder
     return FastPaths(packed=packed, chunked_head=type(head) is torch.nn.Linear and has_trunk)

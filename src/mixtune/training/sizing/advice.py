@@ -13,8 +13,8 @@ from mixtune.training.sizing.budget import Budget
 from mixtune.training.sizing.devices import Device
 from mixtune.training.sizing.shape import GB
 
-_SHORTEST_ROW = 128
-_MOST_PROCESSES = 512
+_MIN_SEQ_LEN = 128
+_MAX_PROCESSES = 512
 
 Overrides = dict[str, Any]  # By key, as they are typed.
 
@@ -32,14 +32,14 @@ class Advice:
 def advise(budget: Budget, other_devices: bool = False) -> list[Advice]:
     """For a `budget` that does not fit. If no setting alone does it, each way that changes more is given."""
     search = _Search(budget)
-    if found := search.first([{}], "the same result"):
-        return [found]
+    if advice := search.first([{}], "the same result"):
+        return [advice]
     ways = [
         search.first(_offloading(budget), "the same result, but slower"),
         search.first(_more_processes(budget), "the same result, on more devices"),
         search.first(_larger_gpus(budget) if other_devices else [], "the same result, on larger GPUs"),
         search.first(_fewer_processes(budget), "the same result, with fewer ranks to share the memory"),
-        search.first(_narrower(budget), "rounds the matrix products"),
+        search.first(_lower_precision(budget), "rounds the matrix products"),
         search.first(_lora(budget), "trains only an adapter"),
         search.first(_shorter(budget), "cuts longer examples"),
     ]
@@ -54,7 +54,8 @@ def advise(budget: Budget, other_devices: bool = False) -> list[Advice]:
 def describe(advice: list[Advice]) -> str:
     if not advice:
         return "No setting was found that fits. Use a smaller model, or devices with more memory."
-    return "\n  ".join([f"It should fit with{' any of these' * (len(advice) > 1)}:", *map(str, advice)])
+    which = " any of these" if len(advice) > 1 else ""
+    return "\n  ".join([f"It should fit with{which}:", *map(str, advice)])
 
 
 class _Search:
@@ -66,7 +67,7 @@ class _Search:
         """The first of `changes` that can be made to fit, with as few further settings as that takes."""
         for change in changes:
             try:
-                settings = self._harmless(self._apply(change))
+                settings = self._lossless_settings(self._apply(change))
                 for count in range(len(settings) + 1):
                     for chosen in itertools.combinations(settings, count):
                         overrides = {**change, **dict(chosen)}
@@ -74,27 +75,24 @@ class _Search:
                         if tried.has_room_for_state() and (choice := tried.choose()).fits:
                             typed = [f"{key}={_typed(value)}" for key, value in overrides.items()]
                             host = tried.layout(choice.backend).offloaded()
-                            more = f", with {host / GB:.1f} GB of host memory for each rank" * bool(host)
+                            more = f", with {host / GB:.1f} GB of host memory for each rank" if host else ""
                             return Advice(typed, choice.memory.total, cost + more)
             except UserError:  # A run with this change would be refused, as LoRA is by some models.
                 continue
         return None
 
     @staticmethod
-    def _harmless(budget: Budget) -> list[tuple[str, Any]]:
+    def _lossless_settings(budget: Budget) -> list[tuple[str, Any]]:
         """Settings that save memory and leave the result alone, the cheapest first."""
-        train = budget.train
-        settings = [
-            ("train.micro_batch_size", 1, (train.micro_batch_size or 1) > 1),
-            ("train.kernels", "auto", train.kernels == "stock"),
-            *((key, value, True) for key, value in budget.backend.memory_savings(budget.processes).items()),
-            (
-                "train.activation_checkpointing",
-                True,
-                budget.model.shape.can_checkpoint and not train.activation_checkpointing,
-            ),
-        ]
-        return [(key, value) for key, value, helps in settings if helps]
+        train, settings = budget.train, dict[str, Any]()
+        if (train.micro_batch_size or 1) > 1:
+            settings["train.micro_batch_size"] = 1
+        if train.kernels == "stock":
+            settings["train.kernels"] = "auto"
+        settings |= budget.backend.memory_savings(budget.processes)
+        if budget.model.shape.can_checkpoint and not train.activation_checkpointing:
+            settings["train.activation_checkpointing"] = True
+        return list(settings.items())
 
     def _apply(self, overrides: Overrides) -> Budget:
         def section(name: str) -> Overrides:
@@ -136,7 +134,7 @@ def _scaled(start: int, factor: float, within: Callable[[int], bool]) -> Iterato
 
 def _more_processes(budget: Budget) -> Iterator[Overrides]:
     backend = {"backend": "auto"} if budget.backend.ranks != budget.backend.processes else {}
-    most = min(_MOST_PROCESSES, budget.train.batch_size) * budget.device.is_gpu  # Each needs a row.
+    most = min(_MAX_PROCESSES, budget.train.batch_size) if budget.device.is_gpu else 0  # Each needs a row.
     for count in _scaled(budget.processes, 2, lambda count: count <= most):
         yield {**backend, "backend.processes": count}
 
@@ -152,7 +150,7 @@ def _larger_gpus(budget: Budget) -> Iterator[Overrides]:
             yield {"backend.device": gpu.name}
 
 
-def _narrower(budget: Budget) -> Iterator[Overrides]:
+def _lower_precision(budget: Budget) -> Iterator[Overrides]:
     if budget.precision == "fp32" != budget.device.fastest:
         yield {"train.precision": budget.device.fastest}
 
@@ -168,5 +166,5 @@ def _quantized(budget: Budget) -> Iterator[Overrides]:
 
 
 def _shorter(budget: Budget) -> Iterator[Overrides]:
-    for length in _scaled(budget.train.seq_len, 0.5, lambda length: length >= _SHORTEST_ROW):
+    for length in _scaled(budget.train.seq_len, 0.5, lambda length: length >= _MIN_SEQ_LEN):
         yield {"train.seq_len": length}

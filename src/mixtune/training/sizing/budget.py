@@ -1,4 +1,4 @@
-"""Hold the estimate against a device's memory, to choose the backend and the size of a micro-batch."""
+"""Compare the estimate with a device's memory, to choose the backend and the size of a micro-batch."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from mixtune.training.sizing.memory import Layout, Memory
 from mixtune.training.sizing.shape import GB
 
 # Larger micro-batches take more memory and run no faster.
-_ENOUGH_TOKENS_ON_CPU, _ENOUGH_TOKENS_ON_GPU = 1024, 16384
+_MAX_CPU_TOKENS, _MAX_GPU_TOKENS = 1024, 16384
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Budget:
 
     def choose(self) -> Choice:
         kind, reason = self._kind()
-        rows = self._least_rows
-        while rows < self._most_rows and self._fits(kind, rows + 1):
+        rows = self._min_rows
+        while rows < self._max_rows and self._fits(kind, rows + 1):
             rows += 1
         tokens = (self.train.micro_batch_size or rows) * self.train.seq_len
         return Choice(kind, reason, self.precision, tokens, self._memory(kind, rows), self._fits(kind, rows))
@@ -71,26 +71,26 @@ class Budget:
         return self.model.usage(Conditions(on_gpu, flash, self.precision, checkpointing, fused, cast, rows))
 
     @property
-    def _rows_of_a_step(self) -> int:
+    def _rows_per_rank(self) -> int:
         return math.ceil(self.train.batch_size / self.processes)
 
     @property
     def _enough_rows(self) -> int:
-        tokens = _ENOUGH_TOKENS_ON_GPU if self.device.is_gpu else _ENOUGH_TOKENS_ON_CPU
+        tokens = _MAX_GPU_TOKENS if self.device.is_gpu else _MAX_CPU_TOKENS
         return math.ceil(tokens / self.train.seq_len)
 
     @property
-    def _least_rows(self) -> int:
-        return min(self.train.micro_batch_size or 1, self._rows_of_a_step)
+    def _min_rows(self) -> int:
+        return min(self.train.micro_batch_size or 1, self._rows_per_rank)
 
     @property
-    def _most_rows(self) -> int:
-        return min(self.train.micro_batch_size or self._enough_rows, self._rows_of_a_step)
+    def _max_rows(self) -> int:
+        return min(self.train.micro_batch_size or self._enough_rows, self._rows_per_rank)
 
     def _memory(self, kind: str, rows: int) -> Memory:
         usage = self.usage(kind)
         # Unpacked examples are padded to a common length, so a step's rows may not go into one micro-batch.
-        accumulates = rows < self._rows_of_a_step or not usage.paths.packed
+        accumulates = rows < self._rows_per_rank or not usage.paths.packed
         return self.layout(kind).memory(usage, rows, self.train.seq_len, accumulates)
 
     def _fits(self, kind: str, rows: int) -> bool:
@@ -101,7 +101,7 @@ class Budget:
             return self.backend.kind, ""
         if self.processes == 1:
             return "single", "there is one device"
-        needed = self._memory("ddp", self._least_rows).total
+        needed = self._memory("ddp", self._min_rows).total
         sizes = f"{needed / GB:.1f} GB, and each device has room for {self.device.usable / GB:.1f}"
         if needed <= self.device.usable:
             return "ddp", f"a whole model takes {sizes}"

@@ -20,9 +20,8 @@ class Device:
 
     @staticmethod
     def named(gpu: Gpu) -> "Device":
-        return Device(
-            gpu.name, int(gpu.gigabytes * GB), True, "bf16" if gpu.has_bf16 else "fp16", gpu.has_bf16
-        )
+        fastest = "bf16" if gpu.has_bf16 else "fp16"
+        return Device(gpu.name, int(gpu.gigabytes * GB), True, fastest, gpu.has_bf16)
 
     @staticmethod
     def of(device: torch.device, local_ranks: int) -> "Device":

@@ -18,7 +18,7 @@ class Memory(NamedTuple):
     gradients: float
     optimizer: float
     activations: float  # All that grows with the micro-batch.
-    buffers: float  # Narrow copies of weights, gathered layers, and gradients on their way.
+    buffers: float  # Low-precision copies of weights, gathered layers, and gradients being reduced.
     process: float  # When the device is the CPU: the libraries, and what rank 0 reads the weights with.
     total: float  # Less than the parts if a step has one micro-batch: gradients then replace activations.
 
@@ -52,11 +52,11 @@ class Layout:
         state, traced = self._state(accumulates), usage.at(rows)
         loss = self._chunked_loss(rows * seq_len) if usage.paths.chunked_head else 0
         traced = traced._replace(forward=traced.forward + loss)
-        working = Peaks(*(own + added for own, added in zip(traced, state.buffers, strict=True)))
+        working = Peaks(*(used + added for used, added in zip(traced, state.buffers, strict=True)))
         gradients = Peaks(*[state.gradients] * 4)
         if state.frees_gradients and not accumulates:
             share = state.gradients / max(1, self.shape.trainable)
-            head = self.shape.head.trainable * share * (not self.shape.tied)
+            head = 0 if self.shape.tied else self.shape.head.trainable * share
             # The embedding's gradient is the last, and was traced as it is made.
             gradients = Peaks(0, 0, head, state.gradients - self.shape.embedding.trainable * share)
         peak = max(state.gradients, *(a + b for a, b in zip(working, gradients, strict=True)))
@@ -80,9 +80,8 @@ class Layout:
     def _chunked_loss(self, tokens: int) -> float:
         """One chunk of logits with its fp32 copies, and the hidden states with their gradient."""
         logits = min(tokens * self.shape.vocabulary, 2**27 if self.on_gpu else 2**24)
-        return logits * (3 * self.width + 8 if self.on_gpu else self.width) + tokens * self.shape.hidden * (
-            4 + self.width
-        )
+        per_logit = 3 * self.width + 8 if self.on_gpu else self.width
+        return logits * per_logit + tokens * self.shape.hidden * (4 + self.width)
 
     def _state(self, accumulates: bool) -> State:
         return self.backend.implementation("memory").state(self, accumulates)

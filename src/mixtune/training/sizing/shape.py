@@ -12,7 +12,6 @@ from mixtune.objectives.micro_batches import MicroBatch
 from mixtune.training.optim import adamw_8bit
 
 GB = 2**30
-# What architectures call these two numbers, in their modules or their config.
 
 
 @dataclass(frozen=True)
@@ -27,9 +26,9 @@ class Count:
     def of(parameters: Iterable[torch.Tensor], linear: Container[torch.Tensor] = frozenset()) -> "Count":
         values = list(parameters)
         return Count(
-            sum(each.numel() for each in values),
-            sum(each.numel() for each in values if each.requires_grad),
-            sum(each.numel() for each in values if each in linear),
+            sum(p.numel() for p in values),
+            sum(p.numel() for p in values if p.requires_grad),
+            sum(p.numel() for p in values if p in linear),
         )
 
 
@@ -50,7 +49,7 @@ class Shape:
     head_size: int
     can_checkpoint: bool
     outputs: int  # The head's: tokens, or classes.
-    reading: int  # Those of `active` that are an encoder's in front of a decoder.
+    reading: int  # The part of `active` that is in the encoder of an encoder-decoder.
     is_causal: bool
     linear: int  # As in `Count`.
     largest: int  # The values in one tensor.
@@ -61,26 +60,23 @@ class Shape:
         text, layers = model.config.get_text_config(), load.layers(model)
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         vocabulary, hidden = embedding.weight.shape
-        outputs, encoder = (
-            vocabulary,
-            set(model.get_encoder().modules()) if model.config.is_encoder_decoder else set(),
-        )
+        outputs = vocabulary
+        encoder = set(model.get_encoder().modules()) if model.config.is_encoder_decoder else set()
         if head is None:
             head = classifier.last_layer(model)[1]
             outputs = head.out_features
         heads = number([text], ["num_attention_heads"]) or 0
-        linear = {each.weight for each in quantize.candidates(layers)}
+        linear = {x.weight for x in quantize.candidates(layers)}
         whole = Count.of(model.parameters(), linear)
-        narrowed = adamw_8bit.narrowed((each for each in model.parameters() if each.requires_grad), model)
+        narrowed = adamw_8bit.narrowed((x for x in model.parameters() if x.requires_grad), model)
         inside = {value for layer in layers for value in layer.parameters()}
+        counts = [Count.of(layer.parameters(), linear) for layer in layers]
         return Shape(
             parameters=whole.total,
             trainable=whole.trainable,
             active=sum(_active(layer, text) for layer in layers),
             layers=len(layers),
-            layer=max(
-                (Count.of(layer.parameters(), linear) for layer in layers), key=lambda count: count.total
-            ),
+            layer=max(counts, key=lambda count: count.total),
             outside_layers=Count.of(value for value in model.parameters() if value not in inside),
             embedding=Count.of(embedding.parameters()),
             head=Count.of(head.parameters()),
@@ -92,12 +88,10 @@ class Shape:
             can_checkpoint=model.supports_gradient_checkpointing,
             outputs=outputs,
             linear=whole.linear,
-            largest=max(each.numel() for each in model.parameters()),
-            saved_in_8_bits=sum(8 * each.numel() - adamw_8bit.state_bytes(each) for each in narrowed),
+            largest=max(x.numel() for x in model.parameters()),
+            saved_in_8_bits=sum(8 * x.numel() - adamw_8bit.state_bytes(x) for x in narrowed),
             reading=sum(_active(layer, text) for layer in layers if layer in encoder),
-            is_causal=any(
-                [each.is_causal for each in layers[-1].modules() if hasattr(each, "is_causal")] or [True]
-            ),
+            is_causal=any([x.is_causal for x in layers[-1].modules() if hasattr(x, "is_causal")] or [True]),
         )
 
     def flops(self, batch: MicroBatch) -> float:

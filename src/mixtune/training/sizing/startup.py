@@ -15,11 +15,11 @@ from mixtune.training.sizing.shape import GB
 
 def choose(model: Blueprint, train: Train, backend: BackendConfig, precision: str, world: World) -> Choice:
     """A collective. Rank 0 chooses for the smallest of the devices, and warns if that may be too small."""
-    own = Device.of(world.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    device = min(world.gather(own), key=lambda each: each.memory)
+    local = Device.of(world.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    device = min(world.gather(local), key=lambda d: d.memory)
     choice = None
     if world.is_main:
-        if train.precision == "auto":  # The model did not bear a faster one, so none is advised.
+        if train.precision == "auto":  # The model failed the trial of any faster one, so none is advised.
             device = dataclasses.replace(device, fastest=precision)
         budget = Budget(model, train, backend, world.size, device)
         choice = budget.choose()

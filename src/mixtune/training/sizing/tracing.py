@@ -97,30 +97,28 @@ class _Allocations(TorchDispatchMode):
 @contextmanager
 def _attention(for_gpu: bool) -> Iterator[None]:
     """A GPU's fused attention takes dropout, but no grouped heads beside a mask. A CPU's is the reverse."""
-    usual = F.scaled_dot_product_attention
+    original = F.scaled_dot_product_attention
 
     def as_on_a_gpu(*args: Any, dropout_p: float = 0.0, **kwargs: Any) -> Any:
         args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
         if kwargs.get("enable_gqa"):
-            args = (args[0], *(repeat_kv(each, args[0].shape[1]) for each in args[1:3]), *args[3:])
-        return usual(*args, **kwargs)
+            args = (args[0], *(repeat_kv(x, args[0].shape[1]) for x in args[1:3]), *args[3:])
+        return original(*args, **kwargs)
 
     # A TorchFunctionMode would miss the pass that activation checkpointing repeats.
-    with mock.patch.object(F, "scaled_dot_product_attention", as_on_a_gpu if for_gpu else usual):
+    with mock.patch.object(F, "scaled_dot_product_attention", as_on_a_gpu if for_gpu else original):
         yield
 
 
 class _Layers:
-    """Runs the first layer of each kind. The others hand on the last result and are charged the same."""
+    """Runs the first layer of each kind. The others pass on its output and are charged the same memory."""
 
     def __init__(self, model: Any) -> None:
         layers, types = load.layers(model), getattr(model.config.get_text_config(), "layer_types", None) or ()
         self._stand_for: list[int] = []  # For each layer, the one that is run in its place.
         kinds: dict[Any, int] = {}
         for index, layer in enumerate(layers):
-            sizes = tuple(
-                (name, value.shape, value.requires_grad) for name, value in layer.named_parameters()
-            )
+            sizes = tuple((name, p.shape, p.requires_grad) for name, p in layer.named_parameters())
             # The first layer is its own kind: it makes what all share, and its input may need no gradient.
             kind = (index == 0, types[index] if index < len(types) else None, sizes)
             self._stand_for.append(kinds.setdefault(kind, index))

@@ -41,7 +41,7 @@ class DDP(Single):
     def zero_grad(self) -> None:
         super().zero_grad()
         if self.module is not self.objective:
-            # A backward pass that broke off after its last bucket leaves DDP waiting for its end, and DDP
+            # A backward pass interrupted after its last bucket leaves DDP waiting for its end, and DDP
             # has no public way out. The buckets are then rebuilt, so all ranks must do this.
             self.module.reducer._reset_state()
 

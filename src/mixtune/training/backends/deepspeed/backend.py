@@ -25,7 +25,7 @@ from mixtune.training.shards import Shard
 
 
 def _config(objective: Objective, train: Train, settings: DeepSpeedConfig, world: World) -> dict[str, Any]:
-    layer = max(sum(value.numel() for value in each.parameters()) for each in load.layers(objective.model))
+    layer = max(sum(value.numel() for value in block.parameters()) for block in load.layers(objective.model))
     zero: dict[str, Any] = {
         "stage": settings.stage,
         "overlap_comm": world.on_gpu and settings.stage > 1,
@@ -107,15 +107,11 @@ class DeepSpeed(base.Backend):
             raise JobFailed(f"DeepSpeed did not start ZeRO stage {stage}.")
         self.progress = BackwardProgress(objective)
         self.has_moments = False
-        self.local_parameters = sum(
-            getattr(each, "ds_tensor", each).numel() for each in objective.parameters()
-        )
+        self.local_parameters = sum(getattr(p, "ds_tensor", p).numel() for p in objective.parameters())
         self._keys = [f"{part}/{name}" for part in optimizer.state for name in self.shapes]
         if exact:
-            self.load(
-                base.restarting(lambda name, own: own.take(world.broadcast(lazy.read(exact.pop(name))))),
-                0,
-            )
+            fill = base.restarting(lambda name, to: to.take(world.broadcast(lazy.read(exact.pop(name)))))
+            self.load(fill, 0)
         return dict.fromkeys(optimizer.state, self.shapes)
 
     def accumulate(self, batch: MicroBatch, weight: float, last: bool) -> torch.Tensor:
@@ -157,7 +153,7 @@ class DeepSpeed(base.Backend):
         super().catch_up(failed, count, training)
 
     def zero_grad(self) -> None:
-        # DeepSpeed's own misses the reduced shards. Only a step that has overflowed drops them all.
+        # DeepSpeed's zero_grad misses the reduced shards. Only a step that has overflowed drops them all.
         zero = self.module.optimizer
         checks, scale = zero.check_grad_overflow, zero.loss_scaler.cur_scale
         zero.check_grad_overflow, zero.has_overflow = True, lambda *_, **__: True
@@ -196,9 +192,9 @@ class DeepSpeed(base.Backend):
             padded, _ = self.module.optimizer._get_fp32_opt_state_partition(parameter, False, state)
             start = self.world.rank * len(padded)
             return Shard(start, padded.detach()[: max(0, parameter.ds_numel - start)])
-        if (own := parameter._hp_mapping) is None:
+        if (mapping := parameter._hp_mapping) is None:
             return Shard(0, torch.empty(0))
-        return Shard(own.lp_fragment_address.start, own.get_hp_fragment(state).detach())
+        return Shard(mapping.lp_fragment_address.start, mapping.get_hp_fragment(state).detach())
 
     def load(self, fill: base.Fill, step: int) -> None:
         weights = {key: self._shard(key) for key in (f"{base.WEIGHT}/{name}" for name in self.shapes)}

@@ -9,8 +9,7 @@ def state(layout: Layout, accumulates: bool) -> State:
     # Its shard of the fp32 weights, their gradients and the two moments.
     optimizer = 16 * trained / layout.processes
     offloaded = optimizer if layout.backend.offload and layout.on_gpu else 0
-    gathered = (layout.gathered(shape.outside_layers) + 3 * layout.gathered(shape.layer)) * (stage == 3)
+    gathered = layout.gathered(shape.outside_layers) + 3 * layout.gathered(shape.layer) if stage == 3 else 0
     buckets = 2 * layout.width * shape.layer.total + layout.width * shape.head.trainable
-    return State(
-        weights, gradients, optimizer - offloaded, Peaks(*[gathered + buckets] * 4), False, offloaded
-    )
+    buffers = Peaks(*[gathered + buckets] * 4)
+    return State(weights, gradients, optimizer - offloaded, buffers, False, offloaded)

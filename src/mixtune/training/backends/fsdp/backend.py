@@ -20,7 +20,7 @@ _MARGIN = 0.15  # Of a GPU's memory, for steps that need more than the first.
 
 
 def spare_memory(device: torch.device) -> float:
-    """Bytes beyond the peak so far. A CPU has none to risk, as a process that runs out of it is killed."""
+    """Free bytes beyond the peak so far. It is 0 on a CPU, where running out kills the process."""
     if device.type != "cuda":
         return 0
     free, total = torch.cuda.mem_get_info(device)
@@ -45,36 +45,33 @@ class FSDP(Single):
         mesh = init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         self.shard_group = mesh.get_group("shards")
         # A tensor that is detached keeps its values when its parameter is given others.
-        first = {name: value.detach() for name, value in objective.named_parameters()}
+        initial = {name: value.detach() for name, value in objective.named_parameters()}
         for value in objective.parameters():
             lazy.assign(value, torch.empty(value.shape, dtype=value.dtype, device="meta"))
         module = self._shard(mesh)
         for name, value in module.named_parameters():
-            shards.shard_of(value).take(world.broadcast(lazy.read(first.pop(name))))
+            shards.shard_of(value).take(world.broadcast(lazy.read(initial.pop(name))))
         lazy.forget()
-        self.units = [each for each in module.modules() if isinstance(each, FSDPModule)]
+        self.units = [child for child in module.modules() if isinstance(child, FSDPModule)]
         self.collectives = replay.Collectives(self.units, hybrid=group < world.size)
         self.settled = group == 1
         return module
 
     def _shard(self, mesh: Any) -> Any:
-        """The objective, whose parameters were on the meta device, with room for this rank's part of each."""
+        """Shard the objective, which is on the meta device, and allocate this rank's shards."""
         objective, offload = self.objective, self.settings.offload
-        options: dict[str, Any] = {
-            "mesh": mesh,
-            "mp_policy": MixedPrecisionPolicy(
-                objective.compute_dtype, torch.float32, cast_forward_inputs=False
-            ),
-            **({"offload_policy": CPUOffloadPolicy(pin_memory=self.world.on_gpu)} if offload else {}),
-        }
+        policy = MixedPrecisionPolicy(objective.compute_dtype, torch.float32, cast_forward_inputs=False)
+        options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy}
+        if offload:
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.world.on_gpu)
         head = objective.model.get_output_embeddings()
         for unit in [*reversed(load.layers(objective.model)), *_untied_ends(objective.model)]:
             fully_shard(unit, reshard_after_forward=unit is not head, **options)
         fully_shard(objective, **options)
-        buffers = [(each, dict(each.named_buffers(recurse=False))) for each in objective.modules()]
+        buffers = [(module, dict(module.named_buffers(recurse=False))) for module in objective.modules()]
         objective.to_empty(device="cpu" if offload else self.world.device)
-        for holder, own in buffers:
-            for name, value in own.items():
+        for holder, named in buffers:
+            for name, value in named.items():
                 setattr(holder, name, value.to(self.world.device))
         return objective
 
@@ -107,7 +104,7 @@ class FSDP(Single):
         if not self.settled:
             spare = min(self.world.gather(spare_memory(self.world.device)))
             width = self.objective.compute_dtype.itemsize
-            weights = sum(min(width, each.itemsize) * each.numel() for each in self.objective.parameters())
+            weights = sum(min(width, p.itemsize) * p.numel() for p in self.objective.parameters())
             gradients = 4 * sum(shape.numel() for shape in self.shapes.values())
             self._keep(weights <= spare, weights + gradients <= spare)
             if self.keeps_weights:
@@ -141,7 +138,7 @@ class FSDP(Single):
 
 
 def _untied_ends(model: Any) -> list[torch.nn.Module]:
-    """Each is a unit, so that the head is reduced beside the backward pass.
+    """The embedding and the head, as FSDP units, so that reducing the head overlaps the backward pass.
 
     A tied matrix has its gradient only when that pass ends, and stays in the root unit.
     """

@@ -5,15 +5,15 @@ from mixtune.training.sizing.tracing import Peaks
 def state(layout: Layout, accumulates: bool) -> State:
     shape, trained = layout.shape, layout.shape.trainable
     shards = layout.backend.shard_size or layout.processes
-    share = (not (layout.backend.offload and layout.on_gpu)) / shards
-    layer, head = layout.gathered(shape.layer), layout.gathered(shape.head) * (not shape.tied)
-    # An untied embedding and head are gathered only for their turn. The rest stays whole throughout.
-    root = layout.gathered(shape.outside_layers) - (head + layout.gathered(shape.embedding)) * (
-        not shape.tied
-    )
+    share = 0.0 if layout.backend.offload and layout.on_gpu else 1 / shards
+    layer, head = layout.gathered(shape.layer), layout.gathered(shape.head) if not shape.tied else 0
+    # An untied embedding and head are gathered only while they run. The rest stays unsharded throughout.
+    root = layout.gathered(shape.outside_layers)
+    if not shape.tied:
+        root -= head + layout.gathered(shape.embedding)
     # A layer runs while the next is gathered, and while the gradients before its own are reduced in fp32.
     running = root + 2 * layer + layout.widened + layout.width * shape.layer.trainable
-    reducing = 4 * max(shape.layer.trainable, shape.head.trainable * (not shape.tied))
+    reducing = 4 * max(shape.layer.trainable, 0 if shape.tied else shape.head.trainable)
     buffers = Peaks(
         forward=root + max(2 * head, layer),  # The last all-gather's output is still held.
         head=root + head + layer,

@@ -53,7 +53,7 @@ class _Once:
 
 
 def reset(root: Any, device: torch.device) -> None:
-    """Reshard every unit, and forget any forward or backward pass under way. It is no collective."""
+    """Reshard every unit, and forget any forward or backward pass under way. Not a collective."""
     state = root._get_fsdp_state()
     state._lazy_init()
     if hasattr(root, "reset_iter_state"):
@@ -62,9 +62,9 @@ def reset(root: Any, device: torch.device) -> None:
     # What that method of torch 2.13 does.
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-    for each in state._state_ctx.all_states:
-        each._training_state = TrainingState.IDLE
-        if group := each._fsdp_param_group:
+    for unit in state._state_ctx.all_states:
+        unit._training_state = TrainingState.IDLE
+        if group := unit._fsdp_param_group:
             group._training_state, group._partial_reduce_output = TrainingState.IDLE, None
             group.finalize_backward()
             group.reshard()

@@ -17,18 +17,17 @@ from mixtune.training.backends import base
 class Single(base.Backend):
     def start(self, optimizer: optim.Recipe) -> dict[str, base.Shapes]:
         self.module = self.wrap()
-        self.parameters = base.trainable(self.objective)
-        stands_for = quantize.sizes(self.objective)
+        objective = self.objective
+        self.parameters = base.trainable(objective)
+        stands_for = quantize.sizes(objective)
         self.local_parameters = sum(
             shards.local(value).numel() * stands_for.get(value, value.numel()) // max(1, value.numel())
-            for value in self.objective.parameters()
+            for value in objective.parameters()
         )
-        self.optimizer: Any = optimizer.build(
-            self.parameters, self.objective.model, self.objective.compute_dtype
-        )
+        self.optimizer: Any = optimizer.build(self.parameters, objective.model, objective.compute_dtype)
         optim.allocate_state(self.optimizer)
         self.steps = 0
-        self.scales_loss = self.objective.compute_dtype is torch.float16
+        self.scales_loss = objective.compute_dtype is torch.float16
         self.loss_scale = base.FIRST_LOSS_SCALE if self.scales_loss else 1.0
         kept: dict[str, base.Shapes] = {}
         for name, parameter in self.parameters.items():
@@ -41,8 +40,8 @@ class Single(base.Backend):
         return self.accelerator().prepare(lazy.settle(self.objective, self.world.device))
 
     def accelerator(self, **options: Any) -> Any:
-        # Without cpu=True, CPU ranks would each train alone. Precision is the objective's own business,
-        # since accelerate drops fp16 on a CPU without a word.
+        # Without cpu=True, CPU ranks would each train alone. The objective handles mixed precision,
+        # since accelerate silently drops fp16 on a CPU.
         return Accelerator(cpu=not self.world.on_gpu, mixed_precision="no", dynamo_backend="no", **options)
 
     def syncing(self, last: bool) -> AbstractContextManager[Any]:
@@ -60,7 +59,7 @@ class Single(base.Backend):
         return losses
 
     def update(self, lr: float) -> float:
-        gradients = [shards.local(each.grad) for each in self.parameters.values() if each.grad is not None]
+        gradients = [shards.local(p.grad) for p in self.parameters.values() if p.grad is not None]
         norm = self.norm(gradients) / self.loss_scale
         if math.isfinite(norm):
             limit = self.train.max_grad_norm
@@ -94,7 +93,7 @@ class Single(base.Backend):
 
     @property
     def state_bytes(self) -> int:
-        return sum(self.layout[key].numel() * own.values.itemsize for key, own in self.shards().items())
+        return sum(self.layout[key].numel() * shard.values.itemsize for key, shard in self.shards().items())
 
     def shards(self) -> base.Shards:
         return {key: shards.shard_of(self.state(*reversed(key.split("/", 1)))) for key in self.layout}
@@ -105,7 +104,8 @@ class Single(base.Backend):
         optim.set_step(self.optimizer, step)
 
     def full_tensor(self, name: str, part: str) -> torch.Tensor:
-        return shards.whole(shards.local(own := self.state(name, part)), own)
+        tensor = self.state(name, part)
+        return shards.whole(shards.local(tensor), tensor)
 
 
 create = Single
