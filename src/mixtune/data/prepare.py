@@ -37,9 +37,8 @@ class Versions(NamedTuple):
 def prepare(config: Config, versions: Versions = Versions()) -> dict[str, PreparedSource]:  # noqa: B008
     """The prepared sources, in the mixture's order."""
     tokenized = Tokenized(config, versions)
-    return tokenized.rows(
-        config.train.seq_len or lengths.row_length(tokenized.lengths().values(), None).value
-    )
+    seq_len = config.train.seq_len or lengths.row_length(tokenized.lengths().values(), None).value
+    return tokenized.rows(seq_len)
 
 
 class Tokenized:
@@ -51,9 +50,8 @@ class Tokenized:
         cache_dir, kind = config.cache_dir, config.objective.examples
         with cache.writable(cache_dir):
             # Files are found first, so that a wrong path is reported before anything is downloaded.
-            parts = {
-                name: _parts(name, source, kind, cache_dir) for name, source in config.mixture.sources.items()
-            }
+            sources = config.mixture.sources
+            parts = {name: _parts(name, source, kind, cache_dir) for name, source in sources.items()}
             tokenizer, tokenizer_key = identity.identify_tokenizer(config.model, cache_dir)
             inputs = [item for items in parts.values() for item in items]
             self._form = tokenizer.form(kind)
@@ -63,7 +61,7 @@ class Tokenized:
             for item in inputs:
                 key = identity.source_key(item.source, item.files, item.where, engine, cache_dir)
                 older = range(cache.TOKENS_VERSION - 1, 0, -1)
-                item.earlier = {each: item.folder / cache.entry_name(key, each) for each in older}
+                item.earlier = {version: item.folder / cache.entry_name(key, version) for version in older}
                 item.folder /= cache.entry_name(key)
             folders = [folder for item in inputs for folder in (item.folder, *item.earlier.values())]
             self._lease = cache.Lease(cache_dir, folders)
@@ -83,28 +81,25 @@ class Tokenized:
         """Of each source's examples, the held-out ones too."""
         measured = {}
         for name, entries in self._sources.items():
-            digests, sample = (
-                [integrity.tokens_digest(part) for part in entries.stored],
-                _sample(entries.items[0].source),
-            )
+            digests = [integrity.tokens_digest(part) for part in entries.stored]
+            sample = _sample(entries.items[0].source)
             note = notes.path(self._config.cache_dir, "lengths", digests, sample)
             if not (known := notes.recall(note)):
                 parts = [
                     index.read_blocks(item.folder, *_limits(item.source), self._form.is_tagged)
                     for item in entries.items
                 ]
-                found = lengths.measure(chain.from_iterable(part() for part in parts), PAIR in entries.labels)
+                stats = lengths.measure(chain.from_iterable(part() for part in parts), PAIR in entries.labels)
                 with cache.writable(self._config.cache_dir):
-                    known = notes.remember(note, lengths=vars(found))
+                    known = notes.remember(note, lengths=vars(stats))
             measured[name] = lengths.Lengths(**known["lengths"])
         return measured
 
     def rows(self, seq_len: int) -> dict[str, PreparedSource]:
         config, sources = self._config, {}
         for name, entries in self._sources.items():
-            cutting = Cutting(
-                seq_len, config.train.packing, self._form, PAIR in entries.labels, self._versions.tokens < 3
-            )
+            in_pairs, at_end_only = PAIR in entries.labels, self._versions.tokens < 3
+            cutting = Cutting(seq_len, config.train.packing, self._form, in_pairs, at_end_only)
             with cache.writable(config.cache_dir), cache.locked(entries.items[0].folder, name):
                 source = _indexed(entries, cutting, self._versions.holdout, config.cache_dir, self._lease)
                 if self._unknown_id is not None:
@@ -152,24 +147,22 @@ def _entry(item: Input, builder: Builder, cache_dir: str) -> tuple[dict[str, Any
     if manifest := integrity.intact(item.folder, "source.json", cache_dir):
         return manifest, True
     earlier = None
+    finished = (path for path in item.earlier.values() if integrity.finished(path, "source.json"))
     if (item.folder / "source.json").exists():
         console.notice(f"source '{item.name}': its files in the cache are damaged and are made again.")
-    elif folder := next(
-        (each for each in item.earlier.values() if integrity.finished(each, "source.json")), None
-    ):
+    elif folder := next(finished, None):
         earlier = integrity.intact(folder, "source.json", cache_dir)
         is_plain = earlier and not builder.form.is_tagged and upgrade.worth_linking(folder, earlier)
         if earlier and is_plain and (first := builder.first_shard(item)):
             manifest = upgrade.link(folder, earlier, item.folder, first)
     manifest = manifest or builder.build(item)
     integrity.mark_verified(item.folder, manifest, cache_dir)
-    if earlier and integrity.tokens_digest(earlier) != integrity.tokens_digest(manifest):
+    same = earlier is not None and integrity.tokens_digest(earlier) == integrity.tokens_digest(manifest)
+    if earlier and not same:
         console.notice(
             f"source '{item.name}': an earlier release cached other tokens for it, so they were made again."
         )
-    return manifest, earlier is not None and integrity.tokens_digest(earlier) == integrity.tokens_digest(
-        manifest
-    )
+    return manifest, same
 
 
 def _parts(name: str, source: Source, kind: Format, cache_dir: str) -> list[Input]:
@@ -180,15 +173,14 @@ def _parts(name: str, source: Source, kind: Format, cache_dir: str) -> list[Inpu
     variants = [hub.pin_revision(source, where, cache_dir)]
     whole = dataclasses.replace(variants[0], max_examples=None, max_tokens=None, shuffle=False)
     if source.eval_path:
-        variants.append(
-            dataclasses.replace(whole, path=source.eval_path, hub=None, _target_=None, revision=None)
-        )
+        variant = dataclasses.replace(whole, path=source.eval_path, hub=None, _target_=None, revision=None)
+        variants.append(variant)
     elif source.eval_split:
         variants.append(dataclasses.replace(whole, split=source.eval_split))
-    found = [find_files(part.path, part, where) if part.path else [] for part in variants]
+    file_lists = [find_files(part.path, part, where) if part.path else [] for part in variants]
     return [
         Input(name, part, its_files, local_stats(its_files), Path(cache_dir, "sources"))
-        for part, its_files in zip(variants, found, strict=True)
+        for part, its_files in zip(variants, file_lists, strict=True)
     ]
 
 
@@ -211,19 +203,19 @@ def _indexed(
     only_evaluated = source.weight == 0
     digests = [integrity.tokens_digest(part) for part in stored]
     folder = main.folder / "index" / notes.key_of(digests, settings, only_evaluated)
-    if not (made := integrity.intact(folder, "index.json", cache_dir)):
-        made = _write_index(folder, items, stored[0]["dtype"], settings, only_evaluated, cutting)
-        integrity.mark_verified(folder, made, cache_dir)
-    trained, held = Counts(**made["train"]), Counts(**made["holdout"])
-    counted = [trained] if made["evaluates_all"] else [trained, held]
+    if not (manifest := integrity.intact(folder, "index.json", cache_dir)):
+        manifest = _write_index(folder, items, stored[0]["dtype"], settings, only_evaluated, cutting)
+        integrity.mark_verified(folder, manifest, cache_dir)
+    trained, held = Counts(**manifest["train"]), Counts(**manifest["holdout"])
+    counted = [trained] if manifest["evaluates_all"] else [trained, held]
     dropped = sum((Counter(part["dropped"]) for part in stored), Counter())
     dropped["prompt longer than train.seq_len"] = sum(part.unreachable for part in counted)
     dropped["chosen and rejected are the same within train.seq_len"] = sum(part.alike for part in counted)
-    dropped["also in the evaluation data"] = made["overlap"]
+    dropped["also in the evaluation data"] = manifest["overlap"]
     return PreparedSource(
         name=main.name,
         location=str(source.location),
-        fingerprint=notes.key_of(digests, settings, made["evaluates_all"]),
+        fingerprint=notes.key_of(digests, settings, manifest["evaluates_all"]),
         cached=cached,
         train=Rows(str(main.folder), str(folder / "train"), stored[0]["dtype"], lease),
         holdout=Rows(str(items[-1].folder), str(folder / "holdout"), stored[-1]["dtype"], lease),
@@ -236,8 +228,8 @@ def _indexed(
         truncated=sum(part.truncated for part in counted),
         truncated_tokens=sum(part.truncated_tokens for part in counted),
         first_row=trained.first,
-        warnings=_warnings(main, stored, made["wanted"], held.examples),
-        evaluates_all=made["evaluates_all"],
+        warnings=_warnings(main, stored, manifest["wanted"], held.examples),
+        evaluates_all=manifest["evaluates_all"],
         labels=dict(labelled),
         is_sample=source.samples() and not stored[0].get("stopped_early"),
         overflow=trained.overflow,
@@ -276,7 +268,7 @@ def _write_index(
     if len(items) > 1:
         held = index.read_blocks(items[1].folder, is_tagged=is_tagged)
         hashes = np.unique(np.concatenate([block["hash"] for block in held()]))
-        train = index.where(everything, lambda found: ~np.isin(found, hashes))
+        train = index.where(everything, lambda values: ~np.isin(values, hashes))
     else:
         wanted = index.holdout_size(settings["holdout"], total, settings.get("holdout_version", 1))
         if wanted >= total and not only_evaluated:
@@ -285,8 +277,8 @@ def _write_index(
                 f"train on. Lower {where}.holdout, or set {where}.weight=0 to only evaluate it."
             )
         bound = np.uint64(index.holdout_bound(everything, wanted))
-        held = index.where(everything, lambda found: found < bound)
-        train = index.where(everything, lambda found: found >= bound)
+        held = index.where(everything, lambda values: values < bound)
+        train = index.where(everything, lambda values: values >= bound)
         if evaluates_all := only_evaluated and (wanted >= total or not any(map(len, held()))):
             train = held = everything
     with files.atomic(folder) as scratch:
@@ -309,7 +301,7 @@ def _write_index(
         written = sorted(scratch.glob("*/*.bin"))
         return notes.remember(
             scratch / "index.json",
-            **{part: vars(found) for part, found in counts.items()},
+            **{part: vars(values) for part, values in counts.items()},
             wanted=wanted,
             evaluates_all=evaluates_all,
             overlap=total - sum(map(len, train())) if len(items) > 1 else 0,
@@ -319,17 +311,13 @@ def _write_index(
 
 
 def _warnings(main: Input, stored: list[dict[str, Any]], wanted: int, held: int) -> list[str]:
-    warnings = [
-        f"broken records are skipped. The first: {part['first_broken']}"
-        for part in stored
-        if part["first_broken"]
-    ]
+    broken = [part["first_broken"] for part in stored if part["first_broken"]]
+    warnings = [f"broken records are skipped. The first: {message}" for message in broken]
     if main.folder == main.earlier[1] and upgrade.has_replies(main.folder):
         warnings.append(upgrade.KEPT)
     noted = sum((Counter(part.get("noted", {})) for part in stored), Counter())
-    warnings += [
-        f"{count:,} record(s) {note.replace(SOURCE, main.where)}." for note, count in noted.most_common()
-    ]
+    for note, count in noted.most_common():
+        warnings.append(f"{count:,} record(s) {note.replace(SOURCE, main.where)}.")
     if spelled := sum(part["spelled"] for part in stored):
         warnings.append(
             f"{spelled:,} example(s) spell a special token, which is encoded as plain text. If it is "

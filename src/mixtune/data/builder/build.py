@@ -151,7 +151,9 @@ class Builder:
             pool = (workers.ProcessPool if mode == "processes" else workers.ThreadPool)(self._worker, count)
         self._stack.callback(pool.close)
         engine = "fastokens" if self._fast else "tokenizers" if is_rust else "Python"
-        console.notice(f"tokenizing with {engine} on {mode}, {count} worker{'s' * (count > 1)}: {why}.")
+        console.notice(
+            f"tokenizing with {engine} on {mode}, {count} worker{'s' if count > 1 else ''}: {why}."
+        )
         return pool
 
     def build(self, item: Input) -> dict[str, Any]:
@@ -200,9 +202,8 @@ class Builder:
                 stamps[chunk.start] = stamp(chunk)  # Before a transform can change the records.
                 return chunk
 
-            for chunk, shard in stack.enter_context(
-                closing(pool.map(Job(source, where, fast, self.form), map(stamped, rest)))
-            ):
+            results = pool.map(Job(source, where, fast, self.form), map(stamped, rest))
+            for chunk, shard in stack.enter_context(closing(results)):
                 examples, records, full = _within_limits(shard, len(chunk.numbers), writer.progress, item)
                 if source.on_error != "skip" and shard.broken and shard.broken[0][0] < records:
                     position, message = shard.broken[0]
@@ -270,14 +271,9 @@ def _first_chunk(item: Input) -> Chunk | None:
 def _expected_size(item: Input) -> int | None:
     """A rough guess at the bytes of text, which only has to tell small from large."""
     examples, tokens = item.limits
-    packed = any(
-        file.path.lower().endswith((".gz", ".zst", ".bz2", ".xz", ".parquet")) for file in item.files
-    )
-    guesses = [
-        item.size and item.size * (4 if packed else 1),
-        examples and examples * 1024,
-        tokens and tokens * 4,
-    ]
+    compressed = (".gz", ".zst", ".bz2", ".xz", ".parquet")
+    ratio = 4 if any(file.path.lower().endswith(compressed) for file in item.files) else 1
+    guesses = [item.size and item.size * ratio, examples and examples * 1024, tokens and tokens * 4]
     return min((guess for guess in guesses if guess is not None), default=None)
 
 

@@ -91,13 +91,11 @@ class Encoder:
             run = list(group)
             parts += self._encode_run(run, positions[first : first + len(run)], chunk, shard)
             first += len(run)
-        shard.tokens, shard.ignored, shard.examples, shard.positions = map(
-            np.concatenate, zip(*parts, strict=True)
-        )
+        columns = zip(*parts, strict=True)
+        shard.tokens, shard.ignored, shard.examples, shard.positions = map(np.concatenate, columns)
         if not (usable := shard.examples["targets"] > 0).all():
-            shard.dropped += [
-                (position, "no token to train on") for position in shard.positions[~usable].tolist()
-            ]
+            unusable = shard.positions[~usable].tolist()
+            shard.dropped += [(position, "no token to train on") for position in unusable]
             kept = np.repeat(usable, shard.examples["length"])
             shard.tokens, shard.ignored = shard.tokens[kept], shard.ignored[kept]
             shard.examples, shard.positions = shard.examples[usable], shard.positions[usable]
@@ -136,8 +134,8 @@ class Encoder:
         """Examples of one kind, encoded together; if that fails, in halves, to find the record at fault."""
         check = _LATER_CHECK if chunk.start else _FIRST_CHECK
         try:
-            made = self.encode_alike(run, check)
-            ids = made.ids
+            encoded = self.encode_alike(run, check)
+            ids = encoded.ids
             outside = ids.size and (ids.max() >= self._tokenizer.id_limit or ids.min() < 0)
             if outside:
                 wrong = ids.min() if ids.min() < 0 else ids.max()
@@ -156,15 +154,15 @@ class Encoder:
             if self.job.source.on_error == "skip" or not shard.broken or shard.broken[0][0] > positions[half]:
                 parts += self._encode_run(run[half:], positions[half:], chunk, shard)
             return parts
-        shard.spelled += [positions[number] for number in made.spelled]
-        shard.noted += [(positions[number], note) for number, note in made.noted]
-        shard.labels += [(positions[number], label) for number, label in made.labels]
-        examples = made.examples
+        shard.spelled += [positions[number] for number in encoded.spelled]
+        shard.noted += [(positions[number], note) for number, note in encoded.noted]
+        shard.labels += [(positions[number], label) for number, label in encoded.labels]
+        examples = encoded.examples
         if self.job.form.is_tagged:
             examples = np.empty(len(examples), example_dtype(True))
-            examples[list(EXAMPLE.names or ())], examples["tag"] = made.examples, made.tags
-        origins = np.repeat(np.array(positions, np.int64), made.counts)
-        return [(ids.astype(self._dtype), made.ignored, examples, origins)]
+            examples[list(EXAMPLE.names or ())], examples["tag"] = encoded.examples, encoded.tags
+        origins = np.repeat(np.array(positions, np.int64), encoded.counts)
+        return [(ids.astype(self._dtype), encoded.ignored, examples, origins)]
 
     def _call(self, function: Any, *arguments: Any) -> Any:
         try:

@@ -1,4 +1,4 @@
-"""What a source's tokens depend on, boiled down to its key in the cache."""
+"""Hash all that a source's tokens depend on into its cache key."""
 
 import dataclasses
 import importlib.metadata
@@ -59,10 +59,10 @@ def _file_identity(file: File, cache_dir: str) -> Any:
 
 
 def _folder_identity(folder: str, cache_dir: str, pattern: str, skip: tuple[str, ...] = ()) -> dict[str, str]:
-    found = {path.relative_to(folder): path for path in Path(folder).glob(pattern) if path.is_file()}
+    paths = {path.relative_to(folder): path for path in Path(folder).glob(pattern) if path.is_file()}
     return {
         str(name): hash_file(str(path), cache_dir)
-        for name, path in found.items()
+        for name, path in paths.items()
         if path.suffix not in skip and not any(part.startswith(".") for part in name.parts)
     }
 
@@ -77,9 +77,9 @@ def _named_files(value: Any, cache_dir: str) -> list[str]:
 
 def code_identity(target: str, arguments: Any, key: str, cache_dir: str) -> Any:
     """The module of `target`, the user's own modules that it imports, and its arguments' files."""
-    found = load_target(target, key)
+    loaded = load_target(target, key)
     installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
-    roots = [inspect.getmodule(found), sys.modules.get(target.replace(":", ".").rpartition(".")[0])]
+    roots = [inspect.getmodule(loaded), sys.modules.get(target.replace(":", ".").rpartition(".")[0])]
     hashes: dict[str, str] = {}
     waiting = list(roots)
     while waiting:
@@ -87,10 +87,10 @@ def code_identity(target: str, arguments: Any, key: str, cache_dir: str) -> Any:
         path = getattr(module, "__file__", None)
         if module is None or not path or module.__name__ in hashes or not os.path.isfile(path):
             continue
-        own = not path.startswith(installed) and module.__name__.partition(".")[0] != "mixtune"
-        if own or module in roots:
+        is_users = not path.startswith(installed) and module.__name__.partition(".")[0] != "mixtune"
+        if is_users or module in roots:
             hashes[module.__name__] = hash_file(path, cache_dir)
-        if own:
+        if is_users:
             waiting += [inspect.getmodule(value) for value in list(vars(module).values())]
     return target, arguments, hashes, _named_files(arguments, cache_dir)
 
@@ -143,11 +143,8 @@ def identify_tokenizer(model: Model, cache_dir: str) -> tuple[Tokenizer, str]:
         return tokenizer, notes.key_of(vars(tokenizer.description), _keys_as_text(code))
     stamp = _tokenizer_files(model, cache_dir)
     versions = [importlib.metadata.version(name) for name in ("transformers", "tokenizers")]
-    template = (
-        [given_template(model), model.chat_template_args]
-        if model.chat_template_args
-        else given_template(model)
-    )
+    given = given_template(model)
+    template = [given, model.chat_template_args] if model.chat_template_args else given
     options = [*model.add_tokens, *filter(None, [_keys_as_text(model.tokenizer.args)])]
     options += [TOKENS_VERSION] if not all(map(str.isascii, model.add_tokens)) else []  # They were misread.
     note = notes.path(cache_dir, "tokenizer", stamp, versions, template, model.trust_remote_code, *options)
@@ -155,9 +152,8 @@ def identify_tokenizer(model: Model, cache_dir: str) -> tuple[Tokenizer, str]:
         return Tokenizer(Description(**known["description"]), model), known["key"]
     tokenizer = load_tokenizer(model)
     description = vars(tokenizer.description)
-    key = notes.key_of(
-        description, None if description["definition"] else [tokenizer.hf.get_vocab(), note.stem]
-    )
+    vocabulary = None if description["definition"] else [tokenizer.hf.get_vocab(), note.stem]
+    key = notes.key_of(description, vocabulary)
     if stamp:
         notes.remember(note, key=key, description=description)
     return tokenizer, key

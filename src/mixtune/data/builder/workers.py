@@ -32,7 +32,7 @@ Results = Generator[tuple[Chunk, Shard], None, None]
 
 class Pool(Protocol):
     def map(self, job: Job, chunks: Iterator[Chunk]) -> Results:
-        """Each chunk with its shard, in order. A fault in reading is raised in its turn."""
+        """Each chunk with its shard, in order. A read error is raised after the chunks before it."""
 
     def close(self) -> None: ...
 
@@ -134,9 +134,8 @@ class ThreadPool:
             self._idle.put(worker)
 
     def map(self, job: Job, chunks: Iterator[Chunk]) -> Results:
-        return _in_order(
-            lambda chunk: self._threads.submit(self._encode, job, chunk), chunks, 2 * self._count
-        )
+        ahead = 2 * self._count
+        return _in_order(lambda chunk: self._threads.submit(self._encode, job, chunk), chunks, ahead)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -160,9 +159,8 @@ class ProcessPool:
         )
 
     def map(self, job: Job, chunks: Iterator[Chunk]) -> Results:
-        return _in_order(
-            lambda chunk: self._processes.submit(_encode_here, request(job, chunk)), chunks, 2 * self._count
-        )
+        submit, ahead = self._processes.submit, 2 * self._count
+        return _in_order(lambda chunk: submit(_encode_here, request(job, chunk)), chunks, ahead)
 
     def close(self) -> None:
         self._processes.shutdown(kill_workers=True)

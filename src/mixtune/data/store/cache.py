@@ -41,9 +41,8 @@ def writable(cache_dir: str) -> Iterator[None]:
                 f"cache_dir: {cache_dir} is out of space. Free some (see task=cache) or choose another "
                 "cache_dir. Finished shards are kept."
             ) from None
-        if error.filename and (
-            str(error.filename).startswith(cache_dir) or cache_dir.startswith(str(error.filename))
-        ):
+        path = str(error.filename or "")
+        if path and (path.startswith(cache_dir) or cache_dir.startswith(path)):
             raise UserError(f"cache_dir: cannot use {error.filename}: {error.strerror}.") from None
         raise
 
@@ -85,14 +84,14 @@ def entries(cache_dir: str) -> list[Path]:
 def note_files(cache_dir: str) -> list[Path]:
     """The small files that save loading a tokenizer, reading a large file, or running a model, again."""
     models = _ours(cache_dir, "references")
-    return _ours(cache_dir, "notes") + [path for each in models for path in _ours(str(each), "")]
+    return _ours(cache_dir, "notes") + [path for model in models for path in _ours(str(model), "")]
 
 
 def disk_bytes(path: Path) -> int:
     total = 0
-    for found in [path] if path.is_file() else path.rglob("*"):
+    for file in [path] if path.is_file() else path.rglob("*"):
         try:
-            total += found.stat().st_blocks * 512 if found.is_file() else 0
+            total += file.stat().st_blocks * 512 if file.is_file() else 0
         except FileNotFoundError:  # A running job replaced it.
             continue
     return total

@@ -32,8 +32,8 @@ def first_beyond(pairs: Callable[[], Iterator[tuple[np.ndarray, Any]]], budget: 
         for keys, weights in pairs():
             digits = keys >> np.uint64(shift)
             inside = digits >> np.uint64(16) == np.uint64(prefix)
-            found = (digits[inside] & np.uint64(0xFFFF)).astype(np.int64)
-            np.add.at(totals, found, 1 if weights is None else weights[inside].astype(np.int64))
+            bins = (digits[inside] & np.uint64(0xFFFF)).astype(np.int64)
+            np.add.at(totals, bins, 1 if weights is None else weights[inside].astype(np.int64))
         running = np.cumsum(totals)
         digit = int(np.searchsorted(running, budget, side="right"))
         if digit == len(running):
@@ -58,9 +58,8 @@ def read_blocks(
     if max_examples:
         bound = first_beyond(lambda: ((keys, None) for keys, _ in keyed()), max_examples)
     if max_tokens:
-        bound = min(
-            bound, first_beyond(lambda: ((keys, block["length"]) for keys, block in keyed()), max_tokens)
-        )
+        by_tokens = first_beyond(lambda: ((keys, block["length"]) for keys, block in keyed()), max_tokens)
+        bound = min(bound, by_tokens)
     if bound == _EVERY_KEY:
         return lambda: (examples[start : start + BLOCK] for start in range(0, len(examples), BLOCK))
     return lambda: _regrouped(block[keys < np.uint64(bound)] for keys, block in keyed())
@@ -86,7 +85,7 @@ def where(blocks: Blocks, keep: Callable[[np.ndarray], np.ndarray]) -> Blocks:
 def holdout_size(setting: float | None, examples: int, version: int = HOLDOUT_VERSION) -> int:
     if setting is None and version == 1:
         return min(max(round(examples / 100), min(8, examples // 10)), 256)
-    if setting is None:  # Its error falls with the root of its size, and it takes from the training.
+    if setting is None:  # Its error falls with the square root of its size, and it costs training data.
         return min(round(2.5 * math.sqrt(examples)), examples // 6, 256) if examples >= 10 else 0
     if 0 < setting < 1:
         return min(max(round(examples * setting), 1), examples - 1)

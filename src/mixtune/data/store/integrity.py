@@ -43,11 +43,8 @@ def finished(folder: Path, manifest: str) -> Any:
     if not stored or not stored.keys() >= _NEEDED[manifest]:
         return None
     try:
-        return (
-            stored
-            if all((folder / name).stat().st_size == size for name, size in stored["sizes"].items())
-            else None
-        )
+        sizes = stored["sizes"].items()
+        return stored if all((folder / name).stat().st_size == size for name, size in sizes) else None
     except FileNotFoundError:
         return None
 
@@ -58,9 +55,8 @@ def _sampled_hash(folder: Path, stored: dict[str, Any]) -> str:
         with (folder / name).open("rb") as file:
             running.update(str(os.fstat(file.fileno()).st_mtime_ns).encode())
             for number in range(_SAMPLES + 1):
-                running.update(
-                    os.pread(file.fileno(), _SAMPLE_BYTES, max(0, size - _SAMPLE_BYTES) * number // _SAMPLES)
-                )
+                offset = max(0, size - _SAMPLE_BYTES) * number // _SAMPLES
+                running.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
     return running.hexdigest()
 
 

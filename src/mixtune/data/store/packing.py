@@ -19,20 +19,20 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
             at = bisect.bisect_left(rooms, size)
             room = rooms[at] if at < len(rooms) else capacity
             # A row that takes one of these stays the fullest that fits, so it takes all that it can.
-            each = min(room // size, count)
+            per_row = min(room // size, count)
             if at < len(rooms):
                 waiting = rows_with[room]
-                rows = waiting[-(count // each) :]
+                rows = waiting[-(count // per_row) :]
                 del waiting[-len(rows) :]
                 if not waiting:
                     del rows_with[room], rooms[at]
             else:
-                rows = list(range(opened, opened + count // each))
+                rows = list(range(opened, opened + count // per_row))
                 opened += len(rows)
             filled += rows
-            repeats += [each] * len(rows)
-            count -= each * len(rows)
-            if left := room - each * size:
+            repeats += [per_row] * len(rows)
+            count -= per_row * len(rows)
+            if left := room - per_row * size:
                 if left not in rows_with:
                     bisect.insort(rooms, left)
                 rows_with.setdefault(left, []).extend(rows)

@@ -33,7 +33,7 @@ class Cutting:
     packing: bool
     form: forms.Form = forms.Form()
     in_pairs: bool = False
-    at_end_only: bool = False  # As before version 3 of the tokens, whose runs go on so.
+    at_end_only: bool = False  # As before version 3 of the tokens, whose runs still do so when resumed.
 
     @property
     def has_gaps(self) -> bool:
@@ -59,9 +59,9 @@ def _gaps(block: np.ndarray, tokens: np.ndarray, cutting: Cutting) -> np.ndarray
         elif frame.end and len(ends := np.flatnonzero(tokens[start : start + length] == frame.end[0])) > 1:
             # As the tokenizers' `longest_first`.
             first, specials = int(ends[0]) + 1, len(frame.start) + len(ends)
-            own = first - len(frame.start) - 1
-            other, free = length - specials - own, room - specials
-            kept = first - own + max(1, free - other, free // 2 + (free % 2 if own > other else 0))
+            text = first - len(frame.start) - 1
+            other, free = length - specials - text, room - specials
+            kept = first - text + max(1, free - other, free // 2 + (free % 2 if text > other else 0))
         else:
             continue
         if kept < first and kept < room:
@@ -71,12 +71,12 @@ def _gaps(block: np.ndarray, tokens: np.ndarray, cutting: Cutting) -> np.ndarray
 
 def _alike(block: np.ndarray, lengths: np.ndarray, tokens: np.ndarray) -> np.ndarray:
     """Which are a side of a preference whose two sides have the same tokens."""
-    tags, starts, found = block["tag"], block["start"], np.zeros(len(block), bool)
+    tags, starts, same = block["tag"], block["start"], np.zeros(len(block), bool)
     is_first = np.isin(tags[:-1], (forms.CHOSEN, forms.DESIRABLE)) & (tags[1:] == tags[:-1] + 1)
     for at in np.flatnonzero(is_first & (lengths[:-1] == lengths[1:])):
         first, second = (tokens[start : start + lengths[at]] for start in starts[at : at + 2])
-        found[at : at + 2] = np.array_equal(first, second)
-    return found
+        same[at : at + 2] = np.array_equal(first, second)
+    return same
 
 
 def cut(

@@ -1,7 +1,7 @@
 """Carry over the cache entries of a release that had other rules for turning records into tokens.
 
 Versions 1 and 2 lost or misread parts of some conversations. Which entries they harmed shows only by
-tokenizing again, so that is done, except for large plain text, which its first shard can vouch for."""
+tokenizing again, so that is done, except for large plain text, where checking the first shard is enough."""
 
 import os
 from pathlib import Path

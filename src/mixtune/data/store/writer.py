@@ -22,7 +22,7 @@ from mixtune.data.store.rows import RECORD
 from mixtune.data.store.shards import Shard, example_dtype
 
 _JOURNAL = "journal.jsonl"
-_MOST_NOTES = 24
+_MAX_NOTES = 24
 _OTHER_NOTES = "have more that is not trained, of too many kinds to list"
 
 
@@ -90,9 +90,8 @@ class Writer:
                 break
             kept += len(line)
             bar(chunk)
-        for file, size in zip(
-            [*self._files, self._journal], [*self._sizes(self.progress), kept], strict=True
-        ):
+        sizes = [*self._sizes(self.progress), kept]
+        for file, size in zip([*self._files, self._journal], sizes, strict=True):
             file.truncate(file.seek(size))
         return rest
 
@@ -116,7 +115,7 @@ class Writer:
         progress.dropped = dict(sorted((Counter(progress.dropped) + dropped).items()))
         kept = set(shard.positions[:examples].tolist()) if shard.noted or shard.labels else ()
         for _, note in sorted(pair for pair in shard.noted if pair[0] in kept):
-            note = note if note in progress.noted or len(progress.noted) < _MOST_NOTES else _OTHER_NOTES
+            note = note if note in progress.noted or len(progress.noted) < _MAX_NOTES else _OTHER_NOTES
             progress.noted[note] = progress.noted.get(note, 0) + 1
         labels = Counter(label for position, label in shard.labels if position in kept)
         progress.labels = dict(sorted((Counter(progress.labels) + labels).items()))
