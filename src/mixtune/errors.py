@@ -53,6 +53,10 @@ def explain(error: BaseException) -> str:
     return str(error) if is_expected(error) else "".join(traceback.format_exception(error)).rstrip()
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def suggest(wrong: str, right: Iterable[str]) -> str:
     """A sentence naming the nearest right value, or else all of them."""
     options = list(right)

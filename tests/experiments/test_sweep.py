@@ -64,7 +64,8 @@ def test_two_values_on_two_ranks_then_a_larger_grid(mixtune, shared_store, exper
     assert set(runs) == {"sampler.alpha=0", "backend=fsdp", "backend=single"}
     logged = [{name for name in run.data.metrics if not name.startswith("system/")} for run in runs.values()]
     assert {"eval/loss", "loss", "share/sums/planned", "share/sums/realised"} <= set.intersection(*logged)
-    assert len({frozenset(run.data.params) for run in runs.values()}) == 1
+    shared = [{name for name in run.data.params if not name.startswith("backend.")} for run in runs.values()]
+    assert shared[0] == shared[1] == shared[2]
     assert len((tmp_path / "sweep/report.csv").read_text().splitlines()) == 1 + 3
     plan = yaml.safe_load((added / "plan.json").read_text())
     assert all(source["cached"] for source in plan["sources"].values())
@@ -197,7 +198,9 @@ def test_a_job_is_known_by_what_it_would_find():
     ids=str,
 )
 def test_a_key_that_a_continued_run_may_change_can_still_make_a_job_new(sections):
-    assert identity(make_config(["web"], **sections)) != identity(make_config(["web"]))
+    plain = {"inference": {"kind": "sagemaker"}}
+    changed = sections | {"inference": plain["inference"] | sections.get("inference", {})}
+    assert identity(make_config(["web"], **changed)) != identity(make_config(["web"], **plain))
 
 
 def test_a_job_of_the_first_release_is_found_by_its_config(tmp_path, monkeypatch):

@@ -68,7 +68,7 @@ def test_the_writer_has_let_go_of_the_state_after_a_wait(tmp_path):
             freed.append(True)
 
     backend, store = Tensors(1), opened(tmp_path)
-    backend.pieces = lambda: Slow(Tensors(1).shards())
+    backend.shards = lambda: Slow(Tensors(1).shards())
     store.save(backend, 1, None)
     store.wait()
     assert freed

@@ -66,7 +66,7 @@ class Part(keys.Section):
             raise UserError(f"{keys.join(where, 'kind')} cannot be {kind!r}. {suggest(str(kind), options)}")
         option, fields = options[kind], keys.fields_of(cls)
         used = option.__dataclass_fields__.keys() - set(option.ignores)
-        for name in fields.keys() & values.keys() - used:
+        for name in sorted(fields.keys() & values.keys() - used):
             if keys.convert(fields[name], values[name], where) != keys.default(fields[name]):
                 option.on_ignored(where, kind, name)
         return option, {name: value for name, value in values.items() if name in used or name not in fields}
@@ -84,5 +84,7 @@ def _discover(package: str) -> dict[str, Any]:
             module = importlib.import_module(f"{package}.{folder.name}")
             classes = [value for value in vars(module).values() if isinstance(value, type)]
             parts = [cls for cls in classes if issubclass(cls, Part) and cls.__module__ == module.__name__]
-            (options[folder.name],) = parts
+            if len(parts) != 1:
+                raise TypeError(f"{module.__name__} must define one option of its group, not {len(parts)}.")
+            options[folder.name] = parts[0]
     return dict(sorted(options.items(), key=lambda item: not item[1].is_default))

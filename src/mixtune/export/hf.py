@@ -17,7 +17,7 @@ from mixtune.config.training import Model
 from mixtune.data.chat.jinja import PLAIN_TEMPLATE
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.data.tokenizer.description import source_of
-from mixtune.errors import JobFailed
+from mixtune.errors import JobFailed, first_line
 from mixtune.export import check, heads, portable, weights
 from mixtune.models import classifier, lazy, load, lora, quantize, stored, tensor_files, wrappers
 from mixtune.models.head import plain_layer
@@ -225,7 +225,7 @@ def copy(names: tuple[str, ...], source: str, revision: str | None, folder: Path
         try:
             path = cached_file(source, name, revision=revision, _raise_exceptions_for_missing_entries=False)
         except OSError as error:
-            console.notice(f"{name} is not exported, if {source} has one: {str(error).splitlines()[0]}")
+            console.notice(f"{name} is not exported, if {source} has one: {first_line(error)}")
             continue
         if path:
             shutil.copyfile(path, folder / name)

@@ -22,7 +22,7 @@ from mixtune.data import labels
 from mixtune.data.form import Frame
 from mixtune.data.prepared import PreparedSource
 from mixtune.data.tokenizer import Tokenizer
-from mixtune.errors import UserError
+from mixtune.errors import UserError, first_line
 from mixtune.models import adapters, classifier, families, hub_kernels, lazy, stored, wrappers
 from mixtune.models import locate as models
 from mixtune.models.selftest import SelfTest
@@ -103,7 +103,7 @@ def _loading(spec: Spec) -> Iterator[dict[str, Any]]:
     except UserError:
         raise
     except (OSError, ValueError, safetensors.SafetensorError) as error:
-        reason = str(error).strip().splitlines()[0]
+        reason = first_line(error)
         needs_trust = "trust_remote_code" in str(error)
         hint = " Set model.trust_remote_code=true if you trust it." if needs_trust else ""
         wanted = spec.objective.model.value

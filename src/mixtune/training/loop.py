@@ -41,6 +41,7 @@ class Loop:
         log = MetricsLog(self.folder.metrics_file, done) if world.is_main else None
         evaluator.start(done, log)
         if evaluator.is_last(done):
+            evaluator.finish(done)
             return done
         peak_flops = devices.matmul_rate(world.device, self.train.precision)
         with stop.deferred(), saver.saving():

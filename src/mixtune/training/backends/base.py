@@ -20,7 +20,7 @@ from mixtune.training.shards import Shard, local, whole
 
 WEIGHT = "weight"
 FIRST_LOSS_SCALE = 2.0**16
-LOSS_SCALE_WINDOW = 1000  # Steps without an overflow before the fp16 loss scale doubles.
+LOSS_SCALE_WINDOW = 1000  # Steps between attempts to double the fp16 loss scale.
 
 Shapes = dict[str, torch.Size]  # By the name of a parameter.
 Shards = dict[str, Shard]  # By the keys of `Backend.layout`.
