@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 import checkpoint_layouts
 import forked
@@ -25,6 +26,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.update(library_defaults() | dict(os.environ))
 forked.remember_environment()
+# A background job starts with SIGINT ignored, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

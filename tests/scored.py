@@ -19,7 +19,8 @@ class Scored:
         )
         outputs = [output if isinstance(output, Output) else Output(output) for output, _ in pairs]
         records = [Record(id, label, prompt) for id, (_, label) in enumerate(pairs)]
-        self.scores, totals = Scorer(scoring, self.reader)(outputs, records), Totals(scoring, self.reader)
+        scorer = Scorer(scoring, self.reader)
+        self.scores, totals = scorer(outputs, records), Totals(scorer)
         for output, score in zip(outputs, self.scores, strict=True):
             totals.add([output], [score])
         self.metrics, self.confusion = totals.metrics(), totals.confusion()

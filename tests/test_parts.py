@@ -9,6 +9,7 @@ from objective_runs import records
 from support import ROOT, read_jsonl, write_jsonl
 
 from mixtune.config.objective import ObjectiveConfig
+from mixtune.config.scoring import Scoring
 
 HINGE = """
 from dataclasses import dataclass
@@ -56,7 +57,32 @@ def run(work):
     for chats in work.ledger.pending(5):
         work.ledger.save({position: {"output": work.inference.reply} for position in chats})
 """
+SCORER = """
+from dataclasses import dataclass
+from mixtune.config.keys import key
+from mixtune.scoring.scorers import ScorerConfig
+
+@dataclass
+class LetterConfig(ScorerConfig):
+    letter: str = key("", "The letter to count.")
+
+    @property
+    def scores_unlabelled(self):
+        return bool(self.letter)
+"""
+SCORER_CODE = """
+from mixtune.scoring.scorer import Metric
+
+class create(Metric):
+    def __init__(self, config, reader):
+        self.letter = config.letter
+
+    def score(self, output, record, label):
+        return {"letters": output.text.count(self.letter)}
+"""
 ADDED = {
+    "scoring/scorers/letters/__init__.py": SCORER,
+    "scoring/scorers/letters/metric.py": SCORER_CODE,
     "objectives/hinge/__init__.py": HINGE,
     "objectives/hinge/loss.py": HINGE_LOSS,
     "conf/objective/hinge.yaml": "kind: hinge",
@@ -68,7 +94,7 @@ ADDED = {
 }
 
 
-def test_a_new_objective_sampler_and_target_run_through_the_command(mixtune, tmp_path):
+def test_a_new_objective_sampler_target_and_scorer_run_through_the_command(mixtune, tmp_path):
     package = shutil.copytree(ROOT / "src/mixtune", tmp_path / "site/mixtune")
     shutil.copytree(ROOT / "conf", package / "conf")
     for name, text in ADDED.items():
@@ -78,12 +104,20 @@ def test_a_new_objective_sampler_and_target_run_through_the_command(mixtune, tmp
     asked = write_jsonl(tmp_path / "asked.jsonl", [{"prompt": "Hello"}])
     keys = ["objective=hinge", "objective.gap=40", "sampler=first", "inference=fixed", "inference.reply=Hi"]
     keys += ["mixture=file", f"mixture.sources.data.path={pairs}", f"inference.data.path={asked}"]
-    keys += ["train.steps=6", "train.lr=5e-3", "tracking=none", "hydra.run.dir=run"]
+    keys += ["inference.scoring.letter=i", "train.steps=6", "train.lr=5e-3"]
+    keys += ["tracking=none", "hydra.run.dir=run"]
     mixtune(*keys, fresh=True, env=os.environ | {"PYTHONPATH": str(package.parent)})
     first, *_, last = read_jsonl(tmp_path / "run/metrics.jsonl")
     assert abs(first["eval/loss"] + first["eval/reward_margin"] - 40) < 1e-6
     assert last["eval/loss"] < first["eval/loss"]
-    assert read_jsonl(tmp_path / "run/predictions.jsonl")[0]["output"] == "Hi"
+    (line,) = read_jsonl(tmp_path / "run/predictions.jsonl")
+    assert (line["output"], line["scores"]) == ("Hi", {"letters": 1})
+
+
+def test_the_scoring_keys_keep_their_order():
+    """A run that selects its best step by a score has stored a hash of them, in this order."""
+    stored = ["classes", "pattern", "last_number", "text", "bleu_tokenizer", "_target_", "args"]
+    assert [name for name in vars(Scoring()) if name in stored] == stored
 
 
 def test_no_other_file_has_an_objectives_name():

@@ -9,7 +9,7 @@ from support import ROOT
 
 from mixtune import cli
 from mixtune.config import advice, keys, yaml_text
-from mixtune.config.compose import compose
+from mixtune.config.compose import compose, readable_errors
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
 
@@ -79,7 +79,7 @@ def test_every_key_in_the_advice_exists_and_every_foreign_one_is_answered():
     expected |= {name: text for names, text in advice.INSTEAD.items() for name in names.split()}
     for name, hint in expected.items():
         for values in ({name: 1}, {"train": {name: 1}}):
-            with pytest.raises(UserError, match=re.escape(hint)):
+            with pytest.raises(UserError, match=re.escape(hint)), readable_errors():
                 keys.build(Config, values)
 
 

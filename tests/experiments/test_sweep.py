@@ -10,7 +10,7 @@ from written_runs import finished_run, is_of_its_command, make_config, mlflow_ru
 
 from mixtune.errors import UserError
 from mixtune.experiments import children, sweep
-from mixtune.experiments.identity import identity
+from mixtune.experiments.identity import folder_digest, identity
 from mixtune.runs.folder import RunFolder
 
 SHORT = ["task=train", "train.steps=2", "hydra.sweep.dir=sweep"]
@@ -206,9 +206,17 @@ def test_a_key_that_a_continued_run_may_change_can_still_make_a_job_new(sections
 def test_a_job_of_the_first_release_is_found_by_its_config(tmp_path, monkeypatch):
     monkeypatch.setattr("mixtune.tasks.job.run", lambda *_: None)
     configs = [make_config(task="train", inference={"model": name}) for name in ("org/a", "org/b", None)]
+    RunFolder(tmp_path).update_summary(format_version=1)
     old = finished_run(tmp_path / "job-f6cb23c41485", configs[0])  # As that release named all three.
     found = [children.run_child(RunFolder(tmp_path), "job", config, ["mixtune"]).path for config in configs]
     assert found[0] == old.path and len(set(found)) == 3
+
+
+def test_an_old_job_is_found_whatever_order_its_release_hashed_the_keys_in(tmp_path):
+    config = make_config(task="train", sampler={"kind": "temperature", "alpha": 0.5}, seed=3)
+    RunFolder(tmp_path).update_summary(format_version=1)
+    finished_run(tmp_path / "job-0123456789ab", config)
+    assert folder_digest(RunFolder(tmp_path), config, ()) == "0123456789ab"
 
 
 def test_job_folders_are_safe_and_short_whatever_the_values(tmp_path):

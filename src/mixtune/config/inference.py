@@ -105,7 +105,7 @@ class Inference(Part):
 
     @property
     def is_scored(self) -> bool:
-        return bool(self.data.label or self.scoring._target_ or self.scoring.judge.rubric)
+        return bool(self.data.label) or any(scorer.scores_unlabelled for scorer in self.scoring.scorers())
 
     def _check_generating(self, where: str) -> None:
         for name in ("samples", "json_schema") if self.choices else ():
@@ -115,8 +115,9 @@ class Inference(Part):
             raise UserError(f"{where}.samples would all be the same greedy output. Set {where}.temperature.")
         if self.json_schema and self.stop:
             raise UserError(f"{where}.stop could cut an output that must fit {where}.json_schema. Remove it.")
-        if self.scoring.text and self.data.location and not self.data.label:
-            raise UserError(f"{where}.scoring.text compares with a label. Set {where}.data.label.")
+        if self.data.location and not self.data.label:
+            for scorer in self.scoring.scorers():
+                scorer.check_unlabelled(where)
 
     @property
     def baseline_name(self) -> str:

@@ -1,6 +1,5 @@
 """What earlier releases stored in another way. `data/store/upgrade.py` carries over their tokens."""
 
-import re
 from typing import Any
 
 # The token cache's keys name a format by the first objective that had it.
@@ -11,10 +10,6 @@ FORMAT_KEYS = {
     "EXCHANGES": "seq2seq",
     "CLASSES": "classify",
 }
-_LEFT_OUT = re.compile(
-    r"mixture\.sources\..*\.eval_path|model\.trust_remote_code"
-    r"|inference\.(model|json_schema|engine|vllm|instance_type|image|environment|endpoint_url)"
-)
 
 
 def migrate_config(stored: dict[str, Any]) -> dict[str, Any]:
@@ -22,8 +17,3 @@ def migrate_config(stored: dict[str, Any]) -> dict[str, Any]:
     if isinstance(search := stored.get("search"), dict) and search.get("method") in (None, "regmix"):
         stored = stored | {"search": {key: value for key, value in search.items() if key != "method"}}
     return stored
-
-
-def left_out_of_digest(key: str) -> bool:
-    """Whether version 1 of a sweep left this key out of a job's digest, although it can alter a result."""
-    return bool(_LEFT_OUT.fullmatch(key))

@@ -30,7 +30,7 @@ class Part(keys.Section):
     @classmethod
     def options(cls) -> dict[str, type[Self]]:
         """By name, with the default first."""
-        return _discover(cls.package)
+        return dict(sorted(discover(cls.package).items(), key=lambda item: not item[1].is_default))
 
     @classmethod
     def of(cls, kind: str | None = None, **values: Any) -> Self:
@@ -77,14 +77,16 @@ class Part(keys.Section):
 
 
 @functools.cache
-def _discover(package: str) -> dict[str, Any]:
+def discover(package: str) -> dict[str, Any]:
+    """By folder, the section that each folder of `package` defines, other than those that it nests."""
     options = {}
     for folder in pkgutil.iter_modules(importlib.import_module(package).__path__):
         if folder.ispkg:
             module = importlib.import_module(f"{package}.{folder.name}")
-            classes = [value for value in vars(module).values() if isinstance(value, type)]
-            parts = [cls for cls in classes if issubclass(cls, Part) and cls.__module__ == module.__name__]
+            sections = filter(keys.is_section, vars(module).values())
+            parts = [cls for cls in sections if cls.__module__ == module.__name__]
+            parts = [cls for cls in parts if keys.Section not in cls.__bases__]
             if len(parts) != 1:
                 raise TypeError(f"{module.__name__} must define one option of its group, not {len(parts)}.")
             options[folder.name] = parts[0]
-    return dict(sorted(options.items(), key=lambda item: not item[1].is_default))
+    return options

@@ -16,7 +16,6 @@ from mixtune.errors import UserError
 from mixtune.inference.ledger import Chat, Counts, Entry, Ledger
 from mixtune.scoring.reader import Reader
 from mixtune.scoring.scorer import Scorer
-from mixtune.scoring.totals import Totals
 
 _WHERE = "inference.data"
 
@@ -52,8 +51,8 @@ def fill(ledger: Ledger, inference: Inference, before_training: bool) -> str:
         first = next(line["error"] for line in ledger.lines() if not line.get("owed"))
         rest = f"\nTo go on without {counts.errors} such record(s), set inference.max_errors={counts.errors}."
         raise UserError(first + (rest if counts.pending else ""))
-    # These refuse labels that no answer could match, and a score whose library is missing.
-    Totals(inference.scoring, scorer(ledger, inference).reader)
+    # This refuses labels that no answer could match, and a score whose library is missing.
+    scorer(ledger, inference)
     return digest.hexdigest()
 
 

@@ -13,8 +13,8 @@ from mixtune.errors import JobFailed, UserError
 from mixtune.inference import entries
 from mixtune.inference.ledger import NOT_RUN, Chat, Ledger
 from mixtune.scoring import totals
-from mixtune.scoring.judge import Ruling
 from mixtune.scoring.scorer import Output, Record, Score
+from mixtune.scoring.scorers.judge.prompt import Ruling
 
 Line = dict[str, Any]
 _REASONS_SHOWN = 3
@@ -73,7 +73,7 @@ def write(
 ) -> Outcome:
     """Write one line per record, and score those of `part`. `rulings` are the judge's, by position."""
     scorer, count = entries.scorer(ledger, inference), inference.samples
-    summed, outcome = totals.Totals(inference.scoring, scorer.reader, count), Outcome(scorer.reader.name)
+    summed, outcome = totals.Totals(scorer, count), Outcome(scorer.reader.name)
     prompts = itertools.islice(ledger.prompts(), 0, None, count)
     all_fields = entries.fields(inference.data) if scorer.needs_fields else None
     with (

@@ -7,7 +7,5 @@ labels.py    what a label is, and which answers it accepts
 claims.py    whether an output asserts, denies or hedges what it mentions
 numbers.py   reads and compares numbers and LaTeX
 names.py     reads classes and short answers
-text.py      word overlap, chrF, BLEU and ROUGE
-own.py       the user's function
-judge.py     what a judging model is asked, and how its verdict is read
+scorers/     further scores, a folder each: word overlap, the judge, and the user's function
 """

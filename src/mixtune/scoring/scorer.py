@@ -1,12 +1,11 @@
 """Score each output against its record."""
 
+import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mixtune.config.scoring import Scoring
-from mixtune.scoring import text
-from mixtune.scoring.labels import Kind, Label
-from mixtune.scoring.own import OwnFunction
+from mixtune.scoring.labels import Label
 from mixtune.scoring.reader import Reader, Verdict
 
 
@@ -30,26 +29,43 @@ class Score(NamedTuple):
     scores: dict[str, float]  # Those whose mean over the records is a metric.
 
 
+class Metric:
+    """What a folder of `scorers/` computes. By default, nothing."""
+
+    needs_fields = False  # Whether it reads `Record.fields`.
+    # Its scores that are averaged over the records that have them. Any other missing score counts as 0.
+    optional: tuple[str, ...] = ()
+
+    def score(self, output: Output, record: Record, label: Label | None) -> dict[str, float]:
+        return {}
+
+    def add(self, output: Output, label: Label) -> None:
+        """Count an output towards `totals`."""
+
+    def totals(self) -> dict[str, float]:
+        """The metrics of the set that are not means over its records."""
+        return {}
+
+
 class Scorer:
     def __init__(self, scoring: Scoring, reader: Reader) -> None:
         self.reader = reader
-        self._rouge = text.Rouge() if "rouge" in scoring.text else None
-        self._own = OwnFunction(scoring._target_, scoring.args) if scoring._target_ else None
-        self.needs_fields = bool(self._own and self._own.takes_record)
+        self.metrics: list[Metric] = [
+            importlib.import_module(f"{type(config).__module__}.metric").create(config, reader)
+            for config in scoring.scorers()
+        ]
+        self.needs_fields = any(metric.needs_fields for metric in self.metrics)
 
     def __call__(self, outputs: Sequence[Output], records: Sequence[Record]) -> list[Score]:
         return [self._score(*pair) for pair in zip(outputs, records, strict=True)]
 
     def _score(self, output: Output, record: Record) -> Score:
-        label, verdict, scores = None, None, {}
+        label, verdict = None, None
+        scores: dict[str, float] = {}
         if record.label is not None:
             label, reply = self.reader.label(record.label), output.text or ""
             # What it would have gone on to say is unknown, so an output that was cut off has no answer.
             verdict = Verdict(None) if output.cut_off else self.reader(reply, label, record.prompt)
-            if self.reader.kind is Kind.TEXT:
-                scores["word_f1"] = text.word_f1(reply, label.text)
-            if self._rouge:
-                scores |= self._rouge(reply, label.text)
-        if self._own and output.text is not None:
-            scores |= self._own(output.text, record.label, record.fields, record.id)
+        for metric in self.metrics:
+            scores |= metric.score(output, record, label)
         return Score(label, verdict, scores)

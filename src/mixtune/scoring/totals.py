@@ -4,21 +4,17 @@ The interval and F1 come from running counts, and the tests hold them to scipy's
 libraries take seconds to import, and scikit-learn would need every record in memory.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from mixtune.config.scoring import Scoring
-from mixtune.scoring import text
 from mixtune.scoring.labels import Kind
-from mixtune.scoring.reader import Reader
-from mixtune.scoring.scorer import Output, Score
+from mixtune.scoring.scorer import Output, Score, Scorer
 
 UNREADABLE = "(unreadable)"  # Or no class of these labels.
 _MAX_MATRIX = 200  # Classes. More still get their F1.
-# These are missing for records without a label or a verdict. Any other missing score counts as 0.
-_MEAN_OF_PRESENT = ("judge", "word_f1", "rouge1", "rouge2", "rougeL")
 _Z = 1.959964  # 95%
 
 
@@ -60,8 +56,8 @@ def describe(scores: Sequence[Score]) -> dict[str, Any]:
 class Totals:
     """Sees each record once, and keeps only counts. A record that ended in an error counts as wrong."""
 
-    def __init__(self, scoring: Scoring, reader: Reader, samples: int = 1) -> None:
-        self._reader, self._samples, self._corpus = reader, samples, text.Corpus(scoring)
+    def __init__(self, scorer: Scorer, samples: int = 1) -> None:
+        self._reader, self._samples, self._metrics = scorer.reader, samples, scorer.metrics
         self._pairs: Counter[tuple[str, str]] = Counter()  # Records, by class and answer.
         self._sums: dict[str, float] = {}
         self._counts: Counter[str] = Counter()
@@ -81,8 +77,8 @@ class Totals:
         self._labelled += 1
         self._right += verdict.correct
         self._unreadable += verdict.answer is None and outputs[0].text is not None and not outputs[0].cut_off
-        for output in outputs:
-            self._corpus.add(output.text or "", label.text)
+        for metric, output in itertools.product(self._metrics, outputs):
+            metric.add(output, label)
         if self._samples > 1:
             self._times_right[fields["times_correct"]] += 1
             self._right_by_vote += fields["majority_correct"]
@@ -91,8 +87,10 @@ class Totals:
             self._pairs[expected, given or UNREADABLE] += 1
 
     def metrics(self) -> dict[str, float]:
-        metrics = {
-            name: total / (self._counts[name] if name in _MEAN_OF_PRESENT else self._seen)
+        optional = {name for metric in self._metrics for name in metric.optional}
+        metrics = {name: value for metric in self._metrics for name, value in metric.totals().items()}
+        metrics |= {
+            name: total / (self._counts[name] if name in optional else self._seen)
             for name, total in self._sums.items()
         }
         if self._labelled and self._reader.kind is Kind.TEXT:  # There are many right ways to say it.
@@ -100,7 +98,7 @@ class Totals:
         elif self._labelled:
             metrics |= self._accuracies()
         cut_off = self._cut_off / max(1, self._seen * self._samples)
-        return self._corpus.metrics() | metrics | {"cut_off": cut_off}
+        return metrics | {"cut_off": cut_off}
 
     def _accuracies(self) -> dict[str, float]:
         low, high = wilson(self._right, self._labelled)
