@@ -1,9 +1,6 @@
 """Host memory and checkpoint pauses with a random model of a billion parameters.
 
 It needs 20 GB of memory and 30 of disk.
-
-git worktree add ../before 30f9b3e
-python benchmarks/large.py --before ../before
 """
 
 import argparse
@@ -46,7 +43,7 @@ def prepare(work):
     console.say(f"The model has {model.num_parameters():,} parameters.")
 
 
-def watch(work, overrides, checkout=None, until=None):
+def watch(work, overrides, until=None):
     """Each rank's peak resident memory in GB, and when each step ended. It is killed after step `until`."""
     shutil.rmtree(work / "run", ignore_errors=True)
     paths = [f"model.name={work}/base", f"mixture.sources.data.path={work}/data.jsonl", "cache_dir=cache"]
@@ -59,9 +56,8 @@ def watch(work, overrides, checkout=None, until=None):
         *paths,
         "hydra.run.dir=run",
     ]
-    environment = os.environ | ({"PYTHONPATH": str(checkout.resolve() / "src")} if checkout else {})
     os.sync()
-    process, peaks, ends = psutil.Popen(command, cwd=work, env=environment, stdout=subprocess.DEVNULL), {}, {}
+    process, peaks, ends = psutil.Popen(command, cwd=work, stdout=subprocess.DEVNULL), {}, {}
     ranks, looked = {}, 0
     while process.poll() is None and until not in ends:
         with contextlib.suppress(psutil.Error, OSError, IndexError):
@@ -81,43 +77,38 @@ def watch(work, overrides, checkout=None, until=None):
     return [peaks[name] for name in sorted(peaks)], ends
 
 
-def memory(work, before):
+def memory(work):
     lora, qlora = "train.steps=1 adapter=lora", "train.steps=1 adapter=lora model.quantize=nf4"
-    cases = [("LoRA, before", lora, before), ("LoRA under FSDP, before", f"{lora} {FSDP}", before)] * bool(
-        before
-    )
-    cases += [("LoRA", lora, None), ("QLoRA", qlora, None), ("LoRA under FSDP", f"{lora} {FSDP}", None)]
-    cases += [("QLoRA under FSDP", f"{qlora} {FSDP}", None)]
-    for name, overrides, checkout in cases:
-        start, peaks = time.monotonic(), watch(work, overrides, checkout)[0]
+    cases = [("LoRA", lora), ("QLoRA", qlora)]
+    cases += [(f"{name} under FSDP", f"{overrides} {FSDP}") for name, overrides in cases]
+    for name, overrides in cases:
+        start, peaks = time.monotonic(), watch(work, overrides)[0]
         listed = " and ".join(f"{peak:.2f}" for peak in peaks)
         console.say(f"{name}: {listed} GB from load to export, in {time.monotonic() - start:.0f} s")
 
 
-def pause(work, before):
+def pause(work):
     """For three checkpoints: the gap before the next step, and what the next two take beyond usual ones."""
-    for name, checkout in [("Before", before)] * bool(before) + [("Now", None)]:
-        ends = watch(work, "train.steps=100 train.checkpoint_every=3 train.keep_last=1", checkout, 11)[1]
-        lines = [json.loads(line) for line in (work / "run/metrics.jsonl").read_text().splitlines()]
-        took = {step: ends[step] - ends[step - 1] for step in range(2, 12)}
-        usual = median(took[step] for step in (2, 3, 6, 9))
-        console.say(f"{name}: steps of {', '.join(f'{each:.1f}' for each in took.values())} s")
-        for step in (4, 7, 10):
-            gap = took[step] - lines[step]["tokens"] / lines[step]["tokens_per_second"]
-            cost = took[step] + took[step + 1] - 2 * usual
-            console.say(f"  the checkpoint before step {step}: a gap of {gap:.1f} s, and {cost:.1f} s in all")
+    ends = watch(work, "train.steps=100 train.checkpoint_every=3 train.keep_last=1", 11)[1]
+    lines = [json.loads(line) for line in (work / "run/metrics.jsonl").read_text().splitlines()]
+    took = {step: ends[step] - ends[step - 1] for step in range(2, 12)}
+    usual = median(took[step] for step in (2, 3, 6, 9))
+    console.say(f"Steps of {', '.join(f'{each:.1f}' for each in took.values())} s")
+    for step in (4, 7, 10):
+        gap = took[step] - lines[step]["tokens"] / lines[step]["tokens_per_second"]
+        cost = took[step] + took[step + 1] - 2 * usual
+        console.say(f"  the checkpoint before step {step}: a gap of {gap:.1f} s, and {cost:.1f} s in all")
 
 
 def main():
     parts = {"memory": memory, "pause": pause}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--before", type=Path, help="a checkout to compare with")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
         prepare(Path(work))
         for part in arguments.parts:
-            parts[part](Path(work), arguments.before)
+            parts[part](Path(work))
 
 
 if __name__ == "__main__":

@@ -98,9 +98,9 @@ def count(name: str, setting: str) -> Counter[str]:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3", vocab_size=151936, **sizes))
         if rank:
             peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
-    before = setting == "fused norms only"
+    unfused = setting == "fused norms only"
     objective, traffic = (
-        Objective(model, SETTINGS[setting], torch.bfloat16, compiled_layers=before),
+        Objective(model, SETTINGS[setting], torch.bfloat16, compiled_layers=unfused),
         Traffic(),
     )
     starts = np.arange(0, tokens, 2048)
@@ -118,8 +118,8 @@ def count(name: str, setting: str) -> Counter[str]:
         objective.tie_weights()
         for owner, attribute, value in (
             (FakeTensor, "is_cuda", True),
-            # Before Ampere, the head's gradient is added up in separate kernels, as it used to be everywhere.
-            (torch.cuda, "get_device_capability", lambda _: (7, 5) if before else (9, 0)),
+            # Before Ampere, the head's gradient is added up in separate kernels.
+            (torch.cuda, "get_device_capability", lambda _: (7, 5) if unfused else (9, 0)),
             (PackedLayout, "attend", lambda _, *inputs: NoAttention.apply(*inputs[:3])),
             (Compiler, "run", staticmethod(traffic.kernel)),
         ):
