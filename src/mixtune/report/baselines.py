@@ -3,18 +3,13 @@
 import collections
 import statistics
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from mixtune.report.groups import Group
 from mixtune.report.runs import Run
 from mixtune.runs import settings
 
 BEFORE, MAJORITY = "before training", "majority class"
-
-
-class Baseline(NamedTuple):
-    name: str
-    metrics: dict[str, float]
 
 
 def majority(summary: dict[str, Any]) -> dict[str, float]:
@@ -26,15 +21,18 @@ def majority(summary: dict[str, Any]) -> dict[str, float]:
     return metrics
 
 
-def of(groups: Sequence[Group]) -> list[Baseline]:
-    """A row for each model that the runs started from, and one for the majority class."""
+def before_training(runs: Sequence[Run]) -> dict[str, float]:
+    return _means([run.before for run in runs])
+
+
+def of(groups: Sequence[Group]) -> dict[str, dict[str, float]]:
+    """By name, the metrics of each model that the runs started from, and of the majority class."""
     starts: dict[str, list[Run]] = collections.defaultdict(list)
     for group in groups:
         varied = {key: value for key, value in group.varied.items() if key.partition(".")[0] == "model"}
         starts[f"{BEFORE} {settings.label(varied)}".strip()] += group.runs
-    rows = [Baseline(name, _means([run.before for run in runs])) for name, runs in starts.items()]
-    rows.append(Baseline(MAJORITY, _means([majority(run.summary) for group in groups for run in group.runs])))
-    return [row for row in rows if row.metrics]
+    rows = {name: before_training(runs) for name, runs in starts.items()}
+    return rows | {MAJORITY: _means([majority(run.summary) for group in groups for run in group.runs])}
 
 
 def _means(runs: Sequence[dict[str, float]]) -> dict[str, float]:

@@ -35,7 +35,7 @@ def write_runs(comparison: Comparison, path: Path) -> None:
                 planned = run.sources.get(source)
                 line += [None, None] if planned is None else [planned["weight"], run.realised(source)]
             lines.append(line)
-    lines += [(start(None, run) + [None] * len(lines[0]))[: len(lines[0])] for run in comparison.unfinished]
+    lines += [start(None, run) + [None] * len(varied + metrics + shares) for run in comparison.unfinished]
     _write_csv(path, lines)
 
 

@@ -46,12 +46,6 @@ class Group:
         return {step: statistics.fmean(curve[step] for curve in curves) for step in steps}
 
 
-def group_runs(runs: Sequence[Run]) -> list[Group]:
-    groups = _group(runs)
-    _name(groups)
-    return groups
-
-
 def _value(run: Run, key: str) -> Any:
     """What `run` had for a key or for one of Hydra's groups."""
     for name in (key, f"{key}.kind"):
@@ -73,12 +67,14 @@ def _split(runs: Iterable[Run], keys: Sequence[str]) -> list[list[Run]]:
     return list(parts.values())
 
 
-def _group(runs: Sequence[Run]) -> list[Group]:
+def group_runs(runs: Sequence[Run]) -> list[Group]:
     is_free = {key: spec.affects is Affects.SPEED for run in runs for key, spec in run.settings.items()}
     keys = [key for key in is_free if not is_free[key] and key != "seed"]
     # A speed-only key splits a group only if nothing else tells two runs apart, as in a speed comparison.
     free = [key for twins in _split(runs, [*keys, "seed"]) for key in _differing(twins, is_free)]
-    return [Group(sorted(part, key=lambda run: run.seed or 0)) for part in _split(runs, keys + free)]
+    groups = [Group(sorted(part, key=lambda run: run.seed or 0)) for part in _split(runs, keys + free)]
+    _name(groups)
+    return groups
 
 
 def _name(groups: Sequence[Group]) -> None:

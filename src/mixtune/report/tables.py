@@ -76,11 +76,11 @@ def ranking(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
         ]
         for group in comparison.groups
     ]
-    for baseline in baselines.of(comparison.groups):
-        first, *rest = (number(baseline.metrics.get(name, math.nan)) for name in (comparison.metric, *others))
+    for baseline, metrics in baselines.of(comparison.groups).items():
+        first, *rest = (number(metrics.get(name, math.nan)) for name in (comparison.metric, *others))
         if {first, *rest} != {"-"}:
             # Its name takes the first column that describes a group, as those of a group do.
-            rows.append(["", _cell(baseline.name), *[""] * (len(header) - 4), first, "", *rest])
+            rows.append(["", _cell(baseline), *[""] * (len(header) - 4), first, "", *rest])
     return header + [name.removeprefix("eval/loss/") for name in others], rows
 
 
@@ -142,10 +142,9 @@ def _paired(comparison: Comparison) -> list[str]:
 def forgetting(comparison: Comparison) -> list[str]:
     """The held-out losses that the best group has made worse."""
     group = comparison.groups[0]
-    before = next((row.metrics for row in baselines.of([group]) if row.name != baselines.MAJORITY), {})
     risen = [
         f"{name.removeprefix('eval/loss/')} ({number(value)} to {number(group.mean(name))})"
-        for name, value in before.items()
+        for name, value in baselines.before_training(group.runs).items()
         if name.startswith("eval/loss/") and group.mean(name) > value * (1 + _NOTICEABLE)
     ]
     if not risen:
