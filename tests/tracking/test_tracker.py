@@ -151,7 +151,7 @@ def test_awkward_names_and_long_values_are_logged_apart(tracking, tmp_path):
 @given(st.lists(st.text() | st.text("./_+a\n", max_size=5), min_size=2, max_size=2, unique=True))
 def test_any_two_sources_get_two_valid_names(sources):
     metrics = {names.mlflow_name(f"eval/loss/{source}") for source in sources}
-    params = names.flatten({"sources": {source: {"path": 1} for source in sources}}, names.key_part)
+    params = names.flatten({"sources": {source: {"path": 1} for source in sources}})
     assert len(metrics) == len(params) == 2
     for metric, param in zip(metrics, params, strict=True):
         _validate_metric_name(metric)

@@ -123,7 +123,7 @@ class Mirror:
             self._client.log_inputs(self.run_id, datasets)
         params = {
             names.shorten(key): _value(value)
-            for key, value in names.flatten(setup, names.key_part).items()
+            for key, value in names.flatten(setup).items()
             if value is not None or key not in _CHOSEN
         }
         new = {key: value for key, value in params.items() if key not in self._params}

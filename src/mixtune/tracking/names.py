@@ -1,7 +1,6 @@
 """Flat names for a config's keys, and names that MLflow accepts."""
 
 import re
-from collections.abc import Callable
 from typing import Any
 
 from mixtune.runs.text import digest
@@ -10,14 +9,15 @@ _LONGEST_PART = 100
 _LONGEST_NAME = 250
 
 
-def flatten(values: dict[Any, Any], rename: Callable[[str], str] = str) -> dict[str, Any]:
-    """Nested mappings as one, under dotted keys. Lists stay whole."""
+def flatten(values: dict[Any, Any]) -> dict[str, Any]:
+    """Nested mappings as one, under dotted parameter names. Lists stay whole."""
     flat: dict[str, Any] = {}
     for name, value in values.items():
+        part = _replaced(str(name), r"[^\w -]")
         if isinstance(value, dict):
-            flat |= {f"{rename(str(name))}.{inner}": item for inner, item in flatten(value, rename).items()}
+            flat |= {f"{part}.{inner}": item for inner, item in flatten(value).items()}
         else:
-            flat[rename(str(name))] = value
+            flat[part] = value
     return flat
 
 
@@ -25,11 +25,6 @@ def _replaced(text: str, refused: str) -> str:
     # The digest keeps `c++` and `c##` apart, and is the same in every run.
     cleaned = re.sub(refused, "_", text)[:_LONGEST_PART]
     return text if cleaned == text and text.strip(".") else f"{cleaned}-{digest(text)}"
-
-
-def key_part(name: str) -> str:
-    """One part of a dotted parameter name."""
-    return _replaced(name, r"[^\w -]")
 
 
 def mlflow_name(name: str) -> str:

@@ -19,21 +19,16 @@ _FACTS = {"weight": "share", "examples": "examples", "tokens": "tokens", "rows":
 
 def add_parameters(setup: dict[str, Any], sources: dict[str, dict[str, Any]]) -> None:
     """Add the `sources` of plan.json to the config's values."""
+    facts = _FACTS
+    if len(sources) > FEW:  # Of each, only the keys that it sets and its share. plan.json has its size.
+        facts, defaults = {"weight": "share"}, vars(Source())
+        for source in setup.get("mixture", {}).get("sources", {}).values():
+            for key in [key for key, value in source.items() if value == defaults.get(key)]:
+                del source[key]
     # MLflow's plot starts with the first parameters that differ; `source` sorts after their causes.
     setup["source"] = {
-        name: {shown: source[fact] for fact, shown in _FACTS.items()} for name, source in sources.items()
+        name: {shown: source[fact] for fact, shown in facts.items()} for name, source in sources.items()
     }
-    if len(sources) > FEW:
-        _keep_what_is_set(setup)
-
-
-def _keep_what_is_set(setup: dict[str, Any]) -> None:
-    """Of each source, only the keys that it sets and its share. plan.json has its size."""
-    defaults = vars(Source())
-    for source in setup.get("mixture", {}).get("sources", {}).values():
-        for key in [key for key, value in source.items() if value == defaults.get(key)]:
-            del source[key]
-    setup["source"] = {name: {"share": facts["share"]} for name, facts in setup["source"].items()}
 
 
 def planned_share(stages: list[dict[str, Any]], source: str, step: int) -> float:

@@ -5,7 +5,6 @@ import importlib.util
 import os
 import threading
 import time
-from types import TracebackType
 from typing import Any, Self
 
 from mixtune import console
@@ -70,9 +69,7 @@ class Tracker:
             self._thread.start()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._tracking.kind == "none":
             return
         self._stop.set()
