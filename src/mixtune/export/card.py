@@ -17,7 +17,8 @@ from transformers.utils import cached_file
 
 from mixtune.config.export import Export
 from mixtune.config.schema import Config
-from mixtune.models import families
+from mixtune.export.place import ExportJob
+from mixtune.models import families, load
 from mixtune.models.locate import ModelInfo
 from mixtune.runs import benchmarks
 from mixtune.runs.folder import RunFolder, trainer_of
@@ -31,9 +32,9 @@ _LORA_SETTINGS = ("adapter.rank", "adapter.alpha")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
-def write(
-    export: Export, model: ModelInfo, path: Path, run: RunFolder | None, step: int | None, error: float
-) -> str:
+def write(job: ExportJob, error: float) -> str:
+    export, model = job.export, load.locate(job.model)
+    run = RunFolder(job.run) if job.run else None
     config = run.training_config() if run else None
     base, licence = _origin(config.model.name if config else model.weights)
     tags = ["mixtune", "gguf"] if export.format == "gguf" else ["mixtune"]
@@ -43,12 +44,12 @@ def write(
     if base:
         metadata["base_model"] = base
     named = _code(base) if base else "A local model"
-    parts = [f"# {_code(export.hub or path.name)}"]
+    parts = [f"# {_code(export.hub or job.path.name)}"]
     if run and config:
         sources = config.mixture.sources.values()
         if hubs := [source.hub for source in sources if source.weight != 0 and _is_on_hub(source.hub)]:
             metadata["datasets"] = hubs
-        parts += _training(named, config, run, step)
+        parts += _training(named, config, run, job.step)
     else:
         parts.append(f"{named}, as converted by mixtune.")
     parts += [

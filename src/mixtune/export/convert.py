@@ -34,11 +34,6 @@ def main(job: place.ExportJob) -> float:
     return (_to_gguf if job.export.format == "gguf" else _to_hf)(job, spec, tokenizer)
 
 
-def _card(job: place.ExportJob, error: float) -> str:
-    run = RunFolder(job.run) if job.run else None
-    return card.write(job.export, load.locate(job.model), job.path, run, job.step, error)
-
-
 def _loaded(spec: load.Spec, tokenizer: Tokenizer) -> tuple[Any, Any, ExportCheck]:
     model, is_whole = load.load(spec, 0)
     if not is_whole:
@@ -69,7 +64,7 @@ def _to_hf(job: place.ExportJob, spec: load.Spec, tokenizer: Tokenizer) -> float
         model = load.load(written, 0)[0]
         error = reference.check(model, name, load_tokenizer(written.model))
         SelfTest.of(ids, logits_of(model, ids)).write(scratch)
-        (scratch / place.CARD).write_text(_card(job, error), encoding="utf-8")
+        (scratch / place.CARD).write_text(card.write(job, error), encoding="utf-8")
         place.write_record(scratch)
     return error
 
@@ -105,5 +100,5 @@ def _to_gguf(job: place.ExportJob, spec: load.Spec, tokenizer: Tokenizer) -> flo
         del model
         error = reference.check(gguf.read(scratch, architecture), job.export.dtype)
     files.write_text(place.beside(path)[place.MODELFILE], modelfile)
-    files.write_text(place.beside(path)[place.CARD], _card(job, error))
+    files.write_text(place.beside(path)[place.CARD], card.write(job, error))
     return error
