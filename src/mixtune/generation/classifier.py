@@ -1,7 +1,7 @@
 """The engine for classifiers. A reply has the logits of the classes as its log-likelihoods."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 from transformers import AutoModelForSequenceClassification
 
@@ -10,10 +10,6 @@ from mixtune.generation.native.decoding import scored
 from mixtune.generation.native.packed import Finished
 from mixtune.generation.native.prompts import Prompt, Settings
 from mixtune.models import classifier
-
-
-def load_model(*arguments: Any, **options: Any) -> Any:
-    return padded.load_model(AutoModelForSequenceClassification, *arguments, **options)
 
 
 class Engine(padded.Engine):
@@ -27,4 +23,5 @@ class Engine(padded.Engine):
         return [(prompt, scored(x)) for prompt, x in zip(prompts, logits, strict=True)]
 
 
+load_model = functools.partial(padded.load_model, AutoModelForSequenceClassification)
 create = Engine

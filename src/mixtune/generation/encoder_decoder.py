@@ -1,5 +1,6 @@
 """The engine for encoder-decoders: their own `generate`, on batches of prompts of similar length."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,10 +12,6 @@ from mixtune.generation.native.decoding import Draft, log_likelihoods, scored
 from mixtune.generation.native.packed import Finished
 from mixtune.generation.native.plain import generate
 from mixtune.generation.native.prompts import Prompt, Settings
-
-
-def load_model(*arguments: Any, **options: Any) -> Any:
-    return padded.load_model(AutoModelForSeq2SeqLM, *arguments, **options)
 
 
 class Engine(padded.Engine):
@@ -40,4 +37,5 @@ class Engine(padded.Engine):
             yield [sum(log_likelihoods(row, choice)) for row in logits]
 
 
+load_model = functools.partial(padded.load_model, AutoModelForSeq2SeqLM)
 create = Engine

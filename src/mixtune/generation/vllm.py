@@ -113,7 +113,8 @@ class Engine:
     def run(self, prompts: Sequence[Prompt], settings: Settings) -> Iterator[list[tuple[Prompt, Reply]]]:
         from mixtune.generation.native.core import unusable
 
-        vocabulary, limit = self._limits()
+        config = self.model.engine.model_config
+        vocabulary, limit = config.get_vocab_size(), config.max_model_len
         usable = []
         for prompt in prompts:
             reason = unusable(prompt, vocabulary)
@@ -125,10 +126,6 @@ class Engine:
                 usable.append(prompt)
         if usable:
             yield from self._score(usable) if usable[0].choices else self._generate(usable, settings)
-
-    def _limits(self) -> tuple[int, int]:
-        config = self.model.engine.model_config
-        return config.get_vocab_size(), config.max_model_len
 
     def _add(self, name: str, tokens: list[int], **settings: Any) -> None:
         from vllm import SamplingParams
