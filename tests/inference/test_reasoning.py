@@ -93,7 +93,7 @@ def test_every_container_gives_the_same_fields(scoring, family, container):
             "handler": {"replies": [{"id": 0, "tokens": ids[:-1], "finish": "stop"}]},
             "vllm": {"id": "a", "choices": [{"text": text}], "usage": {"prompt_tokens": request.sent[0][1]}},
         }.get(container, {"generated_text": body.get("inputs", "") + text, "details": details})
-        assert containers.read(work, [json.dumps(answer).encode()], request.sent) == ({0: EXPECTED}, {})
+        assert containers.read(work, json.dumps(answer).encode(), request.sent) == ({0: EXPECTED}, {})
 
 
 @pytest.mark.parametrize("family", ["qwen3"], indirect=True)

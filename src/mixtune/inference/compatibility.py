@@ -33,7 +33,7 @@ def _check(inference: Inference, kind: ModelClass | None, subject: str) -> None:
             "needs a causal language model, an encoder-decoder or a classifier. To only train, set "
             "inference=none."
         )
-    if kind and kind is not ModelClass.DECODER and not inference.is_local:
+    if kind is not ModelClass.DECODER and not inference.is_local:
         raise UserError(
             f"{subject} is {kind.value}, and "
             f"inference={inference.kind} runs only causal language models. Use inference=local."

@@ -205,13 +205,11 @@ class Ledger:
 
     def note_failures(self, reasons: Mapping[int, str]) -> None:
         """Say why records got no result this time. They stay pending."""
-        self._note("failure", {position: json.dumps(reason) for position, reason in reasons.items()})
+        rows = [(json.dumps(reason), position) for position, reason in reasons.items()]
+        self._write("update records set failure = ? where position = ?", rows)
 
     def note_truncated(self, tokens: Mapping[int, int]) -> None:
-        self._note("truncated", tokens)
-
-    def _note(self, column: str, values: Mapping[int, Any]) -> None:
-        self._write(f"update records set {column} = ?2 where position = ?1", values.items())
+        self._write("update records set truncated = ?2 where position = ?1", tokens.items())
 
     def owe_again(self, reasons: Mapping[int, str]) -> None:
         """Make these records pending again, with their errors as the reasons."""

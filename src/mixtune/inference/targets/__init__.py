@@ -63,8 +63,8 @@ def _is_http(url: str) -> bool:
         return False
 
 
-def no_choices(where: str, target: str, instead: str) -> str:
-    return (
+def no_choices(where: str, target: str, instead: str) -> UserError:
+    return UserError(
         f"{where}.choices needs the likelihood of each answer, which {target} cannot give. "
         f"Use {instead}, or generate and list the answers in {where}.scoring.classes."
     )

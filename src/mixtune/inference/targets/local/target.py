@@ -43,7 +43,7 @@ def check(inference: LocalInference, model: Model, trains: bool) -> None:
         )
     if inference.asks_for_vllm:
         require_extra("vllm", "inference.engine=vllm")
-        _refuse(_vllm_problem(inference))
+        _check_vllm(inference)
     if (schema := json_schema.read(inference.json_schema)) is not None:
         if model.tokenizer._target_:
             raise UserError(
@@ -70,15 +70,15 @@ def _vllm_problem(inference: LocalInference, info: ModelInfo | None = None) -> s
     return None
 
 
-def _refuse(problem: str | None) -> None:
-    if problem:
+def _check_vllm(inference: LocalInference, info: ModelInfo | None = None) -> None:
+    if problem := _vllm_problem(inference, info):
         raise UserError(f"vLLM cannot do this inference: {problem}. Or set inference.engine=native.")
 
 
 def _engine(work: Work[LocalInference]) -> str:
     inference = work.inference
     if inference.asks_for_vllm:
-        _refuse(_vllm_problem(inference, work.info))
+        _check_vllm(inference, work.info)
         return "vllm"
     may_choose = (inference.engine, work.engine) == ("auto", "native")
     if not (may_choose and vllm.is_installed() and devices.gpu_count()):
@@ -178,20 +178,13 @@ def worker(job: Work) -> None:
         device = f"cuda:{rank}"
         torch.cuda.set_device(device)
     work.settings()  # A tokenizer that cannot load should say so before the weights take their time.
-    answer(work, load(work, device, engine), rank, ranks, engine=engine)
+    answer(work, load(work, device, engine), rank, ranks)
 
 
-def answer(
-    work: Work[LocalInference],
-    model: Any,
-    rank: int = 0,
-    ranks: int = 1,
-    shown: bool = True,
-    engine: str | None = None,
-) -> None:
+def answer(work: Work[LocalInference], model: Any, rank: int = 0, ranks: int = 1, shown: bool = True) -> None:
     """Save a result for each pending record that falls to this rank."""
     settings = work.settings()
-    module = generation.find(engine or work.engine)
+    module = generation.find(work.chosen_engine or work.engine)
     runner = module.create(model, work.outputs.answer, work.inference.batch_tokens, console.notice)
     unsaved: dict[int, Result] = {}
 

@@ -57,7 +57,7 @@ class SageMakerInference(RemoteInference):
                 f"inference=sagemaker needs {where}.role, in the form arn:aws:iam::123456789012:role/NAME."
             )
         if self.choices and self.container != "handler":
-            raise UserError(no_choices(where, f"container={self.container}", f"{where}.container=handler"))
+            raise no_choices(where, f"container={self.container}", f"{where}.container=handler")
 
     @property
     def is_dry_run(self) -> bool:

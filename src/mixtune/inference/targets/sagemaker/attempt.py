@@ -11,7 +11,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from mixtune import console
 from mixtune.errors import JobFailed
-from mixtune.inference.ledger import PENDING, Result
+from mixtune.inference.ledger import PENDING
 from mixtune.inference.targets.openai_api import LARGEST_REPLY
 from mixtune.inference.targets.sagemaker import SageMakerInference, api, containers
 from mixtune.inference.work import Work
@@ -58,12 +58,6 @@ class Attempt:
         )
         self._read: dict[str, str] = {}  # The ETag of each output file that was read.
 
-    def pending(self) -> int:
-        return self._work.ledger.counts().pending
-
-    def begin(self) -> None:
-        self._work.ledger.set(PENDING, self.state)
-
     def put_input(self, file: str, requests: list[containers.Request]) -> None:
         self._work.ledger.set(_SENT + file, [record for request in requests for record in request.sent])
         body = b"".join(request.line + b"\n" for request in requests)
@@ -88,30 +82,26 @@ class Attempt:
                 return None
             raise
 
-    def _pages(self, prefix: str) -> Iterator[list[dict[str, Any]]]:
+    def _objects(self, prefix: str) -> Iterator[dict[str, Any]]:
         for page in self.s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix):
-            yield page.get("Contents", [])
+            yield from page.get("Contents", [])
 
     def collect(self) -> None:
         """Save the results in each output file that is new."""
         ledger = self._work.ledger
-        for page in self._pages(f"{self._prefix}/output/"):
-            for item in page:
-                file = item["Key"].rpartition("/")[2].removesuffix(".out")
-                if self._read.get(file) != item["ETag"] and (sent := ledger.get(_SENT + file)):
-                    results, failures = self._read_output(item, sent)
-                    ledger.save(results)
-                    ledger.note_failures(failures)
-                    self._read[file] = item["ETag"]
-
-    def _read_output(
-        self, item: dict[str, Any], sent: containers.Sent
-    ) -> tuple[dict[int, Result], dict[int, str]]:
-        if item["Size"] > len(sent) * LARGEST_REPLY:
-            reason = f"its output file passes the limit of {LARGEST_REPLY >> 20} MB a record"
-            return {}, {position: reason for position, _ in sent}
-        body = self.s3.get_object(Bucket=self._bucket, Key=item["Key"])["Body"].read()
-        return containers.read(self._work, body.split(b"\n"), sent)
+        for item in self._objects(f"{self._prefix}/output/"):
+            file = item["Key"].rpartition("/")[2].removesuffix(".out")
+            if self._read.get(file) == item["ETag"] or not (sent := ledger.get(_SENT + file)):
+                continue
+            if item["Size"] > len(sent) * LARGEST_REPLY:
+                reason = f"its output file passes the limit of {LARGEST_REPLY >> 20} MB a record"
+                failures = {position: reason for position, _ in sent}
+            else:
+                body = self.s3.get_object(Bucket=self._bucket, Key=item["Key"])["Body"].read()
+                results, failures = containers.read(self._work, body, sent)
+                ledger.save(results)
+            ledger.note_failures(failures)
+            self._read[file] = item["ETag"]
 
     def wait(self) -> str:
         """Collect results until the job ends, and return its status. That says nothing of what it did."""
@@ -178,7 +168,7 @@ class Attempt:
         self._work.ledger.forget(PENDING, _SENT)
 
     def _delete_files(self) -> None:
-        keys = [{"Key": item["Key"]} for page in self._pages(f"{self._prefix}/") for item in page]
+        keys = [{"Key": item["Key"]} for item in self._objects(f"{self._prefix}/")]
         for start in range(0, len(keys), 1000):
             batch = {"Objects": keys[start : start + 1000]}
             answer = self.s3.delete_objects(Bucket=self._bucket, Delete=batch)

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from mixtune.generation.native.prompts import FORMAT_VERSION, Prompt
@@ -75,26 +75,24 @@ def _parameters(work: Work[SageMakerInference], position: int) -> dict[str, Any]
     return parameters | (vllm_settings(work) if inference.container == "lmi" else {})
 
 
-def read(
-    work: Work[SageMakerInference], lines: Iterable[bytes], sent: Sent
-) -> tuple[dict[int, Result], dict[int, str]]:
+def read(work: Work[SageMakerInference], body: bytes, sent: Sent) -> tuple[dict[int, Result], dict[int, str]]:
     """The results in one output file, and for each other record of its input why there is none."""
     if work.inference.container == "handler":
-        return _read_handler(work, lines, {position for position, _ in sent})
+        return _read_handler(work, body, {position for position, _ in sent})
     try:
-        return _read_stock(work, b"\n".join(lines).decode(), sent), {}
+        return _read_stock(work, body.decode(), sent), {}
     except MALFORMED as error:
         reason = f"its output file was not used: {error if type(error) is ValueError else repr(error)}"
         return {}, {position: reason for position, _ in sent}
 
 
 def _read_handler(
-    work: Work[SageMakerInference], lines: Iterable[bytes], sent: set[int]
+    work: Work[SageMakerInference], body: bytes, sent: set[int]
 ) -> tuple[dict[int, Result], dict[int, str]]:
     results: dict[int, Result] = {}
     failures: dict[int, str] = {}
     missing = "its output file has no answer for it"
-    for line in filter(bytes.strip, lines):
+    for line in filter(bytes.strip, body.split(b"\n")):
         try:
             for reply in json.loads(line)["replies"]:
                 if reply["id"] in sent and "failure" in reply:

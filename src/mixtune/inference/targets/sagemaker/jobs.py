@@ -40,7 +40,7 @@ def run(work: Work[SageMakerInference]) -> None:
             attempt = Attempt(work, new_state(work))
             with _stopped_on_interrupt(attempt):
                 if _submit(work, attempt, jobs):
-                    _finish(attempt)
+                    _finish(work, attempt)
             jobs += 1
     except (*AWS_ERRORS, S3UploadFailedError) as error:
         raise JobFailed(f"a call to AWS failed: {error}") from None
@@ -70,7 +70,7 @@ def _attach(work: Work[SageMakerInference]) -> int:
             f"attaching to the SageMaker job {attempt.name}, which is {job['TransformJobStatus']}."
         )
         if job["TransformJobStatus"] == "InProgress":
-            _finish(attempt)
+            _finish(work, attempt)
             return 1
         # It ended before this command, which therefore asks for the rest.
         attempt.wait()
@@ -78,13 +78,13 @@ def _attach(work: Work[SageMakerInference]) -> int:
         return 0
 
 
-def _finish(attempt: Attempt) -> None:
+def _finish(work: Work[SageMakerInference], attempt: Attempt) -> None:
     status = attempt.wait()
     attempt.end()
-    if status == "Stopped" and attempt.pending():
+    if status == "Stopped" and (pending := work.ledger.counts().pending):
         # Somebody meant it to stop, so another job is for them to ask for.
         raise JobFailed(
-            f"the SageMaker job {attempt.name} was stopped from outside, with {attempt.pending()} "
+            f"the SageMaker job {attempt.name} was stopped from outside, with {pending} "
             "record(s) pending. The others are saved."
         )
 
@@ -133,7 +133,7 @@ def _calls(
 
 def _submit(work: Work[SageMakerInference], attempt: Attempt, earlier_jobs: int) -> bool:
     """False if there turned out to be nothing to send."""
-    attempt.begin()
+    work.ledger.set(PENDING, attempt.state)
     longest = 0
     try:
         for file, requests in _input_files(work, earlier_jobs):

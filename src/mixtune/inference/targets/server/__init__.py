@@ -28,7 +28,7 @@ class ServerInference(RemoteInference):
         if self.url is None:
             raise UserError(f"inference=server needs {where}.url, such as http://localhost:8000/v1.")
         if self.choices:
-            raise UserError(no_choices(where, "inference=server", "inference=local or inference=sagemaker"))
+            raise no_choices(where, "inference=server", "inference=local or inference=sagemaker")
         if self.data.raw and self.send == "messages":
             raise UserError(f"{where}.data.raw prompts are not messages. Set {where}.send=text or tokens.")
         if self.sent_as == "messages" and (self.max_length or self.on_too_long == "truncate"):

@@ -24,40 +24,39 @@ from mixtune.inference.targets.openai_api import (
 from mixtune.inference.targets.server import ServerInference
 from mixtune.redaction import redact
 
+_CONCURRENCY = 32
 _RETRIES = 6
 _FIRST_WAIT, _MAX_WAIT = 0.5, 120.0
 _BAD_RECORD = (400, 413, 422)
 
 
-def open_session(timeout: float, concurrency: int, api_key: str) -> aiohttp.ClientSession:
-    key = os.environ.get(api_key, "").strip()
-
-    # As a header of the session, the key would clash with an entry in .netrc.
-    async def authorize(request: aiohttp.ClientRequest, send: Any) -> aiohttp.ClientResponse:
-        request.headers["Authorization"] = f"Bearer {key}"
-        return await send(request)
-
-    return aiohttp.ClientSession(
-        middlewares=[authorize] if key else [],
-        timeout=aiohttp.ClientTimeout(total=timeout),
-        connector=aiohttp.TCPConnector(limit=concurrency),
-        trust_env=True,  # Proxies.
-    )
-
-
 class Client:
-    def __init__(self, inference: ServerInference, session: aiohttp.ClientSession, api_key: str) -> None:
+    def __init__(self, inference: ServerInference, api_key: str) -> None:
+        """`api_key` names the environment variable that holds the key."""
         self._inference, self._api_key = inference, api_key
-        self._session = session
+        self.concurrency = inference.concurrency or _CONCURRENCY
         url = (inference.url or "").rstrip("/").removesuffix("/completions").removesuffix("/chat")
         self.url = url if url.count("/") > 2 else f"{url}/v1"
         self.waiting = 0  # Requests that are between two tries.
         self._told: set[str] = set()
+        key = os.environ.get(api_key, "").strip()
+
+        # As a header of the session, the key would clash with an entry in .netrc.
+        async def authorize(request: aiohttp.ClientRequest, send: Any) -> aiohttp.ClientResponse:
+            request.headers["Authorization"] = f"Bearer {key}"
+            return await send(request)
+
+        self.session = aiohttp.ClientSession(
+            middlewares=[authorize] if key else [],
+            timeout=aiohttp.ClientTimeout(total=inference.timeout),
+            connector=aiohttp.TCPConnector(limit=self.concurrency),
+            trust_env=True,  # Proxies.
+        )
 
     async def _fetch(self, url: str, body: Any, **options: Any) -> tuple[aiohttp.ClientResponse, bytes]:
         method, content = "GET" if body is None else "POST", bytearray()
         try:
-            request = self._session.request(method, url, json=body, allow_redirects=False, **options)
+            request = self.session.request(method, url, json=body, allow_redirects=False, **options)
             async with request as response:
                 async for block in response.content.iter_any():
                     content += block

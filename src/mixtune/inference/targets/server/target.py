@@ -12,10 +12,9 @@ from mixtune.inference.ledger import Chat, Result
 from mixtune.inference.targets import openai_api
 from mixtune.inference.targets.openai_api import Rejected, Unanswered
 from mixtune.inference.targets.server import ServerInference
-from mixtune.inference.targets.server.client import Client, open_session
+from mixtune.inference.targets.server.client import Client
 from mixtune.inference.work import Work
 
-_CONCURRENCY = 32
 _SAVE_SECONDS = 0.5
 # Records in a row without an output, after which the fault may be the server's and not theirs.
 _STREAK = 8
@@ -37,10 +36,8 @@ def run(work: Work[ServerInference]) -> None:
 
 
 async def _run(work: Work[ServerInference]) -> None:
-    inference, ledger = work.inference, work.ledger
-    concurrency = inference.concurrency or _CONCURRENCY
-    async with open_session(inference.timeout, concurrency, work.api_key) as session:
-        client = Client(inference, session, work.api_key)
+    client, ledger = Client(work.inference, work.api_key), work.ledger
+    async with client.session:
         model, vllm = await client.model()
         if ledger.counts().outputs and ledger.get("served_model") != model:
             raise UserError(
@@ -54,7 +51,7 @@ async def _run(work: Work[ServerInference]) -> None:
                 "text. It would then be scored with the answer. If so, set inference.send=messages."
             )
         with work.progress() as refresh:
-            await _Sender(work, client, model, vllm, concurrency, refresh).send_all()
+            await _Sender(work, client, model, vllm, refresh).send_all()
 
 
 class _Sender:
@@ -64,12 +61,11 @@ class _Sender:
         client: Client,
         model: str,
         vllm: bool,
-        concurrency: int,
         refresh: Callable[[str], None],
     ) -> None:
         self._work, self._ledger, self._inference = work, work.ledger, work.inference
         self._client, self._model, self._vllm = client, model, vllm
-        self._concurrency, self._refresh = concurrency, refresh
+        self._refresh = refresh
         self._results: dict[int, Result] = {}
         self._failures: dict[int, str] = {}
         # The records that got no output since the last one did: why, and whether the server rejected them.
@@ -89,7 +85,7 @@ class _Sender:
             if not self._is_failing():
                 continue
             # Bad records often lie together, so a few from elsewhere tell them from a bad server.
-            sample = self._ledger.sample_untried(min(max(self._concurrency, 4), 16))
+            sample = self._ledger.sample_untried(min(max(self._client.concurrency, 4), 16))
             tried.update(sample)
             answered = self._answered
             await self._send(self._requests([sample]), retry=False)
@@ -148,7 +144,7 @@ class _Sender:
                     self._streak[position] = str(error), False
                 paused = paused or (patience is not None and len(self._streak) >= patience)
 
-        senders = {asyncio.create_task(send()) for _ in range(self._concurrency)}
+        senders = {asyncio.create_task(send()) for _ in range(self._client.concurrency)}
         try:
             while not all(sender.done() for sender in senders):
                 ended, _ = await asyncio.wait(

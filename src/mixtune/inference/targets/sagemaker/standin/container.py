@@ -18,6 +18,7 @@ from types import SimpleNamespace
 from typing import Any
 
 Invoke = Callable[[bytes, Any], Any]  # From a request's body and headers.
+_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 def _hooks(model_dir: str) -> Invoke:
@@ -56,9 +57,8 @@ class _Stock:
         context = getattr(self._model.config, "max_position_embeddings", 2**31)
         if ids.shape[1] + options["max_tokens"] > context:
             raise ValueError("the prompt and its output pass the model's context length")
-        neutral = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
         chosen = {
-            name: options.get(name, getattr(defaults, name) or value) for name, value in neutral.items()
+            name: options.get(name, getattr(defaults, name) or value) for name, value in _NEUTRAL.items()
         }
         chosen["top_k"] = max(0, chosen["top_k"])
         sample = chosen["temperature"] > 0
@@ -96,39 +96,30 @@ class _Stock:
             options["temperature"] = 0
         reply = self._generate(request["inputs"], options)
         text = reply.text.partition(reply.stop)[0] if reply.stop else reply.text
-        tokens = [{"id": token} for token in reply.tokens]
-        return {
-            "generated_text": (request["inputs"] if given.get("return_full_text") else "") + text,
-            "details": {"finish_reason": reply.stop, "generated_tokens": len(tokens), "tokens": tokens},
-        }
+        return _tgi_answer(request, text, reply.tokens, reply.stop)
 
     def _tgi(self, request: dict[str, Any]) -> Any:
         given = request.get("parameters", {})
-        temperature, top_p, top_k = (
-            given.get("temperature", 1),
-            given.get("top_p", 0.5),
-            given.get("top_k", 1),
-        )
-        if temperature <= 0 or not 0 < top_p < 1 or top_k <= 0:
+        top_p, top_k = given.get("top_p", 0.5), given.get("top_k", 1)
+        if given.get("temperature", 1) <= 0 or not 0 < top_p < 1 or top_k <= 0:
             raise ValueError("temperature and top_k must be above 0, and top_p between 0 and 1")
         if len(given.get("stop", ())) > 4:
             raise ValueError("stop takes up to 4 strings")
-        options = {
+        options = _NEUTRAL | {
             "temperature": float(given.get("do_sample", False)),
-            "top_p": 1.0,
-            "top_k": 0,
-            "min_p": 0.0,
+            "max_tokens": given.get("max_new_tokens", 100),
         }
-        options |= {"repetition_penalty": 1.0, "max_tokens": given.get("max_new_tokens", 100)}
         known = ("temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop")
         options |= {name: given[name] for name in known if name in given}
         reply = self._generate(request["inputs"], options)
-        tokens = [{"id": token} for token in reply.tokens]
         finish = "stop_sequence" if reply.stop else "eos_token" if reply.finish == "stop" else "length"
-        return {
-            "generated_text": (request["inputs"] if given.get("return_full_text") else "") + reply.text,
-            "details": {"finish_reason": finish, "generated_tokens": len(tokens), "tokens": tokens},
-        }
+        return _tgi_answer(request, reply.text, reply.tokens, finish)
+
+
+def _tgi_answer(request: dict[str, Any], text: str, ids: list[int], finish: str | None) -> dict[str, Any]:
+    echo = request["inputs"] if request.get("parameters", {}).get("return_full_text") else ""
+    details = {"finish_reason": finish, "generated_tokens": len(ids), "tokens": [{"id": id} for id in ids]}
+    return {"generated_text": echo + text, "details": details}
 
 
 def main() -> None:

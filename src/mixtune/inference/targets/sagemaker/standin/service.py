@@ -154,8 +154,8 @@ class StandIn:
             with tarfile.open(fileobj=body, mode="r|gz", bufsize=1 << 16) as archive:
                 archive.extractall(Path(folder, "model"), filter="data")
             container = Container(Path(folder), definition.get("Environment", {}), self._python)
-            with contextlib.closing(container) as started:
-                yield started
+            with contextlib.closing(container):
+                yield container
 
     def transform(self, job: dict[str, Any], container: Container, name: str, data: bytes) -> bytes | None:
         """The output for the input file `name`. Like SageMaker, it never counts the answers."""
