@@ -79,7 +79,7 @@ def test_a_save_that_has_no_room_for_a_copy_holds_up_only_the_update(train, monk
         return files_of(folder.checkpoints / "step-000002")
 
     copied = checksums(train("train.checkpoint_every=2", name="copied"))
-    waiting, write, release = threading.Event(), writing.Writer._write_file, Checkpoints.release
+    waiting, write, wait = threading.Event(), writing.Writer._write_file, Checkpoints.wait_until_copied
 
     def late(self, *arguments):
         assert waiting.wait(60), "the next step did not run beside the save"
@@ -87,5 +87,7 @@ def test_a_save_that_has_no_room_for_a_copy_holds_up_only_the_update(train, monk
 
     monkeypatch.setattr("mixtune.training.checkpoints._ROOM_ON_CPU", 0)
     monkeypatch.setattr(writing.Writer, "_write_file", late)
-    monkeypatch.setattr(Checkpoints, "release", lambda self: (self._pending and waiting.set(), release(self)))
+    monkeypatch.setattr(
+        Checkpoints, "wait_until_copied", lambda self: (self._pending and waiting.set(), wait(self))
+    )
     assert checksums(train("train.checkpoint_every=2")) == copied
