@@ -99,15 +99,20 @@ class Objective(torch.nn.Module, ABC):
         return np.arange(len(batch.lengths))
 
     @abstractmethod
-    def forward(
-        self, batch: Any, weight: float = 1.0, loss_scale: float = 1.0
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """`weight` times the sum of the terms, and the terms themselves, detached and as `batch.owners`.
+    def summed_loss(self, batch: Any, upstream: float) -> tuple[torch.Tensor, torch.Tensor]:
+        """The sum of the terms, and the terms themselves, detached and as `batch.owners`.
 
         With `measures`, a term is a row: its loss and then those, or NaN where its source has none.
-        `loss_scale` is what the backend will multiply that sum by. Every micro-batch must call the same
-        modules in the same order, as sharded backends communicate around each call.
+        `upstream` is what the sum will be multiplied by. Every micro-batch must call the same modules in
+        the same order, as sharded backends communicate around each call.
         """
+
+    def forward(
+        self, batch: MicroBatch, weight: float = 1.0, loss_scale: float = 1.0
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """`summed_loss`, with the sum times `weight`. The backend will multiply that by `loss_scale`."""
+        total, terms = self.summed_loss(batch, weight * loss_scale)
+        return total * (0.0 if batch.idle else weight), terms
 
     def begin_pass(self) -> None:
         """Before the first micro-batch of a batch, also when that is run again."""

@@ -160,9 +160,7 @@ class PreferenceObjective(DecoderObjective):
                 return -self.model.get_output_embeddings()(hidden, batch.targets)
             return -token_losses(predicting(self.model(**inputs).logits, batch), batch.targets)
 
-    def forward(
-        self, batch: PreferenceBatch, weight: float = 1.0, loss_scale: float = 1.0
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def summed_loss(self, batch: PreferenceBatch, upstream: float) -> tuple[torch.Tensor, torch.Tensor]:
         logprobs = self._token_logprobs(batch).double()  # A margin is a small difference of large sums.
         if batch.wants_logprobs:
             return logprobs.sum().float(), logprobs.detach()
@@ -178,4 +176,4 @@ class PreferenceObjective(DecoderObjective):
         right = (1 + margins.sign() * (margins.abs() > _TIE * self.settings.beta)) / 2
         unmeasured = torch.full_like(plain, torch.nan)
         terms = [torch.stack(x, 1) for x in ((losses, right, margins), (plain, unmeasured, unmeasured))]
-        return total.float() * (0.0 if batch.idle else weight), torch.cat(terms).detach()
+        return total.float(), torch.cat(terms).detach()

@@ -1,5 +1,4 @@
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -8,6 +7,7 @@ from mixtune.launch.world import World
 from mixtune.mixing.batches import Batch
 from mixtune.objectives.causal.routing import Routing
 from mixtune.objectives.decoder import DecoderObjective, inputs_of, predicting, token_losses
+from mixtune.objectives.micro_batches import MicroBatch
 from mixtune.objectives.transforms import Origin, Policy, Transform
 
 
@@ -54,21 +54,19 @@ class CausalObjective(DecoderObjective):
     def metrics(self) -> dict[str, float]:
         return self.routing.metrics() if self.routing else {}
 
-    def forward(
-        self, batch: Any, weight: float = 1.0, loss_scale: float = 1.0
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def summed_loss(self, batch: MicroBatch, upstream: float) -> tuple[torch.Tensor, torch.Tensor]:
         with self.autocast(batch):
             inputs = inputs_of(batch, self.paths) | ({"output_router_logits": True} if self.routing else {})
             outputs = (self.model.base_model if self.paths.chunked_head else self.model)(**inputs)
             if self.paths.chunked_head:
                 hidden = predicting(outputs[0], batch)
-                total, losses = self.model.get_output_embeddings()(hidden, batch.targets, weight * loss_scale)
+                total, losses = self.model.get_output_embeddings()(hidden, batch.targets, upstream)
             else:
                 losses = token_losses(predicting(outputs.logits, batch), batch.targets)
                 total = losses.sum()
         if self.routing:
             total = total + self.routing.add(outputs.router_logits, batch)
-        return total * (0.0 if batch.idle else weight), (-losses if batch.wants_logprobs else losses).detach()
+        return total, (-losses if batch.wants_logprobs else losses).detach()
 
 
 create = CausalObjective

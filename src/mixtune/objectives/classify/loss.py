@@ -101,16 +101,14 @@ class ClassifyObjective(encoder.EncoderObjective):
                     hooks.enter_context(pooler.register_forward_pre_hook(lambda _, inputs: firsts(inputs[0])))
             return model(**encoder.inputs_of(model, batch, self.paths.packed, self.setup.frame)).logits
 
-    def forward(
-        self, batch: MicroBatch, weight: float = 1.0, loss_scale: float = 1.0
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def summed_loss(self, batch: MicroBatch, upstream: float) -> tuple[torch.Tensor, torch.Tensor]:
         with self.autocast(batch):
             logits = self._logits(batch).float()
         tasks = torch.tensor(self._tasks).to(logits.device, non_blocking=True)
         logits = logits.masked_fill(tasks != tasks[batch.targets, None], -torch.inf)
         losses = decoder.token_losses(logits, batch.targets)
         terms = torch.stack([losses.detach(), (logits.argmax(1) == batch.targets).float()], 1)
-        return losses.sum() * (0.0 if batch.idle else weight), terms
+        return losses.sum(), terms
 
 
 create = ClassifyObjective

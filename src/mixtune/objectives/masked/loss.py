@@ -91,13 +91,10 @@ class MaskedObjective(encoder.EncoderObjective):
             head = "chunked loss at the masked tokens alone"
         return [*super().describe(precision), head]
 
-    def forward(
-        self, batch: MicroBatch, weight: float = 1.0, loss_scale: float = 1.0
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def summed_loss(self, batch: MicroBatch, upstream: float) -> tuple[torch.Tensor, torch.Tensor]:
         with self.autocast(batch):
             inputs = encoder.inputs_of(self.model, batch, self.paths.packed, self.setup.frame)
-            total, losses = self.token_loss(batch, inputs, weight * loss_scale, narrow=True)
-        return total * (0.0 if batch.idle else weight), losses
+            return self.token_loss(batch, inputs, upstream, narrow=True)
 
 
 create = MaskedObjective

@@ -44,27 +44,23 @@ class Seq2SeqObjective(encoder.EncoderObjective):
     def describe(self, precision: str) -> list[str]:
         return [*super().describe(precision), decoder.describe_head(self.paths)]
 
-    def forward(
-        self, batch: MicroBatch, weight: float = 1.0, loss_scale: float = 1.0
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        prompts, upstream = batch.prompts, weight * loss_scale
+    def summed_loss(self, batch: MicroBatch, upstream: float) -> tuple[torch.Tensor, torch.Tensor]:
+        prompts = batch.prompts
         assert prompts
         inputs = {"decoder_input_ids": batch.input_ids, "use_cache": False}
         with self.autocast(batch):
-            if self.paths.packed:
-                reader, device = self.model.get_encoder(), batch.input_ids.device
-                with spans.positioned(reader, prompts.position_ids[0]):
-                    inputs["encoder_outputs"] = reader(prompts.input_ids, spans=encoder.layout_of(prompts))
-                inputs["spans"] = spans.Layout(
-                    spans.Spans(batch.lengths, prompts.lengths, False, device),
-                    spans.Spans(batch.lengths, batch.lengths, True, device),
-                )
-                with spans.positioned(self.model.get_decoder(), batch.position_ids[0]):
-                    total, losses = self.token_loss(batch, inputs, upstream)
-            else:
+            if not self.paths.packed:
                 inputs |= {"input_ids": prompts.input_ids, "attention_mask": encoder.padding_mask(prompts)}
-                total, losses = self.token_loss(batch, inputs, upstream)
-        return total * (0.0 if batch.idle else weight), losses
+                return self.token_loss(batch, inputs, upstream)
+            reader, device = self.model.get_encoder(), batch.input_ids.device
+            with spans.positioned(reader, prompts.position_ids[0]):
+                inputs["encoder_outputs"] = reader(prompts.input_ids, spans=encoder.layout_of(prompts))
+            inputs["spans"] = spans.Layout(
+                spans.Spans(batch.lengths, prompts.lengths, False, device),
+                spans.Spans(batch.lengths, batch.lengths, True, device),
+            )
+            with spans.positioned(self.model.get_decoder(), batch.position_ids[0]):
+                return self.token_loss(batch, inputs, upstream)
 
 
 create = Seq2SeqObjective
