@@ -3,9 +3,8 @@
 Only attention itself sees padding: pieces of about one size are stacked, and each stack is one call.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -154,15 +153,10 @@ def selected(model: Any) -> Iterator[None]:
         yield
 
 
-def _positioned(positions: Tensor, module: Any, inputs: Any, options: dict[str, Any]) -> Any:
-    return inputs, options | {"position_ids": positions}
-
-
-@contextmanager
-def positioned(stack: Any, positions: Tensor) -> Iterator[None]:
+def positioned(stack: Any, positions: Tensor) -> AbstractContextManager[Any]:
     """Within this, a BART encoder or decoder has these `positions`. It takes none as an argument."""
-    with ExitStack() as undo:
-        if (table := getattr(stack, "embed_positions", None)) is not None:
-            hook = functools.partial(_positioned, positions)
-            undo.enter_context(table.register_forward_pre_hook(hook, with_kwargs=True))
-        yield
+    if (table := getattr(stack, "embed_positions", None)) is None:
+        return nullcontext()
+    return table.register_forward_pre_hook(
+        lambda _, inputs, options: (inputs, options | {"position_ids": positions}), with_kwargs=True
+    )

@@ -41,11 +41,6 @@ def predicting(outputs: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
     return outputs.flatten(0, 1).index_select(0, batch.predictors)
 
 
-def describe_attention(paths: FastPaths) -> str:
-    kernel = "variable-length FlashAttention" if paths.varlen else "attention per example"
-    return f"{kernel}, shared prefixes computed once" if paths.packed else "unpacked"
-
-
 def describe_head(paths: FastPaths) -> str:
     return "chunked loss" if paths.chunked_head else "loss from full logits"
 
@@ -68,7 +63,9 @@ class DecoderObjective(Objective):
             )
 
     def describe(self, precision: str) -> list[str]:
-        return [describe_attention(self.paths), describe_head(self.paths), *super().describe(precision)]
+        kernel = "variable-length FlashAttention" if self.paths.varlen else "attention per example"
+        packing = f"{kernel}, shared prefixes computed once" if self.paths.packed else "unpacked"
+        return [packing, describe_head(self.paths), *super().describe(precision)]
 
     def splitter(self, world: World, tokens: int, rows: int | None) -> Splitter:
         switch = rope_switch(self.model.config.get_text_config())

@@ -1,8 +1,8 @@
 """Shared by the objectives of bidirectional models."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -73,15 +73,6 @@ def narrowed(trunk: Any, select: Callable[[torch.Tensor], torch.Tensor]) -> Any:
         output.last_hidden_state = select(output.last_hidden_state)
 
     return trunk.register_forward_hook(hook)
-
-
-@contextmanager
-def _replaced(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
 
 
 class EncoderObjective(Objective):
@@ -155,7 +146,9 @@ class EncoderObjective(Objective):
             # Sharded backends hook what a module returns, so the sum goes out in the logits' place.
             return total.view(1, 1, 1)
 
-        with _replaced(head, forward), ExitStack() as hooks:
+        with ExitStack() as hooks:
+            head.forward = forward
+            hooks.callback(delattr, head, "forward")
             if narrow:
                 trunk = self.model.base_model
                 hooks.enter_context(narrowed(trunk, lambda states: predicting(states, batch)[None]))

@@ -6,8 +6,8 @@ Fake tensors have shapes and no data. Only one layer of each kind is run, so dep
 import functools
 import logging
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -35,16 +35,15 @@ def trace(objective: Objective, seq_len: int, row_counts: Sequence[int], for_gpu
     """For each number of full rows. `objective` is on the meta device, and is of no other use afterwards.
 
     A chunked loss gets one target, as its chunks would take long and their size depends on the device."""
-    batches = [_batch(objective, seq_len, rows) for rows in row_counts]
-    with _quiet(), FakeTensorMode(allow_non_fake_inputs=True), _attention(for_gpu):
+    batches = [objective.heaviest_batch(seq_len, rows) for rows in row_counts]
+    if objective.paths.chunked_head:
+        batches = [batch.with_one_target() for batch in batches]
+    # torch logs a traceback for each operation that fake tensors lack. The caller reports it in a line.
+    quiet = mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
+    with quiet, FakeTensorMode(allow_non_fake_inputs=True), _attention(for_gpu):
         layers = _Layers(objective.model)
         tensors = _make_fake(objective)
         return [layers.run(objective, batch, _Allocations(tensors)) for batch in batches]
-
-
-def _batch(objective: Objective, seq_len: int, rows: int) -> micro_batches.MicroBatch:
-    batch = objective.heaviest_batch(seq_len, rows)
-    return batch.with_one_target() if objective.paths.chunked_head else batch
 
 
 def _make_fake(objective: Objective) -> list[torch.Tensor]:
@@ -94,8 +93,7 @@ class _Allocations(TorchDispatchMode):
         return peak
 
 
-@contextmanager
-def _attention(for_gpu: bool) -> Iterator[None]:
+def _attention(for_gpu: bool) -> AbstractContextManager[Any]:
     """A GPU's fused attention takes dropout, but no grouped heads beside a mask. A CPU's is the reverse."""
     original = F.scaled_dot_product_attention
 
@@ -106,8 +104,7 @@ def _attention(for_gpu: bool) -> Iterator[None]:
         return original(*args, **kwargs)
 
     # A TorchFunctionMode would miss the pass that activation checkpointing repeats.
-    with mock.patch.object(F, "scaled_dot_product_attention", as_on_a_gpu if for_gpu else original):
-        yield
+    return mock.patch.object(F, "scaled_dot_product_attention", as_on_a_gpu if for_gpu else original)
 
 
 class _Layers:
@@ -153,14 +150,3 @@ class _Layers:
         if index in (0, len(self._stand_for) - 1) and hidden.requires_grad:
             hidden.register_hook(lambda _: self._peaks.append(self._counter.end_phase()))
         return self._last
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """torch logs a traceback for each operation that fake tensors lack. The caller reports it in a line."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    before, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = before
