@@ -63,15 +63,7 @@ def finite(tensor: torch.Tensor, when: str) -> torch.Tensor:
     return lazy.of(tensor.shape, read, tensor.dtype)
 
 
-def header(fs: Any, path: str) -> dict[str, dict[str, Any]]:
-    """For each tensor its `dtype`, its `shape` and the `offset` in the file at which it starts."""
-    size = int.from_bytes(fs.cat_file(path, start=0, end=8), "little")
-    return {
-        name: {
-            "dtype": DTYPES[entry["dtype"]],
-            "shape": entry["shape"],
-            "offset": 8 + size + entry["data_offsets"][0],
-        }
-        for name, entry in json.loads(fs.cat_file(path, start=8, end=8 + size)).items()
-        if name != "__metadata__"
-    }
+def header(fs: Any, path: str) -> tuple[dict[str, Any], int]:
+    """A file's entries, as `content` writes them, and the offset from which their `data_offsets` count."""
+    end = 8 + int.from_bytes(fs.cat_file(path, start=0, end=8), "little")
+    return json.loads(fs.cat_file(path, start=8, end=end)), end

@@ -1,7 +1,6 @@
 """Export the model at the end of a training."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from mixtune import console
@@ -27,25 +26,20 @@ class Result:
     checkpoints: Checkpoints
     best_step: BestStep
 
-    @contextmanager
-    def _trained(self, best: int | None) -> Iterator[hf.Trained]:
-        """The weights as they are now, or at the step `best`. No rank holds more than one whole tensor."""
-        backend, world = self.backend, self.backend.world
+    def export(self, last: int) -> None:
+        """Export the step that `train.select` asks for. No rank holds more than one whole tensor."""
+        backend, world, selected = self.backend, self.backend.world, self.best_step.selected
         with ExitStack() as sending:
-            if best is not None:
-                weights = self.checkpoints.weights(best) if world.is_main else {}
+            if selected is not None and selected != last:
+                weights = self.checkpoints.weights(selected) if world.is_main else {}
             else:
                 state = sending.enter_context(backend.gathered())
                 weights = {name: state[f"{WEIGHT}/{name}"] for name in backend.shapes if world.is_main}
             if self.spec.adapter.kind == "lora":  # These are few, and the others need not wait for the merge.
                 weights = {name: lazy.read(value) for name, value in weights.items()}
                 sending.close()
-            yield hf.Trained(self.embeddings, weights, hf.buffers_of(backend.objective.model), world.device)
-
-    def export(self, last: int) -> None:
-        """The step that `train.select` asks for, once `last` has been trained."""
-        selected = self.best_step.selected
-        with self._trained(None if selected == last else selected) as trained:
+            buffers = hf.buffers_of(backend.objective.model)
+            trained = hf.Trained(self.embeddings, weights, buffers, world.device)
             if self.tokenizer is not None:
                 if self.best_step.best:
                     self._announce(self.best_step.best, last)

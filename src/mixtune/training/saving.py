@@ -10,7 +10,7 @@ from mixtune.config.training import Train, is_due
 from mixtune.launch.world import AllRanksFailed
 from mixtune.training.backends.base import Backend
 from mixtune.training.best_step import BestStep, Record
-from mixtune.training.checkpoints import Checkpoints
+from mixtune.training.checkpoints import Checkpoints, WriteFailed
 from mixtune.training.checkpoints.space import DiskSpace
 
 
@@ -60,11 +60,21 @@ class Saver:
 
     def save_last(self, record: Record) -> None:
         """The export takes priority for disk space, as this checkpoint only matters if exporting fails."""
-        self.checkpoints.settle()
+        with self._tolerating_write_failure():
+            self.checkpoints.wait()
         if self._world.from_main(self._world.is_main and self.space.leaves_no_room_for_export()):
             self._world.notice("the last step gets no checkpoint, as it would leave no room for the model.")
-        else:
-            self.checkpoints.save_last(self.backend, record["step"], record.get("eval/loss"))
+            return
+        with self._tolerating_write_failure():
+            self.checkpoints.save(self.backend, record["step"], record.get("eval/loss"))
+            self.checkpoints.wait()
+
+    @contextmanager
+    def _tolerating_write_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except WriteFailed as error:
+            self._world.notice(f"{error} Training is over, so the model is exported all the same.")
 
     def stop(self, step: int, ending: BaseException) -> NoReturn:
         self._wait()

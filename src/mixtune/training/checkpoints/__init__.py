@@ -258,24 +258,6 @@ class Checkpoints:
         """Block until no save reads the state any more."""
         self._released.wait()
 
-    def save_last(self, backend: Backend, step: int, eval_loss: float | None) -> None:
-        """Save and wait. A failed write only gets a notice, as the model is still to be exported."""
-        with self._tolerating_write_failure():
-            self.save(backend, step, eval_loss)
-            self.wait()
-
-    def settle(self) -> None:
-        """Wait for the write under way, once training is over."""
-        with self._tolerating_write_failure():
-            self.wait()
-
-    @contextmanager
-    def _tolerating_write_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except WriteFailed as error:
-            self.world.notice(f"{error} Training is over, so the model is exported all the same.")
-
     def _prune(self, newest: int, needed: list[int]) -> None:
         losses = self._eval_losses(newest)
         best = [step for _, step in sorted((loss, step) for step, loss in losses.items() if loss is not None)]

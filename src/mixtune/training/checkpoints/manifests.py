@@ -22,10 +22,6 @@ class Damaged(Exception):
     """The message says how."""
 
 
-def digest(file: Any) -> str:
-    return files.hash_stream(file, xxhash.xxh3_64()).hexdigest()
-
-
 def _manifest_hash(manifest: Manifest) -> str:
     rest = {name: value for name, value in manifest.items() if name != _HASH_KEY}
     return xxhash.xxh3_64_hexdigest(json.dumps(rest, sort_keys=True).encode())
@@ -75,13 +71,13 @@ def read(fs: Any, folder: str, step: int) -> Manifest:
     return manifest
 
 
-def check_files(fs: Any, folder: str, manifest: Manifest, only: dict[str, Any] | None = None) -> None:
-    """Raises `Damaged` unless each of its files, or of those in `only`, is as it was written."""
-    for name, entry in (manifest["files"] if only is None else only).items():
+def check_files(fs: Any, folder: str, manifest: Manifest, entries: dict[str, Any]) -> None:
+    """Raises `Damaged` unless each file in `entries`, a part of the manifest's "files", is as it was written."""
+    for name, entry in entries.items():
         with _reading(name), fs.open(f"{folder}/{name}", "rb") as file:
             if fs.size(f"{folder}/{name}") != entry["bytes"]:
                 raise Damaged(f"{name} is cut short or has grown")
-            if digest(file) != entry["xxh3"]:
+            if files.hash_stream(file, xxhash.xxh3_64()).hexdigest() != entry["xxh3"]:
                 raise Damaged(f"{name} has changed")
             # A manifest without a hash of its own can be checked only against the files.
             file.seek(0)

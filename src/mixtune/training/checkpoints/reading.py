@@ -30,11 +30,12 @@ class Reader:
         self._fs, self._pieces = fs, dict[str, list[_Stored]]()
         self.shapes: dict[str, torch.Size] = {}
         for name, entry in manifest["files"].items():
-            header = tensor_files.header(fs, path := f"{folder}/{name}")
-            # In version 1 each tensor is whole.
-            for key, start in zip(entry["tensors"], entry.get("starts") or [0] * len(header), strict=True):
+            header, data_at = tensor_files.header(fs, path := f"{folder}/{name}")
+            starts = entry.get("starts") or [0] * len(entry["tensors"])  # In version 1 each tensor is whole.
+            for key, start in zip(entry["tensors"], starts, strict=True):
                 info = header[key]
-                piece = _Stored(path, info["offset"], start, math.prod(info["shape"]), info["dtype"])
+                offset, dtype = data_at + info["data_offsets"][0], tensor_files.DTYPES[info["dtype"]]
+                piece = _Stored(path, offset, start, math.prod(info["shape"]), dtype)
                 self._pieces.setdefault(key, []).append(piece)
                 self.shapes[key] = torch.Size(manifest.get("shapes", {}).get(key, info["shape"]))
 
