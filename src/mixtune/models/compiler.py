@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from mixtune import errors
+
 Formula = Callable[..., tuple[Any, ...]]
 
 # Below this, calls cost more than they save, and a kernel would be tuned to a size that is not typical.
@@ -102,5 +104,4 @@ def differ(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> bool:
 
 
 def first_line(error: Exception) -> str:
-    cause = getattr(error, "inner_exception", error)  # Dynamo wraps the compiler's own.
-    return str(cause).strip().partition("\n")[0] or type(cause).__name__
+    return errors.first_line(getattr(error, "inner_exception", error))  # Dynamo wraps the compiler's own.

@@ -63,11 +63,11 @@ Probe = Callable[[Any], tuple[FastPaths, list[str]]]
 
 
 def on_host(
-    model: Any, ids: Tensor, train: Train, device: torch.device, own_probe: Probe | None = None
+    model: Any, ids: Tensor, train: Train, device: torch.device, objective_probe: Probe
 ) -> tuple[str, FastPaths, list[str]]:
     """The precision and paths for `model` on `device`, and notices. `ids` are some tokens of the data."""
     name, precision_notes = precision.choose(train.precision, device, model, ids)
-    paths, notes = (own_probe or probe)(model)
+    paths, notes = objective_probe(model)
     # On a CPU, compiling takes longer than it saves in a short run.
     default = "compiled" if device.type == "cuda" else "eager"
     paths = dataclasses.replace(paths, kernels=default if train.kernels == "auto" else train.kernels)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -127,15 +127,11 @@ def _offloading(budget: Budget) -> Iterator[Overrides]:
         yield overrides
 
 
-def _scaled(start: int, factor: float, within: Callable[[int], bool]) -> Iterator[int]:
-    while within(start := int(start * factor)):
-        yield start
-
-
 def _more_processes(budget: Budget) -> Iterator[Overrides]:
     backend = {"backend": "auto"} if budget.backend.ranks != budget.backend.processes else {}
     most = min(_MAX_PROCESSES, budget.train.batch_size) if budget.device.is_gpu else 0  # Each needs a row.
-    for count in _scaled(budget.processes, 2, lambda count: count <= most):
+    count = budget.processes
+    while (count := 2 * count) <= most:
         yield {**backend, "backend.processes": count}
 
 
@@ -166,5 +162,6 @@ def _quantized(budget: Budget) -> Iterator[Overrides]:
 
 
 def _shorter(budget: Budget) -> Iterator[Overrides]:
-    for length in _scaled(budget.train.seq_len, 0.5, lambda length: length >= _MIN_SEQ_LEN):
+    length = budget.train.seq_len
+    while (length := length // 2) >= _MIN_SEQ_LEN:
         yield {"train.seq_len": length}
