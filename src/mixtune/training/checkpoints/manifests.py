@@ -72,7 +72,7 @@ def read(fs: Any, folder: str, step: int) -> Manifest:
 
 
 def check_files(fs: Any, folder: str, manifest: Manifest, entries: dict[str, Any]) -> None:
-    """Raises `Damaged` unless each file in `entries`, a part of the manifest's "files", is as it was written."""
+    """Raises `Damaged` unless each file in `entries`, which are from the manifest, is as it was written."""
     for name, entry in entries.items():
         with _reading(name), fs.open(f"{folder}/{name}", "rb") as file:
             if fs.size(f"{folder}/{name}") != entry["bytes"]:
