@@ -13,9 +13,8 @@ import re
 import shutil
 import threading
 import uuid
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -257,24 +256,6 @@ class Checkpoints:
     def wait_until_copied(self) -> None:
         """Block until no save reads the state any more."""
         self._released.wait()
-
-    def save_last(self, backend: Backend, step: int, eval_loss: float | None) -> None:
-        """Save and wait. A failed write only gets a notice, as the model is still to be exported."""
-        with self._tolerating_write_failure():
-            self.save(backend, step, eval_loss)
-            self.wait()
-
-    def settle(self) -> None:
-        """Wait for the write under way, once training is over."""
-        with self._tolerating_write_failure():
-            self.wait()
-
-    @contextmanager
-    def _tolerating_write_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except WriteFailed as error:
-            self.world.notice(f"{error} Training is over, so the model is exported all the same.")
 
     def _prune(self, newest: int, needed: list[int]) -> None:
         losses = self._eval_losses(newest)
