@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from mixtune.config.keys import key
 from mixtune.config.parts import Part
 from mixtune.config.sources import Mixture
-from mixtune.config.stages import check_weights
-from mixtune.errors import UserError
+from mixtune.config.stages import Stage
+from mixtune.errors import UserError, suggest
 
 
 @dataclass
@@ -40,10 +40,24 @@ class Sampler(Part):
         return self
 
     def check_config(self, config: Any) -> None:
-        sources = config.mixture.sources
-        if sources and all(source.weight == 0 for source in sources.values()):
+        mixture = config.mixture
+        if mixture.sources and not mixture.trained:
             raise UserError(
                 "every source has weight 0, so there is nothing to train on. "
-                f"Set mixture.sources.{next(iter(sources))}.weight, or another's, above 0."
+                f"Set mixture.sources.{next(iter(mixture.sources))}.weight, or another's, above 0."
             )
-        check_weights(config.mixture.stages, "mixture", sources)
+        check_weights(mixture.stages, "mixture", mixture)
+
+
+def check_weights(stages: list[Stage], section: str, mixture: Mixture) -> None:
+    """Refuse weights that leave nothing to draw, or that name a source which is not there."""
+    sources, trained = mixture.sources, mixture.trained
+    for index, stage in enumerate(stages if sources else ()):
+        where = f"{section}.stages.{index}.weights"
+        for name in stage.weights:
+            if name not in sources:
+                raise UserError(f"{where}: there is no source '{name}'. {suggest(name, sources)}")
+        if not any(stage.weights.get(name) for name in trained):
+            raise UserError(
+                f"{where} leaves nothing to train on. Give a weight above 0 to one of: {', '.join(trained)}."
+            )

@@ -193,6 +193,11 @@ class Mixture(Section):
     )
     stages: list[Stage] = key([], "Factors on the weights that change during the run, for `sampler=weights`.")
 
+    @property
+    def trained(self) -> dict[str, Source]:
+        """All but the sources with weight 0, which are only evaluated."""
+        return {name: source for name, source in self.sources.items() if source.weight != 0}
+
     def check(self, where: str) -> None:
         check_order(self.stages, where)
         located = [name for name, source in self.sources.items() if source.location]

@@ -1,12 +1,10 @@
 """Weights that change during a run, as a sampler or a mixture lists them."""
 
 import itertools
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from mixtune.config.keys import Section, key
-from mixtune.errors import UserError, suggest
+from mixtune.errors import UserError
 
 
 @dataclass
@@ -27,17 +25,3 @@ def check_order(stages: list[Stage], where: str) -> None:
             f"{where}.stages.{len(stages) - 1}.until is {stages[-1].until:g}, which leaves the "
             "end of the run without weights. Set it to 1, or add a stage."
         )
-
-
-def check_weights(stages: list[Stage], section: str, sources: Mapping[str, Any]) -> None:
-    """Refuse weights that leave nothing to draw, or that name a source which is not there."""
-    trained = [name for name, source in sources.items() if source.weight != 0]
-    for index, stage in enumerate(stages if sources else ()):
-        where = f"{section}.stages.{index}.weights"
-        for name in stage.weights:
-            if name not in sources:
-                raise UserError(f"{where}: there is no source '{name}'. {suggest(name, sources)}")
-        if not any(stage.weights.get(name) for name in trained):
-            raise UserError(
-                f"{where} leaves nothing to train on. Give a weight above 0 to one of: {', '.join(trained)}."
-            )

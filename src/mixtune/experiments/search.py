@@ -14,8 +14,7 @@ from mixtune.tasks import prepare
 
 
 def run(config: Config, folder: RunFolder, command: list[str]) -> None:
-    trained = [name for name, source in config.mixture.sources.items() if source.weight != 0]
-    _check(config, trained)
+    _check(config)
     summary = folder.summary()
     if "fingerprints" in summary and summary.get("method") != config.search.method:
         raise UserError(
@@ -36,7 +35,7 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
                 "search cannot span both. Choose another hydra.run.dir."
             )
     # Every mixture gets the same number of steps, whatever `train.epochs` would mean for it.
-    runs = SearchRuns(config, folder, command, sources, trained, targets, schedule.steps)
+    runs = SearchRuns(config, folder, command, sources, list(config.mixture.trained), targets, schedule.steps)
     with children.parent_run(config.tracking, folder, "search", command):
         folder.write_config(config)
         folder.update_summary(fingerprints=fingerprints, method=config.search.method)
@@ -45,9 +44,9 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
         search_result.write(config.mixture, config.report.metric, folder, schedule.steps, found)
 
 
-def _check(config: Config, trained: list[str]) -> None:
-    if len(trained) < 2:
-        raise UserError(f"a search needs two or more sources whose weight is not 0, and has {len(trained)}.")
+def _check(config: Config) -> None:
+    if (trained := len(config.mixture.trained)) < 2:
+        raise UserError(f"a search needs two or more sources whose weight is not 0, and has {trained}.")
     losses = ["eval/loss", *(f"eval/loss/{name}" for name in config.mixture.sources)]
     if config.report.metric not in losses or not config.report.minimise:
         raise UserError(

@@ -165,9 +165,8 @@ def mixture_yaml(
 ) -> str:
     """`stages` are as in plan.json."""
     mixture = copy.deepcopy(mixture)
-    for name, source in mixture.sources.items():
-        if source.weight != 0:
-            source.weight = float(f"{shares[name] or _UNUSED:.4g}")
+    for name, source in mixture.trained.items():
+        source.weight = float(f"{shares[name] or _UNUSED:.4g}")
     written: dict[str, Any] = {"sources": {name: _stated(spec) for name, spec in mixture.sources.items()}}
     if len(stages) > 1:
         written["stages"] = [vars(stage) for stage in decision.as_config(mixture, decision.listed(stages))]

@@ -66,7 +66,7 @@ def make_schedule(sampler: Sampler, mixture: Mixture, train: Train, seed: int, s
 
 def epoch_limit(sampler: Sampler, mixture: Mixture, sizes: Sizes) -> float:
     """The most `train.epochs` that the limits on the sources' epochs can fill."""
-    rows = {name: size.rows for name, size in sizes.items() if mixture.sources[name].weight != 0}
+    rows = {name: sizes[name].rows for name in mixture.trained}
     limits = _limits(mixture, rows, sampler.epoch_limit)
     if limits.keys() != rows.keys() or not (total := sum(rows.values())):
         return math.inf

@@ -32,7 +32,7 @@ def choose(config: Config, sources: Sources, width: int | None) -> tuple[Config,
 
     `train.seq_len` is chosen before, in `data/lengths.py`. `width` is the model's hidden size."""
     choices: Choices = {}
-    trained = [source for name, source in sources.items() if config.mixture.sources[name].weight != 0]
+    trained = [sources[name] for name in config.mixture.trained]
     rows = max(1, sum(source.rows for source in trained))
     # Each row of a long text counts as an example.
     examples = max(rows, sum(max(source.examples, source.rows) for source in trained))

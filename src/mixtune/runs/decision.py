@@ -40,7 +40,7 @@ def listed(stages: Iterable[Mapping[str, Any]]) -> Stages:
 
 def as_config(mixture: Mixture, stages: Stages) -> list[Stage]:
     """The stages that give these shares once they are multiplied by the mixture's weights."""
-    sources = {name: source for name, source in mixture.sources.items() if source.weight != 0}
+    sources = mixture.trained
     spare = _SPARE if any(source.max_epochs for source in sources.values()) else 0.0
 
     def weights(shares: dict[str, float]) -> dict[str, float]:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mixtune.config.keys import key
-from mixtune.config.sampler import Sampler
-from mixtune.config.stages import Stage, check_order, check_weights
+from mixtune.config.sampler import Sampler, check_weights
+from mixtune.config.stages import Stage, check_order
 from mixtune.errors import UserError
 from mixtune.mixing.samplers import Shares, Sources, listed
 
@@ -24,7 +24,7 @@ class Staged(Sampler):
 
     def check_config(self, config: Any) -> None:
         super().check_config(config)
-        check_weights(self.stages, "sampler", config.mixture.sources)
+        check_weights(self.stages, "sampler", config.mixture)
 
     def shares(self, sources: Sources, notes: list[str]) -> list[Shares]:
         named = {name for stage in self.stages for name in stage.weights}
