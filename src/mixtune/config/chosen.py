@@ -26,11 +26,6 @@ def values(section: keys.Section) -> dict[str, Any]:
     return {entry.key: entry.value for entry in _chosen_keys(section)}
 
 
-def fixed_defaults(section: keys.Section) -> dict[str, Any]:
-    """What these keys were, when unset, in a run folder of version 1."""
-    return {entry.key: keys.rules(entry.field).was for entry in _chosen_keys(section)}
-
-
 def filled(section: S, given: Mapping[str, Any]) -> S:
     """A copy, in which each unset key has its value in `given`."""
     section = copy.deepcopy(section)
@@ -42,6 +37,11 @@ def filled(section: S, given: Mapping[str, Any]) -> S:
 
 def applied(section: S, choices: Choices) -> S:
     return filled(section, {dotted: choice.value for dotted, choice in choices.items()})
+
+
+def with_fixed_defaults(section: S) -> S:
+    """A copy, in which each unset key has the value that it stood for in a run folder of version 1."""
+    return filled(section, {entry.key: keys.rules(entry.field).was for entry in _chosen_keys(section)})
 
 
 def without_fixed_defaults(section: S) -> S:

@@ -64,11 +64,11 @@ def as_begun(config: Config, folder: RunFolder, parent: RunFolder | None = None)
     """`config`, in which each key that would be chosen has the value that the training began with."""
     is_old, recorded = has_fixed_defaults(config, folder, parent), _ancestor(config, folder)
     if recorded is None:
-        return chosen.filled(config, chosen.fixed_defaults(config)) if is_old else config
+        return chosen.with_fixed_defaults(config) if is_old else config
     if config.only_scores:
         return config
     earlier = Config.from_dict(recorded["config"])  # The first release lacked some of these keys.
-    began = chosen.values(chosen.filled(earlier, chosen.fixed_defaults(earlier)) if is_old else earlier)
+    began = chosen.values(chosen.with_fixed_defaults(earlier) if is_old else earlier)
     if not _recorded(folder):  # An extension has its own length and decay.
         began = {key: value for key, value in began.items() if key.removeprefix("train.") not in OWN_ENDING}
     if not (is_old or config.train.score_every):  # An inference keeps its own settings, in its ledger.

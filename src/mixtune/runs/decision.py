@@ -82,4 +82,4 @@ def store(folder: RunFolder, decision: Decision, decided: Schedule) -> None:
         source.update(weight=shares[name], epochs=epochs[name])
     plan.pop("provisional", None)
     files.write_json(folder.plan_file, plan | {"stages": decided.stages} | for_plan(decision))
-    files.write_json(folder.training_file, files.read_json(folder.training_file) | {"decision": decision})
+    folder.write_training(decision=decision)

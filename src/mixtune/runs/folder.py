@@ -127,7 +127,7 @@ class RunFolder:
         recorded = stored.read_json(self.training_file, FORMAT_VERSION, {"config": dict}, remedy)
         config = self._config(recorded["config"], self.training_file, remedy)
         if recorded["format_version"] == 1:  # The first release lacked some of the keys that are now chosen.
-            return chosen.filled(config, chosen.fixed_defaults(config))
+            return chosen.with_fixed_defaults(config)
         return config
 
     def summary(self) -> dict[str, Any]:

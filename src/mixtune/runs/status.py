@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from mixtune.config.overrides import public_command
@@ -26,19 +26,16 @@ def _recorded(record: Callable[[dict[str, Any]], None]) -> Iterator[None]:
     record({"status": "finished", "error": None})
 
 
-@contextmanager
-def stage(folder: RunFolder, name: str) -> Iterator[None]:
-    with _recorded(lambda status: folder.update_summary(stages={name: status})):
-        yield
+def stage(folder: RunFolder, name: str) -> AbstractContextManager[None]:
+    return _recorded(lambda status: folder.update_summary(stages={name: status}))
 
 
 @contextmanager
 def command(folder: RunFolder, words: list[str], owns_folder: bool) -> Iterator[None]:
     """The folder's command and status are those of its owner: its training, if it has one."""
-    if owns_folder:
-        folder.update_summary(command=words)
     try:
         if owns_folder:
+            folder.update_summary(command=words)
             with _recorded(lambda status: folder.update_summary(**status)):
                 yield
         else:
