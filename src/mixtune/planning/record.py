@@ -46,7 +46,3 @@ def write(
         "notes": [redact(note) for note in notes],
     }
     files.write_json(folder.plan_file, plan | sections)
-
-
-def add(folder: RunFolder, sections: dict[str, Any]) -> None:
-    files.write_json(folder.plan_file, {**files.read_json(folder.plan_file), **sections})

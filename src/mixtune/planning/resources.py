@@ -9,7 +9,7 @@ from mixtune.config import gpus
 from mixtune.config.ranks import BackendConfig
 from mixtune.config.training import Train
 from mixtune.data.prepared import PreparedSource
-from mixtune.training.sizing import GB, Shape, advice
+from mixtune.training.sizing import GB, advice
 from mixtune.training.sizing.activations import Blueprint
 from mixtune.training.sizing.budget import Budget, Choice
 from mixtune.training.sizing.devices import Device
@@ -49,7 +49,7 @@ def estimate(budget: Budget, sources: dict[str, PreparedSource], steps: int) -> 
             "notes": _notes(budget, choice),
         },
         "host_memory": _host(budget, choice),
-        "disk": _disk(shape, budget, sources, steps),
+        "disk": _disk(budget, sources, steps),
         "advice": [
             {"overrides": way.overrides, **_gigabytes(total=way.memory), "cost": way.cost} for way in ways
         ],
@@ -81,8 +81,8 @@ def _host(budget: Budget, choice: Choice) -> dict[str, Any]:
     return _gigabytes(rank_0=per_rank + budget.model.loading, other_rank=per_rank)
 
 
-def _disk(shape: Shape, budget: Budget, sources: dict[str, PreparedSource], steps: int) -> dict[str, Any]:
-    train, is_lora = budget.train, budget.model.spec.adapter.kind == "lora"
+def _disk(budget: Budget, sources: dict[str, PreparedSource], steps: int) -> dict[str, Any]:
+    train, shape, is_lora = budget.train, budget.model.shape, budget.model.spec.adapter.kind == "lora"
     rows = [part.to_dict() for source in sources.values() for part in (source.train, source.holdout)]
     paths = {path for part in rows for name in ("shards", "index") for path in Path(part[name]).iterdir()}
     cache = sum(path.stat().st_size for path in paths if path.is_file())

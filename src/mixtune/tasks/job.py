@@ -70,8 +70,9 @@ def _train(planned: Plan, folder: RunFolder, command: list[str]) -> None:
     if heads and scores(config) and (scoring := infer.job(config, folder)).will_train:
         scoring.check_labels(heads[0].classes, len(heads) > 1)
     if scores(config) and config.inference.baseline:
+        before = dataclasses.replace(config.inference, name=config.inference.baseline_name, model=None)
         try:
-            _infer(_baseline(config), folder, model=config.model.name)
+            _infer(dataclasses.replace(config, inference=before), folder, model=config.model.name)
         except (UserError, JobFailed) as error:
             if "inference.baseline" not in planned.choices:
                 raise
@@ -101,11 +102,6 @@ def inferences(config: Config) -> list[str]:
     if not scores(config):
         return []
     return [inference.baseline_name, inference.name] if has_baseline else [inference.name]
-
-
-def _baseline(config: Config) -> Config:
-    before = dataclasses.replace(config.inference, name=config.inference.baseline_name, model=None)
-    return dataclasses.replace(config, inference=before)
 
 
 def _check(config: Config, folder: RunFolder) -> None:

@@ -2,12 +2,13 @@
 
 import dataclasses
 
+from mixtune import files
 from mixtune.config.schema import Config
 from mixtune.data.builder.identity import identify_tokenizer
 from mixtune.data.prepared import PreparedSource
 from mixtune.launch import devices
 from mixtune.mixing.schedule import Schedule
-from mixtune.planning import display, record
+from mixtune.planning import display
 from mixtune.runs.folder import RunFolder
 
 
@@ -25,5 +26,5 @@ def run(config: Config, folder: RunFolder, sources: dict[str, PreparedSource], s
         model.paths = dataclasses.replace(model.paths, kernels="stock")
     budget = resources.budget_for(model, config.train, config.backend, devices.gpu_count())
     needs = resources.estimate(budget, sources, schedule.steps)
-    record.add(folder, needs)
+    files.write_json(folder.plan_file, files.read_json(folder.plan_file) | needs)
     display.show_resources(needs)

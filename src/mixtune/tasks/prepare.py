@@ -1,6 +1,5 @@
 """Prepare the sources, choose the settings that are unset, schedule the run, and record all in plan.json."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 from mixtune.config import chosen
@@ -31,16 +30,14 @@ class Plan(NamedTuple):
         display.show_brief(self.config.train, self.sources, self.schedule)
 
 
-def make(config: Config, versions: Versions, revision: str | None = None) -> Plan:
-    """`revision` is the model's commit, if the run is pinned to one."""
-    model = config.model
-    held = dataclasses.replace(model, revision=revision or model.revision)
-    pinned = dataclasses.replace(config, model=held)
+def make(config: Config, versions: Versions, pinned: Config | None = None) -> Plan:
+    """`pinned` is `config` at the model's commit, if the run is held to one."""
+    pinned = pinned or config
     tokenized, choices = Tokenized(pinned, versions), Choices()
     measured = tokenized.lengths().values()
     info = None
     if config.train.seq_len is None or config.train.lr is None:
-        info = locate.locate(model.name, pinned.model.revision, "model.name")
+        info = locate.locate(pinned.model.name, pinned.model.revision, "model.name")
     if info and config.train.seq_len is None:
         choices["train.seq_len"] = lengths.row_length(measured, info.context)
         config = chosen.applied(config, choices)
@@ -52,7 +49,7 @@ def make(config: Config, versions: Versions, revision: str | None = None) -> Pla
 
 def prepare_and_plan(config: Config, folder: RunFolder, parent: RunFolder | None = None) -> Plan:
     versions = continuing.versions(config, folder, parent)
-    plan = make(config, versions, continuing.pinned(config, folder).model.revision)
+    plan = make(config, versions, continuing.pinned(config, folder))
     config, sources, schedule = plan.config, plan.sources, plan.schedule
     choices = plan.choices | infer.choose(config, folder, plan.longest_reply)
     config = chosen.applied(config, choices)

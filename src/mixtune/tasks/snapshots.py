@@ -91,10 +91,8 @@ def _write(job: _Job) -> None:
     if heads := continuing.noted(run, "heads"):
         spec = dataclasses.replace(spec, heads=tuple(Head(**head) for head in heads))
     base.check(config.model, config.cache_dir, run)
-    if continuing.noted(run, "tokenizer") not in (
-        None,
-        identify_tokenizer(config.model, config.cache_dir)[1],
-    ):
+    _, identity = identify_tokenizer(config.model, config.cache_dir)
+    if continuing.noted(run, "tokenizer") not in (None, identity):
         raise UserError(
             f"the tokenizer or the chat template that {run.path} was trained with has changed since. Put the "
             "earlier files back to read its checkpoints."
