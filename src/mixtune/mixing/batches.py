@@ -156,7 +156,13 @@ def rank_rows(batch: Batch, world_size: int) -> list[np.ndarray]:
 def _load(schedule: Schedule, rows: Sequence[Rows], first: int, last: int) -> Iterator[Batch]:
     """The batches of steps `first` to `last`, cut from one read per source."""
     sources, indices = schedule.span(first, last)
-    return _split(gather(rows, sources.ravel(), indices.ravel()), schedule.batch_size, first)
+    batch, size = gather(rows, sources.ravel(), indices.ravel()), schedule.batch_size
+    pieces = _offsets(batch.pieces_per_row)[::size]
+    tokens = _offsets(batch.lengths)[pieces]
+    spans = zip(pairwise(tokens.tolist()), pairwise(pieces.tolist()), strict=True)
+    for number, (token_span, piece_span) in enumerate(spans):
+        row_span = slice(number * size, (number + 1) * size)
+        yield batch.cut(slice(*token_span), slice(*piece_span), row_span, first + number)
 
 
 def _copy_pieces(
@@ -181,16 +187,6 @@ def _copy_pieces(
 def _windows(array: np.ndarray, width: int) -> np.ndarray:
     """A view whose nth item is the bytes of `array[n : n + width]`."""
     return np.ndarray(len(array) - width + 1, f"V{width * array.itemsize}", array, strides=array.strides)
-
-
-def _split(batch: Batch, size: int, step: int) -> Iterator[Batch]:
-    """Consecutive runs of `size` rows, of which the first is for `step`."""
-    pieces = _offsets(batch.pieces_per_row)[::size]
-    tokens = _offsets(batch.lengths)[pieces]
-    spans = zip(pairwise(tokens.tolist()), pairwise(pieces.tolist()), strict=True)
-    for number, (token_span, piece_span) in enumerate(spans):
-        rows = slice(number * size, (number + 1) * size)
-        yield batch.cut(slice(*token_span), slice(*piece_span), rows, step + number)
 
 
 def _offsets(lengths: np.ndarray) -> np.ndarray:

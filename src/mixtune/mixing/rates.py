@@ -7,18 +7,6 @@ from collections.abc import Callable
 from mixtune.config.training import Train
 
 
-def _cosine(progress: float) -> float:
-    return (1 + math.cos(math.pi * progress)) / 2
-
-
-# From the share of the decay that has passed, to what is left of the rate above `train.min_lr`.
-DECAYS: dict[str, Callable[[float], float]] = {
-    "cosine": _cosine,
-    "linear": lambda progress: 1 - progress,
-    "wsd": _cosine,
-}
-
-
 def learning_rate(train: Train, step: int, steps: int) -> float:
     """A linear warm-up, then a decay that would end just after the last step. Steps count from 1."""
     warmup = train.warmup_steps(steps)
@@ -26,7 +14,9 @@ def learning_rate(train: Train, step: int, steps: int) -> float:
         return train.lr * step / warmup
     if step <= (steady := train.steady_steps(steps)):
         return train.lr
-    left = DECAYS[train.schedule]((step - 1 - steady) / (steps - steady))
+    progress = (step - 1 - steady) / (steps - steady)
+    # Of the rate above `train.min_lr`. `wsd` decays by the cosine, and `constant` is steady to its end.
+    left = 1 - progress if train.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
     return train.min_lr + (train.lr - train.min_lr) * left
 
 
