@@ -50,18 +50,14 @@ def write(records: Any, key: str, stem: Path) -> Path:
 
         arrow = records.read_all() if hasattr(records, "read_all") else pyarrow.table(records)
         pyarrow.parquet.write_table(arrow, table)
-    elif library == "datasets" and kind == "Dataset" and not _has_transform(records):
+    elif library == "datasets" and kind == "Dataset" and records.format["type"] != "custom":
+        # A custom format is a transform, which `to_parquet` would ignore.
         records.with_format(None).to_parquet(table)
     elif library == "pandas":  # One column.
         return _write_lines(records.to_numpy(object, na_value=None), key, lines)
     else:
         return _write_lines(records.to_pylist() if library == "pyarrow" else records, key, lines)
     return table
-
-
-def _has_transform(dataset: Any) -> bool:
-    """`to_parquet` would ignore the transform."""
-    return dataset.format["type"] == "custom"
 
 
 def _write_lines(records: Iterable[Any], key: str, path: Path) -> Path:

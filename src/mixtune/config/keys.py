@@ -190,10 +190,10 @@ def annotation_of(schema: type[Section], dotted: str) -> Any:
     where = ""
     for name in dotted.split("."):
         if is_section(annotation):
-            fields = {name: field.type for name, field in fields_of(annotation).items()}
+            fields = fields_of(annotation)
             if name not in fields:
                 raise UnknownKey(annotation, where, name)
-            annotation = without_none(fields[name])
+            annotation = without_none(fields[name].type)
         elif get_origin(annotation) in (dict, list):
             annotation = without_none(get_args(annotation)[-1])
         elif annotation is not Any:

@@ -11,7 +11,8 @@ FORMAT_KEYS = {
     "EXCHANGES": "seq2seq",
     "CLASSES": "classify",
 }
-_LEFT_OUT = re.compile(
+# The keys that version 1 of a sweep left out of a job's digest, although they can alter a result.
+LEFT_OUT_OF_DIGEST = re.compile(
     r"mixture\.sources\..*\.eval_path|model\.trust_remote_code"
     r"|inference\.(model|json_schema|engine|vllm|instance_type|image|environment|endpoint_url)"
 )
@@ -22,8 +23,3 @@ def migrate_config(stored: dict[str, Any]) -> dict[str, Any]:
     if isinstance(search := stored.get("search"), dict) and search.get("method") in (None, "regmix"):
         stored = stored | {"search": {key: value for key, value in search.items() if key != "method"}}
     return stored
-
-
-def left_out_of_digest(key: str) -> bool:
-    """Whether version 1 of a sweep left this key out of a job's digest, although it can alter a result."""
-    return bool(_LEFT_OUT.fullmatch(key))

@@ -88,8 +88,10 @@ def clean(override: str, folders: Sequence[Path]) -> str:
                     hint = "Your own files need --config-dir DIR."
                 raise UserError(f"{key} has no option '{option}'. {suggest(option, known)} {hint}")
         return f"{key}={value}"
-    annotation = keys.annotation_of(Config, key) if "." in key else _top_level(key, folders)
-    value = _as_text(key, value, annotation)
+    may_be_group = "." not in key and key not in Config.__dataclass_fields__
+    if may_be_group and (near := get_close_matches(key, groups(folders), 1, 0.85)):
+        raise UserError(f"unknown key '{key}'. Did you mean '{near[0]}'?")
+    value = _as_text(key, value, keys.annotation_of(Config, key))
     if _parse(value) is None:
         raise UserError(
             f"cannot read the value in {override}. Text with spaces or punctuation needs quotes inside the "
@@ -120,12 +122,6 @@ def public_command(words: Sequence[str]) -> list[str]:
         key + equals + public_value(key.lstrip("+"), value) if value else key + equals
         for key, equals, value in parts
     ]
-
-
-def _top_level(key: str, folders: Sequence[Path]) -> Any:
-    if key not in Config.__dataclass_fields__ and (near := get_close_matches(key, groups(folders), 1, 0.85)):
-        raise UserError(f"unknown key '{key}'. Did you mean '{near[0]}'?")
-    return keys.annotation_of(Config, key)
 
 
 def escaped(name: str) -> str:

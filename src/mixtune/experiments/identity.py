@@ -4,8 +4,9 @@ import json
 from collections.abc import Collection
 from contextlib import suppress
 
-from mixtune.config import chosen, migrations
+from mixtune.config import chosen
 from mixtune.config.keys import Affects
+from mixtune.config.migrations import LEFT_OUT_OF_DIGEST
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
 from mixtune.runs import text
@@ -20,7 +21,7 @@ def identity(config: Config, also: Collection[str] = (), version: int = 2) -> st
     # Defaults are left out, so that a release with a new key still knows the jobs of the one before.
     stated = []
     for key, setting in settings(config).items():
-        is_ignored = setting.affects is Affects.SPEED or (version == 1 and migrations.left_out_of_digest(key))
+        is_ignored = setting.affects is Affects.SPEED or (version == 1 and LEFT_OUT_OF_DIGEST.fullmatch(key))
         is_swept = any(f"{key}.".startswith(f"{other}.") for other in also)
         if not setting.is_default and (is_swept or not is_ignored):
             stated.append((key, setting.value))

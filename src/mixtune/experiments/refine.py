@@ -128,7 +128,7 @@ def search(runs: SearchRuns) -> Found:
 
 def _rules(runs: SearchRuns) -> dict[str, Choice]:
     rules = {
-        "uniform": runs.weighted([1.0] * len(runs.trained)),
+        "uniform": Choice("weights", {f"mixture.sources.{name}.weight": 1.0 for name in runs.trained}),
         "proportional": Choice("proportional"),
         "temperature 0.5": Choice("temperature"),
         "unimax": Choice("unimax"),

@@ -45,10 +45,6 @@ class SearchRuns:
     targets: list[str]
     steps: int
 
-    def weighted(self, weights: Iterable[float]) -> Choice:
-        pairs = zip(self.trained, weights, strict=True)
-        return Choice("weights", {f"mixture.sources.{name}.weight": weight for name, weight in pairs})
-
     def proxy(self, trial: int, choice: Choice, steps: int) -> float:
         """Train briefly. All trials share a seed, so that only the mixture differs."""
         keys: dict[str, Any] = {"train.steps": steps, "train.eval_part": "even", "train.eval_every": 0}
