@@ -27,6 +27,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mixtune.config import gpus
+from mixtune.config import chosen
 from mixtune.config.compose import compose
 from mixtune.launch.world import World
 from mixtune.models import load, lora, trials
@@ -201,7 +202,7 @@ def simulate(sizes: dict, config, tokens: int) -> float:
 def compare(sizes: dict, overrides: list[str], folder: Path):
     """The plan's choice, and the simulated peak under that choice."""
     AutoConfig.for_model(**sizes).save_pretrained(folder)
-    config = compose(["mixture=none", *overrides, f"model.name={folder}"])
+    config = chosen.with_fixed_defaults(compose(["mixture=none", *overrides, f"model.name={folder}"]))
     choice = resources.budget_for(
         Blueprint.of(load.Spec.of(config)), config.train, config.backend, 0
     ).choose()

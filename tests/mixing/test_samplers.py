@@ -158,7 +158,7 @@ def test_a_run_can_last_until_sources_are_used_up(settings, until, enough, batch
         ({"weights": {"poems": 1e-9}}, "too short to reach a draw from 'poems'"),
         ({"weights": {"poems": 0}}, "1 where none is stated: 'web', 'maths'"),
         ({"batching": "homogeneous", "kind": "temperature", "train": {"batch_size": 16}}, "rows of 'poems'"),
-        ({"kind": "unimax", "size_by": "examples"}, "ignores sampler.size_by"),
+        ({"size_by": "examples"}, "ignores sampler.size_by"),
         ({"kind": "staged", "stages": [{"weights": {"web": 1, "maths": 1}}]}, "No stage names 'poems'"),
         (
             {

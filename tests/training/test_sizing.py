@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mixtune.config import gpus
+from mixtune.config import chosen
 from mixtune.config.compose import compose
 from mixtune.errors import UserError
 from mixtune.experiments.identity import identity
@@ -37,7 +38,7 @@ def planned(tmp_path_factory):
 
     @functools.cache
     def budget(*overrides):
-        config = compose(["mixture=none", f"model.name={folder}", *overrides])
+        config = chosen.with_fixed_defaults(compose(["mixture=none", f"model.name={folder}", *overrides]))
         if (key := (config.adapter.kind, config.train.seq_len)) not in models:
             models[key] = Blueprint.of(load.Spec.of(config))
         return budget_for(models[key], config.train, config.backend, 0)
@@ -139,6 +140,7 @@ def test_a_model_that_cannot_be_traced_gets_a_rough_estimate_and_says_so(planned
 
 def test_a_toy_model_is_not_traced(tiny_model, monkeypatch):
     config = compose(["mixture=none", f"model.name={tiny_model}", "train.seq_len=64"])
+    config = chosen.with_fixed_defaults(config)
     traces = []
     monkeypatch.setattr(tracing, "trace", lambda *arguments: traces.append(arguments))
     assert budget_for(Blueprint.of(load.Spec.of(config)), config.train, config.backend, 0).choose().fits

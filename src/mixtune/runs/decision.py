@@ -40,7 +40,7 @@ def listed(stages: Iterable[Mapping[str, Any]]) -> Stages:
 
 def as_config(mixture: Mixture, stages: Stages) -> list[Stage]:
     """The stages that give these shares once they are multiplied by the mixture's weights."""
-    sources = {name: source for name, source in mixture.sources.items() if source.weight != 0}
+    sources = mixture.trained
     spare = _SPARE if any(source.max_epochs for source in sources.values()) else 0.0
 
     def weights(shares: dict[str, float]) -> dict[str, float]:
@@ -82,4 +82,4 @@ def store(folder: RunFolder, decision: Decision, decided: Schedule) -> None:
         source.update(weight=shares[name], epochs=epochs[name])
     plan.pop("provisional", None)
     files.write_json(folder.plan_file, plan | {"stages": decided.stages} | for_plan(decision))
-    files.write_json(folder.training_file, files.read_json(folder.training_file) | {"decision": decision})
+    folder.write_training(decision=decision)
