@@ -26,8 +26,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from mixtune.config import gpus
-from mixtune.config import chosen
+from mixtune.config import chosen, gpus
 from mixtune.config.compose import compose
 from mixtune.launch.world import World
 from mixtune.models import load, lora, trials

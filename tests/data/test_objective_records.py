@@ -184,7 +184,7 @@ def test_sources_share_a_head_by_their_labels_or_by_its_name(prepared):
     }
     source = prepared("classify", [*labelled("a", "b", " a "), {"text": "x", "label": None}], others=others)
     assert (source.labels, source.dropped) == ({"a": 2, "b": 1}, {"unlabelled": 1})
-    assert labels.heads(prepared.config.mixture, prepared.all) == (
+    assert labels.heads(prepared.config.objective.examples, prepared.config.mixture, prepared.all) == (
         labels.Head("data", ("a", "b"), ("data", "same", "one"), (0, 1, 2)),
         labels.Head("rating", ("1", "2", "3", "10"), ("stars", "few"), (3, 4)),
     )

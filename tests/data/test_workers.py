@@ -53,7 +53,7 @@ def test_ray_gives_the_same_bytes_and_the_real_error(configure, prepared, mixed,
     config.mixture.sources["bad"] = configure({"path": "b.txt"}).mixture.sources["data"]
     assert "b.txt line 2 made the tokenizer fail with KeyError" in in_new_process(config)
     tokens = {name: held for name, held in shard_bytes(tmp_path / "threads").items() if "/index/" not in name}
-    assert shard_bytes(tmp_path / "cache").items() >= tokens.items() and len(tokens) == 4
+    assert shard_bytes(tmp_path / "cache").items() >= tokens.items() and len(tokens) == 5
 
 
 def test_more_workers_than_rows(prepared, tmp_path):

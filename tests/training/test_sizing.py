@@ -10,8 +10,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from mixtune.config import gpus
-from mixtune.config import chosen
+from mixtune.config import chosen, gpus
 from mixtune.config.compose import compose
 from mixtune.errors import UserError
 from mixtune.experiments.identity import identity
