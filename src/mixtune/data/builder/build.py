@@ -104,9 +104,9 @@ class Builder:
     """Owns the workers, which start with the first source that needs them and serve all the others."""
 
     def __init__(
-        self, tokenization: Tokenization, tokenizer: Tokenizer, missing: list[Input], form: Form | None = None
+        self, tokenization: Tokenization, tokenizer: Tokenizer, missing: list[Input], form: Form
     ) -> None:
-        self.form = form or Form()
+        self.form = form
         self._tokenization, self._worker, self._missing = tokenization, Worker(tokenizer), missing
         self._stack = ExitStack()
         # The Rust engines start threads of their own, one per CPU unless these say otherwise.
@@ -145,11 +145,12 @@ class Builder:
         if mode == "ray":
             from mixtune.data.builder.ray_data import RayPool
 
-            pool = RayPool(self._worker.tokenizer, self._tokenization)
-            count = pool.count
+            ray = RayPool(self._worker.tokenizer, self._tokenization, self._stack)
+            pool, count = ray.map, ray.count
+        elif mode == "processes":
+            pool = workers.process_pool(self._worker.tokenizer, count, self._stack)
         else:
-            pool = (workers.ProcessPool if mode == "processes" else workers.ThreadPool)(self._worker, count)
-        self._stack.callback(pool.close)
+            pool = workers.thread_pool(self._worker, count, self._stack)
         engine = "fastokens" if self._fast else "tokenizers" if is_rust else "Python"
         console.notice(
             f"tokenizing with {engine} on {mode}, {count} worker{'s' if count > 1 else ''}: {why}."
@@ -202,7 +203,7 @@ class Builder:
                 stamps[chunk.start] = stamp(chunk)  # Before a transform can change the records.
                 return chunk
 
-            results = pool.map(Job(source, where, fast, self.form), map(stamped, rest))
+            results = pool(Job(source, where, fast, self.form), map(stamped, rest))
             for chunk, shard in stack.enter_context(closing(results)):
                 examples, records, full = _within_limits(shard, len(chunk.numbers), writer.progress, item)
                 if source.on_error != "skip" and shard.broken and shard.broken[0][0] < records:

@@ -31,7 +31,7 @@ class Job:
     source: Source
     where: str
     fast: bool
-    form: Form = Form()
+    form: Form
 
 
 @dataclass

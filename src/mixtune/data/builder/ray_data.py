@@ -40,20 +40,18 @@ def _encode(row: dict[str, Any], pool: str, setup: Any) -> dict[str, Any]:
 
 
 class RayPool:
-    def __init__(self, tokenizer: Tokenizer, tokenization: Tokenization) -> None:
+    def __init__(self, tokenizer: Tokenizer, tokenization: Tokenization, stack: ExitStack) -> None:
         address = tokenization.address or os.environ.get("RAY_ADDRESS")
-        with ExitStack() as stack:
-            start_ray(address, tokenization.workers or cpu_count(), stack, "tokenization.address")
-            import ray.data
+        start_ray(address, tokenization.workers or cpu_count(), stack, "tokenization.address")
+        import ray.data
 
-            context = ray.data.DataContext.get_current()
-            context.enable_progress_bars = False
-            context.print_on_execution_start = False
-            logging.getLogger("ray.data").setLevel(logging.ERROR)
-            self.count = tokenization.workers or max(1, int(ray.cluster_resources().get("CPU", 1)))
-            setup = ray.put((tokenizer, os.getcwd(), list(map(os.path.abspath, sys.path))))
-            self._arguments = {"pool": uuid.uuid4().hex, "setup": setup}
-            self._stack = stack.pop_all()
+        context = ray.data.DataContext.get_current()
+        context.enable_progress_bars = False
+        context.print_on_execution_start = False
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
+        self.count = tokenization.workers or max(1, int(ray.cluster_resources().get("CPU", 1)))
+        setup = ray.put((tokenizer, os.getcwd(), list(map(os.path.abspath, sys.path))))
+        self._arguments = {"pool": uuid.uuid4().hex, "setup": setup}
 
     def _round(self, job: Job, chunks: list[Chunk]) -> list[Any]:
         import ray.data
@@ -86,6 +84,3 @@ class RayPool:
             size = min(4 * size, _CHUNKS_PER_TASK * self.count)
         if fault:
             raise fault
-
-    def close(self) -> None:
-        self._stack.close()

@@ -12,14 +12,17 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from mixtune.config.sources import Tokenization
 from mixtune.data.builder.encoder import Job
 from mixtune.data.builder.worker import Worker
 from mixtune.data.readers.chunks import Chunk
 from mixtune.data.store.shards import Shard
+from mixtune.data.tokenizer import Tokenizer
 from mixtune.data.tokenizer.engines import EngineMismatch
 from mixtune.errors import JobFailed, UserError
 
@@ -28,13 +31,8 @@ _PYTHON_BYTES, _RUST_BYTES = 2**20, 2**26
 THREAD_LIMITS = ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS")
 
 Results = Generator[tuple[Chunk, Shard], None, None]
-
-
-class Pool(Protocol):
-    def map(self, job: Job, chunks: Iterator[Chunk]) -> Results:
-        """Each chunk with its shard, in order. A read error is raised after the chunks before it."""
-
-    def close(self) -> None: ...
+# Gives each chunk with its shard, in order. A read error is raised after the chunks before it.
+Pool = Callable[[Job, Iterator[Chunk]], Results]
 
 
 def choose(
@@ -83,7 +81,7 @@ def attempt(worker: Worker, job: Job, chunk: Chunk) -> Shard | Exception:
         )
 
 
-def _in_order(submit: Callable[[Chunk], Future[Any]], chunks: Iterator[Chunk], ahead: int) -> Results:
+def _in_order(submit: Callable[..., Future[Any]], workers: int, job: Job, chunks: Iterator[Chunk]) -> Results:
     """Executor.map would read a corpus, or an endless stream, to its end before giving one result."""
     pending: deque[tuple[Chunk, Future[Any]]] = deque()
 
@@ -103,8 +101,8 @@ def _in_order(submit: Callable[[Chunk], Future[Any]], chunks: Iterator[Chunk], a
                     yield first()
                 raise
             if chunk is not None:
-                pending.append((chunk, submit(chunk)))
-            while pending and (chunk is None or len(pending) > ahead or pending[0][1].done()):
+                pending.append((chunk, submit(job, chunk)))
+            while pending and (chunk is None or len(pending) > 2 * workers or pending[0][1].done()):
                 yield first()
             if chunk is None:
                 return
@@ -116,55 +114,40 @@ def _in_order(submit: Callable[[Chunk], Future[Any]], chunks: Iterator[Chunk], a
         ) from None
 
 
-class ThreadPool:
-    def __init__(self, worker: Worker, count: int) -> None:
-        self._first, self._count = worker, count
-        self._threads = ThreadPoolExecutor(count, "tokenize")
-        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
-        self._idle.put(worker)
+def thread_pool(first: Worker, count: int, stack: ExitStack) -> Pool:
+    threads = ThreadPoolExecutor(count, "tokenize")
+    stack.callback(threads.shutdown, cancel_futures=True)
+    idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+    idle.put(first)
 
-    def _encode(self, job: Job, chunk: Chunk) -> Shard:
+    def encode(job: Job, chunk: Chunk) -> Shard:
         try:
-            worker = self._idle.get_nowait()
+            worker = idle.get_nowait()
         except queue.Empty:
-            worker = self._first.twin()
+            worker = first.twin()
         try:
             return worker.encode(job, chunk)
         finally:
-            self._idle.put(worker)
+            idle.put(worker)
 
-    def map(self, job: Job, chunks: Iterator[Chunk]) -> Results:
-        ahead = 2 * self._count
-        return _in_order(lambda chunk: self._threads.submit(self._encode, job, chunk), chunks, ahead)
-
-    def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+    return partial(_in_order, partial(threads.submit, encode), count)
 
 
-class ProcessPool:
+def process_pool(tokenizer: Tokenizer, count: int, stack: ExitStack) -> Pool:
     """On loky. multiprocessing's forking is unsafe once Rust's threads run, and its spawning fails under
     Hydra's joblib launcher and runs the user's script again."""
+    import loky
 
-    def __init__(self, worker: Worker, count: int) -> None:
-        import loky
-
-        # In a file, as megabytes of arguments would make the processes start one after another.
-        self._tokenizer = tempfile.NamedTemporaryFile(prefix="mixtune-")  # noqa: SIM115
-        pickle.dump(worker.tokenizer, self._tokenizer)
-        self._tokenizer.flush()
-        single = dict.fromkeys((*THREAD_LIMITS, "OMP_NUM_THREADS", "PYTHONSAFEPATH"), "1")
-        self._count = count
-        self._processes: Any = loky.ProcessPoolExecutor(
-            count, initializer=_start, initargs=(self._tokenizer.name, os.getpid()), env=single
-        )
-
-    def map(self, job: Job, chunks: Iterator[Chunk]) -> Results:
-        submit, ahead = self._processes.submit, 2 * self._count
-        return _in_order(lambda chunk: submit(_encode_here, request(job, chunk)), chunks, ahead)
-
-    def close(self) -> None:
-        self._processes.shutdown(kill_workers=True)
-        self._tokenizer.close()
+    # In a file, as megabytes of arguments would make the processes start one after another.
+    file = stack.enter_context(tempfile.NamedTemporaryFile(prefix="mixtune-"))  # noqa: SIM115
+    pickle.dump(tokenizer, file)
+    file.flush()
+    env = dict.fromkeys((*THREAD_LIMITS, "OMP_NUM_THREADS", "PYTHONSAFEPATH"), "1")
+    processes = loky.ProcessPoolExecutor(
+        count, initializer=_start, initargs=(file.name, os.getpid()), env=env
+    )
+    stack.callback(processes.shutdown, kill_workers=True)
+    return partial(_in_order, lambda job, chunk: processes.submit(_encode_here, request(job, chunk)), count)
 
 
 _here: list[Worker] = []  # In a process of the pool, its one worker.

@@ -44,7 +44,7 @@ class Progress:
 class Writer:
     """Appends shards. The files' bytes depend on the examples alone, not on where shards begin."""
 
-    def __init__(self, folder: Path, dtype: str, stack: ExitStack, is_tagged: bool = False) -> None:
+    def __init__(self, folder: Path, dtype: str, stack: ExitStack, is_tagged: bool) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "source.json").unlink(missing_ok=True)
         shutil.rmtree(folder / "index", ignore_errors=True)
@@ -133,7 +133,7 @@ class Writer:
             self._journal.write(json.dumps(entry).encode() + b"\n")
             self._journal.flush()
 
-    def finish(self, location: str, stopped_early: bool = False) -> dict[str, Any]:
+    def finish(self, location: str, stopped_early: bool) -> dict[str, Any]:
         """`stopped_early` says that a limit ended the reading."""
         for file in self._files:
             os.fsync(file.fileno())
