@@ -13,6 +13,8 @@ from mixtune.config.objective import Format
 from mixtune.config.sources import Source
 from mixtune.data.chat.jinja import to_json
 from mixtune.data.examples.messages import Messages
+from mixtune.data.examples.plain import ExchangeShaper, LabelShaper, TextShaper
+from mixtune.data.examples.preferences import PreferenceShaper
 from mixtune.data.examples.records import Refiner, items_of
 from mixtune.data.examples.shapes import NOT_TEXT, Shaper, Tokens
 from mixtune.data.form import Form
@@ -48,21 +50,23 @@ class Encoded:
     tags: list[int] | int = 0  # Of each example.
 
 
+def _shaper(job: Job) -> Shaper:
+    if job.form.format.has_preferences:
+        return PreferenceShaper(job.source, job.where, job.form.format)
+    shapers = {Format.TEXTS: TextShaper, Format.EXCHANGES: ExchangeShaper, Format.CLASSES: LabelShaper}
+    return shapers.get(job.form.format, Shaper)(job.source, job.where)
+
+
 class Encoder:
     """For `Format.CHATS`."""
-
-    takes_plain_text = True  # Whether the lines of a text file are examples as they are.
 
     def __init__(self, job: Job, tokenizer: Tokenizer, engine: Engine) -> None:
         self.job, self._tokenizer, self._engine = job, tokenizer, engine
         self._refiner = Refiner(job.source, job.where)
-        self._shaper = self.shaper()
+        self._shaper = _shaper(job)
         self._control = job.source.special_tokens == "control"
         self._control |= job.form.format is Format.CLASSES and tokenizer.joins_pair(job.source.text)
         self._dtype = token_dtype(tokenizer.id_limit)
-
-    def shaper(self) -> Shaper:
-        return Shaper(self.job.source, self.job.where)
 
     def kind_of(self, example: Any) -> Any:
         """Examples of one kind are encoded together."""
@@ -105,7 +109,7 @@ class Encoder:
     def _examples(self, chunk: Chunk, shard: Shard) -> tuple[Any, list[Any]]:
         items, kind = items_of(chunk), chunk.kind
         as_they_are = kind == "text" and self._refiner.changes_nothing and not self._shaper.has_templates
-        as_they_are &= self.takes_plain_text
+        as_they_are &= self.job.form.format in (Format.CHATS, Format.TEXTS)  # The others need fields.
         if as_they_are and set(map(type, items)) == {str} and all(map(str.strip, items)):
             return range(len(items)), items
         positions, examples = [], []
@@ -136,8 +140,7 @@ class Encoder:
         try:
             encoded = self.encode_alike(run, check)
             ids = encoded.ids
-            outside = ids.size and (ids.max() >= self._tokenizer.id_limit or ids.min() < 0)
-            if outside:
+            if ids.size and (ids.max() >= self._tokenizer.id_limit or ids.min() < 0):
                 wrong = ids.min() if ids.min() < 0 else ids.max()
                 raise BadRecord(
                     f"has the token id {wrong}, outside the vocabulary of {self._tokenizer.vocab_size}. "
@@ -197,11 +200,9 @@ class Encoder:
         lengths = lengths + len(start) + len(end)
         ends = np.cumsum(lengths)
         ids, is_body = np.empty(ends[-1], body.dtype), np.ones(ends[-1], bool)
-        for at, id in [
-            *((ends - len(end) + n, id) for n, id in enumerate(end)),
-            *((ends - lengths + n, id) for n, id in enumerate(start)),
-        ]:
-            ids[at], is_body[at] = id, False
+        for firsts, added in ((ends - len(end), end), (ends - lengths, start)):
+            for offset, id in enumerate(added):
+                ids[firsts + offset], is_body[firsts + offset] = id, False
         ids[is_body] = body
         examples["length"], examples["targets"], examples["splittable"] = lengths, lengths - 1, True
         return Encoded(ids, np.zeros(len(ids), bool), examples, spelled)

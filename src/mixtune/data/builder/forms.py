@@ -10,18 +10,14 @@ from mixtune.config.objective import Format
 from mixtune.data import form as forms
 from mixtune.data.builder.encoder import Encoded, Encoder, described
 from mixtune.data.examples.messages import Messages
-from mixtune.data.examples.plain import Exchange, ExchangeShaper, Labelled, LabelShaper, TextShaper
-from mixtune.data.examples.preferences import Judged, Pair, PreferenceShaper
-from mixtune.data.examples.shapes import Shaper
+from mixtune.data.examples.plain import Exchange, Labelled
+from mixtune.data.examples.preferences import Judged, Pair
 from mixtune.data.readers.chunks import BadRecord
 from mixtune.data.store.rows import ranges
 from mixtune.data.store.shards import count_targets
 
 
 class Texts(Encoder):
-    def shaper(self) -> Shaper:
-        return TextShaper(self.job.source, self.job.where)
-
     def encode_alike(self, run: list[str], check: int) -> Encoded:
         frame = self.job.form.frame
         encoded = self.texts(run, check, frame.start, frame.end)
@@ -30,11 +26,6 @@ class Texts(Encoder):
 
 
 class Classes(Encoder):
-    takes_plain_text = False
-
-    def shaper(self) -> Shaper:
-        return LabelShaper(self.job.source, self.job.where)
-
     def encode_alike(self, run: list[Labelled], check: int) -> Encoded:
         frame = self.job.form.frame
         encoded = self.texts([item.text for item in run], check, frame.start, frame.end)
@@ -46,11 +37,6 @@ class Classes(Encoder):
 
 
 class Exchanges(Encoder):
-    takes_plain_text = False
-
-    def shaper(self) -> Shaper:
-        return ExchangeShaper(self.job.source, self.job.where)
-
     def encode_alike(self, run: list[Exchange], check: int) -> Encoded:
         frame = self.job.form.frame
         prompts = self.texts([item.prompt for item in run], check, frame.start, frame.end)
@@ -66,11 +52,6 @@ class Exchanges(Encoder):
 
 
 class Preferences(Encoder):
-    takes_plain_text = False
-
-    def shaper(self) -> Shaper:
-        return PreferenceShaper(self.job.source, self.job.where, self.job.form.format)
-
     def kind_of(self, example: Any) -> Any:
         return (Pair, type(example.chosen)) if isinstance(example, Pair) else type(example)
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from mixtune.config.objective import Format
-from mixtune.config.sources import Source
 from mixtune.data.examples.messages import Messages
 from mixtune.data.examples.shapes import Shaper
 from mixtune.data.readers.chunks import BadRecord, Dropped
@@ -61,10 +60,6 @@ class ExchangeShaper(Shaper):
 
 
 class LabelShaper(Shaper):
-    def __init__(self, source: Source, where: str) -> None:
-        super().__init__(source, where)
-        self._label = source.label or "label"
-
     def example(self, fields: Fields) -> Labelled:  # type: ignore[override]
         if "text" not in self._templates and "text" not in fields:
             raise BadRecord(
@@ -75,14 +70,15 @@ class LabelShaper(Shaper):
             )
         text = self._fill("text", fields) if "text" in self._templates else as_text(fields["text"])
         hint = f"text without labels suits {Format.CHATS.objectives} or {Format.TEXTS.objectives}"
-        label = lookup(fields, self._label, f"{self._where}.label; {hint}")
+        field = self._label or "label"
+        label = lookup(fields, field, f"{self._where}.label; {hint}")
         if isinstance(label, list | dict):
-            raise BadRecord(f"has several values in '{self._label}', and a text can have only one class.")
+            raise BadRecord(f"has several values in '{field}', and a text can have only one class.")
         is_whole = isinstance(label, float) and label.is_integer()
         if not (name := as_text(int(label) if is_whole else label).strip()):
             raise Dropped("unlabelled")
         if len(name) > _LONGEST_CLASS:
-            raise BadRecord(f"has over {_LONGEST_CLASS} characters in '{self._label}', which is no class.")
+            raise BadRecord(f"has over {_LONGEST_CLASS} characters in '{field}', which is no class.")
         if not text.strip():
             raise Dropped("empty text")
         return Labelled(text, name)

@@ -35,7 +35,7 @@ class PreferenceShaper(Shaper):
 
     def __init__(self, source: Source, where: str, examples: Format) -> None:
         super().__init__(source, where)
-        self._takes_verdicts, self._label = examples is Format.VERDICTS, source.label
+        self._takes_verdicts = examples is Format.VERDICTS
         self._shown = {name for parts in self._templates.values() for name in parts[1::2]}
 
     def example(self, fields: Fields) -> Example | Pair | Judged:  # type: ignore[override]

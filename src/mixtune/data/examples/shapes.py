@@ -125,6 +125,7 @@ class Shaper:
         self._where = where
         self._templates = records.templates(where)
         self._raw = getattr(records, "raw", False)
+        self._label: str | None = getattr(records, "label", None)
         self.has_templates = bool(self._templates)
         self._named = named_fields(records)
         self.notes: set[str] = set()  # What the last record held that its example does not.
@@ -163,10 +164,6 @@ class Shaper:
             if not isinstance(value, str) and holds_messages(value):
                 return value
         return self._fill(name, fields)
-
-    def _has_own_prompt(self, fields: Fields) -> bool:
-        """Whether a template writes the prompt. The record's system message and tools then do not count."""
-        return "prompt" in self._templates and isinstance(self._given("prompt", fields), str)
 
     def _fill(self, name: str, fields: Fields) -> str:
         return fill(self._templates[name], fields, f"{self._where}.{name}")
@@ -228,7 +225,9 @@ class Shaper:
 
     def _with_system(self, messages: Messages, fields: Fields) -> Messages:
         """Add the record's system message and tools."""
-        is_recorded = ("system" in fields or "tools" in fields) and not self._has_own_prompt(fields)
+        is_recorded = "system" in fields or "tools" in fields
+        if is_recorded and "prompt" in self._templates:  # They do not count if a template writes the prompt.
+            is_recorded = not isinstance(self._given("prompt", fields), str)
         if is_recorded:
             if (system := _system(fields.get("system"))) and messages and messages[0]["role"] != "system":
                 messages.insert(0, {"role": "system", "content": system})
