@@ -55,9 +55,8 @@ class Dialect:
             self._arguments_as_text = self._shows_call()
         self.takes_calls = self._shows_call()
         # Mistral's puts the system text into the last user message, but only if no message follows.
-        self._system_last = self.shows([SYSTEM, USER], slot("s")) and not self.shows(
-            [SYSTEM, USER, REPLY], slot("s")
-        )
+        if self.shows([SYSTEM, USER], slot("s")):
+            self._system_last = not self.shows([SYSTEM, USER, REPLY], slot("s"))
         self._takes_system = self.shows([SYSTEM, USER], slot("s"))
 
     def render(self, messages: Messages, tools: Any = None, generation_prompt: bool = False) -> str:
@@ -151,9 +150,6 @@ class Dialect:
     def _takes_any_id(self) -> bool:
         return bool(self._with_ids(["call_a", "call_b"]))
 
-    def _accepts_id(self, id: str) -> bool:
-        return self._takes_any_id or (len(id) == 9 and id.isalnum())
-
     def adapt(self, messages: Messages) -> Conversation:
         """The conversation to render. Features that the template lacks are written as text."""
         roles = [message["role"] for message in messages]
@@ -194,7 +190,8 @@ class Dialect:
             results = messages[at + 1 : end]
             pairs = _pair_results(calls, results)
             for number, (call, answer) in enumerate(pairs if self._uses_ids else ()):
-                if "id" not in call or not self._accepts_id(call["id"]):
+                id = call.get("id")
+                if id is None or not (self._takes_any_id or (len(id) == 9 and id.isalnum())):
                     call["id"] = f"{at:05}{number:04}"
                 if answer:
                     name = answer.get("name") or call["function"]["name"]

@@ -23,8 +23,8 @@ def calling(*names: str, **more: Any) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": calls, **more}
 
 
-def result(name: str, number: int = 0) -> Message:
-    return {"role": "tool", "content": f"{name}_result", "tool_call_id": f"{number:09}", "name": name}
+def result(name: str) -> Message:
+    return {"role": "tool", "content": f"{name}_result", "tool_call_id": "000000000", "name": name}
 
 
 USER, REPLY, SYSTEM = turn("user", "u"), turn("assistant", "a"), turn("system", "s")

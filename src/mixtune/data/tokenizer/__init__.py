@@ -33,6 +33,7 @@ CUSTOM_FILE = "mixtune_tokenizer.json"
 FORMAT_VERSION = 1
 # Inserted into a special token in a message's text, so that it is encoded as plain text.
 _GUARD = "\ufdd0\ufdd1"
+_PLAIN_TEXT = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
 
 
 class Tokenizer:
@@ -63,7 +64,7 @@ class Tokenizer:
             return RustEngine(self.description.definition)
         encode, decode = self._loaded.encode, self._loaded.decode
         if self.hf is not None:
-            encode = partial(encode, add_special_tokens=False, split_special_tokens=True, verbose=False)
+            encode = partial(encode, **_PLAIN_TEXT)
         return PythonEngine(encode, decode, self.description.specials)
 
     @cached_property
@@ -71,12 +72,8 @@ class Tokenizer:
         """For an encoder-decoder's replies, which Marian tokenizes with another model than its prompts."""
         if self.description.definition or self.hf is None:
             return self.engine
-        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        return PythonEngine(
-            lambda text: self.hf(text_target=text, **options)["input_ids"],
-            self.hf.decode,
-            self.description.specials,
-        )
+        encode, specials = partial(self.hf, **_PLAIN_TEXT), self.description.specials
+        return PythonEngine(lambda text: encode(text_target=text)["input_ids"], self.hf.decode, specials)
 
     @cached_property
     def id_limit(self) -> int:
@@ -177,11 +174,6 @@ class Tokenizer:
             for message in messages
         ]
 
-    @property
-    def opens_reasoning(self) -> bool:
-        """Whether the generation prompt ends inside the reasoning."""
-        return self.chat.format.opens_reasoning
-
     def read_reply(
         self, ids: Sequence[int], keep_special: bool = False, finished: bool = True
     ) -> tuple[str | None, str]:
@@ -201,16 +193,16 @@ class Tokenizer:
 
     def _encode_part(self, part: str, before: str, engine: Engine) -> list[int]:
         """The ids of `part` where it follows `before`, which keeps its own ids."""
-        if _GUARD in part:
-            ids: list[int] = []
-            for position, piece in enumerate(self.specials.split(part)):
-                if position % 2:
-                    ids.append(self.description.specials[piece])
-                elif piece:
-                    context = "\n" if before or ids else ""
-                    ids += self._encode_after(piece.replace(_GUARD, ""), context, engine, False)
-            return ids
-        return self._encode_after(part, before, engine, True)
+        if _GUARD not in part:
+            return self._encode_after(part, before, engine, True)
+        ids: list[int] = []
+        for position, piece in enumerate(self.specials.split(part)):
+            if position % 2:
+                ids.append(self.description.specials[piece])
+            elif piece:
+                context = "\n" if before or ids else ""
+                ids += self._encode_after(piece.replace(_GUARD, ""), context, engine, False)
+        return ids
 
     def _encode_after(self, text: str, before: str, engine: Engine, control: bool) -> list[int]:
         for context in (before[-64:], "\n") if before and self._adds_prefix_space else ():
@@ -222,16 +214,16 @@ class Tokenizer:
     def encode_parts(self, conversations: list[list[str]], engine: Engine) -> Flat:
         """Encode each part separately, so no token spans the start of a reply or changes its prompt's ids."""
         parts = [part for conversation in conversations for part in conversation]
-        if not self._adds_prefix_space and not any(_GUARD in part for part in parts):
-            return engine.encode(parts, True)
-        befores = [before for conversation in conversations for before in ["", *conversation[:-1]]]
         if self._adds_prefix_space:
+            befores = [before for conversation in conversations for before in ["", *conversation[:-1]]]
             return flatten([self._encode_part(*pair, engine) for pair in zip(parts, befores, strict=True)])
-        encoded = unflatten(engine.encode(parts, True))
-        for position, part in enumerate(parts):
-            if _GUARD in part:
-                encoded[position] = self._encode_part(part, befores[position], engine)
-        return flatten(encoded)
+        flat = engine.encode(parts, True)
+        if not any(_GUARD in part for part in parts):
+            return flat
+        encoded = zip(parts, unflatten(flat), strict=True)
+        return flatten(
+            [self._encode_part(part, "", engine) if _GUARD in part else ids for part, ids in encoded]
+        )
 
     def _conversations(
         self, chats: list[Messages], control: bool, generation_prompt: bool

@@ -6,8 +6,7 @@ import sys
 import threading
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any, Protocol
 
 import numpy as np
@@ -140,10 +139,7 @@ class PythonEngine:
         specials: dict[str, int],
     ) -> None:
         self._encode, self._decode, self._specials = encode, decode, specials
-
-    @cached_property
-    def _pattern(self) -> re.Pattern[str]:
-        return any_of(self._specials)
+        self._pattern = any_of(specials)
 
     def _with_control(self, text: str) -> list[int]:
         ids: list[int] = []
@@ -157,9 +153,7 @@ class PythonEngine:
 
     def decode(self, ids: list[int]) -> str:
         names = {id: name for name, id in self._specials.items()}
-        parts, start = [], 0
-        for position, id in enumerate(ids):
-            if id in names:
-                parts += [self._decode(ids[start:position]) if position > start else "", names[id]]
-                start = position + 1
-        return "".join([*parts, self._decode(ids[start:]) if start < len(ids) else ""])
+        parts: list[str] = []
+        for is_special, run in groupby(ids, names.__contains__):
+            parts += [names[id] for id in run] if is_special else [self._decode(list(run))]
+        return "".join(parts)
