@@ -53,8 +53,7 @@ def _file_identity(file: File, cache_dir: str) -> Any:
         return hash_file(file.path, cache_dir)
     if tag := next(filter(None, map(file.info.get, ("ETag", "etag", "md5Hash", "crc32c", "blob_id"))), None):
         return file.name, file.info.get("size"), tag
-    options = {"block_size": 0} if "http" in file.filesystem.protocol else {}
-    with readable(file.name), file.filesystem.open(file.path, "rb", **options) as remote:
+    with readable(file.name), file.open(seekable=False) as remote:
         return hash_stream(remote).hexdigest()
 
 

@@ -34,7 +34,7 @@ class Record:
     place: str  # Such as "a.jsonl line 8".
     index: int  # Its position in the source, from 0, before any filter.
 
-    def get(self, name: str, key: str = "the field's name") -> Any:
+    def get(self, name: str, key: str) -> Any:
         """A field, which may be nested. `key` is the config key that names it."""
         try:
             return lookup(self.fields, name, key)

@@ -91,7 +91,7 @@ def _text_chunks(counted: Any, kind: str | None, name: str, records: Records, wh
     if kind is None:
         kind = "json" if re.match(r'\s*(\[\s*)?\{\s*"', head) else "text"
     if kind in ("json", "jsonl"):
-        return json_chunks(blocks, name, records, where)
+        return json_chunks(blocks, head, name, records, where)
     if kind == "text" and (records.format == "text" or not (records.columns or records.delimiter)):
         return text_chunks(blocks, name, records)
     return table_chunks(blocks, name, records, "," if kind == "csv" else "\t", where)

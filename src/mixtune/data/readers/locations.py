@@ -60,16 +60,14 @@ class File:
     @contextmanager
     def open(self, seekable: bool) -> Iterator[IO[bytes]]:
         is_web = "http" in self.filesystem.protocol
-        if not is_web or (seekable and self._serves_ranges()):
-            with self.filesystem.open(self.path, "rb") as file:
-                yield file
-        elif seekable:
+        if is_web and seekable and not self._serves_ranges():
             with self.open(False) as remote, tempfile.TemporaryFile() as copy:
                 shutil.copyfileobj(remote, copy)
                 copy.seek(0)
                 yield copy
         else:
-            with self.filesystem.open(self.path, "rb", block_size=0) as file:
+            options = {"block_size": 0} if is_web and not seekable else {}
+            with self.filesystem.open(self.path, "rb", **options) as file:
                 yield file
 
     def _serves_ranges(self) -> bool:

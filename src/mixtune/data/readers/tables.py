@@ -38,13 +38,11 @@ def _reader(lines: Iterable[str], delimiter: str, records: Records, **options: A
 def _sample(head: list[str], delimiter: str, records: Records) -> list[Row]:
     """The first rows that are not blank, each with the number of lines above it."""
     reader, rows, above = _reader(head, delimiter, records, skipinitialspace=delimiter != " "), [], 0
-    try:
+    with suppress(csv.Error):  # Reported with its line number when the rows are really read.
         for cells in reader:
             if trimmed(cells):
                 rows.append((above, cells))
             above = reader.line_num
-    except csv.Error:
-        pass  # Reported with its line number when the rows are really read.
     return rows
 
 

@@ -175,11 +175,8 @@ def _values_under(cursor: _Cursor, field: str, name: str, where: str) -> Iterato
             )
 
 
-def json_chunks(blocks: Iterable[str], name: str, records: Records, where: str) -> Iterator[Chunk]:
-    """One record a line, an array, or objects one after another. The content decides, not the name."""
-    blocks = iter(blocks)
-    head = next(blocks, "")
-    blocks = chain([head] if head else [], blocks)
+def json_chunks(blocks: Iterable[str], head: str, name: str, records: Records, where: str) -> Iterator[Chunk]:
+    """One record a line, an array, or objects one after another. The first block, `head`, decides."""
     if records.field:
         values = _values_under(_Cursor(blocks, name), records.field, name, where)
     elif _spans_lines(head):

@@ -5,7 +5,6 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from decimal import Decimal
 from functools import cached_property
 from itertools import chain, islice
@@ -194,21 +193,8 @@ def _records(rows: Iterator[headers.Row], place: str, records: Records, where: s
     headers.mention_totals(cells, f"{place} {number}")
 
 
-@contextmanager
-def _workbook_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (UserError, MemoryError):
-        raise
-    except Exception as error:  # A damaged workbook makes openpyxl raise nearly anything.
-        raise UserError(
-            f"cannot read {name} as a workbook ({type(error).__name__}: {error}). Save it again as .xlsx "
-            "without a password, or as CSV."
-        ) from None
-
-
 def workbook_chunks(file: IO[bytes], name: str, records: Records, where: str) -> Iterator[Chunk]:
-    with _workbook_errors(name):
+    try:
         book = _Workbook(file, name)
         if not book.sheets:
             raise ValueError("it has no sheet in the usual form")
@@ -216,3 +202,10 @@ def workbook_chunks(file: IO[bytes], name: str, records: Records, where: str) ->
             place = f"{name} sheet '{title}' row"
             rows = _unmerge(book.rows(title), book.merged(title))
             yield from gather("fields", place, _records(rows, place, records, where))
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # A damaged workbook makes openpyxl raise nearly anything.
+        raise UserError(
+            f"cannot read {name} as a workbook ({type(error).__name__}: {error}). Save it again as .xlsx "
+            "without a password, or as CSV."
+        ) from None
