@@ -280,14 +280,9 @@ def test_large_plain_text_of_version_1_is_taken_over_if_it_starts_the_same(
     assert len({path.stat().st_ino for path in tmp_path.glob("cache/sources/*/tokens.bin")}) == 2 - same
 
 
-def test_each_piece_knows_its_record(prepared, tmp_path):
+def test_the_cache_stores_each_examples_record(prepared, tmp_path):
     lines = [{"text": f"{number:05} " * (number % 40), "keep": number % 7} for number in range(9000)]
     data = {"path": write_jsonl(tmp_path / "a.jsonl", lines), "filter": {"keep": {"not": 0}}, "holdout": 50}
-    source = prepared(data, train={"seq_len": 128})
-    seen = set()
-    for rows in (source.train, source.holdout):
-        packed, records = rows.gather(np.arange(len(rows))), rows.records(np.arange(len(rows)))
-        for ids, record in zip(np.split(packed.ids, packed.lengths.cumsum()[:-1]), records, strict=True):
-            assert bytes(ids[ids < 128].astype(np.uint8)).decode() in lines[record]["text"]
-        seen |= {*records.tolist()}
-    assert seen == {number for number in range(9000) if number % 7 and number % 40}
+    prepared(data, train={"seq_len": 128})
+    (path,) = tmp_path.glob("cache/sources/*/records.bin")
+    assert np.fromfile(path, "<i8").tolist() == [at for at in range(9000) if at % 7 and at % 40]

@@ -57,10 +57,6 @@ def _in_order(classes: set[str]) -> tuple[str, ...]:
     return tuple(sorted(classes, key=lambda name: (int(name) if numbers else 0, name)))
 
 
-def has_preferences(source: PreparedSource) -> bool:
-    return bool(source.labels.keys() - {forms.PLAIN})
-
-
 def check_source(examples: Format, name: str, labels: Mapping[str, int]) -> None:
     if examples.has_preferences and forms.PLAIN in labels and len(labels) > 1:
         plain = labels[forms.PLAIN]
@@ -71,7 +67,8 @@ def check_source(examples: Format, name: str, labels: Mapping[str, int]) -> None
 
 
 def check(objective: ObjectiveConfig, mixture: Mixture, sources: Sources) -> None:
-    if objective.examples.has_preferences and not any(map(has_preferences, sources.values())):
+    kinds = {label for source in sources.values() for label in source.labels}
+    if objective.examples.has_preferences and kinds <= {forms.PLAIN}:
         verdicts = ", or a 'label' of true or false" if objective.examples is Format.VERDICTS else ""
         raise UserError(
             f"objective={objective.kind} needs a source with 'chosen' and 'rejected'{verdicts}. These suit "
@@ -97,12 +94,9 @@ def check(objective: ObjectiveConfig, mixture: Mixture, sources: Sources) -> Non
             )
         spellings: dict[str, str] = {}
         for label in head.classes:
-            if (other := spellings.setdefault(_normalise(label), label)) != label:
+            normalised = " ".join(label.casefold().split()).removesuffix(".0")
+            if (other := spellings.setdefault(normalised, label)) != label:
                 raise UserError(
                     f"source '{head.sources[0]}' has the labels {other!r} and {label!r}, which look like one "
                     f"class. Mend the file, or map them with {key}.values."
                 )
-
-
-def _normalise(label: str) -> str:
-    return " ".join(label.casefold().split()).removesuffix(".0")

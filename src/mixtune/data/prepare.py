@@ -86,7 +86,7 @@ class Tokenized:
             note = notes.path(self._config.cache_dir, "lengths", digests, sample)
             if not (known := notes.recall(note)):
                 parts = [
-                    index.read_blocks(item.folder, *_limits(item.source), self._form.is_tagged)
+                    index.read_blocks(item.folder, self._form.is_tagged, *_sample(item.source))
                     for item in entries.items
                 ]
                 stats = lengths.measure(chain.from_iterable(part() for part in parts), PAIR in entries.labels)
@@ -133,13 +133,9 @@ def _tokenize(items: list[Input], builder: Builder, cache_dir: str) -> _Entries:
     return _Entries(items, stored, cached, labelled)
 
 
-def _limits(source: Source) -> tuple[int | None, int | None]:
-    return (source.max_examples, source.max_tokens) if source.samples() else (None, None)
-
-
 def _sample(source: Source) -> list[int | None]:
     """The limits within which the index draws a random sample, if it does."""
-    return list(_limits(source)) if source.samples() else []
+    return [source.max_examples, source.max_tokens] if source.samples() else []
 
 
 def _entry(item: Input, builder: Builder, cache_dir: str) -> tuple[dict[str, Any], bool]:
@@ -204,7 +200,7 @@ def _indexed(
     digests = [integrity.tokens_digest(part) for part in stored]
     folder = main.folder / "index" / notes.key_of(digests, settings, only_evaluated)
     if not (manifest := integrity.intact(folder, "index.json", cache_dir)):
-        manifest = _write_index(folder, items, stored[0]["dtype"], settings, only_evaluated, cutting)
+        manifest = _write_index(folder, entries, settings, cutting)
         integrity.mark_verified(folder, manifest, cache_dir)
     trained, held = Counts(**manifest["train"]), Counts(**manifest["holdout"])
     counted = [trained] if manifest["evaluates_all"] else [trained, held]
@@ -250,23 +246,17 @@ def _count_unknown(source: PreparedSource, entries: _Entries, unknown_id: int, c
         )
 
 
-def _write_index(
-    folder: Path,
-    items: list[Input],
-    dtype: str,
-    settings: dict[str, Any],
-    only_evaluated: bool,
-    cutting: Cutting,
-) -> Any:
-    main, where, is_tagged = items[0], items[0].where, cutting.form.is_tagged
-    everything = index.read_blocks(main.folder, *_limits(main.source), is_tagged)
+def _write_index(folder: Path, entries: _Entries, settings: dict[str, Any], cutting: Cutting) -> Any:
+    items, dtype, is_tagged = entries.items, entries.stored[0]["dtype"], cutting.form.is_tagged
+    main, where, only_evaluated = items[0], items[0].where, items[0].source.weight == 0
+    everything = index.read_blocks(main.folder, is_tagged, *_sample(main.source))
     total, wanted, evaluates_all = sum(map(len, everything())), 0, False
     if not total:
         raise UserError(
             f"source '{main.name}' has no example: the first drawn is longer than {where}.max_tokens."
         )
     if len(items) > 1:
-        held = index.read_blocks(items[1].folder, is_tagged=is_tagged)
+        held = index.read_blocks(items[1].folder, is_tagged)
         hashes = np.unique(np.concatenate([block["hash"] for block in held()]))
         train = index.where(everything, lambda values: ~np.isin(values, hashes))
     else:

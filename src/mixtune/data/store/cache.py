@@ -16,7 +16,7 @@ import shutil
 import uuid
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -90,10 +90,8 @@ def note_files(cache_dir: str) -> list[Path]:
 def disk_bytes(path: Path) -> int:
     total = 0
     for file in [path] if path.is_file() else path.rglob("*"):
-        try:
+        with suppress(FileNotFoundError):  # A running job replaced it.
             total += file.stat().st_blocks * 512 if file.is_file() else 0
-        except FileNotFoundError:  # A running job replaced it.
-            continue
     return total
 
 

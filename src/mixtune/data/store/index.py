@@ -44,7 +44,7 @@ def first_beyond(pairs: Callable[[], Iterator[tuple[np.ndarray, Any]]], budget: 
 
 
 def read_blocks(
-    shards: Path, max_examples: int | None = None, max_tokens: int | None = None, is_tagged: bool = False
+    shards: Path, is_tagged: bool = False, max_examples: int | None = None, max_tokens: int | None = None
 ) -> Blocks:
     """The examples in blocks; with a limit, a fixed random sample of them."""
     examples = map_array(shards / "examples.bin", example_dtype(is_tagged))
@@ -82,7 +82,7 @@ def where(blocks: Blocks, keep: Callable[[np.ndarray], np.ndarray]) -> Blocks:
     return lambda: _regrouped(block[keep(block["hash"])] for block in blocks())
 
 
-def holdout_size(setting: float | None, examples: int, version: int = HOLDOUT_VERSION) -> int:
+def holdout_size(setting: float | None, examples: int, version: int) -> int:
     if setting is None and version == 1:
         return min(max(round(examples / 100), min(8, examples // 10)), 256)
     if setting is None:  # Its error falls with the square root of its size, and it costs training data.

@@ -31,9 +31,9 @@ class Cutting:
 
     seq_len: int
     packing: bool
-    form: forms.Form = forms.Form()
-    in_pairs: bool = False
-    at_end_only: bool = False  # As before version 3 of the tokens, whose runs still do so when resumed.
+    form: forms.Form
+    in_pairs: bool
+    at_end_only: bool  # As before version 3 of the tokens, whose runs still do so when resumed.
 
     @property
     def has_gaps(self) -> bool:

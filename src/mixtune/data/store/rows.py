@@ -108,15 +108,6 @@ class Rows:
         """Of these rows' pieces, under an objective that has any."""
         return None if self._gaps is None else self._gaps.take(self._numbers(indices)[0])
 
-    def records(self, indices: np.ndarray) -> np.ndarray:
-        """The record that each of these rows' pieces came from. Entries before version 3 do not say."""
-        shards = Path(self._stored["shards"])
-        numbers = map_array(shards / "records.bin", RECORD)
-        # An example's description begins with its start.
-        described = map_array(shards / "examples.bin", np.uint8).reshape(len(numbers), -1)
-        starts = described[:, :8].view("<i8")[:, 0]
-        return numbers[np.searchsorted(starts, self.locate(indices)[0], "right") - 1]
-
     def _numbers(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         indices = np.asarray(indices, np.int64)
         if len(indices) and indices.min() < 0:
