@@ -81,7 +81,9 @@ def attempt(worker: Worker, job: Job, chunk: Chunk) -> Shard | Exception:
         )
 
 
-def _in_order(submit: Callable[..., Future[Any]], workers: int, job: Job, chunks: Iterator[Chunk]) -> Results:
+def _in_order(
+    submit: Callable[[Job, Chunk], Future[Any]], workers: int, job: Job, chunks: Iterator[Chunk]
+) -> Results:
     """Executor.map would read a corpus, or an endless stream, to its end before giving one result."""
     pending: deque[tuple[Chunk, Future[Any]]] = deque()
 
@@ -130,7 +132,7 @@ def thread_pool(first: Worker, count: int, stack: ExitStack) -> Pool:
         finally:
             idle.put(worker)
 
-    return partial(_in_order, partial(threads.submit, encode), count)
+    return partial(_in_order, lambda job, chunk: threads.submit(encode, job, chunk), count)
 
 
 def process_pool(tokenizer: Tokenizer, count: int, stack: ExitStack) -> Pool:

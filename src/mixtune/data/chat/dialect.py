@@ -150,6 +150,9 @@ class Dialect:
     def _takes_any_id(self) -> bool:
         return bool(self._with_ids(["call_a", "call_b"]))
 
+    def _accepts_id(self, id: str) -> bool:
+        return self._takes_any_id or (len(id) == 9 and id.isalnum())
+
     def adapt(self, messages: Messages) -> Conversation:
         """The conversation to render. Features that the template lacks are written as text."""
         roles = [message["role"] for message in messages]
@@ -190,8 +193,7 @@ class Dialect:
             results = messages[at + 1 : end]
             pairs = _pair_results(calls, results)
             for number, (call, answer) in enumerate(pairs if self._uses_ids else ()):
-                id = call.get("id")
-                if id is None or not (self._takes_any_id or (len(id) == 9 and id.isalnum())):
+                if "id" not in call or not self._accepts_id(call["id"]):
                     call["id"] = f"{at:05}{number:04}"
                 if answer:
                     name = answer.get("name") or call["function"]["name"]

@@ -176,7 +176,9 @@ def _values_under(cursor: _Cursor, field: str, name: str, where: str) -> Iterato
 
 
 def json_chunks(blocks: Iterable[str], head: str, name: str, records: Records, where: str) -> Iterator[Chunk]:
-    """One record a line, an array, or objects one after another. The first block, `head`, decides."""
+    """One record a line, an array, or objects one after another. The content decides, not the name.
+
+    `head` is the first of the `blocks`."""
     if records.field:
         values = _values_under(_Cursor(blocks, name), records.field, name, where)
     elif _spans_lines(head):

@@ -154,6 +154,7 @@ class PythonEngine:
     def decode(self, ids: list[int]) -> str:
         names = {id: name for name, id in self._specials.items()}
         parts: list[str] = []
-        for is_special, run in groupby(ids, names.__contains__):
-            parts += [names[id] for id in run] if is_special else [self._decode(list(run))]
+        for is_special, group in groupby(ids, names.__contains__):
+            run = list(group)
+            parts += [names[id] for id in run] if is_special else [self._decode(run)]
         return "".join(parts)
