@@ -55,9 +55,8 @@ class Dialect:
             self._arguments_as_text = self._shows_call()
         self.takes_calls = self._shows_call()
         # Mistral's puts the system text into the last user message, but only if no message follows.
-        self._system_last = self.shows([SYSTEM, USER], slot("s")) and not self.shows(
-            [SYSTEM, USER, REPLY], slot("s")
-        )
+        if self.shows([SYSTEM, USER], slot("s")):
+            self._system_last = not self.shows([SYSTEM, USER, REPLY], slot("s"))
         self._takes_system = self.shows([SYSTEM, USER], slot("s"))
 
     def render(self, messages: Messages, tools: Any = None, generation_prompt: bool = False) -> str:
