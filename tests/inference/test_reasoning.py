@@ -49,7 +49,7 @@ def scripted(scoring, family, workers, monkeypatch):
     """The local engine, with each token that it picks replaced by the reply's."""
     folder, _, ids = family
     add = decoding.Draft.add
-    monkeypatch.setattr(decoding.Draft, "add", lambda self, token: add(self, ids[len(self.tokens)]))
+    monkeypatch.setattr(decoding.Draft, "add", lambda self, token, logprob: add(self, ids[len(self.tokens)]))
     scoring.write(scoring.records[:2])
     return lambda **settings: scoring(model=folder, **settings)
 
