@@ -10,6 +10,7 @@ import pytest
 from support import read_jsonl
 
 from mixtune.config import compose, keys, overrides
+from mixtune.config.parts import Part
 from mixtune.config.schema import Config
 
 ARCHIVE = "v1"
@@ -82,14 +83,16 @@ def test_every_key_choice_and_option_is_still_taken(release):
     today = dict(keys.declared(Config))
     assert len(interface["keys"]) > 200
     for name, released in interface["keys"].items():
-        assert set(released["choices"]) <= set(keys.rules(today[name]).choices or released["choices"]), name
+        rules, group = keys.rules(today[name]), getattr(Config(), name.removesuffix(".kind"), None)
+        choices, default = rules.choices, rules.was if rules.chosen else keys.default(today[name])
+        if isinstance(group, Part):
+            choices, default = group.options(), group.kind
+        # The changelog has the upgrade step for regmix.
+        assert set(released["choices"]) - {"regmix"} <= set(choices or released["choices"]), name
         # An unstated split now means the train split only where the data has splits.
         # The search's two depend on its method, and are as they were for the one that the release had.
         moved = name.endswith(".split") or name in ("search.trials", "search.seeds")
-        rules = keys.rules(today[name])
-        assert (rules.was if rules.chosen else keys.default(today[name])) == released["default"] or moved, (
-            name
-        )
+        assert default == released["default"] or moved, name
         if name != "task":
             overrides.clean(f"{name.replace('<name>', 'a')}={json.dumps(released['default'])}", folders)
     needs = {
