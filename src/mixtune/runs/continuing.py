@@ -19,11 +19,12 @@ from mixtune.errors import UserError
 from mixtune.mixing.plan import make_schedule
 from mixtune.mixing.schedule import Schedule
 from mixtune.redaction import public
-from mixtune.runs import base, decision
+from mixtune.runs import base, decision, stored
 from mixtune.runs.folder import FORMAT_VERSION, RunFolder
 
 OWN_ENDING = [field.name for field in dataclasses.fields(Train) if keys.rules(field).ending]
-_FIELDS = {"format_version", "id", "config", "fingerprints", "stages"}
+_SHAPE = {"id": str, "config": dict, "fingerprints": dict, "stages": list}
+_START_ANEW = "start a new run in another hydra.run.dir"
 
 
 def _recorded(folder: RunFolder) -> dict[str, Any] | None:
@@ -31,14 +32,7 @@ def _recorded(folder: RunFolder) -> dict[str, Any] | None:
     has_result = folder.metrics_file.exists() or any(folder.checkpoints.glob("step-*"))
     if not (folder.training_file.exists() and has_result):
         return None
-    recorded = files.read_json(folder.training_file)
-    if not (isinstance(recorded, dict) and recorded.keys() >= _FIELDS):
-        raise UserError(
-            f"{folder.training_file} is damaged, so there is no telling which training this is. Restore it, "
-            "or start a new run in another hydra.run.dir."
-        )
-    files.check_version(recorded, FORMAT_VERSION, folder.training_file)
-    return recorded
+    return stored.read_json(folder.training_file, FORMAT_VERSION, _SHAPE, _START_ANEW)
 
 
 def _ancestor(config: Config, folder: RunFolder) -> dict[str, Any] | None:
@@ -180,7 +174,7 @@ def _refuse(folder: RunFolder, lines: list[str]) -> NoReturn:
     raise UserError(
         f"{folder.path} holds a training that this command would alter:\n  "
         + "\n  ".join(lines)
-        + f"\nUndo the change to continue it, or start a new run in another hydra.run.dir{onward}."
+        + f"\nUndo the change to continue it, or {_START_ANEW}{onward}."
     )
 
 
