@@ -115,20 +115,18 @@ def chosen(group: str, arguments: Sequence[str], config_dir: str | Path | None) 
         return hydra.compose(PRIMARY, cleaned, return_hydra_config=True).hydra.runtime.choices[group]
 
 
+@readable_errors()
 def resolve(composed: DictConfig) -> Config:
-    with readable_errors():
-        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    values = overrides.merge_escaped(values)
+    values = overrides.merge_escaped(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     if "experiment" in values:
         raise UserError("an experiment's YAML file must start with the line: # @package _global_")
     _refuse_credentials(values, "")
     hide(values)
-    with readable_errors():
-        config = keys.build(Config, values)
-        if config.mixture.score and config.inference.data == type(config.inference.data)():
-            config.inference.data = config.mixture.score
-        _reset_unused(config)
-        keys.check(config)
+    config = keys.build(Config, values)
+    if config.mixture.score and config.inference.data == type(config.inference.data)():
+        config.inference.data = config.mixture.score
+    _reset_unused(config)
+    keys.check(config)
     return config
 
 
@@ -137,14 +135,13 @@ def _check_experiments(arguments: Sequence[str], folders: Sequence[Path]) -> Non
     for name in re.findall(r"[^\s,'\"\[\]()]+", given.get("experiment", "")):
         file = folders[0] / "experiment" / f"{name.removesuffix('.yaml')}.yaml"
         if file.is_file():
-            with readable_errors():
-                recipes.check(file, overrides.groups([CONF]), "mixture" in given)
+            recipes.check(file, overrides.groups([CONF]), "mixture" in given)
 
 
+@readable_errors()
 def clean(arguments: Sequence[str], folders: Sequence[Path]) -> list[str]:
     """The overrides as Hydra should see them, once all that can be checked beforehand has been."""
-    with readable_errors():
-        cleaned = overrides.last_wins([overrides.clean(argument, folders) for argument in arguments])
+    cleaned = overrides.last_wins([overrides.clean(argument, folders) for argument in arguments])
     _check_experiments(cleaned, folders)
     return cleaned
 
@@ -159,11 +156,8 @@ def _refuse_credentials(value: Any, where: str) -> None:
 
 def _reset_unused(config: Config) -> None:
     """As `Part.variant_for` does, for the groups whose options are fixed."""
-    for group in dataclasses.fields(config):
-        section = getattr(config, group.name)
-        for field in dataclasses.fields(section) if hasattr(section, "kind") else ():
-            used_by = keys.rules(field).used_by
-            is_unused = used_by and section.kind not in used_by
-            if is_unused and getattr(section, field.name) != keys.default(field):
-                console.notice(f"{group.name}={section.kind} ignores {group.name}.{field.name}.")
-                setattr(section, field.name, keys.default(field))
+    for dotted, field, value, section, _ in keys.entries(config):
+        used_by, kind = keys.rules(field).used_by, getattr(section, "kind", None)
+        if used_by and kind not in used_by and value != keys.default(field):
+            console.notice(f"{dotted.partition('.')[0]}={kind} ignores {dotted}.")
+            setattr(section, field.name, keys.default(field))
