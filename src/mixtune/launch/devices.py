@@ -1,5 +1,6 @@
 """Count CPUs and GPUs, and keep jobs that run side by side off each other's GPUs."""
 
+import itertools
 import math
 import os
 import shutil
@@ -51,9 +52,8 @@ def claim_gpus(gpus: Sequence[str], count: int) -> Iterator[list[str]]:
     # Slurm numbers every job's GPUs from 0, so its jobs must not share locks.
     locks = Path(tempfile.gettempdir()) / f"mixtune-gpus-{os.getuid()}{os.environ.get('SLURM_JOB_ID', '')}"
     locks.mkdir(exist_ok=True)
-    waiting = False
-    while True:
-        with ExitStack() as held:
+    with ExitStack() as held:
+        for attempt in itertools.count():
             claimed: list[str] = []
             with filelock.FileLock(locks / "claiming"):
                 for gpu in gpus:
@@ -61,12 +61,10 @@ def claim_gpus(gpus: Sequence[str], count: int) -> Iterator[list[str]]:
                         with suppress(filelock.Timeout):
                             held.enter_context(filelock.FileLock(locks / gpu.replace("/", "_"), timeout=0))
                             claimed.append(gpu)
-                if len(claimed) < count:
-                    held.close()
-            if len(claimed) == count:
-                yield claimed
-                return
-        if not waiting:
-            console.notice(f"waiting for {count} GPU(s) that other mixtune jobs are using.")
-            waiting = True
-        time.sleep(1)
+                if len(claimed) == count:
+                    break
+                held.close()
+            if not attempt:
+                console.notice(f"waiting for {count} GPU(s) that other mixtune jobs are using.")
+            time.sleep(1)
+        yield claimed
