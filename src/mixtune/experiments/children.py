@@ -95,9 +95,9 @@ def run_child(
     from mixtune.tasks import job
 
     with _job_folder(parent, name, folder_digest(parent, config, swept)) as folder:
-        if _is_finished(config, folder):
+        if job.is_finished(config, folder):
             console.say(f"== {name}: finished already")
-            _check_data(config, folder)
+            job.notice_changed_data(config, folder)
             return folder
         console.say(f"\n== {name}")
         command = [*command, override("hydra.run.dir", folder.path)]
@@ -107,35 +107,6 @@ def run_child(
         except Exception as error:
             _record_failure(folder, name, command, error)
     return folder
-
-
-def _is_finished(config: Config, folder: RunFolder) -> bool:
-    """The same job may be asked for more: a baseline, a real run after a dry one, or fewer errors."""
-    from mixtune.tasks import job
-
-    summary, inference = folder.summary(), config.inference
-    needed = [folder.config_file] if config.only_scores else [folder.config_file, folder.plan_file]
-    if summary["status"] != "finished" or not all(path.exists() for path in needed):
-        return False
-    allowed = 0 if inference.retry_errors else inference.max_errors
-    done = [summary["inference"].get(name) for name in job.inferences(config)]
-    return all(entry and entry.get("errors", 0) <= allowed for entry in done)
-
-
-def _check_data(config: Config, folder: RunFolder) -> None:
-    from mixtune.runs import continuing
-    from mixtune.tasks import infer, job, snapshots
-
-    try:
-        if not config.only_scores:
-            continuing.check(config, folder)
-        # A checkpoint never changes, and reading one takes long.
-        if job.scores(config) and snapshots.step_of(config.inference.model) is None:
-            infer.job(config, folder).check_unchanged()
-    except UserError as error:
-        # Its config is the same, so the reason is its data; the advice that follows is for a single run.
-        reason = " ".join(line.strip() for line in str(error).splitlines()[1:-1]) or error
-        console.notice(f"{folder.path} is kept as it is ({reason}). Remove it to run the job again.")
 
 
 def refuse_child(parent: RunFolder, name: str, command: list[str], error: UserError) -> None:

@@ -12,8 +12,7 @@ from mixtune.inference.entries import read_through
 from mixtune.report import results
 from mixtune.runs import base, benchmarks, continuing, status
 from mixtune.runs.folder import TRAIN, RunFolder
-from mixtune.tasks import benchmark, infer, plan, preload, train
-from mixtune.tasks.prepare import Plan, prepare_and_plan
+from mixtune.tasks import benchmark, infer, preload, prepare, snapshots, train
 from mixtune.tracking.tracker import Tracker, tracking_uri
 
 
@@ -38,7 +37,7 @@ def run(
         # Refusals come first, so that a refused command leaves the folder as it was.
         _check(scored, folder)
         if config.task in ("plan", "prepare"):
-            _plan(config, folder, command, parent)
+            prepare.run(config, folder, command, parent)
             return folder.summary()
         recorded = continuing.to_record(config, folder)
         folder.write_config(recorded)
@@ -48,7 +47,7 @@ def run(
             status.command(folder, command, owns),
         ):
             if not config.only_scores:
-                planned = prepare_and_plan(config, folder, parent)
+                planned = prepare.prepare_and_plan(config, folder, parent)
                 folder.write_config(scored := planned.config)
                 _train(planned, folder, command)
             if scores(config):
@@ -62,7 +61,7 @@ def run(
     return folder.summary()
 
 
-def _train(planned: Plan, folder: RunFolder, command: list[str]) -> None:
+def _train(planned: prepare.Plan, folder: RunFolder, command: list[str]) -> None:
     config = continuing.pinned(planned.config, folder)
     folder.update_summary(training_command=command)
     planned.show()
@@ -95,13 +94,31 @@ def scores(config: Config) -> bool:
     return config.task == "infer" or (config.task == "run" and wanted)
 
 
-def inferences(config: Config) -> list[str]:
-    """The names under which the job scores a model."""
-    inference = config.inference
-    has_baseline = inference.baseline and config.task == "run" and not infer.why_no_baseline(config)
-    if not scores(config):
-        return []
-    return [inference.baseline_name, inference.name] if has_baseline else [inference.name]
+def is_finished(config: Config, folder: RunFolder) -> bool:
+    """The same job may be asked for more: a baseline, a real run after a dry one, or fewer errors."""
+    summary, inference = folder.summary(), config.inference
+    needed = [folder.config_file] if config.only_scores else [folder.config_file, folder.plan_file]
+    if summary["status"] != "finished" or not all(path.exists() for path in needed):
+        return False
+    names = [inference.name] if scores(config) else []
+    if names and inference.baseline and config.task == "run" and not infer.why_no_baseline(config):
+        names.append(inference.baseline_name)
+    allowed = 0 if inference.retry_errors else inference.max_errors
+    return all(entry and entry.get("errors", 0) <= allowed for entry in map(summary["inference"].get, names))
+
+
+def notice_changed_data(config: Config, folder: RunFolder) -> None:
+    """For a finished job of a sweep or a search, which is not run again."""
+    try:
+        if not config.only_scores:
+            continuing.check(config, folder)
+        # A checkpoint never changes, and reading one takes long.
+        if scores(config) and snapshots.step_of(config.inference.model) is None:
+            infer.job(config, folder).check_unchanged()
+    except UserError as error:
+        # Its config is the same, so the reason is its data; the advice that follows is for a single run.
+        reason = " ".join(line.strip() for line in str(error).splitlines()[1:-1]) or error
+        console.notice(f"{folder.path} is kept as it is ({reason}). Remove it to run the job again.")
 
 
 def _check(config: Config, folder: RunFolder) -> None:
@@ -123,15 +140,3 @@ def _check(config: Config, folder: RunFolder) -> None:
         infer.job(config, folder).check()
     elif config.task == "plan" and scores(dataclasses.replace(config, task="run")):
         read_through(config.inference, before_training=True)
-
-
-def _plan(config: Config, folder: RunFolder, command: list[str], parent: RunFolder | None) -> None:
-    is_new = not folder.holds_run()
-    planned = prepare_and_plan(config, folder, parent)
-    if is_new:
-        folder.write_config(planned.config)
-        folder.update_summary(status="finished", command=command)
-    planned.show()
-    if config.task == "plan":
-        plan.run(planned.config, folder, planned.sources, planned.schedule)
-    console.say(f"\nThe plan is in {folder.plan_file}")

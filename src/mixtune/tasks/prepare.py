@@ -1,13 +1,17 @@
 """Prepare the sources, choose the settings that are unset, schedule the run, and record all in plan.json."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
+from mixtune import console, files
 from mixtune.config import chosen
 from mixtune.config.chosen import Choice, Choices
 from mixtune.config.schema import Config
 from mixtune.data import lengths
+from mixtune.data.builder.identity import identify_tokenizer
 from mixtune.data.prepare import Tokenized, Versions
 from mixtune.data.prepared import PreparedSource
+from mixtune.launch import devices
 from mixtune.mixing.schedule import Schedule
 from mixtune.models import locate
 from mixtune.planning import display, record, settings
@@ -66,3 +70,36 @@ def prepare_and_plan(config: Config, folder: RunFolder, parent: RunFolder | None
         sections["provisional"] = True
     record.write(folder, sources, schedule, notes(config.train, sources, schedule), sections)
     return plan._replace(config=config, choices=choices, schedule=schedule)
+
+
+def run(config: Config, folder: RunFolder, command: list[str], parent: RunFolder | None) -> None:
+    """`task=prepare`, and `task=plan`, which also shows what a run would train on and what it would need."""
+    is_new = not folder.holds_run()
+    plan = prepare_and_plan(config, folder, parent)
+    if is_new:
+        folder.write_config(plan.config)
+        folder.update_summary(status="finished", command=command)
+    plan.show()
+    if config.task == "plan":
+        _preview(plan.config, folder, plan.sources, plan.schedule)
+    console.say(f"\nThe plan is in {folder.plan_file}")
+
+
+def _preview(
+    config: Config, folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule
+) -> None:
+    display.show_stages(schedule)
+    tokenizer, _ = identify_tokenizer(config.model, config.cache_dir)
+    display.show_examples(sources, tokenizer, config.objective.examples)
+    # These import torch, for which the tables above need not wait.
+    from mixtune.models.load import Spec
+    from mixtune.planning import resources
+    from mixtune.training.sizing.activations import Blueprint
+
+    model = Blueprint.of(Spec.of(config, sources), tokenizer, config.optimizer.kind)
+    if config.train.kernels == "stock":  # The others all keep the same tensors.
+        model.paths = dataclasses.replace(model.paths, kernels="stock")
+    budget = resources.budget_for(model, config.train, config.backend, devices.gpu_count())
+    needs = resources.estimate(budget, sources, schedule.steps)
+    files.write_json(folder.plan_file, files.read_json(folder.plan_file) | needs)
+    display.show_resources(needs)
