@@ -14,8 +14,7 @@ from support import read_jsonl
 
 from mixtune.errors import JobFailed, UserError
 from mixtune.inference.targets.sagemaker import api, attempt
-from mixtune.inference.targets.sagemaker.standin.process import server_of
-from mixtune.inference.targets.sagemaker.standin.service import BUCKET, ROLE, Refused, StandIn
+from mixtune.inference.targets.sagemaker.standin.service import BUCKET, ROLE, Refused, StandIn, server_of
 from mixtune.tasks import infer
 
 

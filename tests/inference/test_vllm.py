@@ -18,8 +18,7 @@ from written_runs import wait_until
 from mixtune.errors import UserError
 from mixtune.generation import vllm
 from mixtune.inference.targets.local import target as local
-from mixtune.inference.targets.sagemaker.standin.process import Container
-from mixtune.inference.targets.sagemaker.standin.service import BUCKET, ROLE, StandIn
+from mixtune.inference.targets.sagemaker.standin.service import BUCKET, ROLE, Container, StandIn
 
 pytestmark = pytest.mark.skipif(not vllm.is_installed(), reason="`make test-vllm` installs vLLM")
 

@@ -67,6 +67,12 @@ def split_uri(uri: str) -> tuple[str, str]:
     return bucket, key
 
 
+def location(inference: SageMakerInference) -> tuple[str, str]:
+    """The bucket, and the start of every key."""
+    bucket, prefix = split_uri(inference.s3_uri or "")
+    return bucket, f"{prefix.strip('/')}/".lstrip("/")
+
+
 def region(inference: SageMakerInference) -> str:
     name = inference.region or boto3.Session().region_name
     if not name:

@@ -14,7 +14,7 @@ from botocore.exceptions import ClientError
 from mixtune import console
 from mixtune.imports import hide_deepspeed
 from mixtune.inference.targets.local import target as local
-from mixtune.inference.targets.sagemaker import SageMakerInference
+from mixtune.inference.targets.sagemaker import SageMakerInference, api
 from mixtune.inference.work import Work
 from mixtune.launch.local import run_ranks
 from mixtune.models import locate
@@ -48,13 +48,14 @@ def _code(work: Work[SageMakerInference]) -> dict[str, bytes]:
     }
 
 
-def file_name(work: Work[SageMakerInference]) -> str:
+def uri(work: Work[SageMakerInference]) -> str:
     """Named by content, so that an unchanged model is uploaded once."""
     merged_in = _is_rewritten(work) and work.inference.precision
     digest = hashlib.sha256(json.dumps([work.info.identity, merged_in, work.model.tokenizer.name]).encode())
     for name, content in _code(work).items():
         digest.update(name.encode() + content)
-    return f"{digest.hexdigest()[:32]}.tar.gz"
+    bucket, prefix = api.location(work.inference)
+    return f"s3://{bucket}/{prefix}models/{digest.hexdigest()[:32]}.tar.gz"
 
 
 def _is_rewritten(work: Work[SageMakerInference]) -> bool:
@@ -114,7 +115,8 @@ def _readable(info: tarfile.TarInfo) -> tarfile.TarInfo:
     return info
 
 
-def upload(work: Work[SageMakerInference], s3: Any, bucket: str, key: str) -> None:
+def upload(work: Work[SageMakerInference], s3: Any) -> None:
+    bucket, key = api.split_uri(uri(work))
     try:
         s3.head_object(Bucket=bucket, Key=key)
         return

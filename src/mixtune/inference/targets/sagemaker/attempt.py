@@ -5,7 +5,7 @@ import re
 import secrets
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 from botocore.exceptions import BotoCoreError, ClientError
 
@@ -30,24 +30,20 @@ def is_unknown(error: Exception) -> bool:
     return code == "ResourceNotFound" or (code == "ValidationException" and says_so is not None)
 
 
-def location(work: Work[SageMakerInference]) -> tuple[str, str]:
-    """The bucket, and the start of every key."""
-    bucket, prefix = api.split_uri(work.inference.s3_uri or "")
-    return bucket, f"{prefix.strip('/')}/".lstrip("/")
-
-
 def new_state(work: Work[SageMakerInference]) -> dict[str, Any]:
     """All that it takes to find the job again, whatever the next command says."""
     inference = work.inference
     # A job's name is taken for ever, and has at most 63 letters, digits and hyphens.
     label = re.sub(r"[^A-Za-z0-9]", "-", inference.name)[:24]
     name = f"mixtune-{label}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(4)}"
-    bucket, prefix = location(work)
+    bucket, prefix = api.location(inference)
     where = {"region": api.region(work.inference), "endpoint_url": inference.endpoint_url}
     return {"name": name, "bucket": bucket, "prefix": f"{prefix}jobs/{name}", **where}
 
 
 class Attempt:
+    """While it is entered, an interrupt stops the job."""
+
     def __init__(self, work: Work[SageMakerInference], state: dict[str, Any]) -> None:
         self.name: str = state["name"]
         self._work = work
@@ -57,6 +53,13 @@ class Attempt:
             api.client(service, state["region"], state["endpoint_url"]) for service in ("s3", "sagemaker")
         )
         self._read: dict[str, str] = {}  # The ETag of each output file that was read.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._stop()
 
     def put_input(self, file: str, requests: list[containers.Request]) -> None:
         self._work.ledger.set(_SENT + file, [record for request in requests for record in request.sent])
@@ -73,10 +76,10 @@ class Attempt:
                 if not re.search("ResourceInUse|already exist|must be unique", str(error)):
                     raise
 
-    def describe(self) -> dict[str, Any] | None:
+    def status(self) -> str | None:
         """None if the job was never created."""
         try:
-            return self._sagemaker.describe_transform_job(TransformJobName=self.name)
+            return self._sagemaker.describe_transform_job(TransformJobName=self.name)["TransformJobStatus"]
         except ClientError as error:
             if is_unknown(error):
                 return None
@@ -103,8 +106,8 @@ class Attempt:
             ledger.note_failures(failures)
             self._read[file] = item["ETag"]
 
-    def wait(self) -> str:
-        """Collect results until the job ends, and return its status. That says nothing of what it did."""
+    def finish(self) -> str:
+        """Collect results until the job ends, and clean up. Its status says nothing of what it did."""
         ledger, inference = self._work.ledger, self._work.inference
         failed_polls = 0
         with self._work.progress() as refresh:
@@ -131,13 +134,13 @@ class Attempt:
             if name.removeprefix(_SENT) not in self._read:
                 reason = f"SageMaker wrote no output for its file; the job {self.name} ended as {ending}"
                 ledger.note_failures({position: reason for position, _ in ledger.get(name)})
+        self.end()
         return job["TransformJobStatus"]
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         """Stop paying, and keep what is finished."""
         try:
-            job = self.describe()
-            if job and job["TransformJobStatus"] == "InProgress":
+            if self.status() == "InProgress":
                 self._sagemaker.stop_transform_job(TransformJobName=self.name)
                 console.notice(f"stopped the SageMaker job {self.name}.")
         except AWS_ERRORS as error:

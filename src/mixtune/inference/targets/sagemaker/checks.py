@@ -41,7 +41,7 @@ def check_image(inference: SageMakerInference, model: Model, info: ModelInfo) ->
 
 def check_account(inference: SageMakerInference) -> None:
     region = api.region(inference)
-    bucket, _ = api.split_uri(inference.s3_uri or "")
+    bucket, _ = api.location(inference)
     try:
         if boto3.Session().get_credentials() is None:
             raise UserError("there are no AWS credentials. Set AWS_PROFILE, or the AWS_* key variables.")

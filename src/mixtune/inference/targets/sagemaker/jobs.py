@@ -1,6 +1,5 @@
 """Run transform jobs until no record is pending, or the retries are spent."""
 
-import contextlib
 import json
 import math
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from mixtune import console
 from mixtune.errors import JobFailed
 from mixtune.inference.ledger import PENDING
 from mixtune.inference.targets.sagemaker import SageMakerInference, api, archive, containers
-from mixtune.inference.targets.sagemaker.attempt import AWS_ERRORS, Attempt, location, new_state
+from mixtune.inference.targets.sagemaker.attempt import AWS_ERRORS, Attempt, new_state
 from mixtune.inference.targets.sagemaker.checks import check_account, check_image
 from mixtune.inference.work import Work
 
@@ -37,8 +36,7 @@ def run(work: Work[SageMakerInference]) -> None:
         while (pending := ledger.counts().pending) and jobs <= retries:
             if jobs:
                 console.notice(f"{pending} record(s) are still pending, and go into another job.")
-            attempt = Attempt(work, new_state(work))
-            with _stopped_on_interrupt(attempt):
+            with Attempt(work, new_state(work)) as attempt:
                 if _submit(work, attempt, jobs):
                     _finish(work, attempt)
             jobs += 1
@@ -46,42 +44,25 @@ def run(work: Work[SageMakerInference]) -> None:
         raise JobFailed(f"a call to AWS failed: {error}") from None
 
 
-@contextlib.contextmanager
-def _stopped_on_interrupt(attempt: Attempt) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        attempt.stop()
-        raise
-
-
 def _attach(work: Work[SageMakerInference]) -> int:
     """Finish the job of a command that died, instead of paying for another. Returns how many that was."""
     state = work.ledger.get(PENDING)
     if state is None:
         return 0
-    attempt = Attempt(work, state)
-    with _stopped_on_interrupt(attempt):
-        job = attempt.describe()
-        if job is None:
+    with Attempt(work, state) as attempt:
+        if (status := attempt.status()) is None:
             attempt.end()
             return 0
-        console.notice(
-            f"attaching to the SageMaker job {attempt.name}, which is {job['TransformJobStatus']}."
-        )
-        if job["TransformJobStatus"] == "InProgress":
+        console.notice(f"attaching to the SageMaker job {attempt.name}, which is {status}.")
+        if status == "InProgress":
             _finish(work, attempt)
             return 1
-        # It ended before this command, which therefore asks for the rest.
-        attempt.wait()
-        attempt.end()
+        attempt.finish()  # It ended before this command, which therefore asks for the rest.
         return 0
 
 
 def _finish(work: Work[SageMakerInference], attempt: Attempt) -> None:
-    status = attempt.wait()
-    attempt.end()
-    if status == "Stopped" and (pending := work.ledger.counts().pending):
+    if attempt.finish() == "Stopped" and (pending := work.ledger.counts().pending):
         # Somebody meant it to stop, so another job is for them to ask for.
         raise JobFailed(
             f"the SageMaker job {attempt.name} was stopped from outside, with {pending} "
@@ -116,19 +97,12 @@ def _input_files(
             yield f"part-{index:05d}.jsonl", requests
 
 
-def _archive_key(work: Work[SageMakerInference]) -> str:
-    return f"{location(work)[1]}models/{archive.file_name(work)}"
-
-
-def _calls(
-    work: Work[SageMakerInference], state: dict[str, Any], longest_line: int
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    bucket = f"s3://{state['bucket']}"
-    payload_mb = longest_line // _MEGABYTE + 1
-    return (
-        api.create_model(work.inference, work.model, state["name"], f"{bucket}/{_archive_key(work)}"),
-        api.create_transform_job(work.inference, state["name"], f"{bucket}/{state['prefix']}", payload_mb),
-    )
+def _calls(work: Work[SageMakerInference], state: dict[str, Any], longest_line: int) -> list[dict[str, Any]]:
+    name, uri = state["name"], f"s3://{state['bucket']}/{state['prefix']}"
+    return [
+        api.create_model(work.inference, work.model, name, archive.uri(work)),
+        api.create_transform_job(work.inference, name, uri, longest_line // _MEGABYTE + 1),
+    ]
 
 
 def _submit(work: Work[SageMakerInference], attempt: Attempt, earlier_jobs: int) -> bool:
@@ -142,11 +116,11 @@ def _submit(work: Work[SageMakerInference], attempt: Attempt, earlier_jobs: int)
         if not longest:
             attempt.end()
             return False
-        archive.upload(work, attempt.s3, attempt.state["bucket"], _archive_key(work))
+        archive.upload(work, attempt.s3)
         attempt.create(*_calls(work, attempt.state, longest))
     except Exception:
         # A call whose answer was lost may still have made the job. Then the ledger must keep it.
-        if attempt.describe() is None:
+        if attempt.status() is None:
             attempt.end()
         raise
     console.say(f"Started the SageMaker job {attempt.name}.")
