@@ -1,7 +1,8 @@
 """The job around every target: choose the model, have the pending records answered, and record the scores."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,11 @@ if TYPE_CHECKING:
 
 def ledger_file(folder: RunFolder, name: str) -> Path:
     return folder.path / "inference" / f"{name}.sqlite"
+
+
+def _length(work: Work, longest_reply: int) -> Choice:
+    are_classes = entries.scorer(work.ledger, work.inference).reader.kind is Kind.CLASS
+    return length.choose(work, are_classes, longest_reply)
 
 
 @dataclasses.dataclass
@@ -96,36 +102,40 @@ class Job:
         """`inference.max_new_tokens` for what is yet to be trained from the model of `info`."""
         with Ledger("") as scratch:
             entries.fill(scratch, self.inference, self.trains)
-            return self._length(scratch, self.model, info, tokenizer, longest_reply)
+            work = Work(self.inference, self.model, self.seed, info, scratch)
+            work.tokenizer = tokenizer
+            return _length(work, longest_reply)
 
-    def _length(
-        self, ledger: Ledger, model: Model, info: ModelInfo | None, tokenizer: "Tokenizer | None", reply: int
-    ) -> Choice:
-        are_classes = entries.scorer(ledger, self.inference).reader.kind is Kind.CLASS
-        thinks = model.chat_template_args.get("enable_thinking", True)
-        return length.choose(self.inference, ledger, info, tokenizer, are_classes, reply, thinks)
+    @contextlib.contextmanager
+    def _work(self, model: Model, info: ModelInfo | None) -> Iterator[Work]:
+        """The work on the open ledger, with the length of outputs and a classifier's classes filled in."""
+        with self.open_ledger(model, info) as ledger:
+            work = Work(self.inference, model, self.seed, info, ledger)
+            if work.inference.max_new_tokens is None:
+                self._settle_length(work)
+            if info and info.classes and not work.inference.scoring.classes:
+                self.check_labels(info.classes, Path(info.name, "heads").is_dir())
+                scoring = dataclasses.replace(work.inference.scoring, classes=info.classes)
+                work.inference = dataclasses.replace(work.inference, scoring=scoring)
+            yield work
 
-    def _settle_length(self, ledger: Ledger, model: Model, info: ModelInfo | None) -> None:
-        """Choose `inference.max_new_tokens` if it is unset, and have the ledger remember it."""
-        if self.inference.max_new_tokens is not None:
-            return
-        tokens = 1
+    def _settle_length(self, work: Work) -> None:
+        """Choose `inference.max_new_tokens`, and have the ledger remember it."""
+        info, tokens = work.local_model, 1
         if not (self.inference.choices or (info and info.classes)):  # Which generate nothing.
-            tokenizer = Work(self.inference, model, self.seed, info, ledger).tokenizer if info else None
             run = (info and trainer_of(info.name)) or self.folder
-            tokens, reason = self._length(ledger, model, info, tokenizer, run.longest_reply())
+            tokens, reason = _length(work, run.longest_reply())
             console.say(f"{self.inference.name}: chose inference.max_new_tokens={tokens} ({reason}).")
-        self.inference = dataclasses.replace(self.inference, max_new_tokens=tokens)
+        self.inference = work.inference = dataclasses.replace(self.inference, max_new_tokens=tokens)
         settings = public(dataclasses.asdict(self.inference), "inference")
-        ledger.set("job", ledger.job() | {"inference": settings})
+        work.ledger.set("job", work.ledger.job() | {"inference": settings})
 
     def run(self, model_name: str | None = None) -> dict[str, float]:
         """Do what is still pending, then record and return the metrics. `model_name` overrules the config."""
         model, info = self.choose_model(model_name)
         name = self.checkpoint or (info and info.name)
-        with self.open_ledger(model, info) as ledger:
-            self._settle_length(ledger, model, info)
-            inference = self._with_classes(info)
+        with self._work(model, info) as work:
+            inference, ledger = work.inference, work.ledger
             if inference.retry_errors and not (ledger.get(PENDING) or inference.is_dry_run):
                 ledger.forget_errors()
             counts = ledger.counts()
@@ -138,7 +148,7 @@ class Job:
                 role = "tokenizing as" if inference.server_url else "scoring"
                 console.say(f"\n{inference.name}: {role} {name}")
             if counts.pending or ledger.get(PENDING):
-                inference.implementation("target").run(Work(inference, model, self.seed, info, ledger))
+                inference.implementation("target").run(work)
             if inference.is_dry_run:
                 return {}
             # Written before the judge is asked too, so that the outputs are there whatever becomes of that.
@@ -158,13 +168,12 @@ class Job:
 
     def scores(self, info: ModelInfo, answer: Callable[[Work], None]) -> dict[str, float]:
         """The metrics alone, with `answer` in the target's place. It prints and records nothing."""
-        model = self.model
-        with self.open_ledger(model, info) as ledger:
-            self._settle_length(ledger, model, info)
-            inference, positions = self._with_classes(info), range(ledger.counts().records)
+        with self._work(self.model, info) as work:
+            inference, ledger = work.inference, work.ledger
+            positions = range(ledger.counts().records)
             skipped = [at for at in positions if not self.part.holds(at // inference.samples)]
             ledger.save({at: {"output": ""} for at in skipped})
-            answer(Work(inference, model, self.seed, info, ledger))
+            answer(work)
             outcome = predictions.write(ledger, inference, self._predictions_file, self.part)
         if predictions.failure(outcome, inference, self._predictions_file):
             raise JobFailed(
@@ -173,14 +182,6 @@ class Job:
                 "inference.max_errors."
             )
         return {f"{inference.name}/{name}": value for name, value in outcome.scores.items()}
-
-    def _with_classes(self, info: ModelInfo | None) -> Inference:
-        inference = self.inference
-        if not (info and info.classes) or inference.scoring.classes:
-            return inference
-        self.check_labels(info.classes, Path(info.name, "heads").is_dir())
-        scoring = dataclasses.replace(inference.scoring, classes=info.classes)
-        return dataclasses.replace(inference, scoring=scoring)
 
     def open_ledger(self, model: Model, info: ModelInfo | None) -> Ledger:
         """The ledger that this command continues, or a new one."""

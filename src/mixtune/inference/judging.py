@@ -124,8 +124,6 @@ class Judge:
         if JUDGE_API_KEY in os.environ or self._scored.server_url not in (None, inference.server_url):
             work.api_key = JUDGE_API_KEY
         if inference.max_new_tokens is None:
-            tokens = _SERVER_MAX_TOKENS
-            if self._info:
-                tokens = length.choose(inference, ledger, self._info, work.tokenizer).value
+            tokens = length.choose(work).value if self._info else _SERVER_MAX_TOKENS
             work.inference = dataclasses.replace(inference, max_new_tokens=tokens)
         return work

@@ -80,6 +80,10 @@ class Ledger:
     def __exit__(self, *_: object) -> None:
         self._db.close()
 
+    def to_dict(self) -> dict[str, str]:
+        """For a worker process, which opens it again."""
+        return {"path": str(self.path)}
+
     def _damaged(self, reason: object) -> UserError:
         return UserError(
             f"{self._name} is damaged ({reason}). Restore it, or remove it to start this inference again."

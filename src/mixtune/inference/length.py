@@ -2,18 +2,13 @@
 
 import json
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from mixtune.config.chosen import Choice
-from mixtune.config.inference import Inference
 from mixtune.data.examples import reasoning
-from mixtune.inference.ledger import Chat, Ledger
+from mixtune.inference.ledger import Chat
+from mixtune.inference.work import Work
 from mixtune.models import families
-from mixtune.models.locate import ModelInfo
 from mixtune.scoring.labels import as_text
-
-if TYPE_CHECKING:
-    from mixtune.data.tokenizer import Tokenizer
 
 # A model that has learned to stop does not use its allowance, so these are generous.
 _FOR_A_CLASS, _FOR_AN_ANSWER, _FOR_REASONING = 128, 512, 4096
@@ -22,18 +17,10 @@ _TEMPLATE_TOKENS = 512  # More than a template adds to a prompt.
 _LABELS_MEASURED = 32
 
 
-def choose(
-    inference: Inference,
-    ledger: Ledger,
-    info: ModelInfo | None,
-    tokenizer: "Tokenizer | None",
-    are_classes: bool = False,
-    longest_reply: int = 0,
-    thinks: bool = True,
-) -> Choice:
-    """`info` and `tokenizer` are None for a server that takes messages. `thinks` allows for reasoning."""
-    labels = [as_text(label) for label in ledger.longest_labels(_LABELS_MEASURED)]
-    longest_label = max((_tokens(label, tokenizer) for label in labels), default=0)
+def choose(work: Work, are_classes: bool = False, longest_reply: int = 0) -> Choice:
+    info, context = work.local_model, work.max_length
+    labels = [as_text(label) for label in work.ledger.longest_labels(_LABELS_MEASURED)]
+    longest_label = max((_tokens(work, label) for label in labels), default=0)
     longest = max(longest_label, longest_reply)
     wanted = _FOR_A_CLASS if are_classes else _FOR_AN_ANSWER
     answer = "a class, in a sentence" if are_classes else "an answer"
@@ -41,16 +28,14 @@ def choose(
     if 2 * longest > wanted:
         what = "label" if longest == longest_label else "trained reply"
         wanted, reason = -(-2 * longest // _MIN_TOKENS) * _MIN_TOKENS, f"twice the longest {what}"
-    may_reason = thinks and not inference.json_schema
-    if may_reason and tokenizer and reasoning.is_in(tokenizer.description.chat_template):
+    may_reason = work.model.chat_template_args.get("enable_thinking", True) and not work.inference.json_schema
+    if may_reason and info and reasoning.is_in(work.tokenizer.description.chat_template):
         wanted, reason = wanted + _FOR_REASONING, f"{reason}, and for the model's reasoning"
-    # A server has a limit of its own, which the model on this machine does not tell.
-    context = inference.max_length or (info.context if info and not inference.server_url else None)
     if info and info.family == families.ENCODER_DECODER:  # Its output takes none of its prompt's positions.
         room = info.context or wanted
-    elif context and tokenizer:
+    elif context and info:
         least = min(wanted, max(_MIN_TOKENS, longest + 1), context // 2)
-        room = context - _longest_prompt(ledger, tokenizer, context - wanted, context - least, inference)
+        room = context - _longest_prompt(work, context - wanted, context - least)
     else:
         room = wanted
     if room < wanted:
@@ -58,17 +43,17 @@ def choose(
     return Choice(wanted, reason)
 
 
-def _tokens(text: str, tokenizer: "Tokenizer | None") -> int:
+def _tokens(work: Work, text: str) -> int:
     text = text[:1_000_000].encode(errors="replace").decode()
-    return len(tokenizer.engine.encode([text], False)[0]) if tokenizer else len(text.encode()) // 3
+    if work.local_model:
+        return len(work.tokenizer.engine.encode([text], False)[0])
+    return len(text.encode()) // 3
 
 
-def _longest_prompt(
-    ledger: Ledger, tokenizer: "Tokenizer", harmless: int, most: int, inference: Inference
-) -> int:
+def _longest_prompt(work: Work, harmless: int, most: int) -> int:
     """In tokens, if it is above `harmless`. One above `most` is refused or truncated, and so is ignored."""
-    longest = 0
-    for chat in ledger.prompts():
+    inference, tokenizer, longest = work.inference, work.tokenizer, 0
+    for chat in work.ledger.prompts():
         if chat is not None and _size(chat) + _TEMPLATE_TOKENS > max(harmless, longest):
             tokens = most + 1
             with suppress(Exception):  # It fails again when it is run, and gets its error then.

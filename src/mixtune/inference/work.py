@@ -38,21 +38,11 @@ class Work(Generic[Target]):
     api_key: str = "MIXTUNE_API_KEY"
     chosen_engine: str | None = None  # In the place of `engine`.
 
-    def to_dict(self) -> dict[str, Any]:
-        """For a worker process."""
-        return {
-            "inference": dataclasses.asdict(self.inference),
-            "model": dataclasses.asdict(self.model),
-            "seed": self.seed,
-            "info": dataclasses.asdict(self.info),
-            "ledger": str(self.ledger.path),
-            "chosen_engine": self.chosen_engine,
-        }
-
     @staticmethod
     def from_dict(values: dict[str, Any]) -> "Work":
+        """In a worker process."""
         inference, model = keys.build(Inference, values["inference"]), keys.build(Model, values["model"])
-        info, ledger = ModelInfo(**values["info"]), Ledger(values["ledger"])
+        info, ledger = ModelInfo(**values["local_model"]), Ledger(**values["ledger"])
         return Work(inference, model, values["seed"], info, ledger, chosen_engine=values["chosen_engine"])
 
     @property
@@ -74,11 +64,16 @@ class Work(Generic[Target]):
         folder = self.info.name if self.info.has_tokenizer else self.info.weights
         return load_tokenizer(self.model, folder)
 
+    @property
+    def max_length(self) -> int | None:
+        """Tokens of prompt and output together."""
+        # A server has a limit of its own, which the model on this machine does not tell.
+        context = self.local_model.context if self.local_model and not self.inference.server_url else None
+        return self.inference.max_length or context
+
     @functools.cached_property
     def inputs(self) -> PromptEncoder:
-        # A server has a limit of its own, which the model on this machine does not tell.
-        context = None if self.inference.server_url else self.info.context
-        arguments = (self.inference, self.tokenizer, self.inference.max_length or context, self.ledger)
+        arguments = (self.inference, self.tokenizer, self.max_length, self.ledger)
         if self.engine in _FORMATS:
             return PlainEncoder(self.tokenizer.form(_FORMATS[self.engine]).frame, *arguments)
         return PromptEncoder(*arguments)
