@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -23,20 +23,16 @@ def folder_name(head: Head) -> str:
     return "%2E" + name[1:] if name.startswith(".") else name
 
 
-def save(
-    model: Any,
-    heads: Sequence[Head],
-    folder: Path,
-    save_trunk: Callable[[Collection[str]], None],
-    ids: list[int],
-) -> None:
-    """Save the first task in `folder`, and every task in `folder/heads/`.
-
-    `save_trunk` writes everything but the head. `ids` are the input of the self-tests."""
-    logits = logits_of(model, ids)
+def weights_of(model: Any) -> dict[str, Any]:
+    """The last layer's, which holds the rows of every head."""
     prefix, layer = classifier.last_layer(model)
-    weights = {f"{prefix}.{name}": lazy.read(value) for name, value in layer.named_parameters()}
-    save_trunk(weights)
+    return {f"{prefix}.{name}": value for name, value in layer.named_parameters()}
+
+
+def save(model: Any, heads: Sequence[Head], folder: Path, ids: list[int]) -> None:
+    """Add the first task to the trunk in `folder`, and every task in `heads/`. Self-tests run on `ids`."""
+    logits = logits_of(model, ids)
+    weights = {name: lazy.read(value) for name, value in weights_of(model).items()}
     if (single := folder / "model.safetensors").exists():  # A loader would take it for the whole model.
         single.rename(folder / "trunk.safetensors")
     located = dict.fromkeys(weights, _HEAD_FILE)

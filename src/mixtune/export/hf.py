@@ -64,25 +64,19 @@ def export(
     generation = None
     if model.can_generate():
         generation = generation_config(spec.model, model, tokenizer, trained.embeddings.new_ids)
+    ids, has_several_heads = check.sample_ids(tokenizer, spec), len(spec.heads) > 1
     # Last, because model/ is the sign that training is finished.
     with writing(preview or folder.model) as scratch:
-
-        def save(without: Collection[str] = ()) -> None:
-            info = load.locate(spec.model)
-            save_model(model, generation, scratch, info, without)
-            _save_tokenizer(spec, tokenizer, scratch)
-            copy(PROCESSOR_FILES, info.weights, info.commit, scratch)
-
-        ids = check.sample_ids(tokenizer, spec)
-        if len(spec.heads) > 1:
-            heads.save(model, spec.heads, scratch, save, ids)
-        else:
-            save()
-            if not preview:  # A preview is loaded at once, by the same libraries.
-                SelfTest.of(ids, logits_of(model, ids)).write(scratch)
+        apart = heads.weights_of(model) if has_several_heads else ()
+        save_model(model, generation, scratch, load.locate(spec.model), without=apart)
+        _save_preprocessing(spec, tokenizer, scratch)
+        if has_several_heads:
+            heads.save(model, spec.heads, scratch, ids)
+        elif not preview:  # A preview is loaded at once, by the same libraries.
+            SelfTest.of(ids, logits_of(model, ids)).write(scratch)
     if preview:
         return
-    if len(spec.heads) > 1:
+    if has_several_heads:
         console.notice(
             f"model/ has the head '{spec.heads[0].name}'. Each head is a model in {folder.model / 'heads'}."
         )
@@ -136,8 +130,7 @@ def _export_adapter(
                 lazy.settle(end)
         wrapper.save_pretrained(scratch, save_embedding_layers=saves_embeddings)
         (scratch / "README.md").unlink(missing_ok=True)  # An empty model card.
-        _save_tokenizer(spec, tokenizer, scratch)
-        copy(PROCESSOR_FILES, info.weights, info.commit, scratch)
+        _save_preprocessing(spec, tokenizer, scratch)
         ids = check.sample_ids(tokenizer, spec)
         # A loader applies even a QLoRA adapter to the base as it is stored, so test it that way.
         tested = load.load(spec.of_export(scratch), 0)[0] if spec.model.quantize else model
@@ -207,8 +200,8 @@ def save_model(
     portable.rewrite_config(folder, model.config)
 
 
-def _save_tokenizer(spec: load.Spec, tokenizer: Tokenizer, folder: Path) -> None:
-    settings, stock = spec.model, tokenizer.hf
+def _save_preprocessing(spec: load.Spec, tokenizer: Tokenizer, folder: Path) -> None:
+    settings, info, stock = spec.model, load.locate(spec.model), tokenizer.hf
     if stock is not None and not spec.objective.examples.has_chat_template:
         if str(stock.chat_template).endswith(PLAIN_TEMPLATE):  # The model was not trained with it.
             stock.chat_template = None
@@ -218,6 +211,7 @@ def _save_tokenizer(spec: load.Spec, tokenizer: Tokenizer, folder: Path) -> None
         portable.rewrite_tokenizer(folder, tokenizer.hf)
         if not settings.tokenizer._target_:
             copy(_TOKENIZER_FILES, *source_of(settings), folder)
+    copy(PROCESSOR_FILES, info.weights, info.commit, folder)
 
 
 def copy(names: tuple[str, ...], source: str, revision: str | None, folder: Path) -> None:
