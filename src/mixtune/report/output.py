@@ -1,15 +1,24 @@
 """Print a comparison as a ranked table, and write it as an HTML page and CSV."""
 
+import csv
 import math
-from collections.abc import Sequence
+import re
+import shlex
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from mixtune import console, files
 from mixtune.config.experiments import Report
-from mixtune.report import comparison, csv_files, page, tables
+from mixtune.redaction import redact
+from mixtune.report import page, tables
+from mixtune.report.comparison import Comparison, compare
 from mixtune.report.groups import Group
-from mixtune.report.runs import find_runs
+from mixtune.report.runs import Run, find_runs
 from mixtune.runs.folder import RunFolder
+from mixtune.runs.text import as_text
+
+_PREDICTIONS = 1000
 
 
 def default_place(folder: RunFolder) -> Path:
@@ -20,13 +29,13 @@ def default_place(folder: RunFolder) -> Path:
 
 def write(report: Report, places: Sequence[str | Path], folder: RunFolder) -> None:
     """Compare the runs in `places`, and leave the report in `folder`."""
-    compared = comparison.compare(find_runs(places), report)
+    compared = compare(find_runs(places), report)
     notes = tables.verdict(compared) + tables.forgetting(compared) + tables.missing_stages(compared)
     show(compared, folder, notes)
 
 
 def show(
-    compared: comparison.Comparison, folder: RunFolder, notes: Sequence[str], winners: Sequence[Group] = ()
+    compared: Comparison, folder: RunFolder, notes: Sequence[str], winners: Sequence[Group] = ()
 ) -> None:
     """`winners` are the best groups, unless the caller has chosen by more than their means."""
     console.table(*tables.ranking(compared))
@@ -36,12 +45,12 @@ def show(
     if "kind" in folder.summary():
         _record_winner(compared, folder, winners or compared.best)
     files.write_text(folder.path / "report.html", page.render(compared, folder.path.name, notes))
-    csv_files.write_runs(compared, folder.path / "report.csv")
-    csv_files.write_predictions(compared, folder.path / "predictions.csv")
+    _write_runs(compared, folder.path / "report.csv")
+    _write_predictions(compared, folder.path / "predictions.csv")
     console.say(f"The report is {folder.path / 'report.html'}, with report.csv beside it.")
 
 
-def _record_winner(compared: comparison.Comparison, folder: RunFolder, winners: Sequence[Group]) -> None:
+def _record_winner(compared: Comparison, folder: RunFolder, winners: Sequence[Group]) -> None:
     """In the summary of a sweep or a search, from where it reaches MLflow's parent run."""
     runs, value = [run for group in winners for run in group.runs], winners[0].mean(compared.metric)
     winner = {
@@ -51,3 +60,54 @@ def _record_winner(compared: comparison.Comparison, folder: RunFolder, winners: 
         "folders": [run.folder.path.name for run in runs],
     }
     folder.update_summary(winner=winner)
+
+
+def _write_runs(compared: Comparison, path: Path) -> None:
+    """One line a run, unfinished ones last."""
+    varied, metrics, sources = list(compared.groups[0].varied), compared.metrics, compared.sources
+    shares = [f"share/{source}/{kind}" for source in sources for kind in ("planned", "realised")]
+    header = ["rank", "status", "folder", "command", "mlflow_run_id", "seed", *varied, *metrics, *shares]
+    lines: list[list[Any]] = [header]
+
+    def start(rank: int | None, run: Run) -> list[Any]:
+        where = [run.summary["status"], str(run.folder.path), shlex.join(run.command)]
+        return [rank, *where, run.summary.get("mlflow_run_id"), run.seed]
+
+    for group in compared.groups:
+        for run in group.runs:
+            line = [*start(compared.rank(group), run), *group.varied.values()]
+            line += map(run.metrics.get, metrics)
+            for source in sources:
+                planned = run.sources.get(source)
+                line += [None, None] if planned is None else [planned["weight"], run.realised(source)]
+            lines.append(line)
+    lines += [start(None, run) + [None] * len(varied + metrics + shares) for run in compared.unfinished]
+    _write_csv(path, lines)
+
+
+def _write_predictions(compared: Comparison, path: Path) -> None:
+    fields = ["id", "label", "output", "error"]
+    lines = [
+        [run.folder.path.name, name, *map(record.get, fields)]
+        for run in compared.runs
+        for name, record in run.predictions(_PREDICTIONS)
+    ]
+    if lines:
+        _write_csv(path, [["run", "inference", *fields], *lines])
+
+
+def _spreadsheet_cell(value: Any) -> Any:
+    if value is None or (isinstance(value, int | float) and not isinstance(value, bool)):
+        return value
+    text = redact(as_text(value))
+    # A spreadsheet would run such text as a formula, quoted or not. The apostrophe marks it as text.
+    return f"'{text}" if re.match(r"\s*[=+\-@＝＋－＠]|[\t\r\n]", text) else text
+
+
+def _write_csv(path: Path, lines: Iterable[Sequence[Any]]) -> None:
+    with (
+        files.atomic(path) as scratch,
+        scratch.open("w", encoding="utf-8", errors="replace", newline="") as file,
+    ):
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerows(map(_spreadsheet_cell, line) for line in lines)

@@ -1,18 +1,22 @@
 """Mirror a run folder to MLflow from the background. A failure here is a notice, never the job's."""
 
+import atexit
 import dataclasses
 import importlib.util
+import json
 import os
+import select
 import threading
 import time
 from typing import Any, Self
 
 from mixtune import console
 from mixtune.config.tracking import Tracking
+from mixtune.errors import JobFailed
+from mixtune.launch import forkserver
 from mixtune.runs import stored
 from mixtune.runs.folder import RunFolder
 from mixtune.tracking import limits
-from mixtune.tracking.connection import to_worker
 from mixtune.tracking.worker import recorded_status
 
 _POLL_SECONDS = 2
@@ -41,6 +45,55 @@ def _unusable(tracking: Tracking) -> str | None:
             f"Set tracking.experiment=/Users/<your user name>/{tracking.experiment}."
         )
     return None
+
+
+class _Process:
+    """The process of `worker.py`. It gets no Ctrl-C, so that it can log one, and exits when stdin closes."""
+
+    def __init__(self) -> None:
+        (their_input, requests), (replies, their_output) = os.pipe(), os.pipe()
+        self.stdin, self.stdout = os.fdopen(requests, "wb"), os.fdopen(replies, "rb")
+        with open(their_input, "rb"), open(their_output, "wb"), open(os.devnull, "wb") as nothing:
+            server = forkserver.server(forkserver.TRACKING, os.environ)
+            streams = [their_input, their_output, nothing.fileno()]
+            self.child = server.start("mixtune.tracking.worker:main", [], os.environ, streams)
+
+
+class _Connection:
+    """All jobs of a command share one process, so MLflow is imported once. A dead or hung one is replaced."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: _Process | None = None
+
+    def ask(self, request: dict[str, Any], timeout: float | None) -> dict[str, Any]:
+        with self._lock:
+            # Keep it only after a complete exchange, so that a late reply cannot answer the next request.
+            process, self._process = self._process, None
+            try:
+                if process is None or process.child.poll() is not None:
+                    process = _Process()
+                process.stdin.write(json.dumps(request).encode() + b"\n")
+                process.stdin.flush()
+                answered, _, _ = select.select([process.stdout], [], [], timeout)
+                line = process.stdout.readline() if answered else b""
+            except (OSError, JobFailed) as error:
+                return {"error": f"the tracking process failed: {error}"}
+            if not line:
+                process.child.kill()
+                return {"error": "the tracking process died" if answered else f"no answer in {timeout} s"}
+            self._process = process
+            return json.loads(line)
+
+    def close(self) -> None:
+        if self._process:
+            self._process.stdin.close()
+            self._process.child.wait(2)
+            self._process.stdout.close()
+
+
+_to_worker = _Connection()
+atexit.register(_to_worker.close)
 
 
 class Tracker:
@@ -95,7 +148,7 @@ class Tracker:
         with_model = status == "FINISHED" and (self._tracking.log_model or self._tracking.register_model)
         logs = () if status == "RUNNING" else self._folder.path.glob("*.jsonl")
         size = sum(file.stat().st_size for file in logs)
-        return to_worker.ask(request, None if with_model else _REQUEST_SECONDS + limits.upload_seconds(size))
+        return _to_worker.ask(request, None if with_model else _REQUEST_SECONDS + limits.upload_seconds(size))
 
     def _follow(self) -> None:
         failing = False
