@@ -90,8 +90,8 @@ def test_every_key_choice_and_option_is_still_taken(release):
         # The changelog has the upgrade step for regmix.
         assert set(released["choices"]) - {"regmix"} <= set(choices or released["choices"]), name
         # An unstated split now means the train split only where the data has splits.
-        # The search's two depend on its method, and are as they were for the one that the release had.
-        moved = name.endswith(".split") or name in ("search.trials", "search.seeds")
+        # The search has one method now, and its trials and seeds are as they were for that one.
+        moved = name.endswith(".split") or name in ("search.method", "search.trials", "search.seeds")
         assert default == released["default"] or moved, name
         if name != "task":
             overrides.clean(f"{name.replace('<name>', 'a')}={json.dumps(released['default'])}", folders)
