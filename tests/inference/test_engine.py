@@ -11,6 +11,7 @@ from mixtune.generation.native.attention import DecodeStep, KVCache
 from mixtune.generation.native.core import Engine, load_model
 from mixtune.generation.native.decoding import Draft, advance
 from mixtune.generation.native.prompts import Prompt, Settings
+from mixtune.models.attention import Scoring
 
 LLAMA = TINY_ARCHITECTURES["llama"]
 
@@ -87,7 +88,7 @@ def test_decoding_under_a_prefix_bears_scores_beyond_half_precision(dtype):
     keys[:, :, :6], values[:, :, :6] = keys[0, :, :6].clone(), values[0, :, :6].clone()
     query, keys, values = (each.to(dtype) for each in (query, keys, values))
     step = DecodeStep([(keys[0, :, :6], values[0, :, :6])], [0, 0, 0], query.device, KVCache(3, 1))
-    ours = step.attend(query, keys[:, :, 6], values[:, :, 6], 0.5, 0.0, None)
+    ours = step.attend(query, keys[:, :, 6], values[:, :, 6], Scoring(0.5))
     expected = torch.nn.functional.scaled_dot_product_attention(
         query[:, :, None].double(), keys.double(), values.double(), scale=0.5, enable_gqa=True
     )

@@ -86,7 +86,7 @@ def test_attention_is_each_pieces_own_on_every_kernel(monkeypatch, dtype, window
     assert any(batch.prefix_lengths) and max(batch.lengths) > 110
     torch.manual_seed(0)
     inputs = [torch.randn(1, heads, batch.input_ids.numel(), 8, requires_grad=True) for heads in (6, 2, 2)]
-    layout = packing.PackedLayout(batch.position_ids[0], batch.lengths, batch.prefix_lengths, batch.context)
+    layout = packing.PackedLayout(torch.device("cpu"), batch.lengths, batch.prefix_lengths, batch.context)
     ours, _ = attention.attend(
         None,
         *(each.to(dtype) for each in inputs),

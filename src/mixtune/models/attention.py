@@ -26,10 +26,18 @@ class Unsupported(Exception):
 
 
 class Scoring(NamedTuple):
-    """Soft-capping and attention sinks, which none of torch's fused kernels supports."""
+    """How one layer turns its queries and keys into attention weights."""
 
-    cap: float | None  # Gemma 2's soft cap on the scores.
-    sinks: Tensor | None  # [heads]. gpt-oss gives each head one more score, which has no value.
+    scale: float
+    dropout: float = 0.0
+    window: int | None = None
+    cap: float | None = None  # Gemma 2's soft cap on the scores.
+    sinks: Tensor | None = None  # [heads]. gpt-oss gives each head one more score, which has no value.
+
+    @property
+    def can_fuse(self) -> bool:
+        """None of torch's fused kernels supports soft-capping or attention sinks."""
+        return not self.cap and self.sinks is None
 
     def weights(self, scores: Tensor, seen: Tensor) -> Tensor:
         """Attention weights from scaled fp32 scores, [_, heads, queries, keys], and the mask `seen`."""
@@ -41,28 +49,17 @@ class Scoring(NamedTuple):
         kept = torch.sigmoid(scores.logsumexp(-1, keepdim=True) - self.sinks[:, None, None])
         return scores.softmax(-1) * kept
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, seen: Tensor, scale: float, dropout: float = 0.0
-    ) -> Tensor:
-        """As SDPA, on [_, heads, tokens, dim]."""
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, seen: Tensor) -> Tensor:
+        """As SDPA, on [_, heads, tokens, dim]. The mask `seen` includes the window."""
         key, value = (repeat_kv(x, query.shape[1]) for x in (key, value))
-        weights = self.weights(((query * scale) @ key.mT).float(), seen)
-        return torch.nn.functional.dropout(weights, dropout).to(value.dtype) @ value
+        weights = self.weights(((query * self.scale) @ key.mT).float(), seen)
+        return torch.nn.functional.dropout(weights, self.dropout).to(value.dtype) @ value
 
 
 class Layout(Protocol):
     """Where the sequences of one forward pass lie, and how to attend within each."""
 
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        dropout: float,
-        window: int | None,
-        scoring: Scoring | None = None,
-    ) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """All four tensors are [tokens, heads, dim]. Keys and values may have fewer heads."""
 
 
@@ -90,8 +87,9 @@ def attend(
     layout = packed_layout if packed_layout is not None else _current.get(None)
     if layout is None:
         raise Unsupported("its layers do not pass their arguments on to attention")
-    scoring = Scoring(softcap, s_aux) if softcap or s_aux is not None else None
-    return layout.attend(*by_token(query, key, value, scaling), dropout, sliding_window, scoring)[None], None
+    query, key, value, scale = by_token(query, key, value, scaling)
+    scoring = Scoring(scale, dropout, sliding_window, softcap, s_aux)
+    return layout.attend(query, key, value, scoring)[None], None
 
 
 def refuse_extras(mask: Tensor | None, options: dict[str, Any], *names: str) -> None:

@@ -34,20 +34,20 @@ def flash_takes(query_size: int, value_size: int) -> bool:
 class PackedLayout:
     """Where the pieces of one micro-batch lie. What is derived from that is shared by all layers.
 
-    `positions` is [tokens], each counted within its piece. A piece has `lengths` keys, but no queries for its
-    `shared` first tokens, which an earlier piece holds. `key_index` says where each piece's keys then lie.
+    A piece has `lengths` keys, but no queries for its `shared` first tokens, which an earlier piece holds.
+    `key_index` says where each piece's keys then lie.
     """
 
     def __init__(
         self,
-        positions: Tensor,
+        device: torch.device,
         lengths: list[int],
         shared: list[int] | None = None,
         key_index: Tensor | None = None,
         varlen: bool = False,
     ) -> None:
         shared = shared or [0] * len(lengths)
-        self.varlen, self.device, self.positions = varlen, positions.device, positions
+        self.varlen, self.device = varlen, device
         self.keys = lengths
         self.queries = [length - left_out for length, left_out in zip(lengths, shared, strict=True)]
         self.key_index = key_index if any(shared) else None
@@ -56,21 +56,13 @@ class PackedLayout:
         self._spanned: dict[int | None, list[tuple[Tensor, slice]]] = {}
 
     @torch.compiler.disable
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        dropout: float,
-        window: int | None,
-        scoring: Scoring | None = None,
-    ) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """All four tensors are [tokens, heads, dim]."""
         if self.key_index is not None:
             key, value = key.index_select(0, self.key_index), value.index_select(0, self.key_index)
-        if scoring:
-            return self._scored(query, key, value, scale, dropout, window, scoring)
+        if not scoring.can_fuse:
+            return self._scored(query, key, value, scoring)
+        scale, dropout, window = scoring.scale, scoring.dropout, scoring.window
         if self.varlen and not dropout and flash_takes(query.shape[-1], value.shape[-1]):
             return self._flash(query, key, value, scale, window)
         if self.device.type == "cpu" and value.dtype is torch.bfloat16 and not dropout:
@@ -80,35 +72,24 @@ class PackedLayout:
         queries, keys = ([sum(sizes[block]) for block in self.blocks] for sizes in (self.queries, self.keys))
         masks = self.masks(window, value.dtype)
         parts = zip(query.split(queries), key.split(keys), value.split(keys), masks, strict=True)
-        return torch.cat([_block(*part, scale, dropout) for part in parts])
+        return torch.cat([_block(*part, scoring) for part in parts])
 
-    def _scored(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        dropout: float,
-        window: int | None,
-        scoring: Scoring,
-    ) -> Tensor:
+    def _scored(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Attend a few queries at a time. The backward pass recomputes their scores."""
 
         def part(
-            query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, span: Tensor, start: int
+            query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, span: Tensor, keys: slice
         ) -> Tensor:
-            columns = torch.arange(start, start + len(key), device=self.device)
-            seen = (span[0, :, None] <= columns) & (columns <= span[1, :, None])
             query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
-            output = Scoring(scoring.cap, sinks).attend(query, key, value, seen, scale, dropout)
+            output = scoring._replace(sinks=sinks).attend(query, key, value, _seen(span, keys))
             return output.squeeze(0).transpose(0, 1)
 
-        tiles, outputs = self._scored_tiles(window), []
+        tiles, outputs = self._scored_tiles(scoring.window), []
+        has_dropout = bool(scoring.dropout)
         queries = query.split([span.shape[1] for span, _ in tiles])
         for chunk, (span, keys) in zip(queries, tiles, strict=True):
-            arguments = (chunk, key[keys], value[keys], scoring.sinks, span, keys.start)
-            output = checkpoint(part, *arguments, use_reentrant=False, preserve_rng_state=bool(dropout))
-            outputs.append(output)
+            arguments = (chunk, key[keys], value[keys], scoring.sinks, span, keys)
+            outputs.append(checkpoint(part, *arguments, use_reentrant=False, preserve_rng_state=has_dropout))
         return torch.cat(outputs)
 
     def _scored_tiles(self, window: int | None) -> list[tuple[Tensor, slice]]:
@@ -184,12 +165,16 @@ class PackedLayout:
     def masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor | None]:
         """Per block, 0 where a query sees a key and -inf elsewhere; None if SDPA can do without."""
         if (window, dtype) not in self._masks:
-            positions = self.positions.split([sum(self.queries[block]) for block in self.blocks])
+            sizes = [sum(self.queries[block]) for block in self.blocks]
+            spans, end = self._on_device(self._spans(window)).split(sizes, 1), 0
             masks: list[Tensor | None] = []
-            for block, position in zip(self.blocks, positions, strict=True):
+            for block, span in zip(self.blocks, spans, strict=True):
                 queries, keys = self.queries[block], self.keys[block]
-                causal = queries == keys and len(keys) == 1 and (window is None or keys[0] <= window)
-                masks.append(None if causal else self._mask(queries, keys, position, window, dtype))
+                start, end = end, end + sum(keys)
+                if queries == keys and len(keys) == 1 and (window is None or keys[0] <= window):
+                    masks.append(None)
+                else:
+                    masks.append(torch.where(_seen(span, slice(start, end)), 0.0, -torch.inf).to(dtype))
             self._masks[window, dtype] = masks
         return self._masks[window, dtype]
 
@@ -211,16 +196,14 @@ class PackedLayout:
             self._tiles[window] = tiles
         return self._tiles[window]
 
-    def _mask(
-        self, queries: list[int], keys: list[int], position: Tensor, window: int | None, dtype: torch.dtype
-    ) -> Tensor:
-        first_key = self._on_device(np.repeat(np.cumsum(keys) - keys, queries))
-        back = (first_key + position)[:, None] - torch.arange(sum(keys), device=self.device)
-        reach = position.clamp(max=window - 1) if window else position
-        return torch.where((back >= 0) & (back <= reach[:, None]), 0.0, -torch.inf).to(dtype)
-
     def _on_device(self, values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.int32).to(self.device, non_blocking=True)
+
+
+def _seen(spans: Tensor, keys: slice) -> Tensor:
+    """[queries, keys]: which of `keys` lie within each query's `_spans`."""
+    columns = torch.arange(keys.start, keys.stop, device=spans.device)
+    return (spans[0, :, None] <= columns) & (columns <= spans[1, :, None])
 
 
 @functools.cache
@@ -228,12 +211,10 @@ def _has_gqa_flag(kernel: Any) -> bool:
     return "enable_gqa" in inspect.signature(kernel).parameters
 
 
-def _block(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, dropout: float
-) -> Tensor:
+def _block(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scoring: Scoring) -> Tensor:
     grouped = query.shape[1] != key.shape[1]
     query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
     output = F.scaled_dot_product_attention(
-        query, key, value, mask, dropout, mask is None, scale=scale, enable_gqa=grouped
+        query, key, value, mask, scoring.dropout, mask is None, scale=scoring.scale, enable_gqa=grouped
     )
     return output.squeeze(0).transpose(0, 1)

@@ -39,24 +39,15 @@ class _RecordingLayout(PackedLayout):
     """Records the head shapes and the windows with which the layers call attention."""
 
     def __init__(self, lengths: list[int]) -> None:
-        super().__init__(torch.cat([torch.arange(length) for length in lengths]), lengths)
+        super().__init__(torch.device("cpu"), lengths)
         self.heads: set[Heads] = set()
         self.windowed = False
 
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        dropout: float,
-        window: int | None,
-        scoring: attention.Scoring | None = None,
-    ) -> Tensor:
-        if not scoring:  # Such a layer never uses FlashAttention.
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: attention.Scoring) -> Tensor:
+        if scoring.can_fuse:  # Other layers never use FlashAttention.
             self.heads.add((query.shape[1], key.shape[1], query.shape[2], value.shape[2]))
-        self.windowed |= window is not None
-        return super().attend(query, key, value, scale, dropout, window, scoring)
+        self.windowed |= scoring.window is not None
+        return super().attend(query, key, value, scoring)
 
 
 Probe = Callable[[Any], tuple[FastPaths, list[str]]]
@@ -178,7 +169,8 @@ def _packing_problem(model: Any, stock: Tensor, rows: list[Tensor], layout: _Rec
         return "its attention cannot be replaced"
     if getattr(text, "attention_chunk_size", None):
         return "its attention is chunked"
-    inputs = {"position_ids": layout.positions[None], "packed_layout": layout, "use_cache": False}
+    positions = torch.arange(len(stock)).repeat(1, 2)
+    inputs = {"position_ids": positions, "packed_layout": layout, "use_cache": False}
     try:
         with attention.selected(model), mixers.keep_apart(model):
             after = [model(input_ids=row[None], **inputs)[0][0, -len(stock) :] for row in rows]
@@ -207,18 +199,19 @@ def _head_problem(model: Any, stock: Tensor, alone: Tensor) -> str | None:
 def varlen_problem(device: torch.device, dtype: torch.dtype, heads: Heads) -> str | None:
     """Why variable-length FlashAttention cannot be used, or None if outputs and gradients match SDPA's."""
     # Three pieces, of which the last shares its first 10 tokens with the first.
-    positions = torch.tensor([*range(13), 0, *range(10, 18)], device=device)
+    lengths, shared = [13, 1, 18], [0, 0, 10]
     key_index = torch.tensor([*range(14), *range(10), *range(14, 22)], device=device)
     query_heads, key_heads, size, _ = heads
+    tokens = sum(lengths) - sum(shared)
     draw, results = torch.Generator().manual_seed(0), []
     query, key, value = inputs = [
-        torch.randn(len(positions), count, size, generator=draw).to(device, dtype).requires_grad_()
+        torch.randn(tokens, count, size, generator=draw).to(device, dtype).requires_grad_()
         for count in (query_heads, key_heads, key_heads)
     ]
     try:
         for varlen in (True, False):
-            layout = PackedLayout(positions, [13, 1, 18], [0, 0, 10], key_index, varlen)
-            output = layout.attend(query, key, value, size**-0.5, 0.0, None)
+            layout = PackedLayout(device, lengths, shared, key_index, varlen)
+            output = layout.attend(query, key, value, attention.Scoring(size**-0.5))
             results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
     except (RuntimeError, ValueError, TypeError, ImportError) as error:
         return compiler.first_line(error)

@@ -24,8 +24,8 @@ def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 def inputs_of(batch: MicroBatch, paths: FastPaths) -> dict[str, Any]:
     inputs = {"input_ids": batch.input_ids, "use_cache": False}
     if paths.packed:
-        positions = batch.position_ids[0]
-        layout = PackedLayout(positions, batch.lengths, batch.prefix_lengths, batch.context, paths.varlen)
+        device = batch.input_ids.device
+        layout = PackedLayout(device, batch.lengths, batch.prefix_lengths, batch.context, paths.varlen)
         inputs |= {"position_ids": batch.position_ids, "packed_layout": layout}
     return inputs
 

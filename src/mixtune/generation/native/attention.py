@@ -35,31 +35,14 @@ class Forward:
         self._positions = torch.empty(0)
         self._masks: dict[int | None, Tensor] = {}
 
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        dropout: float,
-        window: int | None,
-        scoring: Scoring | None = None,
-    ) -> Tensor:
-        self.windowed |= window is not None
-        window = window if window and window < self.longest else None
-        output = self._attend(query, key, value, scale, window, scoring)
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        self.windowed |= scoring.window is not None
+        window = scoring.window if scoring.window and scoring.window < self.longest else None
+        output = self._attend(query, key, value, scoring._replace(window=window, dropout=0.0))
         self.layer += 1
         return output
 
-    def _attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None,
-        scoring: Scoring | None,
-    ) -> Tensor:
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """All four are [tokens, heads, dim]."""
         raise NotImplementedError
 
@@ -158,15 +141,7 @@ class Prefill(Forward):
         padded[self._rows, self._offsets] = flat
         return padded
 
-    def _attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None,
-        scoring: Scoring | None,
-    ) -> Tensor:
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         if self._slots:
             self._slots.write(self.layer, self._slot_of_token, self._offsets, key, value)
         query, key, value = (self._pad(states).transpose(1, 2) for states in (query, key, value))
@@ -175,15 +150,15 @@ class Prefill(Forward):
                 torch.cat([shared.expand(len(x), -1, -1, -1), x], dim=2)
                 for shared, x in zip(self.prefix[self.layer], (key, value), strict=True)
             )
-        if scoring:
-            masks = self._seen(window).split(_SCORED_QUERIES, 2)
+        if not scoring.can_fuse:
+            masks = self._seen(scoring.window).split(_SCORED_QUERIES, 2)
             parts = zip(query.split(_SCORED_QUERIES, 2), masks, strict=True)
-            output = torch.cat([scoring.attend(x, key, value, seen, scale) for x, seen in parts], 2)
+            output = torch.cat([scoring.attend(x, key, value, seen) for x, seen in parts], 2)
         else:
-            mask = self._seen(window) if self.prefix or self._branches or window else None
+            mask = self._seen(scoring.window) if self.prefix or self._branches or scoring.window else None
             key, value = (attention.repeat_kv(states, query.shape[1]) for states in (key, value))
             output = F.scaled_dot_product_attention(
-                query, key, value, attn_mask=mask, is_causal=mask is None, scale=scale
+                query, key, value, attn_mask=mask, is_causal=mask is None, scale=scoring.scale
             )
         return output.transpose(1, 2)[self._rows, self._offsets]
 
@@ -204,27 +179,20 @@ class DecodeStep(Forward):
         queries = self._offsets[:, None]
         return (keys <= queries)[:, None], queries + self.shared, keys + self.shared
 
-    def _attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None,
-        scoring: Scoring | None,
-    ) -> Tensor:
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         count, (rows, heads, dim) = len(self._rows), query.shape
         self._slots.write(self.layer, self._rows, self._offsets, key[:count], value[:count])
         # The heads that share a key head act as that head's queries, so no key is copied.
         query = query[:count].reshape(count, key.shape[1], -1, dim)
-        output = self._over_cache(query, scale, window, scoring).reshape(count, heads, -1)
+        output = self._over_cache(query, scoring).reshape(count, heads, -1)
         return output if rows == count else F.pad(output, (0, 0, 0, 0, 0, rows - count))
 
-    def _over_cache(self, query: Tensor, scale: float, window: int | None, scoring: Scoring | None) -> Tensor:
+    def _over_cache(self, query: Tensor, scoring: Scoring) -> Tensor:
+        scale, window = scoring.scale, scoring.window
         count, seen, ragged = len(query), self._seen(window), None
         whole = [stored[:count] for stored in self._slots.layers[self.layer]]
         keys, values = (stored[:, :, : self._width] for stored in whole)
-        is_plain = not (self.prefix or scoring)
+        is_plain = scoring.can_fuse and not self.prefix
         if cpu.applies(query) and count >= _MIN_RAGGED_BATCH:
             if (kind := (window, query.shape)) not in self._ragged:
                 suffix = seen[..., self.shared :].expand(*query.shape[:3], -1)
@@ -242,7 +210,7 @@ class DecodeStep(Forward):
             shared_keys, shared_values = self.prefix[self.layer]
             shared = _scores(query.transpose(0, 1).flatten(1, 2), shared_keys).unflatten(1, (count, -1))
             scores = torch.cat([shared.mul_(scale).transpose(0, 1), scores], dim=-1)
-        weights = (scoring or Scoring(None, None)).weights(scores.flatten(1, 2)[:, :, None], seen)
+        weights = scoring.weights(scores.flatten(1, 2)[:, :, None], seen)
         weights = weights.view_as(scores).to(query.dtype)
         suffix = weights[..., self.shared :]
         output = ragged.weigh(suffix, whole[1]) if ragged else suffix @ values
