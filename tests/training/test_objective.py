@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from mixtune.launch.world import World
 from mixtune.models import attention, packing, trials
-from mixtune.models.head import LogitRule, head_loss
+from mixtune.models.head import ChunkedHead, LogitRule
 from mixtune.models.trials import FastPaths, probe
 from mixtune.objectives.micro_batches import Splitter
 
@@ -56,7 +56,7 @@ def test_chunked_head_in_bf16_over_several_chunks_of_the_vocabulary():
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(8, 5000, bias=False), torch.randn(20, 8, requires_grad=True)
     targets, inputs = torch.randint(5000, (20,)), [hidden, head.weight]
-    total, _ = head_loss(head, LogitRule(), torch.bfloat16, hidden, targets, 1.0)
+    total, _ = ChunkedHead(head, LogitRule(), torch.bfloat16).summed_loss(hidden, targets, 1.0)
     expected = torch.nn.functional.cross_entropy(head(hidden), targets, reduction="sum")
     ours, theirs = (torch.autograd.grad(each, inputs) for each in (total, expected))
     torch.testing.assert_close(ours, theirs, atol=0.03, rtol=0)
@@ -66,7 +66,7 @@ def test_chunked_head_with_a_bias_and_several_chunks():
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(8, 70_000), torch.randn(300, 8, requires_grad=True)
     targets, inputs = torch.randint(70_000, (300,)), [hidden, *head.parameters()]
-    total, losses = head_loss(head, LogitRule(0.5, 3.0), torch.float32, hidden, targets, 0.25)
+    total, losses = ChunkedHead(head, LogitRule(0.5, 3.0), torch.float32).summed_loss(hidden, targets, 0.25)
     expected = torch.nn.functional.cross_entropy(
         3 * (head(hidden) * 0.5 / 3).tanh(), targets, reduction="none"
     )

@@ -195,7 +195,7 @@ def test_the_head_gives_each_position_its_own_gradient(monkeypatch, kept):
     torch.manual_seed(0)
     layer, hidden = torch.nn.Linear(6, 20), torch.randn(11, 6, requires_grad=True)
     targets, upstream, rule = torch.randint(20, (11,)), torch.randn(11), head.LogitRule(0.5, 2.0)
-    ours = head.position_losses(layer, rule, torch.float32, hidden, targets)
+    ours = head.ChunkedHead(layer, rule, torch.float32).position_losses(hidden, targets)
     theirs = torch.nn.functional.cross_entropy(2 * torch.tanh(layer(hidden) / 4), targets, reduction="none")
     results = [
         [each, *torch.autograd.grad(each, [hidden, *layer.parameters()], upstream)] for each in (ours, theirs)

@@ -12,6 +12,8 @@ import torch
 from mixtune.models.compiler import Compiler, run
 from mixtune.models.products import has_wide_output
 
+Tensor = torch.Tensor
+
 _LOSS_SCALE = 2.0**10  # Keeps small probabilities within fp16's range.
 _KEPT_ON_CPU = 3  # A GPU has less memory to spare, and recomputes them quickly.
 
@@ -29,39 +31,83 @@ class LogitRule:
         scale = (getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0)
         return LogitRule(scale, getattr(text, "final_logit_softcapping", None))
 
-    def apply(self, logits: torch.Tensor) -> torch.Tensor:
+    def apply(self, logits: Tensor) -> Tensor:
         """In place."""
         if self.scale != 1:
             logits.mul_(self.scale)
         return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
 
 
+@dataclass(frozen=True)
+class ChunkedHead:
+    """A model's output `layer` and its loss, with matrix products in `dtype`."""
+
+    layer: Any
+    rule: LogitRule
+    dtype: torch.dtype
+    compiler: Compiler | None = None
+
+    def summed_loss(
+        self, hidden: Tensor, targets: Tensor, upstream: float, added: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The summed loss, and each position's. `added` is a bias that the model keeps outside its head.
+
+        `upstream` approximates the gradient that the sum will get. Applying it early keeps fp16 in range.
+        """
+        with torch.autocast(hidden.device.type, enabled=False):
+            expected = upstream if torch.is_grad_enabled() else None
+            bias = plain_layer(self.layer).bias
+            if added is not None:
+                bias = added if bias is None else bias + added
+            return _HeadLoss.apply(hidden, self.layer.weight, bias, targets, self, expected)
+
+    def position_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Each position's loss, for objectives that give each a gradient of its own."""
+        with torch.autocast(hidden.device.type, enabled=False):
+            bias, trains = plain_layer(self.layer).bias, torch.is_grad_enabled()
+            return _PositionLosses.apply(hidden, self.layer.weight, bias, targets, self, trains)
+
+    def logit_gradients(
+        self, logits: Tensor, bias: Tensor | None, targets: Tensor, factor: Tensor | None, losses: Tensor
+    ) -> Tensor:
+        """Fill `losses`, and return the gradient of the logits, which may overwrite them."""
+        if self.compiler or logits.is_cuda:
+            losses[:], grads = run(
+                self.compiler, _cross_entropy, logits, bias, targets[:, None], self.rule, factor
+            )
+            return grads
+        # On a CPU, few enough rows to stay in cache through the formula's passes.
+        chunk = max(1, 2**19 // logits.shape[1])
+        for start in range(0, len(logits), chunk):
+            rows = slice(start, start + chunk)
+            losses[rows], grads = _cross_entropy(logits[rows], bias, targets[rows, None], self.rule, factor)
+            if grads is not None:
+                logits[rows] = grads
+        return logits
+
+
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        hidden: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        targets: torch.Tensor,
-        rule: LogitRule,
-        dtype: torch.dtype,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        head: ChunkedHead,
         upstream: float | None,
-        compiler: Compiler | None,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    ) -> tuple[Tensor, Tensor]:
         wanted = [upstream is not None and needed for needed in ctx.needs_input_grad[:3]]
-        inputs, matrix = hidden.to(dtype), weight.to(dtype)
+        inputs, matrix = hidden.to(head.dtype), weight.to(head.dtype)
         losses = torch.empty(len(targets), dtype=torch.float32, device=hidden.device)
         gradients = [
             torch.zeros_like(tensor, dtype=torch.float32) if wants and tensor is not None else None
             for tensor, wants in zip((hidden, weight, bias), wanted, strict=True)
         ]
         # A tensor, since it changes with every step and a number would be compiled in.
-        factor = None if upstream is None else losses.new_full((), upstream * rule.scale)
+        factor = None if upstream is None else losses.new_full((), upstream * head.rule.scale)
         for rows in _chunks(hidden, weight):
-            logits = inputs[rows] @ matrix.T
-            grads = _logit_gradients(logits, bias, targets[rows], rule, factor, losses[rows], compiler)
-            del logits
+            grads = head.logit_gradients(inputs[rows] @ matrix.T, bias, targets[rows], factor, losses[rows])
             if gradients[0] is not None:
                 gradients[0][rows] = grads @ matrix
             if gradients[1] is not None:
@@ -73,13 +119,13 @@ class _HeadLoss(torch.autograd.Function):
         return losses.sum(), losses
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         correction = upstream / ctx.upstream
         # It is usually 1, but checking that on a GPU would force a synchronisation.
-        if type(correction) is not torch.Tensor or not correction.is_cpu or correction != 1:
+        if type(correction) is not Tensor or not correction.is_cpu or correction != 1:
             gradients = [None if grad is None else grad.mul_(correction) for grad in gradients]
-        return *gradients, None, None, None, None, None
+        return *gradients, None, None, None
 
 
 class _PositionLosses(torch.autograd.Function):
@@ -88,33 +134,30 @@ class _PositionLosses(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        hidden: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        targets: torch.Tensor,
-        rule: LogitRule,
-        dtype: torch.dtype,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        head: ChunkedHead,
         trains: bool,
-        compiler: Compiler | None,
-    ) -> torch.Tensor:
-        inputs, matrix = hidden.to(dtype), weight.to(dtype)
+    ) -> Tensor:
+        inputs, matrix = hidden.to(head.dtype), weight.to(head.dtype)
         losses = torch.empty(len(targets), dtype=torch.float32, device=hidden.device)
-        factor = losses.new_full((), _LOSS_SCALE * rule.scale)
+        factor = losses.new_full((), _LOSS_SCALE * head.rule.scale)
         ctx.kept = {}
         for index, rows in enumerate(_chunks(hidden, weight)):
             keeps = trains and index < _KEPT_ON_CPU and not hidden.is_cuda
-            logits = inputs[rows] @ matrix.T
             scale = factor if keeps else None
-            grads = _logit_gradients(logits, bias, targets[rows], rule, scale, losses[rows], compiler)
+            grads = head.logit_gradients(inputs[rows] @ matrix.T, bias, targets[rows], scale, losses[rows])
             if keeps:
                 ctx.kept[index] = grads
-            del logits, grads
+            del grads
         ctx.save_for_backward(inputs, weight, bias, targets, factor)
-        ctx.rule, ctx.compiler = rule, compiler
+        ctx.head = head
         return losses
 
     @staticmethod
-    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight, bias, targets, factor = ctx.saved_tensors
         matrix, scales = weight.to(inputs.dtype), grad_output[:, None] / _LOSS_SCALE
         grad_hidden, grad_weight, grad_bias = (
@@ -123,24 +166,23 @@ class _PositionLosses(torch.autograd.Function):
         )
         for index, rows in enumerate(_chunks(inputs, weight)):
             if (grads := ctx.kept.pop(index, None)) is None:
-                logits, unused = inputs[rows] @ matrix.T, torch.empty_like(grad_output[rows])
-                grads = _logit_gradients(logits, bias, targets[rows], ctx.rule, factor, unused, ctx.compiler)
-                del logits
+                unused = torch.empty_like(grad_output[rows])
+                grads = ctx.head.logit_gradients(inputs[rows] @ matrix.T, bias, targets[rows], factor, unused)
             if grad_hidden is not None:
                 grad_hidden[rows] = (grads @ matrix) * scales[rows]
             if grad_weight is not None:
                 _add_product(grad_weight, grads.T, (inputs[rows] * scales[rows]).to(grads.dtype))
             if grad_bias is not None:
                 grad_bias += scales[rows, 0].to(grads.dtype) @ grads
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None
+        return grad_hidden, grad_weight, grad_bias, None, None, None
 
 
-def _chunks(hidden: torch.Tensor, weight: torch.Tensor) -> list[slice]:
+def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     size = max(1, (2**27 if hidden.is_cuda else 2**24) // len(weight))
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 
-def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, without a second tensor as large as the head."""
     if left.dtype is total.dtype:
         total.addmm_(left, right)
@@ -154,12 +196,8 @@ def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -
 
 
 def _cross_entropy(
-    logits: torch.Tensor,
-    bias: torch.Tensor | None,
-    targets: torch.Tensor,
-    rule: LogitRule,
-    factor: torch.Tensor | None,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+    logits: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule, factor: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
     """Each row's loss and, times `factor`, its gradient at the scaled logits. `targets` is [rows, 1]."""
     scores = logits.to(torch.float32, copy=bias is not None or rule.scale != 1 or bool(rule.cap))
     scores = rule.apply(scores if bias is None else scores.add_(bias))
@@ -177,65 +215,6 @@ def _cross_entropy(
     return losses, grads.mul_(factor).to(logits.dtype)
 
 
-def _logit_gradients(
-    logits: torch.Tensor,
-    bias: torch.Tensor | None,
-    targets: torch.Tensor,
-    rule: LogitRule,
-    factor: torch.Tensor | None,
-    losses: torch.Tensor,
-    compiler: Compiler | None,
-) -> torch.Tensor:
-    """Fill `losses`, and return the gradient of the logits, which may overwrite them."""
-    if compiler or logits.is_cuda:
-        losses[:], grads = run(compiler, _cross_entropy, logits, bias, targets[:, None], rule, factor)
-        return grads
-    # On a CPU, few enough rows to stay in cache through the formula's passes.
-    chunk = max(1, 2**19 // logits.shape[1])
-    for start in range(0, len(logits), chunk):
-        rows = slice(start, start + chunk)
-        losses[rows], grads = _cross_entropy(logits[rows], bias, targets[rows, None], rule, factor)
-        if grads is not None:
-            logits[rows] = grads
-    return logits
-
-
 def plain_layer(head: Any) -> Any:
     """The layer under peft's trainable rows, if `head` has any. `head.weight` includes those rows."""
     return head.original_module if hasattr(head, "token_adapter") else head
-
-
-def head_loss(
-    head: Any,
-    rule: LogitRule,
-    dtype: torch.dtype,
-    hidden: torch.Tensor,
-    targets: torch.Tensor,
-    upstream: float,
-    compiler: Compiler | None = None,
-    added: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The summed loss, and each position's. `added` is a bias that the model keeps outside its head.
-
-    `upstream` approximates the gradient that the sum will receive. Applying it early keeps fp16 in range.
-    """
-    with torch.autocast(hidden.device.type, enabled=False):
-        expected = upstream if torch.is_grad_enabled() else None
-        bias = plain_layer(head).bias
-        if added is not None:
-            bias = added if bias is None else bias + added
-        return _HeadLoss.apply(hidden, head.weight, bias, targets, rule, dtype, expected, compiler)
-
-
-def position_losses(
-    head: Any,
-    rule: LogitRule,
-    dtype: torch.dtype,
-    hidden: torch.Tensor,
-    targets: torch.Tensor,
-    compiler: Compiler | None = None,
-) -> torch.Tensor:
-    """Each position's loss, for objectives that give each a gradient of its own."""
-    with torch.autocast(hidden.device.type, enabled=False):
-        bias, trains = plain_layer(head).bias, torch.is_grad_enabled()
-        return _PositionLosses.apply(hidden, head.weight, bias, targets, rule, dtype, trains, compiler)

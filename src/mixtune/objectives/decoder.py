@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from mixtune.launch.world import World
 from mixtune.models import attention, mixers, trials, wrappers
-from mixtune.models.head import LogitRule, head_loss
+from mixtune.models.head import ChunkedHead, LogitRule
 from mixtune.models.packing import PackedLayout
 from mixtune.models.rope import rope_switch
 from mixtune.models.trials import FastPaths
@@ -17,7 +17,7 @@ from mixtune.objectives.micro_batches import MicroBatch, Splitter
 
 
 def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """In nats, [tokens], from logits of [tokens, vocabulary]. `head_loss` is its chunked form."""
+    """In nats, [tokens], from logits of [tokens, vocabulary]. `ChunkedHead` is its chunked form."""
     return F.cross_entropy(logits.float(), targets, reduction="none")
 
 
@@ -46,7 +46,7 @@ def describe_head(paths: FastPaths) -> str:
 
 
 class DecoderObjective(Objective):
-    head_function: Any = staticmethod(head_loss)
+    head_function: Any = staticmethod(ChunkedHead.summed_loss)
 
     @classmethod
     def probe(cls, model: Any, setup: Setup) -> tuple[FastPaths, list[str]]:
@@ -58,9 +58,8 @@ class DecoderObjective(Objective):
         if self.paths.chunked_head:
             # Through the head's own call, because that is when ZeRO-3 gathers its weight.
             head, rule = self.model.get_output_embeddings(), LogitRule.of(self.model.config)
-            head.forward = functools.partial(
-                self.head_function, head, rule, self.compute_dtype, compiler=self.compiler
-            )
+            chunked = ChunkedHead(head, rule, self.compute_dtype, self.compiler)
+            head.forward = functools.partial(self.head_function, chunked)
 
     def describe(self, precision: str) -> list[str]:
         kernel = "variable-length FlashAttention" if self.paths.varlen else "attention per example"

@@ -15,7 +15,7 @@ from mixtune.launch.world import World
 from mixtune.models import classifier, spans, trials
 from mixtune.models.attention import Unsupported
 from mixtune.models.compiler import differ, first_line
-from mixtune.models.head import LogitRule, head_loss, plain_layer
+from mixtune.models.head import ChunkedHead, LogitRule, plain_layer
 from mixtune.models.trials import FastPaths
 from mixtune.objectives.base import Objective, Setup
 from mixtune.objectives.decoder import predicting, token_losses
@@ -136,12 +136,12 @@ class EncoderObjective(Objective):
         if type(plain_layer(head)) is not torch.nn.Linear:
             raise Unsupported("the output head is not a plain linear layer")
         added = getattr(self.model, "final_logits_bias", None)
+        chunked = ChunkedHead(head, LogitRule(), self.compute_dtype, self.compiler)
 
         def forward(hidden: torch.Tensor) -> torch.Tensor:
             hidden = hidden[0] if narrow else predicting(hidden, batch)
             bias = None if added is None else added[0]
-            rule, dtype = LogitRule(), self.compute_dtype
-            total, losses = head_loss(head, rule, dtype, hidden, batch.targets, upstream, self.compiler, bias)
+            total, losses = chunked.summed_loss(hidden, batch.targets, upstream, bias)
             captured.append(losses)
             # Sharded backends hook what a module returns, so the sum goes out in the logits' place.
             return total.view(1, 1, 1)

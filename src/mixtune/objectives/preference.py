@@ -15,7 +15,7 @@ from mixtune.config.objective import Format
 from mixtune.data import form as forms
 from mixtune.launch.world import World
 from mixtune.mixing.batches import Batch
-from mixtune.models.head import position_losses
+from mixtune.models.head import ChunkedHead
 from mixtune.models.rope import rope_switch
 from mixtune.objectives.decoder import DecoderObjective, inputs_of, predicting, token_losses
 from mixtune.objectives.micro_batches import MicroBatch, Splitter, as_tensor
@@ -115,7 +115,7 @@ class PairSplitter(Splitter):
 
 
 class PreferenceObjective(DecoderObjective):
-    head_function: Any = staticmethod(position_losses)
+    head_function: Any = staticmethod(ChunkedHead.position_losses)
 
     @staticmethod
     @abstractmethod
