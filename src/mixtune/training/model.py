@@ -10,7 +10,7 @@ from mixtune import console
 from mixtune.config.schema import Config
 from mixtune.config.training import Train
 from mixtune.data.prepared import PreparedSource
-from mixtune.data.tokenizer import Tokenizer
+from mixtune.data.tokenizer import Tokenizer, load_tokenizer
 from mixtune.launch.world import World
 from mixtune.models import classifier, hub_kernels, load, lora, quantize, trials
 from mixtune.models import precision as precisions
@@ -25,11 +25,14 @@ from mixtune.training.live import LiveModel
 from mixtune.training.sizing import startup
 from mixtune.training.sizing.activations import Blueprint
 
+Sources = dict[str, PreparedSource]
 _TRIAL_TOKENS = 48  # Of the data, on which a precision is tried.
 
 
 class Started(NamedTuple):
     policy: Accumulator
+    spec: load.Spec
+    tokenizer: Tokenizer | None  # Only rank 0 has it.
     embeddings: load.Embeddings
     shape: sizing.Shape
     fingerprint: Any  # On rank 0, if the objective needs a reference: all that the model's outputs depend on.
@@ -37,20 +40,15 @@ class Started(NamedTuple):
 
 
 def start(
-    config: Config,
-    spec: load.Spec,
-    folder: RunFolder,
-    world: World,
-    sources: list[PreparedSource],
-    optimizer: optim.Recipe,
-    tokenizer: Tokenizer | None,
+    config: Config, folder: RunFolder, world: World, sources: Sources, optimizer: optim.Recipe
 ) -> Started:
+    tokenizer, spec = load_tokenizer(config.model) if world.is_main else None, load.Spec.of(config, sources)
     model, embeddings, fingerprint = _load(spec, config.train, world, tokenizer)
     shape = sizing.Shape.of(model)
     devices.tune_allocator(world.device, 4 * shape.layer.total)
     kind, setup = objectives.find(config.objective), objectives.Setup.of(spec, embeddings)
     probe = functools.partial(kind.probe, setup=setup)
-    precision, paths = _trials(config.train, world, model, sources, probe)
+    precision, paths = _trials(config.train, world, model, list(sources.values()), probe)
     paths, notes = trials.for_backend(paths, model, config.backend)
     dtype = precisions.DTYPES[precision]
     quantize.apply(model, dtype, empty_init=not world.is_main)
@@ -83,7 +81,7 @@ def start(
     about = [fingerprint, spec.adapter.kind, precision, world.device.type]
     if spec.model.quantize:
         about.append(spec.model.quantize)
-    return Started(Accumulator(backend, splitter), embeddings, shape, about, live)
+    return Started(Accumulator(backend, splitter), spec, tokenizer, embeddings, shape, about, live)
 
 
 def _load(

@@ -12,7 +12,7 @@ import torch
 from mixtune import console, files
 from mixtune.config.schema import Config
 from mixtune.data.prepared import PreparedSource
-from mixtune.data.tokenizer import Tokenizer, load_tokenizer
+from mixtune.data.tokenizer import Tokenizer
 from mixtune.errors import Interrupted, JobFailed, UserError
 from mixtune.imports import hide_deepspeed
 from mixtune.launch import stop
@@ -24,18 +24,17 @@ from mixtune.objectives.transforms import Origin
 from mixtune.runs import continuing, decision, extending
 from mixtune.runs.folder import RunFolder
 from mixtune.training import device as devices
-from mixtune.training import model, optim
+from mixtune.training import model, optim, result
 from mixtune.training.best_step import BestStep
 from mixtune.training.checkpoints import Checkpoints
 from mixtune.training.checkpoints.space import DiskSpace
 from mixtune.training.evaluate import Evaluator, held_out
 from mixtune.training.job import TrainingJob
 from mixtune.training.loop import Loop
-from mixtune.training.result import Result
+from mixtune.training.model import Sources
 from mixtune.training.saving import Saver
 from mixtune.training.stepper import Stepper
 
-Sources = dict[str, PreparedSource]
 _SMALL_FILES = 2**16  # The least that an export takes beside its weights.
 
 
@@ -68,12 +67,11 @@ def train(job: TrainingJob, scorer: Scorer) -> None:
 def _train(job: TrainingJob, world: World, sources: Sources, optimizer: optim.Recipe, scorer: Scorer) -> None:
     """Returning from this frees all device memory."""
     config, folder, schedule = job.config, RunFolder(job.folder), job.schedule
-    tokenizer, spec = load_tokenizer(config.model) if world.is_main else None, load.Spec.of(config, sources)
     best_step = BestStep(config.train)
     location = folder.checkpoint_location(config.train)
     checkpoints = Checkpoints(location, config.train, world, standing=best_step)
     checkpoints.check_writable()
-    started = model.start(config, spec, folder, world, list(sources.values()), optimizer, tokenizer)
+    started = model.start(config, folder, world, sources, optimizer)
     backend = started.policy.backend
     transforms = backend.objective.transforms(Origin(config.cache_dir, started.fingerprint))
     stepper = Stepper(started.policy, transforms, config.seed, checkpoints.wait_until_copied)
@@ -87,7 +85,7 @@ def _train(job: TrainingJob, world: World, sources: Sources, optimizer: optim.Re
     steps = schedule.steps
     evaluator = Evaluator(backend.train, steps, stepper, sources, best_step)
     if started.live:
-        evaluator.score = functools.partial(_score, started, scorer, spec, tokenizer)
+        evaluator.score = functools.partial(_score, started, scorer)
     done = checkpoints.restore(backend)
     if not done and job.origin:
         done = _load_extended_run(job.origin, folder, evaluator)
@@ -101,8 +99,7 @@ def _train(job: TrainingJob, world: World, sources: Sources, optimizer: optim.Re
     saver = Saver(config.train, steps, backend, checkpoints, best_step, space)
     loop = Loop(backend.train, folder, list(sources), steps, stepper, evaluator, saver, started.shape)
     last = loop.run(done, iter_batches(schedule, [source.train for source in sources.values()], done + 1))
-    cache_dir, embeddings = config.cache_dir, started.embeddings
-    Result(folder, cache_dir, spec, embeddings, tokenizer, backend, checkpoints, best_step).export(last)
+    result.export(started, last, best_step, checkpoints, folder, config.cache_dir)
     backend.close()
 
 
@@ -121,17 +118,15 @@ class _AllBatches:
             yield from bar
 
 
-def _score(
-    started: model.Started, scorer: Scorer, spec: load.Spec, tokenizer: Tokenizer | None, step: int
-) -> dict[str, float]:
+def _score(started: model.Started, scorer: Scorer, step: int) -> dict[str, float]:
     """A collective, in which rank 0 runs the live model. If that fails, every rank raises."""
     assert started.live
     backend, scores, error = started.policy.backend, {}, None
     dtype = scorer.dtype(backend.world.device, backend.objective.compute_dtype)
-    with started.live.whole(backend, dtype, keeps=tokenizer is not None) as live:
+    with started.live.whole(backend, dtype, keeps=started.tokenizer is not None) as live:
         try:
             with stop.deferred(False):  # It may take longer than a scheduler waits for the checkpoint.
-                scores = scorer(live, spec, tokenizer) if tokenizer else {}
+                scores = scorer(live, started.spec, started.tokenizer) if started.tokenizer else {}
         except Interrupted:
             error = ""
         except (UserError, JobFailed) as failure:
