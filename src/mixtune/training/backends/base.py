@@ -95,7 +95,7 @@ class Backend(ABC):
         """Load the state as it was after `step` updates."""
 
     @abstractmethod
-    def full_tensor(self, name: str, part: str) -> torch.Tensor:
+    def full_tensor(self, key: str) -> torch.Tensor:
         """One full tensor of the state. It is a collective if the state is sharded."""
 
     def whole_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -108,17 +108,13 @@ class Backend(ABC):
         """Yield the state on rank 0, as lazy full tensors. The other ranks send shards until it exits."""
         world, sharded = self.world, self.settings.is_sharded
 
-        def full(key: str) -> torch.Tensor:
-            part, _, name = key.partition("/")
-            return self.full_tensor(name, part)
-
         def read(key: str) -> torch.Tensor:
             with stop.block_signals():  # The others must not be left halfway through.
-                return full(world.from_main(key) if sharded else key).cpu().contiguous()
+                return self.full_tensor(world.from_main(key) if sharded else key).cpu().contiguous()
 
         if not world.is_main:
             while sharded and (asked := world.from_main("")):
-                full(asked)
+                self.full_tensor(asked)
             yield {}
             return
         try:

@@ -161,7 +161,8 @@ class DeepSpeed(base.Backend):
         del zero.has_overflow
         zero.check_grad_overflow, zero.loss_scaler.cur_scale = checks, scale
 
-    def full_tensor(self, name: str, part: str) -> torch.Tensor:
+    def full_tensor(self, key: str) -> torch.Tensor:
+        part, _, name = key.partition("/")
         if part == base.WEIGHT:
             return self.tools.safe_get_full_fp32_param(self.parameters[name])
         return self.tools.safe_get_full_optimizer_state(self.parameters[name], part)

@@ -87,7 +87,8 @@ class Single(base.Backend):
     def zero_grad(self) -> None:
         self.optimizer.zero_grad()
 
-    def state(self, name: str, part: str) -> torch.Tensor:
+    def state(self, key: str) -> torch.Tensor:
+        part, _, name = key.partition("/")
         parameter = self.parameters[name]
         return parameter.detach() if part == base.WEIGHT else self.optimizer.state[parameter][part]
 
@@ -96,15 +97,15 @@ class Single(base.Backend):
         return sum(self.layout[key].numel() * shard.values.itemsize for key, shard in self.shards().items())
 
     def shards(self) -> base.Shards:
-        return {key: shards.shard_of(self.state(*reversed(key.split("/", 1)))) for key in self.layout}
+        return {key: shards.shard_of(self.state(key)) for key in self.layout}
 
     def load(self, fill: base.Fill, step: int) -> None:
         fill(self.shards())
         self.steps = step
         optim.set_step(self.optimizer, step)
 
-    def full_tensor(self, name: str, part: str) -> torch.Tensor:
-        tensor = self.state(name, part)
+    def full_tensor(self, key: str) -> torch.Tensor:
+        tensor = self.state(key)
         return shards.whole(shards.local(tensor), tensor)
 
 
