@@ -187,7 +187,7 @@ def test_ranks_share_every_target_once_in_equally_many_passes(rows, ranks, packe
         for triple in zip(
             each.input_ids.flatten()[each.predictors].tolist(),
             each.targets.tolist(),
-            batch.piece_sources[each.owners].tolist(),
+            batch.piece_sources[each.owners.numpy()].tolist(),
             strict=True,
         )
     ]
