@@ -115,7 +115,7 @@ def count(name: str, setting: str) -> Counter[str]:
                     setattr(module, key, torch.nn.Parameter(fake, value.requires_grad))
                 else:
                     setattr(module, key, torch.empty(value.shape))
-        objective.tie_weights()
+        model.tie_weights()
         for owner, attribute, value in (
             (FakeTensor, "is_cuda", True),
             # Before Ampere, the head's gradient is added up in separate kernels.
