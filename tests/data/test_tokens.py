@@ -336,7 +336,7 @@ def test_a_fast_engine_that_disagrees_is_caught(folders, prepared, tmp_path, cap
         def encode(self, texts, control):
             return super().encode([text.replace("é", "e") for text in texts], control)
 
-    monkeypatch.setattr("mixtune.data.builder.worker.FastEngine", Faulty)
+    monkeypatch.setattr("mixtune.data.builder.workers.FastEngine", Faulty)
     (tmp_path / "a.txt").write_text("the License of this Work and more\n" * 20_000 + "Très café\n")
     source, model = {"path": tmp_path / "a.txt"}, {"name": str(folders / "split")}
     checked = prepared(source, model=model)

@@ -18,8 +18,8 @@ from mixtune.config.objective import Format
 from mixtune.config.sources import Source, Tokenization
 from mixtune.data.builder import workers
 from mixtune.data.builder.encoder import Job
+from mixtune.data.builder.forms import encoder_for
 from mixtune.data.builder.identity import stat_of
-from mixtune.data.builder.worker import Worker
 from mixtune.data.examples.records import count_list, read_chunks
 from mixtune.data.form import MOST_CLASSES, Form
 from mixtune.data.readers.chunks import Chunk
@@ -107,7 +107,7 @@ class Builder:
         self, tokenization: Tokenization, tokenizer: Tokenizer, missing: list[Input], form: Form
     ) -> None:
         self.form = form
-        self._tokenization, self._worker, self._missing = tokenization, Worker(tokenizer), missing
+        self._tokenization, self._worker, self._missing = tokenization, workers.Worker(tokenizer), missing
         self._stack = ExitStack()
         # The Rust engines start threads of their own, one per CPU unless these say otherwise.
         for name in workers.THREAD_LIMITS if tokenization.workers else ():
@@ -179,8 +179,8 @@ class Builder:
         """Refuse a source that does not suit the objective, before hours are spent on the ones before it."""
         for item in self._missing:
             if item.source.on_error != "skip" and (chunk := _first_chunk(item)):
-                encoder = self._worker.encoder(Job(item.source, item.where, False, self.form))
-                if problem := encoder.first_problem(chunk):
+                job, tokenizer = Job(item.source, item.where, False, self.form), self._worker.tokenizer
+                if problem := encoder_for(job, tokenizer, tokenizer.engine).first_problem(chunk):
                     raise UserError(f"source '{item.name}': {problem}")
 
     def _build(self, item: Input, fast: bool) -> dict[str, Any]:

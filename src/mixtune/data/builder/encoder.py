@@ -13,8 +13,6 @@ from mixtune.config.objective import Format
 from mixtune.config.sources import Source
 from mixtune.data.chat.jinja import to_json
 from mixtune.data.examples.messages import Messages
-from mixtune.data.examples.plain import ExchangeShaper, LabelShaper, TextShaper
-from mixtune.data.examples.preferences import PreferenceShaper
 from mixtune.data.examples.records import Refiner, items_of
 from mixtune.data.examples.shapes import NOT_TEXT, Shaper, Tokens
 from mixtune.data.form import Form
@@ -50,20 +48,12 @@ class Encoded:
     tags: list[int] | int = 0  # Of each example.
 
 
-def _shaper(job: Job) -> Shaper:
-    if job.form.format.has_preferences:
-        return PreferenceShaper(job.source, job.where, job.form.format)
-    shapers = {Format.TEXTS: TextShaper, Format.EXCHANGES: ExchangeShaper, Format.CLASSES: LabelShaper}
-    return shapers.get(job.form.format, Shaper)(job.source, job.where)
-
-
 class Encoder:
     """For `Format.CHATS`."""
 
-    def __init__(self, job: Job, tokenizer: Tokenizer, engine: Engine) -> None:
-        self.job, self._tokenizer, self._engine = job, tokenizer, engine
+    def __init__(self, job: Job, tokenizer: Tokenizer, engine: Engine, shaper: Shaper) -> None:
+        self.job, self._tokenizer, self._engine, self._shaper = job, tokenizer, engine, shaper
         self._refiner = Refiner(job.source, job.where)
-        self._shaper = _shaper(job)
         self._control = job.source.special_tokens == "control"
         self._control |= job.form.format is Format.CLASSES and tokenizer.joins_pair(job.source.text)
         self._dtype = token_dtype(tokenizer.id_limit)

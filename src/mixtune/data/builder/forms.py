@@ -8,13 +8,16 @@ from xxhash import xxh3_64_intdigest
 
 from mixtune.config.objective import Format
 from mixtune.data import form as forms
-from mixtune.data.builder.encoder import Encoded, Encoder, described
+from mixtune.data.builder.encoder import Encoded, Encoder, Job, described
 from mixtune.data.examples.messages import Messages
-from mixtune.data.examples.plain import Exchange, Labelled
-from mixtune.data.examples.preferences import Judged, Pair
+from mixtune.data.examples.plain import Exchange, ExchangeShaper, Labelled, LabelShaper, TextShaper
+from mixtune.data.examples.preferences import Judged, Pair, PreferenceShaper
+from mixtune.data.examples.shapes import Shaper
 from mixtune.data.readers.chunks import BadRecord
 from mixtune.data.store.rows import ranges
 from mixtune.data.store.shards import count_targets
+from mixtune.data.tokenizer import Tokenizer
+from mixtune.data.tokenizer.engines import Engine
 
 
 class Texts(Encoder):
@@ -95,6 +98,18 @@ class Preferences(Encoder):
         encoded.examples, encoded.counts = chosen, 1
         encoded.labels = [(number, forms.PAIR) for number in range(len(run))]
         return encoded
+
+
+def encoder_for(job: Job, tokenizer: Tokenizer, engine: Engine) -> Encoder:
+    if (kind := job.form.format).has_preferences:
+        return Preferences(job, tokenizer, engine, PreferenceShaper(job.source, job.where, kind))
+    encoder, shaper = {
+        Format.CHATS: (Encoder, Shaper),
+        Format.TEXTS: (Texts, TextShaper),
+        Format.EXCHANGES: (Exchanges, ExchangeShaper),
+        Format.CLASSES: (Classes, LabelShaper),
+    }[kind]
+    return encoder(job, tokenizer, engine, shaper(job.source, job.where))
 
 
 def _with_verdicts(encoded: Encoded, good: list[bool], per_record: int) -> Encoded:

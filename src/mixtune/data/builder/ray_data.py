@@ -12,8 +12,7 @@ from typing import Any
 
 from mixtune.config.sources import Tokenization
 from mixtune.data.builder.encoder import Job
-from mixtune.data.builder.worker import Worker
-from mixtune.data.builder.workers import Results, attempt, request
+from mixtune.data.builder.workers import Results, Worker, attempt, request
 from mixtune.data.readers.chunks import Chunk
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.errors import JobFailed, UserError

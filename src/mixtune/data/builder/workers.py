@@ -1,5 +1,6 @@
 """Encode chunks on threads, in processes or on Ray, and hand the shards back in order."""
 
+import copy
 import os
 import pickle
 import queue
@@ -18,12 +19,12 @@ from pathlib import Path
 from typing import Any
 
 from mixtune.config.sources import Tokenization
-from mixtune.data.builder.encoder import Job
-from mixtune.data.builder.worker import Worker
+from mixtune.data.builder.encoder import Encoder, Job
+from mixtune.data.builder.forms import encoder_for
 from mixtune.data.readers.chunks import Chunk
 from mixtune.data.store.shards import Shard
 from mixtune.data.tokenizer import Tokenizer
-from mixtune.data.tokenizer.engines import EngineMismatch
+from mixtune.data.tokenizer.engines import EngineMismatch, FastEngine, RustEngine
 from mixtune.errors import JobFailed, UserError
 
 # Below these sizes, starting processes takes longer than they save.
@@ -33,6 +34,32 @@ THREAD_LIMITS = ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS")
 Results = Generator[tuple[Chunk, Shard], None, None]
 # Gives each chunk with its shard, in order. A read error is raised after the chunks before it.
 Pool = Callable[[Job, Iterator[Chunk]], Results]
+
+
+class Worker:
+    """The state of one thread, process or Ray task. The tokenizer and each transform are built once."""
+
+    def __init__(self, tokenizer: Tokenizer, fast_engine: FastEngine | None = None) -> None:
+        self.tokenizer = tokenizer
+        self._fast_engine = fast_engine
+        self._encoder: Encoder | None = None
+
+    def twin(self) -> "Worker":
+        """A worker for another thread. Only Rust tokenizers are known to be safe to share."""
+        shared = self.tokenizer.description.definition is not None
+        return Worker(self.tokenizer if shared else copy.copy(self.tokenizer), self._fast_engine)
+
+    def fast_engine(self) -> FastEngine:
+        if self._fast_engine is None:
+            assert isinstance(self.tokenizer.engine, RustEngine)
+            self._fast_engine = FastEngine(self.tokenizer.engine)
+        return self._fast_engine
+
+    def encode(self, job: Job, chunk: Chunk) -> Shard:
+        if self._encoder is None or self._encoder.job != job:
+            engine = self.fast_engine() if job.fast else self.tokenizer.engine
+            self._encoder = encoder_for(job, self.tokenizer, engine)
+        return self._encoder.encode(chunk)
 
 
 def choose(
