@@ -194,16 +194,12 @@ class Builder:
             writer = Writer(item.folder, dtype, stack, self.form.is_tagged)
             chunks = stack.enter_context(closing(read_chunks(origin, source, where)))
             advance = stack.enter_context(closing(_Bar(item.name, total, bool(source.path)))).advance
-            rest = writer.resume(chunks, stamp, advance)
+            # Before a transform can change the records.
+            stamped = (dataclasses.replace(chunk, stamp=stamp(chunk)) for chunk in chunks)
+            rest = writer.resume(stamped, advance)
             if writer.progress.records:
                 console.notice(f"source '{item.name}': continuing after {writer.progress.records:,} records.")
-            stamps, full = {}, False
-
-            def stamped(chunk: Chunk) -> Chunk:
-                stamps[chunk.start] = stamp(chunk)  # Before a transform can change the records.
-                return chunk
-
-            results = pool(Job(source, where, fast, self.form), map(stamped, rest))
+            results, full = workers.encode_all(pool, Job(source, where, fast, self.form), rest), False
             for chunk, shard in stack.enter_context(closing(results)):
                 examples, records, full = _within_limits(shard, len(chunk.numbers), writer.progress, item)
                 if source.on_error != "skip" and shard.broken and shard.broken[0][0] < records:
@@ -212,7 +208,7 @@ class Builder:
                     if chunk.start + position:
                         message += f"\nTo pass over such records and count them, set {where}.on_error=skip."
                     raise UserError(f"source '{item.name}': {message}")
-                writer.append(shard, examples, records, None if full else stamps.pop(chunk.start))
+                writer.append(shard, examples, records, None if full else chunk.stamp)
                 advance(chunk)
                 if len(writer.progress.labels) > MOST_CLASSES:
                     raise UserError(

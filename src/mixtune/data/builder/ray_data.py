@@ -15,7 +15,7 @@ from mixtune.data.builder.encoder import Job
 from mixtune.data.builder.workers import Results, Worker, attempt, request
 from mixtune.data.readers.chunks import Chunk
 from mixtune.data.tokenizer import Tokenizer
-from mixtune.errors import JobFailed, UserError
+from mixtune.errors import JobFailed
 from mixtune.launch.devices import cpu_count
 from mixtune.launch.ray_cluster import start_ray
 
@@ -65,21 +65,11 @@ class RayPool:
         return [pickle.loads(row["answer"]) for row in sorted(done, key=lambda row: row["position"])]
 
     def map(self, job: Job, chunks: Iterator[Chunk]) -> Results:
-        size, fault = self.count, None
-        while not fault:
-            taken: list[Chunk] = []
-            try:
-                for chunk in islice(chunks, size):
-                    taken.append(chunk)
-            except UserError as error:
-                fault = error
-            if not taken:
-                break
+        size = self.count
+        while taken := list(islice(chunks, size)):
             for chunk, answer in zip(taken, self._round(job, taken), strict=True):
                 if isinstance(answer, Exception):
                     raise answer
                 yield chunk, answer
             # Rounds start small, so that a bounded stream is not read far past its bound.
             size = min(4 * size, _CHUNKS_PER_TASK * self.count)
-        if fault:
-            raise fault

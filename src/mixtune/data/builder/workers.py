@@ -32,8 +32,7 @@ _PYTHON_BYTES, _RUST_BYTES = 2**20, 2**26
 THREAD_LIMITS = ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS")
 
 Results = Generator[tuple[Chunk, Shard], None, None]
-# Gives each chunk with its shard, in order. A read error is raised after the chunks before it.
-Pool = Callable[[Job, Iterator[Chunk]], Results]
+Pool = Callable[[Job, Iterator[Chunk]], Results]  # Gives each chunk with its shard, in order.
 
 
 class Worker:
@@ -108,6 +107,23 @@ def attempt(worker: Worker, job: Job, chunk: Chunk) -> Shard | Exception:
         )
 
 
+def encode_all(pool: Pool, job: Job, chunks: Iterator[Chunk]) -> Results:
+    """A read error is raised after the chunks before it, which may hold an earlier fault, or all that the
+    source's limit asks for."""
+    fault = None
+
+    def until_fault() -> Iterator[Chunk]:
+        nonlocal fault
+        try:
+            yield from chunks
+        except UserError as error:
+            fault = error
+
+    yield from pool(job, until_fault())
+    if fault:
+        raise fault
+
+
 def _in_order(
     submit: Callable[[Job, Chunk], Future[Any]], workers: int, job: Job, chunks: Iterator[Chunk]
 ) -> Results:
@@ -122,19 +138,12 @@ def _in_order(
         return chunk, answer
 
     try:
-        while True:
-            try:
-                chunk = next(chunks, None)
-            except UserError:
-                while pending:  # They may hold an earlier fault, or all that the source's limit asks for.
-                    yield first()
-                raise
-            if chunk is not None:
-                pending.append((chunk, submit(job, chunk)))
-            while pending and (chunk is None or len(pending) > 2 * workers or pending[0][1].done()):
+        for chunk in chunks:
+            pending.append((chunk, submit(job, chunk)))
+            while pending and (len(pending) > 2 * workers or pending[0][1].done()):
                 yield first()
-            if chunk is None:
-                return
+        while pending:
+            yield first()
     except BrokenExecutor as error:
         how = "".join(re.findall(r"exit codes of the workers are \{(.*)\}", str(error))) or str(error)
         where = f" at or after {pending[0][0].place(0)}" if pending else ""

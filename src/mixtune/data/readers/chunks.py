@@ -36,6 +36,7 @@ class Chunk:
     size: int = 0  # The bytes of input it stands for, for the progress bar.
     start: int = 0  # The first item's position in the source.
     schema: Any = None  # Arrow's, of records that were stored as columns.
+    stamp: str = ""  # Stands for its records in the journal of an unfinished cache entry.
 
     def place(self, position: int) -> str:
         return f"{self.label} {self.numbers[position]}"

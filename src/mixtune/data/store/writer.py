@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
@@ -79,17 +79,17 @@ class Writer:
         self.progress, self._hashes = progress, hashes
         return True
 
-    def resume(self, chunks: Iterator[Chunk], stamp: Any, bar: Any) -> Iterator[Chunk]:
+    def resume(self, chunks: Iterator[Chunk], advance: Callable[[Chunk], None]) -> Iterator[Chunk]:
         """Pass over the chunks whose shards an earlier attempt finished, and return the rest."""
         kept, rest = 0, chunks
         for line in iter(self._journal.readline, b""):
             if (chunk := next(chunks, None)) is None:
                 break
-            if not self._replay(line, stamp(chunk)):
+            if not self._replay(line, chunk.stamp):
                 rest = chain([chunk], chunks)
                 break
             kept += len(line)
-            bar(chunk)
+            advance(chunk)
         sizes = [*self._sizes(self.progress), kept]
         for file, size in zip([*self._files, self._journal], sizes, strict=True):
             file.truncate(file.seek(size))
