@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -43,34 +45,30 @@ def to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **option
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, default=str, **options)
 
 
-def _parse(source: str) -> tuple[jinja2.Environment, jinja2.nodes.Template]:
-    """Uses the same sandbox as transformers, which is too slow for workers to import."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = to_json
-    environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+# The same sandbox as in transformers, which is too slow for workers to import.
+_JINJA = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
+)
+_JINJA.filters["tojson"] = to_json
+_JINJA.globals["raise_exception"] = _refuse
+_JINJA.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+
+
+@contextmanager
+def _checking_syntax() -> Iterator[None]:
     try:
-        return environment, environment.parse(source)
+        yield
     except jinja2.TemplateSyntaxError as error:
-        raise _invalid(error) from None
-
-
-def _invalid(error: jinja2.TemplateSyntaxError) -> UserError:
-    return UserError(
-        f"the chat template is not valid Jinja: line {error.lineno}: {error.message}. "
-        "Fix model.chat_template."
-    )
+        raise UserError(
+            f"the chat template is not valid Jinja: line {error.lineno}: {error.message}. "
+            "Fix model.chat_template."
+        ) from None
 
 
 class Template:
     def __init__(self, source: str, variables: dict[str, str]) -> None:
-        environment, parsed = _parse(source)
-        try:
-            self._template = environment.from_string(parsed)
-        except jinja2.TemplateSyntaxError as error:  # Such as a filter that does not exist.
-            raise _invalid(error) from None
+        with _checking_syntax():
+            self._template = _JINJA.from_string(source)
         # Copying the ChainMap would be a third of every rendering.
         self._template.globals = dict(self._template.globals)
         self._variables = variables
@@ -103,7 +101,8 @@ def check_arguments(sources: list[str], arguments: dict[str, Any]) -> None:
     """Refuse an argument that would have no effect."""
     if not arguments:
         return
-    read = {node.name for source in sources for node in _parse(source)[1].find_all(jinja2.nodes.Name)}
+    with _checking_syntax():
+        read = {node.name for source in sources for node in _JINJA.parse(source).find_all(jinja2.nodes.Name)}
     for name in arguments:
         where = f"model.chat_template_args.{name}"
         if name in _SUPPLIED:
