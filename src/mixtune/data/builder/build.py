@@ -18,8 +18,8 @@ from mixtune.config.objective import Format
 from mixtune.config.sources import Source, Tokenization
 from mixtune.data.builder import workers
 from mixtune.data.builder.encoder import Job
+from mixtune.data.builder.forms import encoder_for
 from mixtune.data.builder.identity import stat_of
-from mixtune.data.builder.worker import Worker
 from mixtune.data.examples.records import count_list, read_chunks
 from mixtune.data.form import MOST_CLASSES, Form
 from mixtune.data.readers.chunks import Chunk
@@ -107,7 +107,7 @@ class Builder:
         self, tokenization: Tokenization, tokenizer: Tokenizer, missing: list[Input], form: Form
     ) -> None:
         self.form = form
-        self._tokenization, self._worker, self._missing = tokenization, Worker(tokenizer), missing
+        self._tokenization, self._worker, self._missing = tokenization, workers.Worker(tokenizer), missing
         self._stack = ExitStack()
         # The Rust engines start threads of their own, one per CPU unless these say otherwise.
         for name in workers.THREAD_LIMITS if tokenization.workers else ():
@@ -179,8 +179,8 @@ class Builder:
         """Refuse a source that does not suit the objective, before hours are spent on the ones before it."""
         for item in self._missing:
             if item.source.on_error != "skip" and (chunk := _first_chunk(item)):
-                encoder = self._worker.encoder(Job(item.source, item.where, False, self.form))
-                if problem := encoder.first_problem(chunk):
+                job, tokenizer = Job(item.source, item.where, False, self.form), self._worker.tokenizer
+                if problem := encoder_for(job, tokenizer, tokenizer.engine).first_problem(chunk):
                     raise UserError(f"source '{item.name}': {problem}")
 
     def _build(self, item: Input, fast: bool) -> dict[str, Any]:
@@ -194,16 +194,12 @@ class Builder:
             writer = Writer(item.folder, dtype, stack, self.form.is_tagged)
             chunks = stack.enter_context(closing(read_chunks(origin, source, where)))
             advance = stack.enter_context(closing(_Bar(item.name, total, bool(source.path)))).advance
-            rest = writer.resume(chunks, stamp, advance)
+            # Before a transform can change the records.
+            stamped = (dataclasses.replace(chunk, stamp=stamp(chunk)) for chunk in chunks)
+            rest = writer.resume(stamped, advance)
             if writer.progress.records:
                 console.notice(f"source '{item.name}': continuing after {writer.progress.records:,} records.")
-            stamps, full = {}, False
-
-            def stamped(chunk: Chunk) -> Chunk:
-                stamps[chunk.start] = stamp(chunk)  # Before a transform can change the records.
-                return chunk
-
-            results = pool(Job(source, where, fast, self.form), map(stamped, rest))
+            results, full = workers.encode_all(pool, Job(source, where, fast, self.form), rest), False
             for chunk, shard in stack.enter_context(closing(results)):
                 examples, records, full = _within_limits(shard, len(chunk.numbers), writer.progress, item)
                 if source.on_error != "skip" and shard.broken and shard.broken[0][0] < records:
@@ -212,7 +208,7 @@ class Builder:
                     if chunk.start + position:
                         message += f"\nTo pass over such records and count them, set {where}.on_error=skip."
                     raise UserError(f"source '{item.name}': {message}")
-                writer.append(shard, examples, records, None if full else stamps.pop(chunk.start))
+                writer.append(shard, examples, records, None if full else chunk.stamp)
                 advance(chunk)
                 if len(writer.progress.labels) > MOST_CLASSES:
                     raise UserError(

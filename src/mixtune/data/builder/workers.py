@@ -1,5 +1,6 @@
 """Encode chunks on threads, in processes or on Ray, and hand the shards back in order."""
 
+import copy
 import os
 import pickle
 import queue
@@ -18,12 +19,12 @@ from pathlib import Path
 from typing import Any
 
 from mixtune.config.sources import Tokenization
-from mixtune.data.builder.encoder import Job
-from mixtune.data.builder.worker import Worker
+from mixtune.data.builder.encoder import Encoder, Job
+from mixtune.data.builder.forms import encoder_for
 from mixtune.data.readers.chunks import Chunk
 from mixtune.data.store.shards import Shard
 from mixtune.data.tokenizer import Tokenizer
-from mixtune.data.tokenizer.engines import EngineMismatch
+from mixtune.data.tokenizer.engines import EngineMismatch, FastEngine, RustEngine
 from mixtune.errors import JobFailed, UserError
 
 # Below these sizes, starting processes takes longer than they save.
@@ -31,8 +32,33 @@ _PYTHON_BYTES, _RUST_BYTES = 2**20, 2**26
 THREAD_LIMITS = ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS")
 
 Results = Generator[tuple[Chunk, Shard], None, None]
-# Gives each chunk with its shard, in order. A read error is raised after the chunks before it.
-Pool = Callable[[Job, Iterator[Chunk]], Results]
+Pool = Callable[[Job, Iterator[Chunk]], Results]  # Gives each chunk with its shard, in order.
+
+
+class Worker:
+    """The state of one thread, process or Ray task. The tokenizer and each transform are built once."""
+
+    def __init__(self, tokenizer: Tokenizer, fast_engine: FastEngine | None = None) -> None:
+        self.tokenizer = tokenizer
+        self._fast_engine = fast_engine
+        self._encoder: Encoder | None = None
+
+    def twin(self) -> "Worker":
+        """A worker for another thread. Only Rust tokenizers are known to be safe to share."""
+        shared = self.tokenizer.description.definition is not None
+        return Worker(self.tokenizer if shared else copy.copy(self.tokenizer), self._fast_engine)
+
+    def fast_engine(self) -> FastEngine:
+        if self._fast_engine is None:
+            assert isinstance(self.tokenizer.engine, RustEngine)
+            self._fast_engine = FastEngine(self.tokenizer.engine)
+        return self._fast_engine
+
+    def encode(self, job: Job, chunk: Chunk) -> Shard:
+        if self._encoder is None or self._encoder.job != job:
+            engine = self.fast_engine() if job.fast else self.tokenizer.engine
+            self._encoder = encoder_for(job, self.tokenizer, engine)
+        return self._encoder.encode(chunk)
 
 
 def choose(
@@ -81,6 +107,23 @@ def attempt(worker: Worker, job: Job, chunk: Chunk) -> Shard | Exception:
         )
 
 
+def encode_all(pool: Pool, job: Job, chunks: Iterator[Chunk]) -> Results:
+    """A read error is raised after the chunks before it, which may hold an earlier fault, or all that the
+    source's limit asks for."""
+    fault = None
+
+    def until_fault() -> Iterator[Chunk]:
+        nonlocal fault
+        try:
+            yield from chunks
+        except UserError as error:
+            fault = error
+
+    yield from pool(job, until_fault())
+    if fault:
+        raise fault
+
+
 def _in_order(
     submit: Callable[[Job, Chunk], Future[Any]], workers: int, job: Job, chunks: Iterator[Chunk]
 ) -> Results:
@@ -95,19 +138,12 @@ def _in_order(
         return chunk, answer
 
     try:
-        while True:
-            try:
-                chunk = next(chunks, None)
-            except UserError:
-                while pending:  # They may hold an earlier fault, or all that the source's limit asks for.
-                    yield first()
-                raise
-            if chunk is not None:
-                pending.append((chunk, submit(job, chunk)))
-            while pending and (chunk is None or len(pending) > 2 * workers or pending[0][1].done()):
+        for chunk in chunks:
+            pending.append((chunk, submit(job, chunk)))
+            while pending and (len(pending) > 2 * workers or pending[0][1].done()):
                 yield first()
-            if chunk is None:
-                return
+        while pending:
+            yield first()
     except BrokenExecutor as error:
         how = "".join(re.findall(r"exit codes of the workers are \{(.*)\}", str(error))) or str(error)
         where = f" at or after {pending[0][0].place(0)}" if pending else ""
