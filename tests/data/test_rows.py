@@ -12,7 +12,7 @@ from support import write_jsonl
 
 from mixtune.data.prepared import PreparedSource
 from mixtune.data.store import index
-from mixtune.data.store.packing import best_fit
+from mixtune.data.store.index import best_fit
 from mixtune.errors import UserError
 
 

@@ -7,7 +7,7 @@ import pytest
 from written_runs import finished_run, make_config, mlflow_runs
 
 from mixtune import files
-from mixtune.config.experiments import Report
+from mixtune.config.tasks import Report
 from mixtune.data.prepare import Versions
 from mixtune.errors import JobFailed
 from mixtune.experiments import children

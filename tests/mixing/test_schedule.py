@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from mixtune.mixing.order import Order
-from mixtune.mixing.quota import Quota
-from mixtune.mixing.schedule import Schedule
+from mixtune.mixing.schedule import Quota, Schedule
 
 
 def fixed(weights, rows=None, steps=100, batch_size=8, **options):

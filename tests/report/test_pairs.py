@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import binomtest, ttest_rel
 from written_runs import add_predictions, finished_run, make_config
 
-from mixtune.config.experiments import Report
+from mixtune.config.tasks import Report
 from mixtune.report import comparison, pairs, tables
 from mixtune.report.runs import find_runs
 

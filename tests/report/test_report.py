@@ -8,7 +8,7 @@ from scipy.stats import ttest_ind
 from written_runs import add_predictions, add_steps, finished_run, make_config, start_run
 
 from mixtune import files
-from mixtune.config.experiments import Report
+from mixtune.config.tasks import Report
 from mixtune.errors import UserError
 from mixtune.report import comparison, mixture
 from mixtune.report.output import write

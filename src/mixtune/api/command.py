@@ -15,7 +15,7 @@ from mixtune.config import compose, overrides
 from mixtune.config.schema import Config
 from mixtune.data.store import cache
 from mixtune.errors import UserError
-from mixtune.launch import forkserver, outcome, outside, stop
+from mixtune.launch import forkserver, jobs, outside, stop
 from mixtune.runs.settings import parse_overrides
 
 
@@ -74,7 +74,7 @@ def main(scratch: Path) -> None:
         folder = cli.execute(arguments(request)) or request["folder"]
         result = {"kind": "done", "value": folder and str(folder)}
     except BaseException as error:
-        result = outcome.of_error(error) | {"notes": getattr(error, "__notes__", [])}
+        result = jobs.of_error(error) | {"notes": getattr(error, "__notes__", [])}
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     (scratch / process.OUTCOME).write_text(json.dumps(result))
 

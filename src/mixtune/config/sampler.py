@@ -5,8 +5,7 @@ from typing import Any, ClassVar
 
 from mixtune.config.keys import key
 from mixtune.config.parts import Part
-from mixtune.config.sources import Mixture
-from mixtune.config.stages import Stage
+from mixtune.config.sources import Mixture, Stage
 from mixtune.errors import UserError, suggest
 
 

@@ -4,9 +4,6 @@ import dataclasses
 from typing import Any
 
 from mixtune.config import keys, migrations
-from mixtune.config.benchmark import Benchmark
-from mixtune.config.experiments import Report, Search
-from mixtune.config.export import Export
 from mixtune.config.inference import Inference
 from mixtune.config.keys import Affects, Section, key, section_key
 from mixtune.config.objective import ObjectiveConfig
@@ -15,6 +12,7 @@ from mixtune.config.parts import Part
 from mixtune.config.ranks import BackendConfig, Launcher
 from mixtune.config.sampler import Sampler
 from mixtune.config.sources import Cache, Mixture, Tokenization
+from mixtune.config.tasks import Benchmark, Export, Report, Search
 from mixtune.config.tracking import Tracking
 from mixtune.config.training import Adapter, Model, Train
 from mixtune.errors import UserError, suggest

@@ -1,12 +1,12 @@
 """Keys that say what the data is and how it is tokenized."""
 
 import codecs
+import itertools
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from mixtune.config.keys import Affects, Section, chosen_key, key
-from mixtune.config.stages import Stage, check_order
 from mixtune.errors import UserError, suggest
 from mixtune.redaction import public
 
@@ -14,6 +14,26 @@ FILTER_TESTS = ("in", "not", "min", "max", "min_length", "max_length", "matches"
 _TEMPLATES = ("text", "system", "prompt", "response", "chosen", "rejected")
 _HEAD_NAME = re.compile(r"\w[\w+ .-]{0,79}")
 _TEMPLATE_PART = re.compile(r"\{\{|\}\}|\{([^{}\n\"]+)\}|[{}]")
+
+
+@dataclass
+class Stage(Section):
+    until: float = key(1.0, "The fraction of the run at which this stage ends.", above=0, maximum=1)
+    weights: dict[str, float] = key({}, "Weight per source during this stage; 0 where omitted.", minimum=0)
+
+
+def check_order(stages: list[Stage], where: str) -> None:
+    for index, (before, stage) in enumerate(itertools.pairwise(stages), 1):
+        if stage.until <= before.until:
+            raise UserError(
+                f"{where}.stages.{index}.until is {stage.until:g}, but the stage before it ends at "
+                f"{before.until:g}. List the stages in order, each with a larger `until`."
+            )
+    if stages and stages[-1].until != 1:
+        raise UserError(
+            f"{where}.stages.{len(stages) - 1}.until is {stages[-1].until:g}, which leaves the "
+            "end of the run without weights. Set it to 1, or add a stage."
+        )
 
 
 def parse_template(template: str, where: str) -> list[str]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mixtune import console
-from mixtune.config.stages import Stage
+from mixtune.config.sources import Stage
 from mixtune.errors import UserError
 from mixtune.experiments import variations
 from mixtune.experiments.search_result import SEARCHED, Found

@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from mixtune import console
-from mixtune.config.experiments import Search
 from mixtune.config.keys import default
 from mixtune.config.overrides import override
 from mixtune.config.sampler import Sampler
 from mixtune.config.schema import Config
+from mixtune.config.tasks import Search
 from mixtune.config.training import absolute_if_local
 from mixtune.data.prepared import PreparedSource
 from mixtune.errors import JobFailed

@@ -15,8 +15,8 @@ import yaml
 from huggingface_hub import metadata_load
 from transformers.utils import cached_file
 
-from mixtune.config.export import Export
 from mixtune.config.schema import Config
+from mixtune.config.tasks import Export
 from mixtune.export.place import ExportJob
 from mixtune.models import families, load
 from mixtune.models.locate import ModelInfo

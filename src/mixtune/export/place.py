@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mixtune import files
-from mixtune.config.export import Export
+from mixtune.config.tasks import Export
 from mixtune.config.training import Model
 from mixtune.errors import UserError
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mixtune import console, files, generation
-from mixtune.config.benchmark import Benchmark
+from mixtune.config.tasks import Benchmark
 from mixtune.config.training import Model
 from mixtune.data.chat.jinja import PLAIN_TEMPLATE
 from mixtune.data.tokenizer import load_tokenizer

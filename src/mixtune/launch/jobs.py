@@ -1,12 +1,20 @@
-"""Carry a job, which is a dataclass, to another process as JSON. Its annotations say how to rebuild it."""
+"""Carry a job to another process, and its result or failure back, as JSON.
+
+A job is a dataclass, whose annotations say how to rebuild it.
+"""
 
 import dataclasses
 import pkgutil
+import time
 import typing
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from mixtune.config import keys
+from mixtune.errors import Interrupted, JobFailed, UserError, explain, is_expected
+from mixtune.launch import jobs
+
+Outcome = dict[str, Any]
 
 
 def encode(job: Any) -> Any:
@@ -39,3 +47,28 @@ def call(target: str, encoded: Any) -> Any:
     """Call `target` ("module:function") with the job that its parameter `job` is annotated as."""
     function = pkgutil.resolve_name(target)
     return function(decode(getattr(function, "__annotations__", {}).get("job"), encoded))
+
+
+def capture(target: str, payload: Any) -> Outcome:
+    """Call `target` ("module:function") with `payload`."""
+    try:
+        return {"kind": "done", "value": jobs.call(target, payload)}
+    except BaseException as error:
+        return of_error(error)
+
+
+def of_error(error: BaseException) -> Outcome:
+    if isinstance(error, UserError):
+        kind = "refused"
+    elif isinstance(error, KeyboardInterrupt):
+        kind = "interrupted"
+    else:
+        kind = "failed" if is_expected(error) else "crashed"
+    return {"kind": kind, "message": explain(error), "time": time.time()}
+
+
+def raise_failure(outcome: Outcome, rank: int) -> NoReturn:
+    if outcome["kind"] == "crashed":
+        raise JobFailed(f"rank {rank} crashed:\n{outcome['message']}")
+    kinds = {"refused": UserError, "interrupted": Interrupted, "failed": JobFailed}
+    raise kinds[outcome["kind"]](outcome["message"])

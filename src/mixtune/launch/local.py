@@ -17,7 +17,7 @@ import psutil
 
 from mixtune import console
 from mixtune.errors import Interrupted, UserError
-from mixtune.launch import devices, forkserver, jobs, outcome, worker
+from mixtune.launch import devices, forkserver, jobs, worker
 from mixtune.launch.environment import library_defaults
 from mixtune.launch.forkserver import Child
 
@@ -103,7 +103,7 @@ def _kill(child: Child) -> None:
     child.wait()
 
 
-def _outcome(child: Child, file: Path, rank: int) -> outcome.Outcome:
+def _outcome(child: Child, file: Path, rank: int) -> jobs.Outcome:
     status = child.returncode or 0
     if status == 0 and file.exists():
         return json.loads(file.read_bytes())
@@ -115,7 +115,7 @@ def _outcome(child: Child, file: Path, rank: int) -> outcome.Outcome:
 
 
 def _wait(children: Sequence[Child], folder: Path) -> Any:
-    ended: dict[int, outcome.Outcome] = {}
+    ended: dict[int, jobs.Outcome] = {}
     deadline = float("inf")
     while len(ended) < len(children) and time.monotonic() < deadline:
         wait([child.news for rank, child in enumerate(children) if rank not in ended], 0.1)
@@ -128,5 +128,5 @@ def _wait(children: Sequence[Child], folder: Path) -> Any:
     failures = {rank: result for rank, result in ended.items() if result["kind"] != "done"}
     if failures:
         first = min(failures, key=lambda rank: failures[rank]["time"])
-        outcome.raise_failure(failures[first], first)
+        jobs.raise_failure(failures[first], first)
     return ended[0]["value"]

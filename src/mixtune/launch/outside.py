@@ -14,7 +14,7 @@ from datetime import timedelta
 from typing import Any
 
 from mixtune.errors import UserError
-from mixtune.launch import jobs, outcome
+from mixtune.launch import jobs
 
 _handed_over = False
 
@@ -53,7 +53,7 @@ def store() -> Any:
     return dist.PrefixStore(f"mixtune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
 
 
-def _hand_over(message: outcome.Outcome) -> None:
+def _hand_over(message: jobs.Outcome) -> None:
     global _handed_over
     if not _handed_over:
         _handed_over = True
@@ -69,7 +69,7 @@ def lead() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        _hand_over(outcome.of_error(error))
+        _hand_over(jobs.of_error(error))
         raise
     _hand_over({"kind": "done"})
 
@@ -93,4 +93,4 @@ def follow() -> None:
     if message["kind"] == "run":
         jobs.call(message["target"], message["payload"])
     elif message["kind"] != "done":
-        outcome.raise_failure(message, 0)
+        jobs.raise_failure(message, 0)

@@ -8,7 +8,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from mixtune.launch import outcome, serving, stop
+from mixtune.launch import jobs, serving, stop
 
 
 def _die_with_parent(lifeline: int) -> None:
@@ -31,6 +31,6 @@ def main(folder: str, threads: int | None, lifeline: int) -> None:
         with suppress(AttributeError, OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     job = json.loads(Path(folder, "job.json").read_bytes())
-    result = outcome.capture(job["target"], job["payload"])
+    result = jobs.capture(job["target"], job["payload"])
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     Path(folder, f"{rank}.json").write_text(json.dumps(result))

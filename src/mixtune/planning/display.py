@@ -15,7 +15,7 @@ from mixtune.data.prepared import PreparedSource
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.mixing.batches import gather
 from mixtune.mixing.schedule import Schedule
-from mixtune.planning.notes import notes
+from mixtune.planning.record import notes
 
 _SHOWN = 300  # Characters of each part of the example.
 _VERDICTS = {

@@ -11,8 +11,7 @@ from mixtune.config.training import Train
 from mixtune.data.prepared import PreparedSource
 from mixtune.training.sizing import GB, advice
 from mixtune.training.sizing.activations import Blueprint
-from mixtune.training.sizing.budget import Budget, Choice
-from mixtune.training.sizing.devices import Device
+from mixtune.training.sizing.budget import Budget, Choice, Device
 from mixtune.training.sizing.memory import LIBRARIES
 
 

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 
 from mixtune import console
-from mixtune.config.experiments import Report
+from mixtune.config.tasks import Report
 from mixtune.errors import UserError, suggest
 from mixtune.report import pairs
 from mixtune.report.groups import Group, group_runs

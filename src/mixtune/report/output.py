@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mixtune import console, files
-from mixtune.config.experiments import Report
+from mixtune.config.tasks import Report
 from mixtune.redaction import redact
 from mixtune.report import page, tables
 from mixtune.report.comparison import Comparison, compare

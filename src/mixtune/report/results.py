@@ -4,7 +4,7 @@ from typing import Any
 
 from mixtune import console
 from mixtune.config.inference import Inference
-from mixtune.report import baselines, mixture
+from mixtune.report import groups, mixture
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.stored import Damaged
 
@@ -53,8 +53,8 @@ def _show_scores(name: str, before: dict[str, float], summary: dict[str, Any]) -
         if f"{name}/{score}" in after:
             for column, metrics in ((f"{score} before", before), ("after", after)):
                 cells[column, score] = _score(metrics, name, score, form)
-    if majority := baselines.majority(summary).get(f"{name}/accuracy"):
-        cells[baselines.MAJORITY, ""] = f"{majority:.1%}"
+    if majority := groups.majority(summary).get(f"{name}/accuracy"):
+        cells[groups.MAJORITY, ""] = f"{majority:.1%}"
     if cells:
         console.say()
         console.table(["inference", *(column for column, _ in cells)], [[name, *cells.values()]])

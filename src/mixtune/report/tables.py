@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from mixtune.report import baselines
+from mixtune.report import groups
 from mixtune.report.comparison import SIGNIFICANCE, Comparison
 from mixtune.report.groups import Group
 from mixtune.report.runs import Run
@@ -76,7 +76,7 @@ def ranking(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
         ]
         for group in comparison.groups
     ]
-    for baseline, metrics in baselines.of(comparison.groups).items():
+    for baseline, metrics in groups.baselines(comparison.groups).items():
         first, *rest = (number(metrics.get(name, math.nan)) for name in (comparison.metric, *others))
         if {first, *rest} != {"-"}:
             # Its name takes the first column that describes a group, as those of a group do.
@@ -144,7 +144,7 @@ def forgetting(comparison: Comparison) -> list[str]:
     group = comparison.groups[0]
     risen = [
         f"{name.removeprefix('eval/loss/')} ({number(value)} to {number(group.mean(name))})"
-        for name, value in baselines.before_training(group.runs).items()
+        for name, value in groups.before_training(group.runs).items()
         if name.startswith("eval/loss/") and group.mean(name) > value * (1 + _NOTICEABLE)
     ]
     if not risen:

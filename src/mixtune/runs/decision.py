@@ -8,8 +8,7 @@ import yaml
 
 from mixtune import files
 from mixtune.config.schema import Config
-from mixtune.config.sources import Mixture
-from mixtune.config.stages import Stage
+from mixtune.config.sources import Mixture, Stage
 from mixtune.mixing.calibration import Calibration, Stages
 from mixtune.mixing.plan import make_schedule
 from mixtune.mixing.samplers import Sizes

@@ -15,7 +15,7 @@ from mixtune.launch import devices
 from mixtune.mixing.schedule import Schedule
 from mixtune.models import locate
 from mixtune.planning import display, record, settings
-from mixtune.planning.notes import notes
+from mixtune.planning.record import notes
 from mixtune.runs import continuing, decision
 from mixtune.runs.folder import RunFolder
 from mixtune.tasks import infer

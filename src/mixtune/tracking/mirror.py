@@ -4,6 +4,7 @@ What was already sent is read back from MLflow, so a new `Mirror` carries on fro
 """
 
 import collections
+import contextlib
 import functools
 import shlex
 import time
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mlflow.entities import Metric, Param, RunTag
+from mlflow.system_metrics.metrics import cpu_monitor, disk_monitor, gpu_monitor, network_monitor
 
 from mixtune.config import chosen
 from mixtune.config.schema import Config
@@ -18,7 +20,6 @@ from mixtune.config.tracking import Tracking
 from mixtune.runs import text
 from mixtune.runs.folder import MetricsTail, RunFolder
 from mixtune.tracking import artifacts, names, sources, store
-from mixtune.tracking.system import SystemMonitor
 
 _LONGEST_VALUE = 6000
 _SYSTEM_SECONDS = 10
@@ -28,6 +29,22 @@ _SUMMARY_TAGS = ("kind", "backend", "world_size", "parameters", "parameters_per_
 _CHOSEN = chosen.values(Config()).keys()
 
 _metric_name = functools.cache(names.mlflow_name)
+
+
+class SystemMonitor:
+    def __init__(self) -> None:
+        monitors = cpu_monitor.CPUMonitor, disk_monitor.DiskMonitor, network_monitor.NetworkMonitor
+        self._monitors: list[Any] = [monitor() for monitor in monitors]
+        with contextlib.suppress(ImportError, RuntimeError):  # No nvidia-ml-py, or no GPU.
+            self._monitors.append(gpu_monitor.GPUMonitor())
+
+    def sample(self) -> dict[str, float]:
+        values: dict[str, float] = {}
+        for monitor in self._monitors:
+            monitor.collect_metrics()
+            values |= monitor.aggregate_metrics()
+            monitor.clear_metrics()
+        return values
 
 
 def _value(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 Everything goes block by block, so memory does not grow with the source."""
 
+import bisect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -11,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from mixtune.data.examples.records import sample_keys
-from mixtune.data.store.packing import best_fit
 from mixtune.data.store.pieces import Counts, Cutting, cut
 from mixtune.data.store.rows import map_array
 from mixtune.data.store.shards import example_dtype
@@ -142,3 +142,39 @@ def write_rows(folder: Path, shards: Path, dtype: str, blocks: Blocks, cutting: 
             written += len(pieces)
             counts.rows += len(ends)
     return counts
+
+
+def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
+    """The row, from 0, of each length. The longest go first, each into the fullest row with room for it."""
+    order = np.argsort(-lengths.astype(np.int64), kind="stable")
+    sizes, counts = np.unique(lengths, return_counts=True)
+    rows_with: dict[int, list[int]] = {}  # By the room that they have left.
+    rooms: list[int] = []  # Its keys, sorted.
+    filled: list[int] = []
+    repeats: list[int] = []
+    opened = 0
+    for size, count in zip(sizes[::-1].tolist(), counts[::-1].tolist(), strict=True):
+        while count:
+            at = bisect.bisect_left(rooms, size)
+            room = rooms[at] if at < len(rooms) else capacity
+            # A row that takes one of these stays the fullest that fits, so it takes all that it can.
+            per_row = min(room // size, count)
+            if at < len(rooms):
+                waiting = rows_with[room]
+                rows = waiting[-(count // per_row) :]
+                del waiting[-len(rows) :]
+                if not waiting:
+                    del rows_with[room], rooms[at]
+            else:
+                rows = list(range(opened, opened + count // per_row))
+                opened += len(rows)
+            filled += rows
+            repeats += [per_row] * len(rows)
+            count -= per_row * len(rows)
+            if left := room - per_row * size:
+                if left not in rows_with:
+                    bisect.insort(rooms, left)
+                rows_with.setdefault(left, []).extend(rows)
+    placed = np.empty(len(lengths), np.int64)
+    placed[order] = np.repeat(np.array(filled, np.int64), np.array(repeats, np.int64))
+    return placed

@@ -9,8 +9,7 @@ from typing import Any
 from mixtune.config import gpus
 from mixtune.config.training import Adapter
 from mixtune.errors import UserError
-from mixtune.training.sizing.budget import Budget
-from mixtune.training.sizing.devices import Device
+from mixtune.training.sizing.budget import Budget, Device
 from mixtune.training.sizing.shape import GB
 
 _MIN_SEQ_LEN = 128

@@ -8,8 +8,7 @@ from mixtune.config.training import Train
 from mixtune.launch.world import World
 from mixtune.training.sizing import advice
 from mixtune.training.sizing.activations import Blueprint
-from mixtune.training.sizing.budget import Budget, Choice
-from mixtune.training.sizing.devices import Device
+from mixtune.training.sizing.budget import Budget, Choice, Device
 from mixtune.training.sizing.shape import GB
 
 

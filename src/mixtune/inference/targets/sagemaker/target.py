@@ -9,14 +9,14 @@ from mixtune.models import locate
 
 def check(inference: SageMakerInference, model: Model, trains: bool) -> None:
     require_extra("aws", "inference=sagemaker")
-    from mixtune.inference.targets.sagemaker import checks
+    from mixtune.inference.targets.sagemaker import jobs
 
-    checks.check_requests(inference, model)
+    jobs.check_requests(inference, model)
     if trains:  # Not only after hours of training.
         if not inference.model:
-            checks.check_image(inference, model, locate.locate(model.name, model.revision, "model.name"))
+            jobs.check_image(inference, model, locate.locate(model.name, model.revision, "model.name"))
         if not inference.dry_run:
-            checks.check_account(inference)
+            jobs.check_account(inference)
 
 
 def run(work: Work[SageMakerInference]) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 from mixtune import console
 from mixtune.errors import Interrupted, JobFailed, UserError
-from mixtune.launch import devices, jobs, local, outcome, stop
+from mixtune.launch import devices, jobs, local, stop
 from mixtune.launch.launchers.ray import RayLauncher
 from mixtune.launch.ray_cluster import start_ray
 from mixtune.redaction import redact
@@ -126,7 +126,7 @@ def _fit(job: RayJob) -> Any:
             result = ended["value"] if rank == 0 else result
         elif ended["kind"] != "interrupted" or rank == 0:
             # Trying again cannot mend these, and the other ranks may be stuck in a collective.
-            outcome.raise_failure(ended, rank)
+            jobs.raise_failure(ended, rank)
     if error := fitted.exception():
         raise JobFailed(f"Ray gave up after {job.launcher.max_restarts} restart(s): {error}")
     return result
@@ -158,7 +158,7 @@ def _work(config: dict[str, Any]) -> None:
     logging.getLogger().setLevel(logging.WARNING)  # Ray Train lowers it, and each download would be logged.
     out, err = (_Relay(config["outcomes"], rank, stream) for stream in ("stdout", "stderr"))
     with redirect_stdout(out), redirect_stderr(err):
-        ended = outcome.capture(job.target, job.payload)
+        ended = jobs.capture(job.target, job.payload)
     if ended["kind"] == "crashed":
         err.write(f"rank {rank} crashed: {ended['message'].splitlines()[-1]}\n")
         raise RuntimeError(ended["message"])

@@ -5,7 +5,7 @@ from typing import Any
 
 from mixtune.config.keys import key
 from mixtune.config.sampler import Sampler, check_weights
-from mixtune.config.stages import Stage, check_order
+from mixtune.config.sources import Stage, check_order
 from mixtune.errors import UserError
 from mixtune.mixing.samplers import Shares, Sources, listed
 

@@ -7,7 +7,7 @@ from accelerate import DistributedDataParallelKwargs
 
 from mixtune.launch.world import check_size
 from mixtune.models import lazy
-from mixtune.training.backends.backward import BackwardProgress
+from mixtune.training.backends.base import BackwardProgress
 from mixtune.training.backends.single.backend import Single
 
 

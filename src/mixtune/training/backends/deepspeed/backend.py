@@ -19,7 +19,7 @@ from mixtune.objectives.base import Objective
 from mixtune.objectives.micro_batches import MicroBatch
 from mixtune.training import optim
 from mixtune.training.backends import base
-from mixtune.training.backends.backward import BackwardProgress
+from mixtune.training.backends.base import BackwardProgress
 from mixtune.training.backends.deepspeed import DeepSpeedConfig
 from mixtune.training.shards import Shard
 

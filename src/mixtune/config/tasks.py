@@ -1,0 +1,72 @@
+"""Keys of the tasks other than training and inference: reports, the search, benchmarks and exports."""
+
+import re
+from dataclasses import dataclass
+
+from mixtune.config.goals import known_goal, require_goal
+from mixtune.config.keys import Affects, Section, chosen_key, key
+from mixtune.config.training import absolute_if_local
+from mixtune.errors import UserError
+
+
+@dataclass
+class Report(Section):
+    runs: list[str] = key(
+        [], "Run or sweep folders, or globs; else `hydra.run.dir`, else outputs/.", path=True
+    )
+    metric: str = key("eval/loss", "The metric that ranks runs and that a sweeper optimises.")
+    goal: str | None = key(None, "Which end is best; else as the metric's name says.", choices=("min", "max"))
+
+    @property
+    def minimise(self) -> bool:
+        return (self.goal or known_goal(self.metric)) == "min"
+
+    def check(self, where: str) -> None:
+        require_goal(self.metric, self.goal, f"{where}.goal")
+
+
+@dataclass
+class Search(Section):
+    method: str = key("refine", "How mixtures are proposed.", choices=("refine",))
+    trials: int | None = key(None, "Proxy runs; else what five full runs leave.", minimum=4, maximum=10_000)
+    proxy_steps: int | None = key(None, "Steps of a proxy run; else a sixth of the full run's.", minimum=1)
+    proxy_model: str | None = key(None, "A smaller model with the same vocabulary, for the proxy runs.")
+    seeds: int | None = key(None, "Confirm against every rule, with so many seeds.", minimum=2, maximum=100)
+    concentration: float = key(1.0, "Lower gives bolder variations.", minimum=0.05)
+
+
+@dataclass
+class Benchmark(Section):
+    tasks: list[str] = key([], "Tasks, groups or tags of lm-evaluation-harness. `task=run` scores them too.")
+    include_path: str | None = key(None, "A folder with tasks of your own.", path=True)
+    limit: int | None = key(None, "Only the first so many records of each task.", minimum=1)
+    num_fewshot: int | None = key(None, "Solved examples before each question; else the task's.", minimum=0)
+    chat: bool | None = chosen_key(
+        "Put the questions in a chat template. Unset, if the model has one.", False
+    )
+    batch_size: int = key(8, "Requests in one forward pass.", minimum=1, affects=Affects.SPEED)
+    run_unsafe_code: bool = key(False, "Allow tasks that run what the model writes.", affects=Affects.SPEED)
+
+
+@dataclass
+class Export(Section):
+    model: str | None = key(None, "A run, checkpoint, model or adapter; else this run.")
+    format: str = key("hf", "Hugging Face's, or llama.cpp's and Ollama's.", choices=("hf", "gguf"))
+    dtype: str = key("bf16", "Of the weights; q8_0 is for gguf.", choices=("bf16", "fp16", "fp32", "q8_0"))
+    path: str | None = key(None, "A folder, or for gguf a file; else in export/.", path=True)
+    hub: str | None = key(None, "A repository to push it to, such as `you/router`.")
+    private: bool = key(True, "Whether that repository is private.")
+
+    def __post_init__(self) -> None:
+        if self.model:
+            self.model = absolute_if_local(self.model)
+
+    def check(self, where: str) -> None:
+        if self.dtype == "q8_0" and self.format != "gguf":
+            raise UserError(f"{where}.dtype=q8_0 needs {where}.format=gguf.")
+        if self.path and "://" in self.path:
+            raise UserError(f"{where}.path must be on this machine. To upload, set {where}.hub.")
+        if self.path and self.path.endswith(".gguf") != (self.format == "gguf"):
+            raise UserError(f"{where}.path must end in .gguf under {where}.format=gguf, and only then.")
+        if self.hub is not None and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.hub, re.ASCII):
+            raise UserError(f"{where}.hub must be an owner and a name, such as you/router, not {self.hub!r}.")
