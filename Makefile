@@ -57,7 +57,7 @@ bench: .venv/.dev  ## About an hour and a half on 2 cores.
 	for area in training objectives tokenization mixing inference startup contention memory large; do $(BIN)/python benchmarks/$$area.py || exit; done
 
 docs: .venv/.base
-	$(BIN)/python -m mixtune.config.reference > docs/config.md
+	$(BIN)/python docs/write_config.py > docs/config.md
 
 pins: .venv/.dev  ## Record the versions in .venv, once the tests pass on them.
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt

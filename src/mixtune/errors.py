@@ -8,7 +8,7 @@ from collections.abc import Iterable
 # Installed with mixtune, but imported only where they are used, so that an image may leave them out.
 _NEEDED_FOR = {
     "aiohttp": ("aiohttp", "inference=server and http(s) sources"),
-    "chardet": ("chardet", "files that are not UTF-8"),
+    "chardet": ("chardet", "files that are not ASCII"),
     "datasets": ("datasets", "hub sources"),
     "loky": ("loky", "tokenization=processes"),
     "mlflow": ("mlflow", "tracking=mlflow"),

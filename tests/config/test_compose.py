@@ -1,6 +1,7 @@
 """Keys, values and text, from the command line and from users' YAML."""
 
 import json
+import runpy
 
 import pytest
 import yaml
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ROOT
 
-from mixtune.config import keys, overrides, reference, yaml_text
+from mixtune.config import keys, overrides, yaml_text
 from mixtune.config.compose import CONF, compose
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
@@ -207,5 +208,6 @@ def test_every_shipped_option_composes(group):
 
 
 def test_the_reference_page_is_current():
-    assert (ROOT / "docs/config.md").read_text() == reference.markdown() + "\n", "run: make docs"
+    markdown = runpy.run_path(str(ROOT / "docs/write_config.py"))["markdown"]
+    assert (ROOT / "docs/config.md").read_text() == markdown() + "\n", "run: make docs"
     assert all(keys.rules(field).help for _, field in keys.declared(Config))

@@ -80,6 +80,7 @@ def test_first_loss_on_packed_rows_is_that_of_each_example_alone(
             "mixture.sources.prose={path: prose.txt, holdout: 0}",
         ],
         *["mixture.sources.qa.weight=1", "train.seq_len=256", "train.batch_size=2", "train.precision=fp32"],
+        "train.epochs=1",
     )
     assert ("trained unpacked" in output) == (architecture == "bloom")
     tokenizer = AutoTokenizer.from_pretrained(folder)

@@ -1,8 +1,7 @@
-"""`--help` and docs/config.md, both made from the schema. Run this module to print the latter."""
+"""`--help`, made from the schema."""
 
 import dataclasses
 import json
-import re
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from mixtune.config import advice, keys, overrides
+from mixtune.config import keys, overrides
 from mixtune.config.compose import CONF
 from mixtune.config.parts import Part
 from mixtune.config.schema import Config
@@ -46,7 +45,7 @@ _DEFAULTS = vars(Config())
 _COMMON = ("train.epochs", "train.batch_size", "train.seq_len", "train.lr", "backend.processes")
 
 
-def _groups(folders: Sequence[Path]) -> dict[str, list[str]]:
+def groups(folders: Sequence[Path]) -> dict[str, list[str]]:
     defaults = yaml.safe_load((CONF / "config.yaml").read_bytes())["defaults"]
     chosen = [pair for entry in defaults if isinstance(entry, dict) for pair in entry.items()]
     return {
@@ -56,7 +55,7 @@ def _groups(folders: Sequence[Path]) -> dict[str, list[str]]:
     }
 
 
-def _sections() -> dict[str, dict[str, dataclasses.Field[Any]]]:
+def key_sections() -> dict[str, dict[str, dataclasses.Field[Any]]]:
     sections: dict[str, dict[str, dataclasses.Field[Any]]] = {}
     for dotted, field in keys.declared(Config):
         if field.name not in ("kind", "task"):
@@ -64,7 +63,7 @@ def _sections() -> dict[str, dict[str, dataclasses.Field[Any]]]:
     return sections
 
 
-def _default(field: dataclasses.Field[Any]) -> str:
+def default_of(field: dataclasses.Field[Any]) -> str:
     value = keys.default(field)
     return value if isinstance(value, str) and value else json.dumps(value)
 
@@ -82,7 +81,7 @@ def _readers(dotted: str, field: dataclasses.Field[Any]) -> Sequence[str]:
     return readers if len(readers) < len(section.options()) else ()
 
 
-def _meaning(dotted: str, field: dataclasses.Field[Any]) -> str:
+def meaning_of(dotted: str, field: dataclasses.Field[Any]) -> str:
     rules = keys.rules(field)
     choices = f" One of: {', '.join(map(str, rules.choices))}." if rules.choices else ""
     if rules.chosen and "nset" not in rules.help:
@@ -92,7 +91,9 @@ def _meaning(dotted: str, field: dataclasses.Field[Any]) -> str:
 
 
 def _lines(fields: dict[str, dataclasses.Field[Any]]) -> str:
-    names = {f"  {dotted}={_default(field)}  ": _meaning(dotted, field) for dotted, field in fields.items()}
+    names = {
+        f"  {dotted}={default_of(field)}  ": meaning_of(dotted, field) for dotted, field in fields.items()
+    }
     width = max(map(len, names))
     return "\n".join(
         textwrap.fill(meaning, 118, initial_indent=name.ljust(width), subsequent_indent=" " * width)
@@ -101,70 +102,15 @@ def _lines(fields: dict[str, dataclasses.Field[Any]]) -> str:
 
 
 def help_text(section: str, folders: Sequence[Path]) -> str:
-    sections = _sections()
+    sections = key_sections()
     if section and "=" not in section:
         if section not in sections:
             raise UserError(f"there is no section '{section}'. {suggest(section, sections)}")
         return _lines(sections[section])
     fields = dict(keys.declared(Config))
-    groups = [f"  {group:<13} {', '.join(options)}" for group, options in _groups(folders).items()]
+    listed = [f"  {group:<13} {', '.join(options)}" for group, options in groups(folders).items()]
     return _USAGE.format(
-        groups="\n".join(groups),
+        groups="\n".join(listed),
         common=_lines({dotted: fields[dotted] for dotted in _COMMON}),
         sections=textwrap.fill(", ".join(sections), 70, subsequent_indent=" " * 20),
     )
-
-
-_INTRODUCTION = """\
-# Config reference
-
-`make docs` writes this page from the schema; `mixtune --help SECTION` prints the same keys.
-[Running](running.md) explains overrides and your own YAML files. An option may set a key to another
-value than the default shown here: `mixtune --cfg job` prints the result.
-
-## Groups
-
-| Group | Options (default first) |
-|---|---|"""
-_PORTING = """\
-`weight_decay`, `max_grad_norm`, `min_lr`, `seed` and `beta` keep their names, under `train.` or
-`objective.` where they have a section. Giving any key below prints its line.
-[Training](training.md#coming-from-trl-or-axolotl) ports a whole one."""
-
-
-def markdown() -> str:
-    lines = [_INTRODUCTION]
-    lines += [f"| `{group}` | `{'`, `'.join(options)}` |" for group, options in _groups([CONF]).items()]
-    sections = _sections()
-    of_sources = {field.name for dotted, field in sections["mixture"].items() if "<name>" in dotted}
-    for section, fields in sections.items():
-        lines += ["", f"## {section}", ""]
-        if section == "mixture":
-            note = "`mixture.score` takes the keys of `inference.data`, and stands in when that is unset."
-            lines += [note, ""]
-        if section == "inference":
-            lines += ["`inference.data` also takes a source's keys for reading and templates.", ""]
-        lines += ["| Key | Default | Meaning |", "|---|---|---|"]
-        for dotted, field in fields.items():
-            repeated = dotted.startswith("inference.data.") and field.name in of_sources
-            if not repeated and not dotted.startswith("mixture.score."):
-                meaning = _meaning(dotted, field).replace("|", "\\|")
-                lines.append(f"| `{dotted}` | `{_default(field)}` | {meaning} |")
-    return "\n".join([*lines, *_porting()])
-
-
-def _porting() -> list[str]:
-    def row(names: str, ours: str) -> str:
-        return f"| `{'`, `'.join(names.split())}` | {ours} |"
-
-    def plain(text: str) -> str:
-        text = re.sub(r"Did you mean '(.*?)'\?", r"Set \1.", text)
-        return re.sub(r"\b[a-z]+(\.[\w<>]+)+(=\w+)?|\b[a-z]+=\w+", r"`\g<0>`", text)
-
-    lines = ["", "## Keys of TRL and axolotl", "", _PORTING, "", "| Theirs | Ours |", "|---|---|"]
-    lines += [row(names, f"`{ours}`") for ours, names in sorted(advice.SAME_AS.items())]
-    return lines + [row(names, plain(text)) for names, text in advice.INSTEAD.items()]
-
-
-if __name__ == "__main__":
-    print(markdown())

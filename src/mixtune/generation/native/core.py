@@ -236,3 +236,6 @@ def unusable(prompt: Prompt, vocabulary: int) -> str | None:
 
 def out_of_memory(error: RuntimeError) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+create = Engine
