@@ -19,7 +19,7 @@ from harness import DATA, compare
 
 from mixtune import console
 from mixtune.launch import stop
-from mixtune.launch.environment import library_defaults
+from mixtune.launch.forkserver import library_defaults
 from mixtune.runs.folder import MetricsTail, RunFolder
 
 STOCK_SPINS = "300000"  # libgomp's own default.

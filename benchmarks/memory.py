@@ -26,7 +26,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from mixtune.config import chosen, gpus
+from mixtune.config import chosen, ranks
 from mixtune.config.compose import compose
 from mixtune.launch.world import World
 from mixtune.models import load, lora, trials
@@ -36,8 +36,8 @@ from mixtune.objectives.causal.loss import CausalObjective as Objective
 from mixtune.planning import resources
 from mixtune.training import optim
 from mixtune.training.backends import base as backends
-from mixtune.training.sizing import GB
 from mixtune.training.sizing.activations import Blueprint
+from mixtune.training.sizing.shape import GB
 
 
 def architecture(kind, layers, hidden, inner, heads, key_heads, vocabulary, tied, **others):
@@ -122,7 +122,7 @@ def fast_paths(sizes: dict, config, dtype: torch.dtype) -> trials.FastPaths:
     small |= {"moe_intermediate_size": 16, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
     small |= {"num_attention_heads": 4, "num_key_value_heads": 4}
     paths, _ = trials.probe(AutoModelForCausalLM.from_config(AutoConfig.for_model(**sizes | small)))
-    flash = paths.packed and gpus.find(config.backend.device).has_bf16 and dtype is not torch.float32
+    flash = paths.packed and ranks.find_gpu(config.backend.device).has_bf16 and dtype is not torch.float32
     return dataclasses.replace(paths, varlen=flash, kernels=config.train.kernels.replace("auto", "compiled"))
 
 
@@ -185,7 +185,7 @@ def simulate(sizes: dict, config, tokens: int) -> float:
         tracker = Tracker()
         tracker.track_external(backend.optimizer, *objective.parameters(), *objective.buffers())
         # mixtune asks these where a GPU gets other chunks or kernels.
-        capability = (8, 0) if gpus.find(config.backend.device).has_bf16 else (7, 5)
+        capability = (8, 0) if ranks.find_gpu(config.backend.device).has_bf16 else (7, 5)
         stack.enter_context(mock.patch.object(FakeTensor, "is_cuda", True, create=True))
         stack.enter_context(mock.patch.object(torch.cuda, "get_device_capability", lambda _: capability))
         with tracker:

@@ -29,7 +29,7 @@ def set_up(scratch: Path, wheels: Path) -> list[str]:
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
     # Each case has a TMPDIR of its own, but what one has compiled is of use to the next.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(scratch / "inductor"))
-    from mixtune.launch.environment import library_defaults
+    from mixtune.launch.forkserver import library_defaults
 
     os.environ.update(library_defaults() | dict(os.environ))
     return used

@@ -9,7 +9,7 @@ import pytest
 from objective_runs import TINY_READERS, make_tiny_reader
 from support import SHARED, TINY_ARCHITECTURES, Command, absent, make_tiny_model
 
-from mixtune.launch.environment import library_defaults
+from mixtune.launch.forkserver import library_defaults
 
 # Tests talk to loopback only.
 os.environ.update(

@@ -18,7 +18,7 @@ from mixtune import console
 from mixtune.config import advice, compose, overrides, reference
 from mixtune.errors import UserError, explain
 from mixtune.launch import forkserver, outside, stop
-from mixtune.launch.environment import library_defaults
+from mixtune.launch.forkserver import library_defaults
 
 
 class _Parser(argparse.ArgumentParser):

@@ -16,7 +16,7 @@ from mixtune.config.schema import Config
 from mixtune.config.sources import InferenceData, Source
 from mixtune.data.readers import formats
 from mixtune.errors import UserError
-from mixtune.experiments.identity import identity
+from mixtune.experiments.children import identity
 from mixtune.inference.entries import read_entries
 
 

@@ -10,7 +10,7 @@ from written_runs import finished_run, is_of_its_command, make_config, mlflow_ru
 
 from mixtune.errors import UserError
 from mixtune.experiments import children, sweep
-from mixtune.experiments.identity import folder_digest, identity
+from mixtune.experiments.children import folder_digest, identity
 from mixtune.runs.folder import RunFolder
 
 SHORT = ["task=train", "train.steps=2", "hydra.sweep.dir=sweep"]

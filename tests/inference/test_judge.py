@@ -5,7 +5,7 @@ import re
 import pytest
 
 from mixtune.errors import JobFailed, UserError
-from mixtune.scoring.scorers.judge import prompt as judge
+from mixtune.scoring.scorers.judge import metric as judge
 
 RUBRIC = "A good reply is short. {Braces} and ${dollars} stay text."
 

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from support import read_jsonl, write_jsonl
 
-from mixtune.config import goals
+from mixtune.config import training
 from mixtune.config.compose import compose
 from mixtune.data import lengths
 from mixtune.data.prepare import Versions
@@ -209,4 +209,4 @@ def test_only_a_stream_that_may_be_endless_gives_its_first(
     ],
 )
 def test_which_end_of_a_metric_is_best(metric, goal):
-    assert goals.known_goal(metric) == goal
+    assert training.known_goal(metric) == goal

@@ -22,7 +22,9 @@ PROMPT = list(range(5, 25))
 SAGEMAKER = ["inference.kind=sagemaker", "inference.dry_run=true", "inference.s3_uri=s3://bucket/try"]
 SAGEMAKER += ["inference.role=arn:aws:iam::123456789012:role/Try", "inference.max_new_tokens=2"]
 SCRIPT = f"""
-import json, sys, transformers, inference
+import json, sys
+sys.modules["kernels"] = None  # The version that is installed here is too new for that transformers.
+import transformers, inference
 answers = {{}}
 for folder in sys.argv[1:]:
     request = {{"format_version": 1, "settings": {{"max_new_tokens": 3}}}}

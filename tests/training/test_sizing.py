@@ -10,15 +10,16 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from mixtune.config import chosen, gpus
+from mixtune.config import chosen, ranks
 from mixtune.config.compose import compose
 from mixtune.errors import UserError
-from mixtune.experiments.identity import identity
+from mixtune.experiments.children import identity
 from mixtune.models import load
 from mixtune.objectives import micro_batches
 from mixtune.planning.resources import budget_for
-from mixtune.training.sizing import GB, Shape, advice, tracing
+from mixtune.training.sizing import advice, tracing
 from mixtune.training.sizing.activations import Blueprint
+from mixtune.training.sizing.shape import GB, Shape
 
 _found = importlib.util.spec_from_file_location("memory", Path(__file__).parents[2] / "benchmarks/memory.py")
 simulation = importlib.util.module_from_spec(_found)
@@ -164,8 +165,10 @@ def test_flops_are_those_that_torch_counts(kind):
 
 
 def test_a_gpu_is_named_or_sized_as_people_type_it():
-    assert gpus.find("H100") == gpus.KNOWN["h100"] and gpus.find("A100_80GB") == gpus.KNOWN["a100-80"]
-    assert [gpus.find(text).gigabytes for text in ("24", "24GB", "7.5 GiB")] == [24, 24, 7.5]
+    assert (
+        ranks.find_gpu("H100") == ranks.GPUS["h100"] and ranks.find_gpu("A100_80GB") == ranks.GPUS["a100-80"]
+    )
+    assert [ranks.find_gpu(text).gigabytes for text in ("24", "24GB", "7.5 GiB")] == [24, 24, 7.5]
     for text, hint in [("a100", "of a100-40, a100-80, or"), ("cuda", "h100"), ("0", "above 0"), ("-8", "GB")]:
         with pytest.raises(UserError, match=f"backend.device cannot be.*{hint}"):
             compose([f"backend.device={text}"])

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 from mixtune import console
 from mixtune.api import given
 from mixtune.errors import JobFailed, UserError
-from mixtune.launch.environment import library_defaults
+from mixtune.launch.forkserver import library_defaults
 
 REQUEST, OUTCOME = "request.json", "outcome.json"
 _ERRORS = {"refused": UserError, "interrupted": KeyboardInterrupt}

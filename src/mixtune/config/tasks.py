@@ -3,9 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from mixtune.config.goals import known_goal, require_goal
 from mixtune.config.keys import Affects, Section, chosen_key, key
-from mixtune.config.training import absolute_if_local
+from mixtune.config.training import absolute_if_local, known_goal, require_goal
 from mixtune.errors import UserError
 
 

@@ -27,4 +27,4 @@ class EngineModule(Protocol):
 
 
 def find(name: str) -> EngineModule:
-    return cast(EngineModule, importlib.import_module(f".{name}".replace("native", "native.core"), __name__))
+    return cast(EngineModule, importlib.import_module(f"{__name__}.{name.replace('native', 'native.core')}"))

@@ -18,8 +18,8 @@ from mixtune.inference import compatibility, continuing, length
 from mixtune.inference.ledger import PENDING, Entry, Ledger
 from mixtune.inference.work import Work
 from mixtune.models import locate
-from mixtune.scoring.scorers.judge import prompt as judge
-from mixtune.scoring.scorers.judge.prompt import Ruling
+from mixtune.scoring.scorers.judge import metric as judge
+from mixtune.scoring.scorers.judge.metric import Ruling
 
 JUDGE_API_KEY = "MIXTUNE_JUDGE_API_KEY"
 _KEY = "inference.scoring.judge"

@@ -14,7 +14,7 @@ from mixtune.inference import entries
 from mixtune.inference.ledger import NOT_RUN, Chat, Ledger
 from mixtune.scoring import totals
 from mixtune.scoring.scorer import Output, Record, Score
-from mixtune.scoring.scorers.judge.prompt import Ruling
+from mixtune.scoring.scorers.judge.metric import Ruling
 
 Line = dict[str, Any]
 _REASONS_SHOWN = 3

@@ -18,8 +18,7 @@ import psutil
 from mixtune import console
 from mixtune.errors import Interrupted, UserError
 from mixtune.launch import devices, forkserver, jobs, worker
-from mixtune.launch.environment import library_defaults
-from mixtune.launch.forkserver import Child
+from mixtune.launch.forkserver import Child, library_defaults
 
 RENDEZVOUS = "MIXTUNE_RENDEZVOUS"
 # Long enough for rank 0 to download a large model while the others wait.

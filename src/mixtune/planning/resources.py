@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 
-from mixtune.config import gpus
+from mixtune.config import ranks
 from mixtune.config.ranks import BackendConfig
 from mixtune.config.training import Train
 from mixtune.data.prepared import PreparedSource
-from mixtune.training.sizing import GB, advice
+from mixtune.training.sizing import advice
 from mixtune.training.sizing.activations import Blueprint
 from mixtune.training.sizing.budget import Budget, Choice, Device
 from mixtune.training.sizing.memory import LIBRARIES
+from mixtune.training.sizing.shape import GB
 
 
 def budget_for(model: Blueprint, train: Train, backend: BackendConfig, local_gpus: int) -> Budget:
@@ -20,7 +21,7 @@ def budget_for(model: Blueprint, train: Train, backend: BackendConfig, local_gpu
     # This machine's GPUs say nothing of how many the named one comes with.
     processes = backend.ranks or (1 if backend.device else max(1, local_gpus))
     if backend.device:
-        device = Device.named(gpus.find(backend.device))
+        device = Device.named(ranks.find_gpu(backend.device))
     else:
         device = Device.of(torch.device("cuda" if local_gpus else "cpu"), processes)
     return Budget(model, train, backend, processes, device)

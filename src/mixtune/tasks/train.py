@@ -4,13 +4,14 @@ import dataclasses
 
 from mixtune import console
 from mixtune.config import chosen
-from mixtune.config.goals import require_goal
 from mixtune.config.schema import Config
+from mixtune.config.training import require_goal
 from mixtune.errors import UserError
 from mixtune.imports import load_target, require_extra
 from mixtune.models import families, locate
-from mixtune.runs import continuing, extending, progress
+from mixtune.runs import continuing, extending
 from mixtune.runs.folder import RunFolder
+from mixtune.runs.metrics import progress_bar
 from mixtune.tasks import interim
 from mixtune.tasks.prepare import Plan
 from mixtune.training.job import TrainingJob
@@ -67,7 +68,7 @@ def run(planned: Plan, folder: RunFolder) -> None:
             config = dataclasses.replace(config, train=train)
         opened = [source.to_dict() for source in sources.values()]
         job = TrainingJob(config, folder.path, id, opened, schedule, origin, scores_half)
-        with progress.shown(folder, schedule.steps):
+        with progress_bar(folder, schedule.steps):
             config.launcher.run_ranks(_RANK_MAIN, job, config.backend.ranks, folder.path)
     selected = folder.selected()
     last = selected or (folder.metrics() or [{}])[-1]

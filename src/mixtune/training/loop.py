@@ -20,7 +20,7 @@ from mixtune.training import device as devices
 from mixtune.training.best_step import Record
 from mixtune.training.evaluate import Evaluator, means
 from mixtune.training.saving import Saver
-from mixtune.training.sizing import GB, Shape
+from mixtune.training.sizing.shape import GB, Shape
 from mixtune.training.stepper import Stepper, Update
 
 

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,24 +15,26 @@ from mixtune.config.schema import Config
 from mixtune.data.prepared import PreparedSource
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.errors import Interrupted, JobFailed, UserError
+from mixtune.export import hf
 from mixtune.imports import hide_deepspeed
 from mixtune.launch import stop
 from mixtune.launch.world import AllRanksFailed, World, join, leave
 from mixtune.mixing.batches import Batch, iter_batches
 from mixtune.mixing.schedule import Schedule
-from mixtune.models import load
+from mixtune.models import lazy, load
 from mixtune.objectives.transforms import Origin
 from mixtune.runs import continuing, decision, extending
 from mixtune.runs.folder import RunFolder
 from mixtune.training import device as devices
-from mixtune.training import model, optim, result
-from mixtune.training.best_step import BestStep
+from mixtune.training import model, optim
+from mixtune.training.backends.base import WEIGHT
+from mixtune.training.best_step import BestStep, Record
 from mixtune.training.checkpoints import Checkpoints
 from mixtune.training.checkpoints.space import DiskSpace
 from mixtune.training.evaluate import Evaluator, held_out
 from mixtune.training.job import TrainingJob
 from mixtune.training.loop import Loop
-from mixtune.training.model import Sources
+from mixtune.training.model import Sources, Started
 from mixtune.training.saving import Saver
 from mixtune.training.stepper import Stepper
 
@@ -99,7 +102,7 @@ def _train(job: TrainingJob, world: World, sources: Sources, optimizer: optim.Re
     saver = Saver(config.train, steps, backend, checkpoints, best_step, space)
     loop = Loop(backend.train, folder, list(sources), steps, stepper, evaluator, saver, started.shape)
     last = loop.run(done, iter_batches(schedule, [source.train for source in sources.values()], done + 1))
-    result.export(started, last, best_step, checkpoints, folder, config.cache_dir)
+    _export(started, last, best_step, checkpoints, folder, config.cache_dir)
     backend.close()
 
 
@@ -198,3 +201,37 @@ def _open_shared(job: TrainingJob, world: World) -> Sources:
                 f"rank {rank} cannot see {' or '.join(unseen)}. Use storage that all nodes share."
             )
     return sources
+
+
+def _export(
+    trained: Started, last: int, best_step: BestStep, saved: Checkpoints, folder: RunFolder, cache_dir: str
+) -> None:
+    """A collective: export the step that `train.select` asks for.
+
+    Only rank 0 gets the weights, and no rank holds more than one whole tensor."""
+    backend, world, selected = trained.policy.backend, trained.policy.world, best_step.selected
+    with ExitStack() as sending:
+        if selected is not None and selected != last:
+            weights = saved.weights(selected) if world.is_main else {}
+        else:
+            state = sending.enter_context(backend.gathered())
+            weights = {name: state[f"{WEIGHT}/{name}"] for name in backend.shapes if world.is_main}
+        if trained.spec.adapter.kind == "lora":  # These are few, and the others need not wait for the merge.
+            weights = {name: lazy.read(value) for name, value in weights.items()}
+            sending.close()
+        buffers = hf.buffers_of(backend.objective.model)
+        trained = hf.Trained(trained.embeddings, weights, buffers, world.device)
+        if trained.tokenizer is not None:
+            if best_step.best:
+                _announce(best_step, best_step.best, last, folder)
+            hf.export(trained.spec, folder, trained.tokenizer, trained, cache_dir)
+
+
+def _announce(best_step: BestStep, best: Record, last: int, folder: RunFolder) -> None:
+    is_exported, by = best_step.selected is not None, best_step.train.select_by
+    folder.write_training(selected=best if is_exported else None)
+    where = "and is exported" if is_exported else "but train.select=last exports the last"
+    console.notice(f"step {best['step']} of {last} has the best {by}, {best[by]:.4g}, {where}.")
+    first = folder.before_training()
+    if by in first and best_step.is_better(first, best):
+        console.notice(f"the model was better before training, when {by} was {first[by]:.4g}.")

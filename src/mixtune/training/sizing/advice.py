@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from mixtune.config import gpus
+from mixtune.config import ranks
 from mixtune.config.training import Adapter
 from mixtune.errors import UserError
 from mixtune.training.sizing.budget import Budget, Device
@@ -107,7 +107,7 @@ class _Search:
             self._models[adapter.kind, train.seq_len] = changed
         device, processes = budget.device, overrides.get("backend.processes", budget.processes)
         if "backend.device" in overrides:
-            device = Device.named(gpus.find(overrides["backend.device"]))
+            device = Device.named(ranks.find_gpu(overrides["backend.device"]))
         elif not device.is_gpu:  # Its ranks share the host's memory.
             device = dataclasses.replace(device, memory=device.memory * budget.processes // processes)
         model = self._models[adapter.kind, train.seq_len]
@@ -140,7 +140,7 @@ def _fewer_processes(budget: Budget) -> Iterator[Overrides]:
 
 
 def _larger_gpus(budget: Budget) -> Iterator[Overrides]:
-    for gpu in gpus.KNOWN.values():
+    for gpu in ranks.GPUS.values():
         if gpu.has_bf16 and gpu.gigabytes * GB > budget.device.memory + 1:
             yield {"backend.device": gpu.name}
 

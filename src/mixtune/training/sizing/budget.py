@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from mixtune.config.gpus import Gpu
-from mixtune.config.ranks import BackendConfig
+from mixtune.config.ranks import BackendConfig, Gpu
 from mixtune.config.training import Train
 from mixtune.models import precision as precisions
 from mixtune.models.precision import DTYPES
