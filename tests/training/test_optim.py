@@ -91,7 +91,7 @@ def test_it_moves_the_weights_as_torchs_does_and_continues(train, tiny_model, ca
 def test_muon_takes_each_expert_as_a_matrix_of_its_own(tmp_path):
     make_tiny_model(tmp_path, "mixtral", **TINY_ARCHITECTURES["llama"], num_local_experts=3)
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
-    built = optim.create(Optimizer("muon"), Train()).build(
+    built = optim.create(Optimizer("muon"), Train(lr=2e-5)).build(
         dict(model.named_parameters()), model, torch.float32
     )
     names = {

@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import os
 from typing import Any, NamedTuple
 
 import torch
 
 from mixtune import console
+from mixtune.config.ranks import BackendConfig
 from mixtune.config.schema import Config
 from mixtune.config.training import Train
 from mixtune.data.prepared import PreparedSource
@@ -18,12 +20,14 @@ from mixtune.objectives import base as objectives
 from mixtune.objectives import reference
 from mixtune.runs.folder import RunFolder
 from mixtune.training import device as devices
-from mixtune.training import optim, sizing
+from mixtune.training import optim
 from mixtune.training.accumulation import Accumulator
 from mixtune.training.backends import base as backends
 from mixtune.training.live import LiveModel
-from mixtune.training.sizing import startup
+from mixtune.training.sizing import advice
 from mixtune.training.sizing.activations import Blueprint
+from mixtune.training.sizing.budget import Budget, Choice, Device
+from mixtune.training.sizing.shape import GB, Shape
 
 Sources = dict[str, PreparedSource]
 _TRIAL_TOKENS = 48  # Of the data, on which a precision is tried.
@@ -34,7 +38,7 @@ class Started(NamedTuple):
     spec: load.Spec
     tokenizer: Tokenizer | None  # Only rank 0 has it.
     embeddings: load.Embeddings
-    shape: sizing.Shape
+    shape: Shape
     fingerprint: Any  # On rank 0, if the objective needs a reference: all that the model's outputs depend on.
     live: LiveModel | None  # If the run generates.
 
@@ -44,7 +48,7 @@ def start(
 ) -> Started:
     tokenizer, spec = load_tokenizer(config.model) if world.is_main else None, load.Spec.of(config, sources)
     model, embeddings, fingerprint = _load(spec, config.train, world, tokenizer)
-    shape = sizing.Shape.of(model)
+    shape = Shape.of(model)
     devices.tune_allocator(world.device, 4 * shape.layer.total)
     kind, setup = objectives.find(config.objective), objectives.Setup.of(spec, embeddings)
     probe = functools.partial(kind.probe, setup=setup)
@@ -55,7 +59,7 @@ def start(
     load.cast_frozen(model, dtype, empty_init=not world.is_main)
     live = LiveModel(model) if config.train.score_every else None
     blueprint = Blueprint(spec, shape, paths, embeddings, config.optimizer.kind)
-    choice = startup.choose(blueprint, config.train, config.backend, precision, world)
+    choice = _choose_backend(blueprint, config.train, config.backend, precision, world)
     train = dataclasses.replace(config.train, precision=precision)
     if train.compile:
         load.compile_layers(model)
@@ -74,7 +78,7 @@ def start(
             parameters_per_rank=backend.local_parameters,
             precision=precision,
             micro_batch_tokens=choice.micro_batch_tokens,
-            estimated_memory_gb=choice.memory.total / sizing.GB,
+            estimated_memory_gb=choice.memory.total / GB,
         )
         console.say(_describe(backend, optimizer, choice.micro_batch_tokens, choice.reason))
     splitter = objective.splitter(world, choice.micro_batch_tokens, train.micro_batch_size)
@@ -159,3 +163,28 @@ def _describe(backend: backends.Backend, optimizer: optim.Recipe, tokens: int, r
     why = f", because {reason}" if reason else ""
     where = f"{world.size} {world.device.type} process(es)"
     return f"Training with backend={backend.settings.description} on {where}{why}.\n  {', '.join(taken)}"
+
+
+def _choose_backend(
+    model: Blueprint, train: Train, backend: BackendConfig, precision: str, world: World
+) -> Choice:
+    """A collective. Rank 0 chooses for the smallest of the devices, and warns if that may be too small."""
+    local = Device.of(world.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    device = min(world.gather(local), key=lambda d: d.memory)
+    choice = None
+    if world.is_main:
+        if train.precision == "auto":  # The model failed the trial of any faster one, so none is advised.
+            device = dataclasses.replace(device, fastest=precision)
+        budget = Budget(model, train, backend, world.size, device)
+        choice = budget.choose()
+        if backend.device:
+            world.notice(
+                f"backend.device={backend.device} is only for task=plan. This training is sized for the "
+                f"device that it runs on: {device.name}, with {device.memory / GB:.1f} GB."
+            )
+        if caveat := budget.usage(choice.backend).caveat:
+            world.notice(caveat)
+        if not choice.fits:
+            remedies = advice.describe(advice.advise(budget))
+            world.notice(f"a device may need {choice.memory.total / GB:.1f} GB. {remedies}")
+    return world.gather(choice)[0]  # type: ignore[return-value]

@@ -204,27 +204,27 @@ def _open_shared(job: TrainingJob, world: World) -> Sources:
 
 
 def _export(
-    trained: Started, last: int, best_step: BestStep, saved: Checkpoints, folder: RunFolder, cache_dir: str
+    started: Started, last: int, best_step: BestStep, saved: Checkpoints, folder: RunFolder, cache_dir: str
 ) -> None:
     """A collective: export the step that `train.select` asks for.
 
     Only rank 0 gets the weights, and no rank holds more than one whole tensor."""
-    backend, world, selected = trained.policy.backend, trained.policy.world, best_step.selected
+    backend, world, selected = started.policy.backend, started.policy.world, best_step.selected
     with ExitStack() as sending:
         if selected is not None and selected != last:
             weights = saved.weights(selected) if world.is_main else {}
         else:
             state = sending.enter_context(backend.gathered())
             weights = {name: state[f"{WEIGHT}/{name}"] for name in backend.shapes if world.is_main}
-        if trained.spec.adapter.kind == "lora":  # These are few, and the others need not wait for the merge.
+        if started.spec.adapter.kind == "lora":  # These are few, and the others need not wait for the merge.
             weights = {name: lazy.read(value) for name, value in weights.items()}
             sending.close()
         buffers = hf.buffers_of(backend.objective.model)
-        trained = hf.Trained(trained.embeddings, weights, buffers, world.device)
-        if trained.tokenizer is not None:
+        trained = hf.Trained(started.embeddings, weights, buffers, world.device)
+        if started.tokenizer is not None:
             if best_step.best:
                 _announce(best_step, best_step.best, last, folder)
-            hf.export(trained.spec, folder, trained.tokenizer, trained, cache_dir)
+            hf.export(started.spec, folder, started.tokenizer, trained, cache_dir)
 
 
 def _announce(best_step: BestStep, best: Record, last: int, folder: RunFolder) -> None:
