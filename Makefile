@@ -18,13 +18,16 @@ PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-
 GPU_PYTHON ?= 3.12
 GPU_PLATFORMS ?= manylinux_2_28_x86_64 manylinux_2_24_x86_64 manylinux_2_17_x86_64 manylinux2014_x86_64
 
-.PHONY: demo test test-lowest test-vllm lint gpu-check gpu-wheels ui bench docs pins
+.PHONY: demo test test-slow test-lowest test-vllm lint gpu-check gpu-wheels ui bench docs pins
 
 demo: .venv/.base  ## Train and score the sample mixture.
 	$(BIN)/mixtune
 
 test: .venv/.dev .venv/llama.cpp
-	$(BIN)/pytest $(PARALLEL)
+	$(BIN)/pytest $(PARALLEL) -m 'not slow'
+
+test-slow: .venv/.dev .venv/llama.cpp
+	$(BIN)/pytest $(PARALLEL) -m slow
 
 test-lowest: .venv-lowest/.installed
 	$(LOWEST)/pytest $(PARALLEL) $(CORE_TESTS)

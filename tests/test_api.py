@@ -24,6 +24,8 @@ from mixtune.config.compose import compose
 from mixtune.config.sources import Source
 from mixtune.data.examples.records import read_records
 
+pytestmark = pytest.mark.slow
+
 RECORDS = [{"q": f"the work {n}", "a": ["you", "may"][n % 2]} for n in range(20)]
 
 SCRIPT = """

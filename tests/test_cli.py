@@ -50,6 +50,7 @@ def test_a_row_longer_than_the_model_is_refused(mixtune):
     assert "Set train.seq_len=512 or less" in output and "Traceback" not in output
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_the_sample_and_scores_it_again(mixtune, tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True

@@ -9,7 +9,10 @@ import zipfile
 
 import forked
 import psutil
+import pytest
 from support import ROOT
+
+pytestmark = pytest.mark.slow
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
 

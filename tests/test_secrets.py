@@ -16,6 +16,8 @@ from mixtune.config.overrides import public_command
 from mixtune.errors import UserError
 from mixtune.redaction import public
 
+pytestmark = pytest.mark.slow
+
 SECRETS = [
     "kq7Zp2Lw9XbT4",
     "c4f1e09ab7d355aa",

@@ -115,6 +115,7 @@ def test_omegaconf_still_needs_the_text_loader():
     assert yaml.load("no", yaml_text.stock_loader()) is False
 
 
+@pytest.mark.slow
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(
     st.lists(st.sampled_from(["{q}", "${q}", ", ", "'", '"', ": ", "[a]", "é😀", "\n", "=", "007", "\\n"]))
@@ -191,6 +192,7 @@ def assert_holds(composed, written):
         assert composed == written
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "group", [each.name for each in sorted(CONF.iterdir()) if each.is_dir() and each.name != "hydra"]
 )

@@ -14,6 +14,8 @@ from mixtune.data.chat import template as chat
 from mixtune.data.chat.template import ChatTemplate
 from mixtune.data.tokenizer.engines import any_of
 
+pytestmark = pytest.mark.slow
+
 VARIABLES = {"bos_token": "<s>", "eos_token": "</s>"}
 SCHEMA = {
     "type": "object",

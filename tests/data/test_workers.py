@@ -16,6 +16,8 @@ from mixtune.data.builder.workers import choose
 from mixtune.data.readers import decoding
 from mixtune.errors import JobFailed, UserError
 
+pytestmark = pytest.mark.slow
+
 MODES = [("threads", 1), ("threads", 4), ("processes", 1), ("processes", 4)]
 
 

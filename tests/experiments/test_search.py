@@ -16,6 +16,8 @@ from mixtune.report.runs import Run
 from mixtune.runs.folder import RunFolder
 from mixtune.tasks import job
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def overrides(tiny_model, tmp_path):

@@ -13,6 +13,8 @@ from mixtune.experiments import children, sweep
 from mixtune.experiments.children import folder_digest, identity
 from mixtune.runs.folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 SHORT = ["task=train", "train.steps=2", "hydra.sweep.dir=sweep"]
 
 

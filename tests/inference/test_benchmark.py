@@ -12,6 +12,8 @@ from written_runs import mlflow_runs
 
 from mixtune.runs.folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def tasks(tmp_path, shared_data):

@@ -5,7 +5,7 @@ import pytest
 
 from mixtune.errors import UserError
 
-pytestmark = pytest.mark.usefixtures("workers")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workers")]
 
 
 @pytest.mark.parametrize("model", ["llama", "lfm2"])  # The packed path, and the plain one.

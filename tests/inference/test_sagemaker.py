@@ -17,6 +17,8 @@ from mixtune.inference.targets.sagemaker import api, attempt
 from mixtune.inference.targets.sagemaker.standin.service import BUCKET, ROLE, Refused, StandIn, server_of
 from mixtune.tasks import infer
 
+pytestmark = pytest.mark.slow
+
 
 class Faulty(StandIn):
     """The stand-in, with hooks for faults. Containers stay warm, as starting one takes seconds."""

@@ -11,6 +11,8 @@ import pytest
 from mixing import stock_trainer
 from mixing.stock_trainer import CASES, PER_DEVICE, RANKS, SIZES, STEPS, WEIGHTS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):

@@ -13,6 +13,8 @@ from mixtune.config import compose, keys, overrides
 from mixtune.config.parts import Part
 from mixtune.config.schema import Config
 
+pytestmark = pytest.mark.slow
+
 ARCHIVE = "v1"
 
 

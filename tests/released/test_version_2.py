@@ -6,6 +6,8 @@ import pytest
 import release_record
 from support import read_jsonl
 
+pytestmark = pytest.mark.slow
+
 ARCHIVE = "v2"
 of_both_releases = pytest.mark.parametrize("release", ["v1_defaults", "v2"], indirect=True)
 

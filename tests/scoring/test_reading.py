@@ -328,6 +328,7 @@ def test_free_text_has_an_overlap_and_no_accuracy(shared_data):
     assert scored.metrics["word_f1"] == 1 and scored.metrics["exact_match"] < 0.2
 
 
+@pytest.mark.slow
 def test_no_real_text_breaks_the_reader(shared_data):
     with (shared_data / "amazon_cells_labelled.txt").open(encoding="cp1252") as file:
         texts = [row[0] for row in csv.reader(file, delimiter="\t")][:150]

@@ -13,6 +13,8 @@ from mixtune.errors import UserError
 from mixtune.tracking import artifacts, store
 from mixtune.tracking.tracker import Tracker
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_model_is_registered_once_and_loads_through_mlflow(
     tiny_model, shared_store, tmp_path, monkeypatch

@@ -14,6 +14,8 @@ from written_runs import mlflow_runs, wait_until
 from mixtune.runs.folder import MetricsTail, RunFolder
 from mixtune.tracking import store
 
+pytestmark = pytest.mark.slow
+
 
 class Server:
     def __init__(self, folder):

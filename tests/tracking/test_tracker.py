@@ -25,6 +25,8 @@ from mixtune.runs.folder import RunFolder
 from mixtune.tracking import names, store
 from mixtune.tracking.tracker import Tracker, tracking_uri
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def tracking(shared_store):

@@ -13,6 +13,8 @@ from written_runs import mlflow_runs
 from mixtune.errors import UserError
 from mixtune.mixing.samplers.adaptive import pilot
 
+pytestmark = pytest.mark.slow
+
 AIMED = ("sampler=adaptive", "train.eval_sources=[qa]", *LONG, "train.batch_size=3")
 
 

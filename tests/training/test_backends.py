@@ -8,6 +8,8 @@ import torch
 from training_runs import assert_same_curve, logits
 from transformers import AutoModelForCausalLM
 
+pytestmark = pytest.mark.slow
+
 # Two rows a step leave the third rank with nothing to do.
 LORA = ("adapter=lora", "adapter.rank=4", "sampler.batching=homogeneous", "train.batch_size=2")
 RECOMPUTE = "train.activation_checkpointing=true"

@@ -21,6 +21,8 @@ from mixtune.runs import continuing
 from mixtune.runs.folder import RunFolder
 from mixtune.tasks import interim, snapshots
 
+pytestmark = pytest.mark.slow
+
 # A few rows, many times over.
 OVERFIT = (
     "train.subset=0.15",

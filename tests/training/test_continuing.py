@@ -11,6 +11,8 @@ import pytest
 from support import read_jsonl
 from training_runs import LONG, assert_gone, assert_same_curve, ranks_of, wait_for_step
 
+pytestmark = pytest.mark.slow
+
 # Several epochs, and long enough that a kill arrives well before the end.
 OFTEN = ("train.checkpoint_every=4", "hydra.run.dir=run")
 

@@ -20,6 +20,8 @@ from mixtune.generation.native.core import load_model
 from mixtune.models import locate
 from mixtune.runs.folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 LLAMA = TINY_ARCHITECTURES["llama"]
 LORA = ("adapter=lora", "adapter.rank=4")
 MLP = "adapter.targets=[gate_proj,up_proj,down_proj]"

@@ -22,6 +22,8 @@ from mixtune.objectives.causal.loss import CausalObjective as Objective
 from mixtune.objectives.transforms import Origin
 from mixtune.training.accumulation import Accumulator
 
+pytestmark = pytest.mark.slow
+
 LLAMA = TINY_ARCHITECTURES["llama"]
 WINDOW = LLAMA | {"head_dim": 8, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}

@@ -15,6 +15,8 @@ from support import absent
 from mixtune.errors import UserError
 from mixtune.inference.targets.sagemaker import api, archive
 
+pytestmark = pytest.mark.slow
+
 INSTALL = Path(sys.prefix, "transformers-image")
 READ = ("llama", "qwen3_5", "gemma3", "gpt_oss_mxfp4")
 MISREAD = ("olmo3", "qwen3_5_moe", "granitemoehybrid", "gemma4", "nemotron_h")

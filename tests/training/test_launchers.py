@@ -12,6 +12,8 @@ import psutil
 import pytest
 from training_runs import LONG, assert_gone, assert_same_curve, is_running, wait_for_step
 
+pytestmark = pytest.mark.slow
+
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
 
 

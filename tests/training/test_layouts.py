@@ -16,6 +16,8 @@ from mixtune.errors import UserError
 from mixtune.generation.native import core
 from mixtune.generation.native.prompts import Prompt, Settings
 
+pytestmark = pytest.mark.slow
+
 IDS = torch.tensor([[5 + 7 * at % 300 for at in range(30)]])
 SHORT = ("train.steps=2", "train.lr=5e-3")
 

@@ -8,6 +8,8 @@ from objective_runs import MODELS, write_sources
 from support import read_jsonl
 from training_runs import SETTINGS, assert_same_curve, wait_for_step
 
+pytestmark = pytest.mark.slow
+
 OWN = {
     "dpo": ["train.micro_batch_size=1"],
     "kto": ["adapter=lora", "train.lr=5e-3"],

@@ -13,6 +13,8 @@ from support import read_jsonl, write_jsonl
 from mixtune.errors import UserError
 from mixtune.objectives.reference import Reference
 
+pytestmark = pytest.mark.slow
+
 LORA = ["adapter=lora", "adapter.rank=4"]
 
 

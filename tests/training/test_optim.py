@@ -23,6 +23,8 @@ from mixtune.mixing.rates import learning_rate
 from mixtune.training import optim
 from mixtune.training.optim import muon
 
+pytestmark = pytest.mark.slow
+
 SGD = ["optimizer._target_=torch.optim.SGD", "optimizer.args={momentum: 0.9}"]
 
 

@@ -11,6 +11,8 @@ import torch
 from support import TINY_ARCHITECTURES, make_tiny_model, read_jsonl
 from training_runs import assert_same_curve, logits
 
+pytestmark = pytest.mark.slow
+
 STEPS = ("train.steps=9", "train.batch_size=12")
 LORA = ("adapter=lora", "adapter.rank=4", "train.activation_checkpointing=true")
 TOKENS = 220  # Two micro-batches a rank, of several examples each.

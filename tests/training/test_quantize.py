@@ -19,6 +19,8 @@ from mixtune.data.prepare import prepare
 from mixtune.errors import UserError
 from mixtune.training import optim
 
+pytestmark = pytest.mark.slow
+
 bnb = pytest.importorskip("bitsandbytes")
 QLORA = ("adapter=lora", "adapter.rank=4", "model.quantize=nf4")
 FORMATS = {

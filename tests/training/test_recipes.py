@@ -9,6 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mixtune.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 LORA = ("adapter=lora", "adapter.rank=4")
 ADDED = ["copyright", "<unused>"]
 

@@ -13,6 +13,8 @@ from training_runs import assert_same_curve
 
 from mixtune.training.checkpoints import Checkpoints, writing
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def disturbed(mixtune, settings, tmp_path):

@@ -21,6 +21,8 @@ from mixtune.training.sizing import advice, tracing
 from mixtune.training.sizing.activations import Blueprint
 from mixtune.training.sizing.shape import GB, Shape
 
+pytestmark = pytest.mark.slow
+
 _found = importlib.util.spec_from_file_location("memory", Path(__file__).parents[2] / "benchmarks/memory.py")
 simulation = importlib.util.module_from_spec(_found)
 _found.loader.exec_module(simulation)

@@ -21,6 +21,8 @@ from mixtune.models import load
 from mixtune.models import lora as adapter
 from mixtune.runs.folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 INSTALL = Path(sys.prefix, "transformers-4")
 SCRIPT = Path(__file__).with_name("loaded.py")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
