@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mixtune import console
+from mixtune.models import head
 from mixtune.models.compiler import Compiler
 from mixtune.models.packing import PackedLayout
 from mixtune.models.trials import FastPaths
@@ -119,7 +120,7 @@ def count(name: str, setting: str) -> Counter[str]:
         for owner, attribute, value in (
             (FakeTensor, "is_cuda", True),
             # Before Ampere, the head's gradient is added up in separate kernels.
-            (torch.cuda, "get_device_capability", lambda _: (7, 5) if unfused else (9, 0)),
+            (head, "has_wide_output", lambda *_: not unfused),
             (PackedLayout, "attend", lambda _, *inputs: NoAttention.apply(*inputs[:3])),
             (Compiler, "run", staticmethod(traffic.kernel)),
         ):
