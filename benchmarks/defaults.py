@@ -29,7 +29,7 @@ from mixtune import console
 Record = dict[str, Any]
 SMOL, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 DISTILBERT, ROBERTA = "distilbert/distilbert-base-uncased", "FacebookAI/roberta-base"
-MINILM, T5 = "sentence-transformers/all-MiniLM-L6-v2", "google-t5/t5-small"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _TESTED = 600
 
 

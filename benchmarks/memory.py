@@ -205,7 +205,10 @@ def compare(sizes: dict, overrides: list[str], folder: Path):
     choice = resources.budget_for(
         Blueprint.of(load.Spec.of(config)), config.train, config.backend, 0
     ).choose()
-    config.train.precision, config.backend.kind = choice.precision, choice.backend
+    config.train.precision, config.backend = (
+        choice.precision,
+        config.backend.with_changes(kind=choice.backend),
+    )
     return choice, simulate(sizes, config, choice.micro_batch_tokens)
 
 

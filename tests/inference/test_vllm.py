@@ -12,7 +12,7 @@ import urllib.request
 
 import checkpoint_layouts
 import pytest
-from support import make_tiny_model, read_jsonl
+from support import make_tiny_model, read_jsonl, write_jsonl
 from written_runs import wait_until
 
 from mixtune.errors import UserError
@@ -119,19 +119,21 @@ def test_tensor_parallelism_with_an_adapter(scoring, adapter):
     assert scoring.outputs() == scoring.stock(adapter[1]) != scoring.stock()
 
 
-@pytest.mark.parametrize("layout", ["qwen3_5", "gemma3"])
-def test_a_multimodal_model_with_the_adapter_that_a_run_wrote(mixtune, tmp_path, layout):
+# On a CPU, vLLM has Qwen3.5's recurrent layers only in bf16.
+@pytest.mark.parametrize(("layout", "precision"), [("qwen3_5", "bf16"), ("gemma3", "fp32")])
+def test_a_multimodal_model_with_the_adapter_that_a_run_wrote(mixtune, tmp_path, layout, precision):
     usual = {"hidden_size": 128, "head_dim": 64}
     if layout == "qwen3_5":
         usual |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
         usual |= {"rope_parameters": {"partial_rotary_factor": 0.25, "mrope_section": [4, 2, 2]}}
     base = checkpoint_layouts.write(layout, tmp_path / "base", **usual)
-    job = [f"model.name={base}", "adapter=lora", "train.steps=3", "train.lr=1e-2", "train.seq_len=128"]
-    job += ["inference.data.max_examples=4", "inference.max_new_tokens=4", "inference.baseline=true"]
-    job += ["inference.precision=fp32", "tracking=none", "hydra.run.dir=out"]
-    mixtune(*job, "inference.engine=native")
-    on_vllm = [*job, "task=infer", "inference.engine=vllm", "inference.model=out/adapter"]
-    mixtune(*on_vllm, "inference.name=vllm", "inference.baseline=false")
+    job = [f"model.name={base}", "adapter=lora", "train.steps=40", "train.lr=1e-2", "mixture=file"]
+    data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": f"Say {n}", "completion": "work"} for n in range(4)])
+    job += [f"mixture.sources.data.path={data}", f"inference.data.path={data}", "inference.max_new_tokens=1"]
+    job += ["tracking=none", "hydra.run.dir=out"]
+    mixtune(*job, "inference.engine=native", "inference.baseline=true")
+    on_vllm = ["task=infer", "inference.engine=vllm", f"inference.precision={precision}"]
+    assert "ERROR" not in mixtune(*job, *on_vllm, "inference.model=out/adapter", "inference.name=vllm")
     theirs, ours, before = (
         [line["output"] for line in read_jsonl(tmp_path / f"out/{name}.jsonl")]
         for name in ("vllm", "predictions", "predictions_before")

@@ -17,7 +17,7 @@ from mixtune.inference.targets.local import LocalInference
 from mixtune.inference.work import Work
 from mixtune.launch import devices
 from mixtune.launch.local import run_ranks
-from mixtune.models.locate import READABLE, ModelInfo, changes_base
+from mixtune.models.locate import READABLE, ModelInfo, changes_base, locate
 
 # Prompts are sorted by length within this many.
 _WINDOW = 4096
@@ -128,9 +128,11 @@ def _vllm_options(work: Work[LocalInference]) -> dict[str, Any]:
     options["selftest"] = selftest_of(work, make=bool(info.adapter))
     if inference.max_length:
         options["max_model_len"] = inference.max_length
+    # Only a schema needs the adapter's own tokenizer, and vLLM logs errors as it reads one.
+    needs_own = inference.json_schema or not locate(info.weights, info.commit, "the base").has_tokenizer
     if not (inference.json_schema or info.has_towers):
         options["skip_tokenizer_init"] = True
-    elif name := work.model.tokenizer.name or (info.has_tokenizer and info.adapter):
+    elif name := work.model.tokenizer.name or (needs_own and info.has_tokenizer and info.adapter):
         options |= {"tokenizer": name, "tokenizer_revision": "main"}
     return options | inference.vllm
 
