@@ -51,7 +51,7 @@ def questions(arguments):
 
 
 def configure(**inference):
-    inference = {"precision": "fp32", **inference}
+    inference = {"precision": "fp32", **inference, "data": inference["data"] | {"shuffle": False}}
     return Config.from_dict({"task": "infer", "model": {"name": MODEL}, "inference": inference})
 
 

@@ -29,7 +29,8 @@ _SERVED = 30  # Of Dolly's questions.
 def run(work: Path, mixture: dict[str, Any], overrides: str) -> RunFolder:
     (work / "conf/mixture").mkdir(parents=True)
     (work / "conf/mixture/own.yaml").write_text(json.dumps(mixture))
-    command = [sys.executable, "-m", "mixtune", "--config-dir", "conf", "mixture=own", *overrides.split()]
+    command = [sys.executable, "-m", "mixtune", "--config-dir", "conf", "mixture=own", "train.epochs=1"]
+    command += overrides.split()
     subprocess.run([*command, "tracking=none", "cache_dir=cache", "hydra.run.dir=run"], cwd=work, check=True)
     return RunFolder(work / "run")
 

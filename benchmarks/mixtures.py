@@ -30,6 +30,7 @@ from mixtune.runs.folder import RunFolder
 from mixtune.tasks import job
 
 SHARED = ["tracking=none", "backend=single", "train.batch_size=4", "train.precision=fp32"]
+SHARED += ["train.eval_every=100", "train.checkpoint_every=500"]  # So only the last step costs either.
 BASELINES = ("uniform", "proportional", "temperature", "unimax", "targets only")
 HALF, SEARCHED = "adaptive, half as long", "searched"
 

@@ -94,7 +94,7 @@ def compare(kind: str, work: Path, arguments: argparse.Namespace) -> None:
     overrides = [f"objective={kind}", f"model.name={model}", "task=train", "backend=single", "mixture=file"]
     overrides += [f"mixture.sources.data.path={work / 'peer.json'}", "mixture.sources.data.holdout=0"]
     overrides += [f"train.seq_len={LONGEST}", "train.packing=false", f"train.batch_size={step}"]
-    overrides += [f"train.precision={PRECISION}", f"cache_dir={work / 'cache'}"]
+    overrides += ["train.epochs=1", f"train.precision={PRECISION}", f"cache_dir={work / 'cache'}"]
     results: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for _ in range(arguments.repeats):
         for name in [*(PEERS[kind] if arguments.peers is None else arguments.peers), "mixtune"]:

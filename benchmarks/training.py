@@ -122,6 +122,7 @@ def one_epoch(work: Path, overrides: list[str], precision: str = PRECISION) -> t
     """The overrides of a one-process run on a source without a holdout, and that source."""
     overrides = [*overrides, "task=train", "backend=single", "launcher=local", "backend.processes=null"]
     overrides += [f"train.precision={precision}", f"cache_dir={work / 'cache'}"]
+    overrides += ["train.epochs=1", "train.lr=2e-5"]  # As the peers have.
     (source,) = prepare(compose(overrides)).values()
     return overrides, source
 

@@ -11,6 +11,8 @@ backend:
 train:
   seq_len: 256                       # tokens a row
   batch_size: 160                    # 10 rows a worker
+  epochs: 1                          # as in the example
+  lr: 2.0e-5                         # and its rate
   micro_batch_size: 10               # in one pass
   precision: fp16                    # a T4 has no bf16
   activation_checkpointing: true     # to save memory
