@@ -107,6 +107,7 @@ def _hydra(function: Callable[[DictConfig], Any], folders: Sequence[Path], argv:
     # Hydra then raises errors instead of printing a traceback and exiting.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     sys.argv = ["mixtune", "--config-path", str(folders[0]), *argv]
+    compose.register()
     with compose.readable_errors():
         hydra.main(config_path=None, config_name=compose.PRIMARY, version_base="1.3")(function)()
 

@@ -1,6 +1,7 @@
 """From Hydra's composition to a checked `Config`."""
 
 import dataclasses
+import functools
 import re
 import secrets
 from collections.abc import Iterator, Sequence
@@ -43,7 +44,9 @@ def _defaults() -> dict[str, Any]:
     return defaults
 
 
-def _register() -> None:
+@functools.cache
+def register() -> None:
+    """Before Hydra composes. `--help` and most refusals do not wait for it."""
     yaml_text.install()
     OmegaConf.register_new_resolver("mixtune.sample", lambda name: str(PACKAGE / "sample" / name))
     OmegaConf.register_new_resolver("mixtune.unique", lambda: secrets.token_hex(2), use_cache=True)
@@ -58,10 +61,6 @@ def _register() -> None:
     primary = OmegaConf.load(CONF / "config.yaml")
     OmegaConf.update(primary, "hydra.searchpath", [f"file://{CONF}"])
     ConfigStore.instance().store(PRIMARY, primary)
-
-
-# At import, because the workers of a parallel launcher compose too.
-_register()
 
 
 def search_folders(config_dir: str | Path | None) -> list[Path]:
@@ -96,6 +95,7 @@ def readable_errors() -> Iterator[None]:
 @contextmanager
 def initialized(folders: Sequence[Path]) -> Iterator[None]:
     """Within this, Hydra composes from these `search_folders`."""
+    register()
     with readable_errors(), hydra.initialize_config_dir(str(folders[0]), version_base="1.3"):
         yield
 

@@ -22,6 +22,7 @@ from mixtune.runs import settings
 from mixtune.runs.folder import RunFolder
 
 _TASKS = ("run", "train", "infer", "benchmark", "plan", "prepare")
+compose.register()  # At import, because the workers of a parallel launcher compose too.
 
 
 def run(overrides: Sequence[str], config_dir: str | Path | None = None) -> Path:

@@ -61,7 +61,8 @@ def run_ranks(target: str, job: Any, processes: int = 1, use_gpus: bool = True, 
                 {**environment, "RANK": str(rank), "LOCAL_RANK": str(rank)},
                 [nothing, 1, 2, lifeline],
             )
-            stack.callback(_kill, child)
+            stack.callback(child.wait)
+            stack.callback(child.kill)
             children.append(child)
         try:
             return _wait(children, folder)
@@ -95,11 +96,6 @@ def _environment(folder: Path, processes: int) -> dict[str, str]:
     # A file rendezvous needs no port, so jobs that run side by side cannot collide.
     sizes = {"WORLD_SIZE": str(processes), "LOCAL_WORLD_SIZE": str(processes)}
     return {**defaults, **inherited, **sizes, RENDEZVOUS: str(folder / "rendezvous")}
-
-
-def _kill(child: Child) -> None:
-    child.kill()
-    child.wait()
 
 
 def _outcome(child: Child, file: Path, rank: int) -> jobs.Outcome:

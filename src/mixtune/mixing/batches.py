@@ -66,8 +66,8 @@ class Batch:
             self.lengths[pieces],
             self.pieces_per_row[rows],
             self.sources[rows],
-            {name: column[pieces] for name, column in self.per_piece.items()},
-            {name: column[tokens] for name, column in self.per_token.items()},
+            self.per_piece and {name: column[pieces] for name, column in self.per_piece.items()},
+            self.per_token and {name: column[tokens] for name, column in self.per_token.items()},
             step,
         )
 

@@ -9,10 +9,8 @@ from mixtune.runs.folder import RunFolder
 
 
 def run(config: Config, folder: RunFolder, command: list[str]) -> None:
-    if config.cache.clear:
-        clear(config.cache_dir)
-    else:
-        show(config.cache_dir)
+    action = clear if config.cache.clear else show
+    action(config.cache_dir)
 
 
 def _megabytes(size: int) -> str:

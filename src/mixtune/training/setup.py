@@ -49,7 +49,7 @@ class Scorer(Protocol):
     def __call__(self, model: Any, spec: load.Spec, tokenizer: Tokenizer) -> dict[str, float]: ...
 
 
-def train(job: TrainingJob, scorer: Scorer) -> None:
+def train(job: TrainingJob, scorer: Scorer | None) -> None:
     config = job.config
     devices.allow_for_varying_shapes(config.train.seq_len)
     if not config.backend.imports_deepspeed:
@@ -67,14 +67,16 @@ def train(job: TrainingJob, scorer: Scorer) -> None:
     leave(world)
 
 
-def _train(job: TrainingJob, world: World, sources: Sources, optimizer: optim.Recipe, scorer: Scorer) -> None:
+def _train(
+    job: TrainingJob, world: World, sources: Sources, recipe: optim.Recipe, scorer: Scorer | None
+) -> None:
     """Returning from this frees all device memory."""
     config, folder, schedule = job.config, RunFolder(job.folder), job.schedule
     best_step = BestStep(config.train)
     location = folder.checkpoint_location(config.train)
     checkpoints = Checkpoints(location, config.train, world, standing=best_step)
     checkpoints.check_writable()
-    started = model.start(config, folder, world, sources, optimizer)
+    started = model.start(config, folder, world, sources, recipe)
     backend = started.policy.backend
     transforms = backend.objective.transforms(Origin(config.cache_dir, started.fingerprint))
     stepper = Stepper(started.policy, transforms, config.seed, checkpoints.wait_until_copied)
@@ -87,7 +89,7 @@ def _train(job: TrainingJob, world: World, sources: Sources, optimizer: optim.Re
 
     steps = schedule.steps
     evaluator = Evaluator(backend.train, steps, stepper, sources, best_step)
-    if started.live:
+    if scorer:
         evaluator.score = functools.partial(_score, started, scorer)
     done = checkpoints.restore(backend)
     if not done and job.origin:
