@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 from mixtune.config import keys
 from mixtune.errors import Interrupted, JobFailed, UserError, explain, is_expected
-from mixtune.launch import jobs
 
 Outcome = dict[str, Any]
 
@@ -52,7 +51,7 @@ def call(target: str, encoded: Any) -> Any:
 def capture(target: str, payload: Any) -> Outcome:
     """Call `target` ("module:function") with `payload`."""
     try:
-        return {"kind": "done", "value": jobs.call(target, payload)}
+        return {"kind": "done", "value": call(target, payload)}
     except BaseException as error:
         return of_error(error)
 
