@@ -32,7 +32,7 @@ def markdown() -> str:
     for section, fields in sections.items():
         lines += ["", f"## {section}", ""]
         if section == "mixture":
-            note = "`mixture.score` takes the keys of `inference.data`, and stands in when that is unset."
+            note = "`mixture.score` takes the keys of `inference.data`, and fills it if that has no location."
             lines += [note, ""]
         if section == "inference":
             lines += ["`inference.data` also takes a source's keys for reading and templates.", ""]

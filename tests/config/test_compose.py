@@ -167,6 +167,21 @@ def test_inference_data_inherits_nothing_from_the_sample():
     assert compose(FILE).inference.data.location is None
 
 
+def test_keys_of_inference_data_that_name_no_records_change_the_mixtures_own():
+    config = compose(["inference.data.max_examples=5", "inference.data.prompt=Team of {ticket}?"])
+    data = config.inference.data
+    assert (data.max_examples, data.prompt, data.label) == (5, "Team of {ticket}?", "team")
+    assert data.path == config.mixture.score.path
+    assert data.path.endswith("tickets_test.csv")
+
+
+def test_keys_of_inference_data_with_no_records_at_all_get_a_notice(capsys):
+    compose(FILE)
+    assert "nothing is scored" not in capsys.readouterr().err
+    compose([*FILE, "inference.data.label=team"])
+    assert "nothing is scored" in capsys.readouterr().err
+
+
 def test_an_option_ignores_keys_with_a_notice(capsys):
     assert compose(["backend=single", "backend.processes=2"]).backend.processes is None
     assert "backend=single ignores backend.processes" in capsys.readouterr().err

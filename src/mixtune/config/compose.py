@@ -124,8 +124,11 @@ def resolve(composed: DictConfig) -> Config:
     _refuse_credentials(values, "")
     hide(values)
     config = keys.build(Config, values)
-    if config.mixture.score and config.inference.data == type(config.inference.data)():
-        config.inference.data = config.mixture.score
+    if not (data := config.inference.data).location:
+        given = {name: value for name, value in vars(data).items() if value != getattr(type(data)(), name)}
+        config.inference.data = dataclasses.replace(config.mixture.score or data, **given)
+        if given and not config.inference.data.location:
+            console.notice("inference.data has no path, hub or _target_, so nothing is scored.")
     _reset_unused(config)
     keys.check(config)
     return config

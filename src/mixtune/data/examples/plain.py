@@ -31,27 +31,24 @@ def prompt_text(messages: Messages) -> str:
     return "\n\n".join(turn["content"] for turn in messages)
 
 
+def _unsuited(fault: str, needed: Format, other: Format, remedy: str) -> BadRecord:
+    suits = f"It suits {Format.CHATS.objectives} or {other.objectives}."
+    return BadRecord(f"{fault}, which {needed.objectives} needs. {suits} {remedy}", "suits another objective")
+
+
 class TextShaper(Shaper):
     def example(self, fields: Fields) -> str:
         if not isinstance(example := super().example(fields), str):
-            raise BadRecord(
-                f"is not plain text, which {Format.TEXTS.objectives} needs. It suits "
-                f"{Format.CHATS.objectives} or "
-                f"{Format.EXCHANGES.objectives}. To train on one field, set {self._where}.text.",
-                "suits another objective",
-            )
+            remedy = f"To train on one field, set {self._where}.text."
+            raise _unsuited("is not plain text", Format.TEXTS, Format.EXCHANGES, remedy)
         return example
 
 
 class ExchangeShaper(Shaper):
     def example(self, fields: Fields) -> Exchange:  # type: ignore[override]
         if not isinstance(example := super().example(fields), list):
-            raise BadRecord(
-                f"has no prompt and response, which {Format.EXCHANGES.objectives} needs. It suits "
-                f"{Format.CHATS.objectives} or "
-                f"{Format.TEXTS.objectives}. To train on two fields, set {self._where}.prompt and .response.",
-                "suits another objective",
-            )
+            remedy = f"To train on two fields, set {self._where}.prompt and .response."
+            raise _unsuited("has no prompt and response", Format.EXCHANGES, Format.TEXTS, remedy)
         prompt = prompt_text(example[:-1])
         if example[-1].keys() - {"role", "content"}:
             suits = f"suits {Format.CHATS.objectives}"
