@@ -124,11 +124,11 @@ def resolve(composed: DictConfig) -> Config:
     _refuse_credentials(values, "")
     hide(values)
     config = keys.build(Config, values)
-    if not (data := config.inference.data).location:
-        given = {name: value for name, value in vars(data).items() if value != getattr(type(data)(), name)}
-        config.inference.data = dataclasses.replace(config.mixture.score or data, **given)
-        if given and not config.inference.data.location:
-            console.notice("inference.data has no path, hub or _target_, so nothing is scored.")
+    inference = config.inference
+    if config.mixture.score and not inference.data.location:
+        inference.data = dataclasses.replace(config.mixture.score, **keys.stated(inference.data))
+    if not inference.data.location and keys.stated(inference.data):
+        console.notice("inference.data has no path, hub or _target_, so nothing is scored.")
     _reset_unused(config)
     keys.check(config)
     return config

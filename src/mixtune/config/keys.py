@@ -85,6 +85,12 @@ class Section:
         return cls, values
 
 
+def stated(section: Section) -> dict[str, Any]:
+    """The keys that differ from their defaults."""
+    defaults = vars(type(section)())
+    return {name: value for name, value in vars(section).items() if value != defaults[name]}
+
+
 class UnknownKey(UserError):
     """`compose` adds advice, for which it needs the whole schema."""
 

@@ -155,11 +155,6 @@ def _outcome(result: dict[str, Any]) -> str:
     )
 
 
-def _stated(section: keys.Section) -> dict[str, Any]:
-    defaults = vars(type(section)())
-    return {name: value for name, value in vars(section).items() if value != defaults[name]}
-
-
 def mixture_yaml(
     mixture: Mixture, shares: dict[str, float], winner: str, stages: Sequence[dict[str, Any]] = ()
 ) -> str:
@@ -167,11 +162,11 @@ def mixture_yaml(
     mixture = copy.deepcopy(mixture)
     for name, source in mixture.trained.items():
         source.weight = float(f"{shares[name] or _UNUSED:.4g}")
-    written: dict[str, Any] = {"sources": {name: _stated(spec) for name, spec in mixture.sources.items()}}
+    written: dict[str, Any] = {"sources": {name: keys.stated(spec) for name, spec in mixture.sources.items()}}
     if len(stages) > 1:
         written["stages"] = [vars(stage) for stage in decision.as_config(mixture, decision.listed(stages))]
     if mixture.score:
-        written["score"] = _stated(mixture.score)
+        written["score"] = keys.stated(mixture.score)
     header = (
         f"# The winner of a mixture search ({winner}). The weights are shares of rows, for sampler=weights.\n"
     )
