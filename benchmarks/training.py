@@ -63,9 +63,9 @@ TRL: dict[str, dict[str, Any]] = {
 }
 
 
-def run_peer(work: Path, job: dict[str, Any]) -> dict[str, float]:
+def run_peer(work: Path, job: dict[str, Any], script_name: str = "training_peer.py") -> dict[str, float]:
     job = {"precision": PRECISION, "output": str(work / "peer")} | job
-    script = Path(__file__).with_name("training_peer.py")
+    script = Path(__file__).with_name(script_name)
     done = subprocess.run(
         [sys.executable, script, json.dumps(job)], env=ENVIRONMENT, capture_output=True, text=True
     )
@@ -89,7 +89,7 @@ def run_mixtune(work: Path, overrides: list[str]) -> tuple[dict[str, float], Run
                     beside[step] = sum(sum(each.cpu_times()[:2]) for each in [process, *others])
     assert process.wait() == 0, (work / "log").read_text()
     steps = folder.metrics()[1:]
-    seconds = [step["tokens"] / step["tokens_per_second"] for step in steps]
+    seconds = [step.get("step_seconds") or step["tokens"] / step["tokens_per_second"] for step in steps]
     # From step 1, since MLflow's start-up overlaps the first.
     first, last = min(step for step in beside if step >= min(1, len(steps))), max(beside)
     return {

@@ -195,6 +195,8 @@ def annotation_of(schema: type[Section], dotted: str) -> Any:
     annotation: Any = schema
     where = ""
     for name in dotted.split("."):
+        if get_origin(annotation) is list and is_section(get_args(annotation)[0]) and not name.isdigit():
+            (annotation,) = get_args(annotation)  # One section stands for a list of one.
         if is_section(annotation):
             fields = fields_of(annotation)
             if name not in fields:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, fields
 from typing import Any
 
-from mixtune.config.keys import Section, key
+from mixtune.config.keys import Section, key, stated
 from mixtune.config.parts import discover
 from mixtune.errors import UserError
 
@@ -33,3 +33,22 @@ class Scoring(*reversed(_SCORERS), Reading):  # type: ignore[misc]
             raise UserError(f"{where}.pattern is not a regular expression: {error}.") from None
         for scorer in self.scorers():
             scorer.check(where)
+
+
+@dataclass
+class Reward(Scoring):
+    """One term of a source's reward. Unless a scorer is turned on, it is whether the answer is right."""
+
+    weight: float = key(1.0, "A factor on this reward.")
+
+    def check(self, where: str) -> None:
+        super().check(where)
+        sections = [Reading(self.classes, self.pattern, self.last_number), *self.scorers()]
+        if len(used := [next(iter(given)) for section in sections if (given := stated(section))]) > 1:
+            raise UserError(f"{where}: {' and '.join(used)} are separate rewards. Give them as a list.")
+        if self.args and not self._target_:
+            raise UserError(f"{where}.args has no effect without {where}._target_. Remove it.")
+
+    @property
+    def needs_label(self) -> bool:
+        return not (self.pattern or any(scorer.scores_unlabelled for scorer in self.scorers()))

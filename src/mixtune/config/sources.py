@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mixtune.config.keys import Affects, Section, chosen_key, key
+from mixtune.config.scoring import Reward
 from mixtune.errors import UserError, suggest
 from mixtune.redaction import public
 
@@ -169,7 +170,12 @@ def _check_filter(test: str, value: Any, where: str) -> None:
 class Source(Records):
     chosen: str | None = key(None, "Template of the preferred reply.")
     rejected: str | None = key(None, "Template of the other reply.")
-    label: str | None = key(None, "The field with a class, or with a reply's true or false; else `label`.")
+    label: str | None = key(
+        None, "The field with a prompt's right answer; or with a class, or a reply's verdict, else `label`."
+    )
+    reward: list[Reward] | None = key(
+        None, "The keys of `inference.scoring`, or a list of such, each with a `weight`; else by `label`."
+    )
     head: str | None = key(None, "The classifier's head that it trains; else one for each set of labels.")
     max_tokens: int | None = key(None, "Use whole examples up to this many tokens.", minimum=1)
     weight: float | None = key(None, "Its weight in the mixture; 0 evaluates it and never trains.", minimum=0)
@@ -182,16 +188,24 @@ class Source(Records):
     )
     eval_split: str | None = key(None, "Evaluate on this split instead of a holdout.")
 
+    @property
+    def is_rewarded(self) -> bool:
+        """Under an objective that has rewards."""
+        return bool(self.reward or self.label)
+
     def check(self, where: str) -> None:
         super().check(where)
+        for at, reward in enumerate(self.reward or ()):
+            if reward.needs_label and not self.label:
+                raise UserError(f"{where}.reward.{at} compares a reply with a label. Set {where}.label.")
         if (self.chosen is None) != (self.rejected is None):
             raise UserError(f"{where}: set both chosen and rejected, or neither.")
         if self.chosen is not None and (self.response is not None or self.label):
             raise UserError(f"{where}: set either chosen and rejected, or response and label, not both.")
         if self.head is not None and not _HEAD_NAME.fullmatch(self.head):
             raise UserError(f"{where}.head names a folder. Use up to 80 letters, digits, '_', '-' and '.'.")
-        if self.prompt is not None and self.response is None and self.chosen is None:
-            raise UserError(f"{where}.prompt needs {where}.response. For plain text, use {where}.text.")
+        if self.reward == []:
+            raise UserError(f"{where}.reward is an empty list. Give a reward, or remove the key.")
         if self.holdout and self.holdout > 1 and self.holdout % 1:
             raise UserError(f"{where}.holdout must be a fraction below 1 or a whole number.")
         if sum(bool(part) for part in (self.holdout, self.eval_path, self.eval_split)) > 1:

@@ -11,9 +11,9 @@ from mixtune.errors import UserError
 
 _GOALS = {
     "min": r"(\w+_)?(loss|perplexity|error_rate|wer|cer|ter|mae|mse|rmse|memory_gb)"
-    r"|errors?|unreadable|cut_off|bits_per_byte",
+    r"|kl|errors?|unreadable|cut_off|bits_per_byte",
     "max": r"(\w+_)?(accuracy(_low|_high)?|f1)|acc(_.*)?|exact_match.*|pass_at_\d+|chrf|bleu|rouge\w+|judge"
-    r"|reward_margin|tokens_per_second|mfu|mcc",
+    r"|reward(_margin)?|tokens_per_second|mfu|mcc",
 }
 
 
@@ -223,7 +223,7 @@ def _in_steps(length: float, steps: int) -> int:
 def known_goal(metric: str) -> str | None:
     """`min` or `max`, from the part of the name that is not a source's, a task's or an inference's."""
     first, *rest = metric.removeprefix("eval/").split("/")
-    per_source = ("loss", "accuracy", "reward_accuracy", "reward_margin")
+    per_source = ("loss", "accuracy", "reward", "reward_accuracy", "reward_margin", "kl", "cut_off")
     of_sources = metric.startswith("eval/") or first in per_source
     name = first if of_sources or not rest else rest[-1]
     return next((goal for goal, form in _GOALS.items() if re.fullmatch(form, name, re.IGNORECASE)), None)

@@ -6,6 +6,7 @@ TEXTS      a framed text. Each part of a long one has a spare token at both ends
 CLASSES    a framed text, whose tag stands for its class
 VERDICTS   as CHATS, with a tag for the verdict
 PAIRS      the chosen conversation and then the rejected one. They become two pieces of one row
+PROMPTS    a prompt, all ignored. Its tag is where its line starts in `DETAILS`, with what a reward reads
 """
 
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ SUPERVISED, CHOSEN, REJECTED, DESIRABLE, UNDESIRABLE = range(5)
 # The kinds by which its sources count their examples.
 PAIR, GOOD, BAD, PLAIN = "pair", "desirable", "undesirable", "supervised"
 MOST_CLASSES = 10_000
+DETAILS = "details.jsonl"
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Form:
 
     @property
     def is_tagged(self) -> bool:
-        return self.format.has_preferences or self.format is Format.CLASSES
+        return self.format.has_preferences or self.format in (Format.CLASSES, Format.PROMPTS)
 
     def as_key(self) -> dict[str, Any]:
         """This form's part of the cache key. A newer field counts only when set, so old entries still hit."""

@@ -1,6 +1,7 @@
 """Make every source of the mixture ready to train on: tokens in the cache, and an index of rows."""
 
 import dataclasses
+import functools
 from collections import Counter
 from contextlib import closing
 from itertools import chain
@@ -17,8 +18,8 @@ from mixtune.data import labels, lengths, notes
 from mixtune.data.builder import identity
 from mixtune.data.builder.build import Builder, Input, local_stats
 from mixtune.data.examples.unread import SOURCE
-from mixtune.data.form import PAIR
-from mixtune.data.prepared import PreparedSource
+from mixtune.data.form import DETAILS, PAIR
+from mixtune.data.prepared import NO_ROOM, TOO_LONG, PreparedSource
 from mixtune.data.readers import hub
 from mixtune.data.readers.locations import find_files
 from mixtune.data.store import cache, index, integrity, upgrade
@@ -38,7 +39,7 @@ def prepare(config: Config, versions: Versions = Versions()) -> dict[str, Prepar
     """The prepared sources, in the mixture's order."""
     tokenized = Tokenized(config, versions)
     seq_len = config.train.seq_len or lengths.row_length(tokenized.lengths().values(), None).value
-    return tokenized.rows(seq_len)
+    return tokenized.rows(seq_len, config.objective.reply_tokens)
 
 
 class Tokenized:
@@ -54,11 +55,12 @@ class Tokenized:
             parts = {name: _parts(name, source, kind, cache_dir) for name, source in sources.items()}
             tokenizer, tokenizer_key = identity.identify_tokenizer(config.model, cache_dir)
             inputs = [item for items in parts.values() for item in items]
-            self._form = tokenizer.form(kind)
-            engine: list[Any] = [tokenizer_key, config.tokenization.fast_engine]
-            if kind is not Format.CHATS:  # The first release had that format alone, and its keys name none.
-                engine.append(self._form.as_key())
+            form_of = functools.cache(tokenizer.form)
             for item in inputs:
+                item.form = form_of(config.objective.format_of(item.source))
+                engine: list[Any] = [tokenizer_key, config.tokenization.fast_engine]
+                if item.form.format is not Format.CHATS:  # The first release's keys name no format.
+                    engine.append(item.form.as_key())
                 key = identity.source_key(item.source, item.files, item.where, engine, cache_dir)
                 older = range(cache.TOKENS_VERSION - 1, 0, -1)
                 item.earlier = {version: item.folder / cache.entry_name(key, version) for version in older}
@@ -72,7 +74,7 @@ class Tokenized:
             missing = [item for item in inputs if not integrity.finished(item.folder, "source.json")]
             address = config.tokenization.address or config.launcher.cluster
             tokenization = dataclasses.replace(config.tokenization, address=address)
-            with closing(Builder(tokenization, tokenizer, missing, self._form)) as builder:
+            with closing(Builder(tokenization, tokenizer, missing)) as builder:
                 if len(inputs) > 1 and kind is not Format.CHATS:
                     builder.check_first_records()
                 self._sources = {name: _tokenize(items, builder, cache_dir) for name, items in parts.items()}
@@ -86,7 +88,7 @@ class Tokenized:
             note = notes.path(self._config.cache_dir, "lengths", digests, sample)
             if not (known := notes.recall(note)):
                 parts = [
-                    index.read_blocks(item.folder, self._form.is_tagged, *_sample(item.source))
+                    index.read_blocks(item.folder, item.form.is_tagged, *_sample(item.source))
                     for item in entries.items
                 ]
                 stats = lengths.measure(chain.from_iterable(part() for part in parts), PAIR in entries.labels)
@@ -95,11 +97,22 @@ class Tokenized:
             measured[name] = lengths.Lengths(**known["lengths"])
         return measured
 
-    def rows(self, seq_len: int) -> dict[str, PreparedSource]:
+    def details(self) -> dict[str, list[Path]]:
+        """By source of prompts, the files with their details."""
+        return {
+            name: [item.folder / DETAILS for item in entries.items]
+            for name, entries in self._sources.items()
+            if entries.items[0].form.format is Format.PROMPTS
+        }
+
+    def rows(self, seq_len: int, reply: int = 0) -> dict[str, PreparedSource]:
+        """A prompt has a row to itself, and must leave `reply` tokens of it."""
         config, sources = self._config, {}
         for name, entries in self._sources.items():
             in_pairs, at_end_only = PAIR in entries.labels, self._versions.tokens < 3
-            cutting = Cutting(seq_len, config.train.packing, self._form, in_pairs, at_end_only)
+            cutting = Cutting(seq_len, config.train.packing, entries.items[0].form, in_pairs, at_end_only)
+            if cutting.form.format is Format.PROMPTS:
+                cutting = dataclasses.replace(cutting, seq_len=seq_len - reply, packing=False)
             with cache.writable(config.cache_dir), cache.locked(entries.items[0].folder, name):
                 source = _indexed(entries, cutting, self._versions.holdout, config.cache_dir, self._lease)
                 if self._unknown_id is not None:
@@ -129,7 +142,7 @@ def _tokenize(items: list[Input], builder: Builder, cache_dir: str) -> _Entries:
         stored.append(manifest)
         cached &= was_cached
     labelled = sum((Counter(part.get("labels", {})) for part in stored), Counter())
-    labels.check_source(builder.form.format, name, labelled)
+    labels.check_source(items[0].form.format, name, labelled)
     return _Entries(items, stored, cached, labelled)
 
 
@@ -148,7 +161,7 @@ def _entry(item: Input, builder: Builder, cache_dir: str) -> tuple[dict[str, Any
         console.notice(f"source '{item.name}': its files in the cache are damaged and are made again.")
     elif folder := next(finished, None):
         earlier = integrity.intact(folder, "source.json", cache_dir)
-        is_plain = earlier and not builder.form.is_tagged and upgrade.worth_linking(folder, earlier)
+        is_plain = earlier and not item.form.is_tagged and upgrade.worth_linking(folder, earlier)
         if earlier and is_plain and (first := builder.first_shard(item)):
             manifest = upgrade.link(folder, earlier, item.folder, first)
     manifest = manifest or builder.build(item)
@@ -205,7 +218,9 @@ def _indexed(
     trained, held = Counts(**manifest["train"]), Counts(**manifest["holdout"])
     counted = [trained] if manifest["evaluates_all"] else [trained, held]
     dropped = sum((Counter(part["dropped"]) for part in stored), Counter())
-    dropped["prompt longer than train.seq_len"] = sum(part.unreachable for part in counted)
+    dropped[NO_ROOM if cutting.form.format is Format.PROMPTS else TOO_LONG] = sum(
+        part.unreachable for part in counted
+    )
     dropped["chosen and rejected are the same within train.seq_len"] = sum(part.alike for part in counted)
     dropped["also in the evaluation data"] = manifest["overlap"]
     return PreparedSource(
@@ -280,6 +295,11 @@ def _write_index(folder: Path, entries: _Entries, settings: dict[str, Any], cutt
             raise UserError(
                 f"source '{main.name}': within train.seq_len={settings['seq_len']}, no chosen reply differs "
                 "from its rejected one. Raise train.seq_len."
+            )
+        if not counts["train"].rows and counts["train"].unreachable and cutting.form.format is Format.PROMPTS:
+            raise UserError(
+                f"source '{main.name}': every prompt is longer than the {cutting.seq_len} tokens that its "
+                "reply leaves of a row. Raise train.seq_len, or lower objective.max_new_tokens."
             )
         if not counts["train"].rows and counts["train"].unreachable:
             raise UserError(

@@ -5,6 +5,10 @@ from typing import Any
 
 from mixtune.data.store.rows import Rows
 
+# Why examples were dropped.
+TOO_LONG = "prompt longer than train.seq_len"
+NO_ROOM = "prompt and objective.max_new_tokens longer than train.seq_len"
+
 
 @dataclasses.dataclass
 class PreparedSource:

@@ -15,7 +15,8 @@ from mixtune.launch.local import LOOPBACK
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-_CPU_CACHE_BYTES = 2 << 30  # By itself it would take most of the host's memory.
+SHARE_IN_TRAINING = 0.3  # Of a GPU's memory, for its weights and its cache.
+CPU_CACHE_BYTES = 2 << 30  # By itself it would take most of the host's memory.
 _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": LOOPBACK,
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # Else each worker needs a NUMA node to itself.
@@ -55,7 +56,7 @@ def load_model(
         "use_tqdm_on_load": False,
     }
     if on_cpu:  # Compiling there takes minutes.
-        defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
+        defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": CPU_CACHE_BYTES}
     if adapter:
         rank = files.read_json(Path(adapter, "adapter_config.json"))["r"]
         defaults |= {"enable_lora": True, "max_lora_rank": min(size for size in LORA_RANKS if size >= rank)}

@@ -10,10 +10,10 @@ import xxhash
 from mixtune.config.inference import Inference
 from mixtune.config.sources import InferenceData
 from mixtune.data.examples.records import Record, read_records
-from mixtune.data.examples.shapes import Shaper
+from mixtune.data.examples.shapes import Shaper, is_empty
 from mixtune.data.readers.fields import as_text
 from mixtune.errors import UserError
-from mixtune.inference.ledger import Chat, Counts, Entry, Ledger
+from mixtune.inference.ledger import Counts, Entry, Ledger
 from mixtune.scoring.reader import Reader
 from mixtune.scoring.scorer import Scorer
 
@@ -81,21 +81,13 @@ def read_entries(data: InferenceData) -> Iterator[Entry]:
         except UserError as error:
             yield Entry(id_, record.place, None, label, str(error))
         else:
-            empty = f"{_WHERE}: {record.place} has an empty prompt." if _is_empty(prompt) else None
+            empty = f"{_WHERE}: {record.place} has an empty prompt." if is_empty(prompt) else None
             yield Entry(id_, record.place, prompt, label, empty)
 
 
 def fields(data: InferenceData) -> Iterator[tuple[str | int, dict[str, Any]]]:
     """Each record's id and fields."""
     return ((_id(record, data), record.fields) for record in read_records(data, _WHERE))
-
-
-def _is_empty(prompt: Chat) -> bool:
-    """As in training, a system message does not make up for a user who says nothing."""
-    if isinstance(prompt, str):
-        return not prompt.strip()
-    asked = [turn for turn in prompt if turn["role"] == "user"] or prompt
-    return not any(turn["content"].strip() for turn in asked)
 
 
 def _id(record: Record, data: InferenceData) -> str | int:

@@ -27,7 +27,11 @@ _SERVER_MAX_TOKENS = 2048  # Tokens of a verdict. We cannot tell whether the mod
 
 
 class Judge:
-    def __init__(self, scored: Inference, model: Model, seed: int) -> None:
+    def __init__(
+        self, scored: Inference, model: Model, seed: int, answer: Callable[[Work], None] | None = None
+    ) -> None:
+        """With `answer` in the target's place, it prints nothing."""
+        self._answer = answer
         self._scored, self._scale, self._seed = scored, scored.scoring.judge.scale, seed
         self._inference = inference = scored.for_judge()
         self._rubric = scored.scoring.judge.rubric or ""
@@ -47,10 +51,14 @@ class Judge:
 
     def rule(self, ledger: Ledger) -> dict[int, Ruling]:
         """By position in `ledger`. An output that is missing, empty or cut off gets the worst score."""
+        return self.rule_on(lambda: zip(ledger.lines(), ledger.prompts(), strict=True), ledger.path.parent)
+
+    def rule_on(self, lines: Callable[[], Iterator[tuple[Any, Any]]], folder: Path) -> dict[int, Ruling]:
+        """`lines` gives predictions with their prompts. The judge's ledgers go into `folder`."""
         rulings: dict[int, Ruling] = {}
 
         def questions() -> Iterator[Entry]:
-            for at, (line, prompt) in enumerate(zip(ledger.lines(), ledger.prompts(), strict=True)):
+            for at, (line, prompt) in enumerate(lines()):
                 if "unfinished" in line or not (prompt and (line["output"] or "").strip()):
                     reason = "It was cut off." if "unfinished" in line else "There is no output."
                     rulings.setdefault(at, Ruling(self._scale[0], reason))
@@ -66,13 +74,16 @@ class Judge:
                     yield entry._replace(prompt=judge.reminder(entry.prompt, silent[entry.id], self._scale))
 
         silent: dict[Any, str] = {}
-        for line in self._ask(self._inference, questions, ledger.path.parent):
+        for line in self._ask(self._inference, questions, folder):
             rulings[line["id"]] = ruling = self._ruling(line)
             if ruling.score is None and "error" not in line:
                 silent[line["id"]] = ruling.reason
         if silent:
-            console.notice(f"the judge gave {len(silent)} reason(s) with no score, and is asked for those.")
-            for line in self._ask(self._for_the_score(), reminders, ledger.path.parent):
+            if not self._answer:
+                console.notice(
+                    f"the judge gave {len(silent)} reason(s) with no score, and is asked for those."
+                )
+            for line in self._ask(self._for_the_score(), reminders, folder):
                 rulings[line["id"]] = Ruling(self._ruling(line).score, silent[line["id"]])
         return rulings
 
@@ -105,16 +116,19 @@ class Judge:
         with Ledger(path) as ledger:
             if self._scored.retry_errors and not ledger.get(PENDING):
                 ledger.forget_errors()
-            if ledger.counts().pending or ledger.get(PENDING):
+            if self._answer:
+                self._answer(self._work(inference, ledger))
+            elif ledger.counts().pending or ledger.get(PENDING):
                 console.say(
                     f"\n{inference.name}: asking {self._info.name if self._info else inference.server_url}"
                 )
                 inference.implementation("target").run(self._work(inference, ledger))
             if pending := ledger.counts().pending:
                 reason = next(line["error"] for line in ledger.lines() if "owed" in line)
+                kept = " The others are saved. Running the command again asks only for these."
                 raise JobFailed(
-                    f"the judge gave no answer for {pending} of {count} outputs ({reason}). The others are "
-                    "saved. Running the command again asks only for these."
+                    f"the judge gave no answer for {pending} of {count} outputs ({reason})."
+                    + ("" if self._answer else kept)
                 )
             yield from ledger.lines()
 

@@ -2,13 +2,18 @@
 
 import json
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from mixtune.config.chosen import Choice
+from mixtune.config.training import Model
 from mixtune.data.examples import reasoning
 from mixtune.inference.ledger import Chat
 from mixtune.inference.work import Work
 from mixtune.models import families
 from mixtune.scoring.labels import as_text
+
+if TYPE_CHECKING:
+    from mixtune.data.tokenizer import Tokenizer
 
 # A model that has learned to stop does not use its allowance, so these are generous.
 _FOR_A_CLASS, _FOR_AN_ANSWER, _FOR_REASONING = 128, 512, 4096
@@ -17,20 +22,30 @@ _TEMPLATE_TOKENS = 512  # More than a template adds to a prompt.
 _LABELS_MEASURED = 32
 
 
+def may_reason(model: Model, tokenizer: "Tokenizer") -> bool:
+    is_allowed = model.chat_template_args.get("enable_thinking", True)
+    return bool(is_allowed) and reasoning.is_in(tokenizer.description.chat_template)
+
+
+def generous(are_classes: bool, longest_label: int, longest_reply: int, reasons: bool) -> Choice:
+    """The tokens for an output, whatever the model takes."""
+    wanted = _FOR_A_CLASS if are_classes else _FOR_AN_ANSWER
+    reason = f"room for {'a class, in a sentence' if are_classes else 'an answer'}"
+    if 2 * (longest := max(longest_label, longest_reply)) > wanted:
+        what = "label" if longest == longest_label else "trained reply"
+        wanted, reason = -(-2 * longest // _MIN_TOKENS) * _MIN_TOKENS, f"twice the longest {what}"
+    if reasons:
+        return Choice(wanted + _FOR_REASONING, f"{reason}, and for the model's reasoning")
+    return Choice(wanted, reason)
+
+
 def choose(work: Work, are_classes: bool = False, longest_reply: int = 0) -> Choice:
     info, context = work.local_model, work.max_length
     labels = [as_text(label) for label in work.ledger.longest_labels(_LABELS_MEASURED)]
     longest_label = max((_tokens(work, label) for label in labels), default=0)
     longest = max(longest_label, longest_reply)
-    wanted = _FOR_A_CLASS if are_classes else _FOR_AN_ANSWER
-    answer = "a class, in a sentence" if are_classes else "an answer"
-    reason = f"room for {answer}"
-    if 2 * longest > wanted:
-        what = "label" if longest == longest_label else "trained reply"
-        wanted, reason = -(-2 * longest // _MIN_TOKENS) * _MIN_TOKENS, f"twice the longest {what}"
-    may_reason = work.model.chat_template_args.get("enable_thinking", True) and not work.inference.json_schema
-    if may_reason and info and reasoning.is_in(work.tokenizer.description.chat_template):
-        wanted, reason = wanted + _FOR_REASONING, f"{reason}, and for the model's reasoning"
+    reasons = bool(info and not work.inference.json_schema and may_reason(work.model, work.tokenizer))
+    wanted, reason = generous(are_classes, longest_label, longest_reply, reasons)
     if info and info.family == families.ENCODER_DECODER:  # Its output takes none of its prompt's positions.
         room = info.context or wanted
     elif context and info:

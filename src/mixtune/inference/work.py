@@ -37,6 +37,7 @@ class Work(Generic[Target]):
     # The variable with a server's key. Not OPENAI_API_KEY, which would then go to whatever URL is given.
     api_key: str = "MIXTUNE_API_KEY"
     chosen_engine: str | None = None  # In the place of `engine`.
+    is_quiet: bool = False
 
     @staticmethod
     def from_dict(values: dict[str, Any]) -> "Work":
@@ -86,14 +87,9 @@ class Work(Generic[Target]):
     @functools.cached_property
     def stop_ids(self) -> list[int]:
         specials = self.tokenizer.description.specials
-        stop_ids = {
-            *(self.tokenizer.stop_ids if self.engine == "native" else [self.tokenizer.eos_id]),
-            *(specials[stop] for stop in self.inference.stop if stop in specials),
-        }
-        # The model's own end ids are those of its own tokenizer.
-        if not (self.model.tokenizer.name or self.model.tokenizer._target_):
-            stop_ids.update(self.info.end_ids)
-        return sorted(stop_ids)
+        ends = self.tokenizer.stop_ids if self.engine == "native" else [self.tokenizer.eos_id]
+        stops = [specials[stop] for stop in self.inference.stop if stop in specials]
+        return self.info.stop_ids(self.model, ends + stops)
 
     def settings(self, remote: bool = False) -> Settings:
         """A `remote` engine cannot tell reasoning from an answer."""
@@ -117,7 +113,9 @@ class Work(Generic[Target]):
         counts, before = self.ledger.counts(), self.ledger.saved()
         name, done = self.inference.name, counts.records - counts.pending
         unit = "record" if self.inference.samples == 1 else "sample"
-        with console.progress(name, counts.records, unit, initial=done, disable=not shown) as bar:
+        with console.progress(
+            name, counts.records, unit, initial=done, disable=self.is_quiet or not shown
+        ) as bar:
 
             def refresh(status: str = "") -> None:
                 bar.set_postfix_str(status, refresh=False)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mixtune.data.form import SUPERVISED
 from mixtune.data.store.rows import Rows, ranges
 from mixtune.mixing.schedule import Schedule
 
@@ -26,7 +27,8 @@ class Batch:
     lengths: np.ndarray  # Per piece.
     pieces_per_row: np.ndarray
     sources: np.ndarray  # Per row: the source's place in the mixture.
-    # Named columns, with a value for each piece or token. The data may give a "tag", and transforms add more.
+    # Named columns, with a value for each piece or token. The data may give a "tag", and a prompt's
+    # "details", which are None for other pieces. Transforms add more.
     per_piece: Columns = dataclasses.field(default_factory=dict)
     per_token: Columns = dataclasses.field(default_factory=dict)
     step: int = 0  # The step that trains on it; 0 for an evaluation.
@@ -113,7 +115,10 @@ def gather(rows: Sequence[Rows], sources: np.ndarray, indices: np.ndarray) -> Ba
     for source, at in pieces.items():
         lengths[at] = located[source][1]
         if (tags := rows[source].tags(indices[wanted[source]])) is not None:
-            columns.setdefault("tag", np.empty_like(lengths))[at] = tags
+            columns.setdefault("tag", np.full_like(lengths, SUPERVISED))[at] = tags
+        if rows[source].are_prompts:
+            details = columns.setdefault("details", np.full(len(lengths), None))
+            details[at] = np.array(rows[source].details(indices[wanted[source]]), object)
 
     first_token = _offsets(lengths)
     ids = np.empty(first_token[-1], np.result_type(*(rows[source].tokens for source in wanted)))

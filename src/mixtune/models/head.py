@@ -5,7 +5,7 @@ while its logits exist, so they are neither kept nor recomputed.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -38,6 +38,16 @@ class LogitRule:
         return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
 
 
+class _Goal(NamedTuple):
+    """What the loss asks of each position."""
+
+    targets: Tensor
+    temperatures: Tensor | None = None
+
+    def at(self, rows: slice) -> "_Goal":
+        return _Goal._make(None if column is None else column[rows] for column in self)
+
+
 @dataclass(frozen=True)
 class ChunkedHead:
     """A model's output `layer` and its loss, with matrix products in `dtype`."""
@@ -59,28 +69,28 @@ class ChunkedHead:
             bias = plain_layer(self.layer).bias
             if added is not None:
                 bias = added if bias is None else bias + added
-            return _HeadLoss.apply(hidden, self.layer.weight, bias, targets, self, expected)
+            return _HeadLoss.apply(hidden, self.layer.weight, bias, _Goal(targets), self, expected)
 
-    def position_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def position_losses(self, hidden: Tensor, targets: Tensor, temperatures: Tensor | None = None) -> Tensor:
         """Each position's loss, for objectives that give each a gradient of its own."""
         with torch.autocast(hidden.device.type, enabled=False):
             bias, trains = plain_layer(self.layer).bias, torch.is_grad_enabled()
-            return _PositionLosses.apply(hidden, self.layer.weight, bias, targets, self, trains)
+            return _PositionLosses.apply(
+                hidden, self.layer.weight, bias, _Goal(targets, temperatures), self, trains
+            )
 
     def logit_gradients(
-        self, logits: Tensor, bias: Tensor | None, targets: Tensor, factor: Tensor | None, losses: Tensor
+        self, logits: Tensor, bias: Tensor | None, goal: _Goal, factor: Tensor | None, losses: Tensor
     ) -> Tensor:
         """Fill `losses`, and return the gradient of the logits, which may overwrite them."""
         if self.compiler or logits.is_cuda:
-            losses[:], grads = run(
-                self.compiler, _cross_entropy, logits, bias, targets[:, None], self.rule, factor
-            )
+            losses[:], grads = run(self.compiler, _cross_entropy, logits, bias, self.rule, factor, *goal)
             return grads
         # On a CPU, few enough rows to stay in cache through the formula's passes.
         chunk = max(1, 2**19 // logits.shape[1])
         for start in range(0, len(logits), chunk):
             rows = slice(start, start + chunk)
-            losses[rows], grads = _cross_entropy(logits[rows], bias, targets[rows, None], self.rule, factor)
+            losses[rows], grads = _cross_entropy(logits[rows], bias, self.rule, factor, *goal.at(rows))
             if grads is not None:
                 logits[rows] = grads
         return logits
@@ -93,13 +103,13 @@ class _HeadLoss(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        targets: Tensor,
+        goal: _Goal,
         head: ChunkedHead,
         upstream: float | None,
     ) -> tuple[Tensor, Tensor]:
         wanted = [upstream is not None and needed for needed in ctx.needs_input_grad[:3]]
         inputs, matrix = hidden.to(head.dtype), weight.to(head.dtype)
-        losses = torch.empty(len(targets), dtype=torch.float32, device=hidden.device)
+        losses = torch.empty(len(hidden), dtype=torch.float32, device=hidden.device)
         gradients = [
             torch.zeros_like(tensor, dtype=torch.float32) if wants and tensor is not None else None
             for tensor, wants in zip((hidden, weight, bias), wanted, strict=True)
@@ -107,7 +117,7 @@ class _HeadLoss(torch.autograd.Function):
         # A tensor, since it changes with every step and a number would be compiled in.
         factor = None if upstream is None else losses.new_full((), upstream * head.rule.scale)
         for rows in _chunks(hidden, weight):
-            grads = head.logit_gradients(inputs[rows] @ matrix.T, bias, targets[rows], factor, losses[rows])
+            grads = head.logit_gradients(inputs[rows] @ matrix.T, bias, goal.at(rows), factor, losses[rows])
             if gradients[0] is not None:
                 gradients[0][rows] = grads @ matrix
             if gradients[1] is not None:
@@ -137,28 +147,28 @@ class _PositionLosses(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        targets: Tensor,
+        goal: _Goal,
         head: ChunkedHead,
         trains: bool,
     ) -> Tensor:
         inputs, matrix = hidden.to(head.dtype), weight.to(head.dtype)
-        losses = torch.empty(len(targets), dtype=torch.float32, device=hidden.device)
+        losses = torch.empty(len(hidden), dtype=torch.float32, device=hidden.device)
         factor = losses.new_full((), _LOSS_SCALE * head.rule.scale)
         ctx.kept = {}
         for index, rows in enumerate(_chunks(hidden, weight)):
             keeps = trains and index < _KEPT_ON_CPU and not hidden.is_cuda
             scale = factor if keeps else None
-            grads = head.logit_gradients(inputs[rows] @ matrix.T, bias, targets[rows], scale, losses[rows])
+            grads = head.logit_gradients(inputs[rows] @ matrix.T, bias, goal.at(rows), scale, losses[rows])
             if keeps:
                 ctx.kept[index] = grads
             del grads
-        ctx.save_for_backward(inputs, weight, bias, targets, factor)
-        ctx.head = head
+        ctx.save_for_backward(inputs, weight, bias, factor)
+        ctx.head, ctx.goal = head, goal
         return losses
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight, bias, targets, factor = ctx.saved_tensors
+        inputs, weight, bias, factor = ctx.saved_tensors
         matrix, scales = weight.to(inputs.dtype), grad_output[:, None] / _LOSS_SCALE
         grad_hidden, grad_weight, grad_bias = (
             torch.zeros_like(tensor, dtype=torch.float32) if wants else None
@@ -167,7 +177,8 @@ class _PositionLosses(torch.autograd.Function):
         for index, rows in enumerate(_chunks(inputs, weight)):
             if (grads := ctx.kept.pop(index, None)) is None:
                 unused = torch.empty_like(grad_output[rows])
-                grads = ctx.head.logit_gradients(inputs[rows] @ matrix.T, bias, targets[rows], factor, unused)
+                goal = ctx.goal.at(rows)
+                grads = ctx.head.logit_gradients(inputs[rows] @ matrix.T, bias, goal, factor, unused)
             if grad_hidden is not None:
                 grad_hidden[rows] = (grads @ matrix) * scales[rows]
             if grad_weight is not None:
@@ -196,12 +207,18 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def _cross_entropy(
-    logits: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule, factor: Tensor | None
+    logits: Tensor,
+    bias: Tensor | None,
+    rule: LogitRule,
+    factor: Tensor | None,
+    targets: Tensor,
+    temperatures: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Each row's loss and, times `factor`, its gradient at the scaled logits. `targets` is [rows, 1]."""
+    """Each row's loss and, times `factor`, its gradient at the scaled logits."""
+    targets = targets[:, None]
     scores = logits.to(torch.float32, copy=bias is not None or rule.scale != 1 or bool(rule.cap))
     scores = rule.apply(scores if bias is None else scores.add_(bias))
-    log_probabilities = scores.log_softmax(-1)
+    log_probabilities = (scores if temperatures is None else scores / temperatures[:, None]).log_softmax(-1)
     losses = -log_probabilities.gather(1, targets)[:, 0]
     if factor is None:
         return losses, None
@@ -212,6 +229,7 @@ def _cross_entropy(
         grads.scatter_add_(1, targets, scores.new_full(targets.shape, -1))
     if rule.cap:
         grads.mul_(1 - (scores / rule.cap).square())
+    factor = factor if temperatures is None else factor / temperatures[:, None]
     return losses, grads.mul_(factor).to(logits.dtype)
 
 

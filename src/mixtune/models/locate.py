@@ -11,6 +11,7 @@ import xxhash
 
 from mixtune import files
 from mixtune.config.objective import ModelClass, ObjectiveConfig
+from mixtune.config.training import Model
 from mixtune.errors import UserError
 from mixtune.models import families
 
@@ -41,6 +42,11 @@ class ModelInfo:
     model_type: str | None = None
     has_towers: bool = False  # For images or sound.
     quantization: dict[str, Any] | None = None  # Its `quantization_config`.
+
+    def stop_ids(self, model: Model, of_tokenizer: list[int]) -> list[int]:
+        """With its own end ids, which are those of its own tokenizer."""
+        is_own = not (model.tokenizer.name or model.tokenizer._target_)
+        return sorted({*of_tokenizer, *(self.end_ids if is_own else ())})
 
     @property
     def stored_as(self) -> str | None:

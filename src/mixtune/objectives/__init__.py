@@ -5,6 +5,7 @@
 
 The modules beside the folders are shared: `decoder` and `encoder` run the two kinds of model, `preference`
 reduces a loss on preferences to one function, and `reference` is the transform that such losses may need.
+`replies` lays out what the model wrote itself.
 """
 
 from dataclasses import dataclass
@@ -20,4 +21,4 @@ class PreferenceConfig(ObjectiveConfig):
     measures = ("reward_accuracy", "reward_margin")
 
     beta: float = key(0.1, "The scale of the margin between good and bad replies.", above=0)
-    supervised_weight: float = key(1.0, "A factor on the loss of sources without preferences.", above=0)
+    supervised_weight: float = key(1.0, "A factor on the loss of supervised sources.", above=0)

@@ -114,6 +114,13 @@ class Objective(torch.nn.Module, ABC):
         total, terms = self.summed_loss(batch, weight * loss_scale)
         return total * (0.0 if batch.idle else weight), terms
 
+    def held_out(self, batch: Batch, terms: np.ndarray) -> np.ndarray:
+        """An evaluation's `terms` by piece, with any that need no pass of the model."""
+        return terms
+
+    def check_first_pass(self, batch: Batch, terms: np.ndarray) -> None:
+        """Before a step's first update. May raise `AllRanksFailed`."""
+
     def begin_pass(self) -> None:
         """Before the first micro-batch of a batch, also when that is run again."""
 

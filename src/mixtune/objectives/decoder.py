@@ -41,6 +41,16 @@ def predicting(outputs: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
     return outputs.flatten(0, 1).index_select(0, batch.predictors)
 
 
+def without_dropout(model: Any) -> None:
+    """Except LoRA's, which the user asked for."""
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Dropout) and "lora_dropout" not in name:
+            module.p = 0.0
+        for key, value in list(vars(module).items()):
+            if "dropout" in key and type(value) is float:
+                setattr(module, key, 0.0)
+
+
 def describe_head(paths: FastPaths) -> str:
     return "chunked loss" if paths.chunked_head else "loss from full logits"
 
@@ -60,6 +70,18 @@ class DecoderObjective(Objective):
             head, rule = self.model.get_output_embeddings(), LogitRule.of(self.model.config)
             chunked = ChunkedHead(head, rule, self.compute_dtype, self.compiler)
             head.forward = functools.partial(self.head_function, chunked)
+
+    def token_logprobs(self, batch: MicroBatch, temperatures: torch.Tensor | None = None) -> torch.Tensor:
+        """[targets], for an objective whose `head_function` is `position_losses`."""
+        with self.autocast(batch):
+            inputs = inputs_of(batch, self.paths)
+            if self.paths.chunked_head:
+                hidden = predicting(self.model.base_model(**inputs)[0], batch)
+                return -self.model.get_output_embeddings()(hidden, batch.targets, temperatures)
+            logits = predicting(self.model(**inputs).logits, batch)
+            return -token_losses(
+                logits if temperatures is None else logits / temperatures[:, None], batch.targets
+            )
 
     def describe(self, precision: str) -> list[str]:
         kernel = "variable-length FlashAttention" if self.paths.varlen else "attention per example"

@@ -79,7 +79,7 @@ def from_pieces(
 ) -> MicroBatch:
     """The micro-batch of the pieces `ids[start : start + length]`.
 
-    A piece that `follows` begins like the one before it, as the second of a pair does."""
+    A piece that `follows` begins like the last one that does not, as the second of a pair does."""
     inputs = lengths - 1
     piece = np.repeat(np.arange(len(inputs)), inputs)
     position = np.arange(len(piece)) - (np.cumsum(inputs) - inputs)[piece]
@@ -116,8 +116,9 @@ def _shared_prefixes(
     """Per piece, the first piece that begins like it, and how many inputs it can take from that one."""
     prefix_owner, prefix_lengths = np.arange(len(starts)), np.zeros_like(inputs)
     first_with: dict[bytes, int] = {}
+    leaders = np.maximum.accumulate(prefix_owner * (True if follows is None else ~follows))
     for piece in np.flatnonzero(inputs > _MIN_PREFIX).tolist():
-        start, other = starts[piece], piece - 1
+        start, other = starts[piece], leaders[piece]
         if follows is None or not follows[piece]:
             other = first_with.setdefault(ids[start : start + _MIN_PREFIX].tobytes(), piece)
         prefix_owner[piece] = other

@@ -17,7 +17,7 @@ from mixtune.launch.world import World
 from mixtune.mixing.batches import Batch
 from mixtune.models.head import ChunkedHead
 from mixtune.models.rope import rope_switch
-from mixtune.objectives.decoder import DecoderObjective, inputs_of, predicting, token_losses
+from mixtune.objectives.decoder import DecoderObjective, without_dropout
 from mixtune.objectives.micro_batches import MicroBatch, Splitter, as_tensor
 
 _TIE = 1e-3  # In nats. A smaller difference from the reference is rounding error.
@@ -124,13 +124,7 @@ class PreferenceObjective(DecoderObjective):
 
     def adapt_model(self) -> None:
         super().adapt_model()
-        # With dropout, the model would differ from its reference before the first step.
-        for name, module in self.model.named_modules():
-            if isinstance(module, torch.nn.Dropout) and "lora_dropout" not in name:
-                module.p = 0.0
-            for key, value in list(vars(module).items()):
-                if "dropout" in key and type(value) is float:
-                    setattr(module, key, 0.0)
+        without_dropout(self.model)  # With it, the model would differ from its reference at the start.
 
     def splitter(self, world: World, tokens: int, rows: int | None) -> Splitter:
         switch = rope_switch(self.model.config.get_text_config())
@@ -152,16 +146,8 @@ class PreferenceObjective(DecoderObjective):
     def example_numbers(self, batch: Batch) -> np.ndarray:
         return np.cumsum(batch.per_piece["tag"] != forms.REJECTED) - 1
 
-    def _token_logprobs(self, batch: MicroBatch) -> torch.Tensor:
-        with self.autocast(batch):
-            inputs = inputs_of(batch, self.paths)
-            if self.paths.chunked_head:
-                hidden = predicting(self.model.base_model(**inputs)[0], batch)
-                return -self.model.get_output_embeddings()(hidden, batch.targets)
-            return -token_losses(predicting(self.model(**inputs).logits, batch), batch.targets)
-
     def summed_loss(self, batch: PreferenceBatch, upstream: float) -> tuple[torch.Tensor, torch.Tensor]:
-        logprobs = self._token_logprobs(batch).double()  # A margin is a small difference of large sums.
+        logprobs = self.token_logprobs(batch).double()  # A margin is a small difference of large sums.
         if batch.wants_logprobs:
             return logprobs.sum().float(), logprobs.detach()
         losses = margins = logprobs[:0]

@@ -1,12 +1,31 @@
-"""A step is draw, annotate, update. A transform annotates: it adds columns to the batch that was drawn."""
+"""A step is draw, annotate, update. A transform annotates: it adds columns to the batch that was drawn.
 
-from collections.abc import Iterable
+It may also put the model's own replies in the place of a batch's prompts."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mixtune.launch.world import World
+from mixtune.data.prepared import PreparedSource
+from mixtune.launch.world import AllRanksFailed, World
 from mixtune.mixing.batches import Batch
+from mixtune.scoring.groups import Rewarder
+
+
+class TransformFailed(AllRanksFailed):
+    """The weights are sound, so they are saved before the run stops."""
+
+
+class Reply(NamedTuple):
+    tokens: list[int]  # As they were sampled, with the one that ended it.
+    logprobs: list[float]  # The sampler's, at its temperature.
+    cut_off: bool
+
+
+# From this rank's prompts to their replies. Each key seeds its reply.
+Generate = Callable[[dict[int, list[int]]], dict[int, Reply]]
 
 
 class Policy(Protocol):
@@ -22,13 +41,23 @@ class Policy(Protocol):
 
 
 class Origin(NamedTuple):
-    """For a transform that caches what the model computed before its first step."""
+    """What a transform may need of the run."""
 
     cache_dir: str
-    fingerprint: Any  # Of the weights, the precision and the device. Only rank 0's is read.
+    fingerprint: Any  # Of the initial weights, the precision and the device. Only rank 0's is read.
+    sources: Mapping[str, PreparedSource] = {}
+    trained: Collection[str] = ()  # Those that are not only evaluated.
+    steps: int = 0
+    # If a source has prompts. Entering it is a collective, and calling what it yields is not.
+    generating: Callable[[], AbstractContextManager[Generate]] | None = None
+    rewarder: Rewarder | None = None
+    # A collective: [tokens], the log-probabilities under the model that the run began with.
+    initial_logprobs: Callable[[Batch], np.ndarray] | None = None
 
 
 class Transform:
+    state_name: str | None = None  # Its name in a checkpoint, if it has state.
+
     def start(self, batches: Iterable[Batch], policy: Policy) -> str | None:
         """Called with the batches to come, before the first update. May return a notice."""
         return None
@@ -36,3 +65,24 @@ class Transform:
     def __call__(self, batch: Batch, policy: Policy) -> Batch:
         """`batch.step` is 0 in an evaluation."""
         raise NotImplementedError
+
+    def metrics(self) -> dict[str, float]:
+        """Of the last step."""
+        return {}
+
+    def replies(self) -> list[dict[str, Any]]:
+        """Some that the last step sampled, for the run folder."""
+        return []
+
+    def why_spent(self) -> str | None:
+        """Why further steps would teach nothing."""
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    def steps_needed(self, state: dict[str, Any]) -> list[int]:
+        return []

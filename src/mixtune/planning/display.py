@@ -48,7 +48,10 @@ def show_brief(train: Train, sources: dict[str, PreparedSource], schedule: Sched
         is_open = schedule.provisional and shares[name]
         drawn = ["?", "?"] if is_open else [_percent(shares[name]), f"{epochs[name]:,.2f}"]
         lost = (source.holdout_examples, sum(source.dropped.values()), source.truncated)
-        rows.append([name, *(f"{n:,}" for n in sizes), f"{packing:.1%}", *drawn, *(f"{n:,}" for n in lost)])
+        cells = [*(f"{n:,}" for n in sizes), f"{packing:.1%}"]
+        if source.train.are_prompts:
+            cells[2] = cells[4] = "-"
+        rows.append([name, *cells, *drawn, *(f"{n:,}" for n in lost)])
     console.table([*header, "held out", "dropped", "truncated"], rows)
     console.say(
         f"{schedule.steps:,} step(s) of {schedule.batch_size:,} row(s) of up to {train.seq_len:,} tokens, "
@@ -75,6 +78,7 @@ def show_examples(sources: dict[str, PreparedSource], tokenizer: Tokenizer, exam
         names = {forms.class_tag(label): f"class '{label}'" for label in source.labels} | _VERDICTS
         is_marked = examples not in (Format.TEXTS, Format.CLASSES)
         legend = "; the supervised part is in [[ ]]" if is_marked else ""
+        legend = "; the model writes the reply" if source.train.are_prompts else legend
         for piece in range(2 if tags[0] == forms.CHOSEN else 1):
             at = slice(row.starts[piece], row.starts[piece] + row.lengths[piece])
             kind = f" ({names[tags[piece]]})" if tags[piece] in names else ""
@@ -108,9 +112,11 @@ def show_resources(needs: dict[str, Any]) -> None:
     )
     names = ("weights", "gradients", "optimizer", "activations", "buffers")
     parts = {name: memory[f"{name}_gb"] for name in names}
-    parts |= {"process": memory["process_gb"]} if memory["process_gb"] else {}
+    parts |= {name: memory[f"{name}_gb"] for name in ("sampling", "process") if memory[f"{name}_gb"]}
     console.table(["part", "size"], [[name, _size(size)] for name, size in parts.items()])
-    if sum(parts.values()) - memory["total_gb"] >= 0.01:
+    if "sampling" in parts:
+        console.say("- The peak is below the sum, as sampling and the update take turns.")
+    elif sum(parts.values()) - memory["total_gb"] >= 0.01:
         console.say(
             "- The peak is below the sum: a step is one micro-batch, so gradients replace activations."
         )

@@ -7,7 +7,7 @@ from mixtune import files
 from mixtune.config.compose import PACKAGE
 from mixtune.config.training import Train
 from mixtune.data.examples.records import count_list
-from mixtune.data.prepared import PreparedSource
+from mixtune.data.prepared import NO_ROOM, TOO_LONG, PreparedSource
 from mixtune.mixing.schedule import Schedule
 from mixtune.redaction import redact
 from mixtune.runs.folder import PLAN_VERSION, RunFolder
@@ -75,7 +75,7 @@ def notes(train: Train, sources: dict[str, PreparedSource], schedule: Schedule) 
                 f"{source.truncated:,} example(s) are truncated at train.seq_len={train.seq_len} and "
                 f"lose {source.truncated_tokens:,} tokens."
             )
-        lost = source.dropped.get("prompt longer than train.seq_len", 0)
+        lost = source.dropped.get(TOO_LONG, 0) + source.dropped.get(NO_ROOM, 0)
         share = (source.truncated + lost) / (source.examples + source.holdout_examples + lost)
         if share >= _HEAVY:
             remarks.append(

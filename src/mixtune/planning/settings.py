@@ -20,6 +20,7 @@ Sources = Mapping[str, PreparedSource]
 _MAX_TOKENS = 2**17  # In a step.
 _ENOUGH_STEPS = 80
 _MAX_EPOCHS = 8
+_MIN_PROMPTS, _MAX_PROMPTS = 4, 128
 # A base rate is that of a model of this width, in a step of this many examples.
 _WIDTH, _EXAMPLES = 768, 8
 _RANDOM_INIT_LR = 1e-4
@@ -62,13 +63,16 @@ def _batch_size(config: Config, rows: int, examples: int) -> Choice:
     if epochs and not config.train.steps and epochs * rows < wanted * _ENOUGH_STEPS / 2:
         wanted, reason = epochs * rows / _ENOUGH_STEPS * 2, "so that the run has enough steps"
     size = max(1, min(round(wanted), _MAX_TOKENS // config.train.seq_len))
+    if (group := config.objective.replies_per_row) > 1:  # A step on fewer prompts follows their quirks.
+        size = max(min(_MIN_PROMPTS, rows), min(round(wanted / math.sqrt(group)), _MAX_PROMPTS))
+        reason = f"each with {group} replies, {reason}"
     size = 1 << round(math.log2(size)) if size > 8 else size  # These divide among devices.
     return Choice(size, f"about {size * examples / rows:,.0f} examples a step, {reason}")
 
 
 def _epochs(config: Config, sources: Sources, rows: int, examples: int) -> Choice:
     epochs = 3 if examples <= 10_000 else 2 if examples <= 50_000 else 1
-    reason = f"for {examples:,} examples"
+    epochs, reason = min(epochs, config.objective.most_epochs or epochs), f"for {examples:,} examples"
     if (needed := min(_MAX_EPOCHS, math.ceil(_ENOUGH_STEPS * config.train.batch_size / rows))) > epochs:
         epochs, reason = needed, "as fewer would make too few steps"
     if (limit := epoch_limit(config.sampler, config.mixture, sources)) < epochs:

@@ -24,10 +24,12 @@ class Chart:
     filled: bool = False
 
 
-def losses(title: str, by_group: Sequence[dict[int, float]]) -> Chart | None:
+def losses(title: str, by_group: Sequence[dict[int, float]], from_start: bool = False) -> Chart | None:
     curves = list(map(_downsample, by_group))
     # The loss before training is often so far above the rest that it would flatten every difference.
-    values = [value for curve in curves for _, value in (curve[1:] if len(curve) > 3 else curve)]
+    values = [
+        value for curve in curves for _, value in (curve[1:] if len(curve) > 3 and not from_start else curve)
+    ]
     return _draw(title, dict(enumerate(curves)), *_axis_limits(values)) if values else None
 
 

@@ -1,5 +1,6 @@
 """A comparison as one HTML page, with no script and nothing to fetch."""
 
+import itertools
 import shlex
 import statistics
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from mixtune.redaction import redact
 from mixtune.report import charts, mixture, tables
 from mixtune.report.comparison import Comparison
 from mixtune.report.groups import Group
+from mixtune.report.runs import OF_REPLIES
+from mixtune.runs import replies
 from mixtune.runs.text import as_text
 
 # Curves of more groups than there are colours could not be told apart.
@@ -39,10 +42,31 @@ def _predictions(groups: Sequence[Group]) -> list[dict[str, Any]]:
     return list(rows.values())
 
 
+def _replies(group: Group) -> list[dict[str, Any]]:
+    """For each source, the best and the worst reply of the first group that was kept, and of the last."""
+    first: dict[str, list[dict[str, Any]]] = {}
+    last: dict[str, list[dict[str, Any]]] = {}
+    lines = replies.read(group.runs[0].folder.replies_file)
+    for (_, source), same in itertools.groupby(lines, lambda line: (line["step"], line["source"])):
+        ranked = sorted(same, key=lambda line: -(line.get("advantage") or 0))
+        last[source] = [ranked[0], ranked[-1]]
+        first.setdefault(source, last[source])
+    return [x for name in first for x in first[name] + (last[name] if last[name] is not first[name] else [])]
+
+
 def render(comparison: Comparison, title: str, notes: Sequence[str]) -> str:
     shown, sources = comparison.groups[: len(_COLOURS)], comparison.sources
     titles = {"eval/loss": "eval/loss"} | {f"eval/loss/{name}": name for name in sources}
     titles["loss"] = "training loss"
+    rewarded = [name for name in sources if any(group.curve(f"length/{name}") for group in shown)]
+    sampled = {
+        prefix + name: f"{name}: {prefix.replace('eval/', 'held-out ').replace('_', ' ')[:-1]}"
+        for name in rewarded
+        for prefix in ("eval/reward/", *OF_REPLIES)
+    }
+    for name in rewarded:
+        del titles[f"eval/loss/{name}"]
+    rewards = [charts.losses(name, [x.curve(key) for x in shown], True) for key, name in sampled.items()]
     curves = [charts.losses(name, [group.curve(key) for group in shown]) for key, name in titles.items()]
     header, rows = tables.ranking(comparison)
     environment = jinja2.Environment(
@@ -65,6 +89,8 @@ def render(comparison: Comparison, title: str, notes: Sequence[str]) -> str:
         source_colours=_SOURCE_COLOURS,
         box=charts.BOX,
         charts=[chart for chart in curves if chart],
+        rewards=[chart for chart in rewards if chart],
+        replies=[_replies(group) for group in shown],
         plans=[charts.of_plan(group.runs[0].plan, sources) for group in shown],
         findings=[mixture.findings(group.runs[0].plan) for group in shown],
         sources=sources,

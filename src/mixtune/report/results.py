@@ -10,20 +10,24 @@ from mixtune.runs.stored import Damaged
 
 _ACCURACIES = {"accuracy": "accuracy", "reward_accuracy": "reward accuracy"}
 _SCORES = {"accuracy": ".1%", "judge": ".2f", "word_f1": ".3f"}
-_HEADINGS = {"loss": "held-out loss", **_ACCURACIES}
+_HEADINGS = {"loss": "held-out loss", "reward": "held-out reward", **_ACCURACIES}
 
 
 def show(folder: RunFolder, inference: Inference, tracking_uri: str) -> None:
     summary, first = folder.summary(), folder.before_training()
     if folder.model.exists() and (plan := _plan(folder)):
         columns = {"loss": ".3f"} | {name: ".1%" for name in _ACCURACIES if f"eval/{name}" in first}
+        if rewarded := {name for name in plan["sources"] if f"eval/reward/{name}" in first}:
+            columns = {"reward": ".3f"} | columns
+            if not any(f"eval/loss/{name}" in first for name in plan["sources"].keys() - rewarded):
+                del columns["loss"]
         header = ["source", "share"]
         for measure in columns:
             header += [f"{_HEADINGS[measure]} before", "after"]
         rows = []
         for name, source in plan["sources"].items():
             cells = [
-                _cell(record.get(f"eval/{measure}/{name}"), form) + _error(record, measure, name)
+                _held_out(record, measure, name, form)
                 for measure, form in columns.items()
                 for record in (first, summary["metrics"])
             ]
@@ -70,9 +74,12 @@ def _score(metrics: dict[str, float], name: str, score: str, form: str) -> str:
     return _cell(value, form) + (f" ({note})" if note and value is not None else "")
 
 
-def _error(record: dict[str, float], measure: str, source: str) -> str:
+def _held_out(record: dict[str, float], measure: str, source: str, form: str) -> str:
+    """A rewarded source's loss is only minus its reward, and the two have one standard error."""
+    main = "reward" if f"eval/reward/{source}" in record else "loss"
+    value = None if measure == "loss" != main else record.get(f"eval/{measure}/{source}")
     error = record.get(f"eval/stderr/{source}")
-    return f" ± {error:.3f}" if measure == "loss" and error is not None else ""
+    return _cell(value, form) + (f" ± {error:.3f}" if measure == main and error is not None else "")
 
 
 def _plan(folder: RunFolder) -> dict[str, Any]:

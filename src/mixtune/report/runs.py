@@ -17,6 +17,7 @@ from mixtune.runs.folder import TRAIN, RunFolder
 
 # outputs/, a sweep or a search, a job; and one to spare for a folder of the user's.
 _MAX_DEPTH = 3
+OF_REPLIES = ("reward/", "length/", "entropy/", "cut_off/", "equal_groups/")
 
 
 class Run:
@@ -54,8 +55,8 @@ class Run:
         for record in self.folder.metrics():
             rows.update(record.get("rows", {}))
             for name, value in record.items():
-                is_loss = name == "loss" or name.startswith("eval/loss")
-                if is_loss and isinstance(value, int | float) and math.isfinite(value):
+                is_drawn = name == "loss" or name.startswith(("eval/loss", "eval/reward/", *OF_REPLIES))
+                if is_drawn and isinstance(value, int | float) and math.isfinite(value):
                     curves[name][record["step"]] = value
         return dict(curves), rows
 

@@ -19,7 +19,8 @@ def identify(model: Model, adapter: Adapter, objective: ObjectiveConfig, cache_d
     """The commit of `model.name` if it is on the hub, and a hash for each file that is read again later."""
     info = locate.locate(model.name, model.revision, "model.name")
     # A checkpoint of full tuning holds every weight but a tower's. LoRA and references go back to the base's.
-    is_needed = adapter.kind == "lora" or objective.needs_reference or info.has_towers
+    is_needed = adapter.kind == "lora" or objective.needs_reference or objective.keeps_initial_model
+    is_needed = is_needed or info.has_towers
     return {
         "revision": info.revision,
         "hashes": _hashes(info, is_needed and model.init == "pretrained", cache_dir),

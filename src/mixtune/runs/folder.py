@@ -51,6 +51,7 @@ class RunFolder:
         self.config_file = self.path / "config.yaml"
         self.plan_file = self.path / "plan.json"
         self.metrics_file = self.path / "metrics.jsonl"
+        self.replies_file = self.path / "replies.jsonl"
         self.summary_file = self.path / "summary.json"
         self.training_file = self.path / "training.json"
         self.replay_file = self.path / "sampler" / "replay.yaml"

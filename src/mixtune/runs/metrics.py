@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -68,7 +69,11 @@ def progress_bar(folder: RunFolder, steps: int) -> Iterator[None]:
                     bar = console.progress("train", steps, "step", initial=record["step"])
                 if "loss" in record:
                     speed = f"{record['tokens_per_second']:,.0f} tokens/s"
-                    bar.set_postfix_str(f"loss {record['loss']:.3f}, {speed}", refresh=False)
+                    rewards = [value for name, value in record.items() if name.startswith("reward/")]
+                    name, value = (
+                        ("reward", statistics.fmean(rewards)) if rewards else ("loss", record["loss"])
+                    )
+                    bar.set_postfix_str(f"{name} {value:.3f}, {speed}", refresh=False)
                 bar.update(record["step"] - bar.n)
             if finished:
                 break

@@ -7,5 +7,6 @@ labels.py    what a label is, and which answers it accepts
 claims.py    whether an output asserts, denies or hedges what it mentions
 numbers.py   reads and compares numbers and LaTeX
 names.py     reads classes and short answers
+groups.py    what a training exchanges with its rewards
 scorers/     further scores, a folder each: word overlap, the judge, and the user's function
 """

@@ -42,6 +42,10 @@ class Metric:
     def add(self, output: Output, label: Label) -> None:
         """Count an output towards `totals`."""
 
+    def of_one(self, output: Output, label: Label) -> dict[str, float]:
+        """For a reward: `totals` of this output alone, between 0 and 1."""
+        return {}
+
     def totals(self) -> dict[str, float]:
         """The metrics of the set that are not means over its records."""
         return {}

@@ -18,7 +18,7 @@ from mixtune.planning import display, record, settings
 from mixtune.planning.record import notes
 from mixtune.runs import continuing, decision
 from mixtune.runs.folder import RunFolder
-from mixtune.tasks import infer
+from mixtune.tasks import infer, prompts
 
 
 class Plan(NamedTuple):
@@ -38,14 +38,17 @@ def make(config: Config, versions: Versions, pinned: Config | None = None) -> Pl
     """`pinned` is `config` at the model's commit, if the run is held to one."""
     pinned = pinned or config
     tokenized, choices = Tokenized(pinned, versions), Choices()
-    measured = tokenized.lengths().values()
-    info = None
-    if config.train.seq_len is None or config.train.lr is None:
+    by_source, details = tokenized.lengths(), tokenized.details()
+    measured, info = by_source.values(), None
+    if config.train.seq_len is None or config.train.lr is None or details:
         info = locate.locate(pinned.model.name, pinned.model.revision, "model.name")
+    if info and details:
+        choices |= prompts.choose(pinned, details, by_source, info.context)
+        config = chosen.applied(config, choices)
     if info and config.train.seq_len is None:
         choices["train.seq_len"] = lengths.row_length(measured, info.context)
         config = chosen.applied(config, choices)
-    sources = tokenized.rows(config.train.seq_len)
+    sources = tokenized.rows(config.train.seq_len, config.objective.reply_tokens)
     config, of_train, schedule = settings.choose(config, sources, info.width if info else None)
     choices = settings.of_sources(config, sources) | choices | of_train
     return Plan(config, choices, sources, schedule, versions, max(m.longest_reply for m in measured))

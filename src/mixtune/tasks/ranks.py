@@ -1,12 +1,22 @@
 """What every rank of a training runs."""
 
+from contextlib import ExitStack
+
+from mixtune.config.objective import Format
 from mixtune.training import setup
 from mixtune.training.job import TrainingJob
 
 
 def main(job: TrainingJob) -> None:
-    if not job.config.train.score_every:  # Importing inference would delay the first step.
-        return setup.train(job, None)
-    from mixtune.tasks.interim import Scorer
+    config, scorer, rewarder = job.config, None, None
+    # Importing inference delays the first step, so only a run that needs it does.
+    with ExitStack() as stack:
+        if config.train.score_every:
+            from mixtune.tasks.interim import Scorer
 
-    setup.train(job, Scorer(job.config, job.scores_half))
+            scorer = Scorer(config, job.scores_half)
+        if config.objective.examples is Format.PROMPTS:
+            from mixtune.inference.rewards.process import RewardProcess
+
+            rewarder = stack.enter_context(RewardProcess(config, job.sources, job.schedule.steps))
+        setup.train(job, scorer, rewarder)

@@ -31,6 +31,7 @@ def check(config: Config, folder: RunFolder) -> None:
         require_extra("quantize", "model.quantize")
     if config.optimizer.kind == "adamw_8bit":
         require_extra("quantize", "optimizer=adamw_8bit")
+    config.objective.check_environment()
     config.backend.check_environment()
     config.launcher.check_environment()
     if (config.train.checkpoint_uri or "").startswith("s3://"):

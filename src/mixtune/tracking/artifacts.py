@@ -19,7 +19,7 @@ from mixtune.tracking import limits
 TABLE_ROWS = 1000
 _EARLY = ("config.yaml", "plan.json")
 _FINAL = (
-    *("summary.json", "metrics.jsonl", "report.html", "report.csv"),
+    *("summary.json", "metrics.jsonl", "replies.jsonl", "report.html", "report.csv"),
     *("search.json", "mixture/best.yaml", "sampler/replay.yaml"),
 )
 

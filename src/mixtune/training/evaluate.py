@@ -11,6 +11,7 @@ from mixtune.data.prepared import PreparedSource
 from mixtune.errors import Interrupted
 from mixtune.launch.world import AllRanksFailed
 from mixtune.mixing.batches import Batch, gather
+from mixtune.objectives.transforms import TransformFailed
 from mixtune.runs.metrics import MetricsLog
 from mixtune.training.best_step import BestStep, Record
 from mixtune.training.stepper import Stepper, check_finite
@@ -61,10 +62,10 @@ def evaluate(
     `eval/stderr` is the standard error of the loss."""
     objective, measures = stepper.objective, stepper.objective.settings.measures
     by_example: list[np.ndarray] = [np.zeros((0, 3 + len(measures)))]  # Its source, its count and its terms.
-    for batch in held_out(list(sources.values()), train, stepper.world.size):
+    for drawn in held_out(list(sources.values()), train, stepper.world.size):
+        batch, sums = stepper.measure(drawn, f"the evaluation of step {step}")
         firsts = np.flatnonzero(np.diff(objective.example_numbers(batch), prepend=-1))
-        counts = objective.count(batch)
-        terms = np.column_stack([counts, stepper.evaluate(batch, f"the evaluation of step {step}")])
+        terms = np.column_stack([objective.count(batch), sums])
         by_example.append(np.column_stack([batch.piece_sources[firsts], np.add.reduceat(terms, firsts)]))
     table = np.concatenate(by_example)
     owner, count, term = table[:, 0].astype(np.int64), table[:, 1], table[:, 2:]
@@ -129,13 +130,18 @@ class Evaluator:
     ) -> BaseException | None:
         """Add to a step's `record` what is due. Returns what ends the run: `ending`, or a failed scoring."""
         train, step = self.train, record["step"]
-        score = self.score if is_due(step, train.score_every, self.steps) else None
+        steps = step if self.stepper.why_spent() else self.steps
+        score = self.score if is_due(step, train.score_every, steps) else None
         if score and ending:
             self.best_step.pending = record
             return ending
-        is_compared = score or is_due(step, train.eval_every, self.steps)
-        if is_compared or (saves and train.keep_best and not ending):
-            record |= self.losses(step)
+        is_compared = score or is_due(step, train.eval_every, steps)
+        try:
+            if is_compared or (saves and train.keep_best and not ending):
+                record |= self.losses(step)
+        except TransformFailed as failure:
+            self.best_step.pending = record
+            return failure
         try:
             record |= score(step) if score else {}
         except (Interrupted, AllRanksFailed) as failure:
@@ -146,11 +152,10 @@ class Evaluator:
         return ending
 
     def is_last(self, step: int) -> bool:
-        return step == self.steps or self.best_step.is_out_of_patience
+        return step == self.steps or self.best_step.is_out_of_patience or bool(self.stepper.why_spent())
 
     def finish(self, last: int) -> None:
         if last < self.steps:
-            self.stepper.world.notice(
-                f"training ends after step {last} of {self.steps}, as {self.train.select_by} has had no new "
-                f"best in {self.train.patience} evaluation(s)."
-            )
+            stale = f"{self.train.select_by} has had no new best in {self.train.patience} evaluation(s)"
+            why = self.stepper.why_spent() or stale
+            self.stepper.world.notice(f"training ends after step {last} of {self.steps}, as {why}.")

@@ -10,6 +10,8 @@ import torch
 from mixtune.models import quantize
 from mixtune.training.backends.base import Backend
 
+Weights = dict[str, torch.Tensor]
+
 
 class LiveModel:
     """A copy of the module tree, which borrows the training's parameters while it is in use.
@@ -30,15 +32,18 @@ class LiveModel:
                 self._places.setdefault(names[value], []).append((module, attribute))
 
     @contextmanager
-    def whole(self, backend: Backend, dtype: torch.dtype, keeps: bool = True) -> Iterator[Any]:
+    def whole(
+        self, backend: Backend, dtype: torch.dtype, keeps: bool = True, instead: Weights | None = None
+    ) -> Iterator[Any]:
         """A collective. A tensor is copied only if it is sharded or of another type.
 
-        Without `keeps`, a rank only sends its shards."""
+        Without `keeps`, a rank only sends its shards. `instead` has other values for some of them."""
         kept_in_fp32 = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
         empty = dict(self.model.named_parameters())
         try:
             for name, value in backend.whole_weights():
                 if keeps:
+                    value = (instead or {}).get(name, value).to(backend.world.device)
                     is_cast = value.is_floating_point() and not any(part in name for part in kept_in_fp32)
                     self._put(name, torch.nn.Parameter(value.to(dtype) if is_cast else value, False))
             for module in self.model.modules() if keeps else ():

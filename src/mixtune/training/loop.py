@@ -14,8 +14,10 @@ from mixtune.errors import Interrupted
 from mixtune.launch import stop
 from mixtune.mixing.batches import Batch
 from mixtune.mixing.rates import learning_rate
+from mixtune.objectives.transforms import TransformFailed
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.metrics import MetricsLog
+from mixtune.runs.replies import RepliesLog
 from mixtune.training import device as devices
 from mixtune.training.best_step import Record
 from mixtune.training.evaluate import Evaluator, means
@@ -39,23 +41,31 @@ class Loop:
         """Train on `batches`, which start after step `done`. Returns the last step."""
         evaluator, saver, world = self.evaluator, self.saver, self.stepper.world
         log = MetricsLog(self.folder.metrics_file, done) if world.is_main else None
+        replies = RepliesLog(self.folder.replies_file, done) if world.is_main else None
         evaluator.start(done, log)
         if evaluator.is_last(done):
             evaluator.finish(done)
             return done
         peak_flops = devices.matmul_rate(world.device, self.train.precision)
         with stop.deferred(), saver.saving():
-            started = time.perf_counter()
+            started, unsaved = time.perf_counter(), None
             for split in self.stepper.prefetch(batches):
                 step, lr = split.batch.step, learning_rate(self.train, split.batch.step, self.steps)
-                with self._profiled(step == min(done + 3, self.steps)):
-                    update = self.stepper.update(split, lr)
+                try:
+                    with self._profiled(step == min(done + 3, self.steps)):
+                        update = self.stepper.update(split, lr)
+                except TransformFailed as failure:
+                    if unsaved:
+                        saver.save_if(True, unsaved)
+                        saver.stop(step - 1, failure)
+                    raise
                 record = self._record(update, lr, time.perf_counter() - started, peak_flops)
                 ending: BaseException | None = Interrupted() if update.stop_requested else None
                 ending = evaluator.evaluate_if_due(record, saver.is_due(step), ending)
                 is_last = evaluator.is_last(step) and not ending
                 saves = is_last or bool(ending) or saver.wants(record)
-                if log:
+                if log and replies:
+                    replies.write(step, [line for each in self.stepper.transforms for line in each.replies()])
                     log.write(record, durable=saves)
                 if is_last:
                     saver.save_last(record)
@@ -63,7 +73,7 @@ class Loop:
                 saver.save_if(saves, record)
                 if ending:
                     saver.stop(step, ending)
-                started = time.perf_counter()
+                started, unsaved = time.perf_counter(), None if saves else record
         evaluator.finish(step)
         return step
 
@@ -72,11 +82,15 @@ class Loop:
         batch, objective, names = update.split.batch, self.stepper.objective, self.source_names
         record = {"step": batch.step, "loss": update.loss, "lr": lr, "grad_norm": update.grad_norm}
         record |= objective.metrics()
+        for transform in self.stepper.transforms:
+            record |= transform.metrics()
         counts, measures = objective.count(batch), objective.settings.measures
         for measure, values in means(names, measures, batch.piece_sources, update.sums, counts).items():
             record |= {f"{measure}/{name}": value for name, value in values.items()}
         rows = np.bincount(batch.sources, minlength=len(names)).tolist()
         flops = sum(self.shape.flops(micro) for micro in update.split.micro_batches if not micro.idle)
+        if "sampling_seconds" in record:  # `tokens` then counts only what was trained on.
+            record["step_seconds"] = seconds
         return record | {
             "rows": {name: count for name, count in zip(names, rows, strict=True) if count},
             "tokens": len(batch.ids),

@@ -23,6 +23,8 @@ from mixtune.training import device as devices
 from mixtune.training import optim
 from mixtune.training.accumulation import Accumulator
 from mixtune.training.backends import base as backends
+from mixtune.training.generating import Generator
+from mixtune.training.initial import InitialModel
 from mixtune.training.live import LiveModel
 from mixtune.training.sizing import advice
 from mixtune.training.sizing.activations import Blueprint
@@ -41,6 +43,8 @@ class Started(NamedTuple):
     shape: Shape
     fingerprint: Any  # On rank 0, if the objective needs a reference: all that the model's outputs depend on.
     live: LiveModel | None  # If the run generates.
+    generator: Generator | None  # If a source has prompts.
+    initial: InitialModel | None
 
 
 def start(
@@ -57,7 +61,9 @@ def start(
     dtype = precisions.DTYPES[precision]
     quantize.apply(model, dtype, empty_init=not world.is_main)
     load.cast_frozen(model, dtype, empty_init=not world.is_main)
-    live = LiveModel(model) if config.train.score_every else None
+    samples = any(source.train.are_prompts for source in sources.values())
+    live = LiveModel(model) if samples or config.train.score_every else None
+    first = LiveModel(model) if config.objective.keeps_initial_model else None
     blueprint = Blueprint(spec, shape, paths, embeddings, config.optimizer.kind)
     choice = _choose_backend(blueprint, config.train, config.backend, precision, world)
     train = dataclasses.replace(config.train, precision=precision)
@@ -85,7 +91,12 @@ def start(
     about = [fingerprint, spec.adapter.kind, precision, world.device.type]
     if spec.model.quantize:
         about.append(spec.model.quantize)
-    return Started(Accumulator(backend, splitter), spec, tokenizer, embeddings, shape, about, live)
+    policy, generator = Accumulator(backend, splitter), None
+    if live and samples:
+        stop_ids = load.locate(spec.model).stop_ids(spec.model, tokenizer.stop_ids) if tokenizer else []
+        generator = Generator(live, backend, world.from_main(stop_ids))
+    initial = InitialModel(first, policy) if first else None
+    return Started(policy, spec, tokenizer, embeddings, shape, about, live, generator, initial)
 
 
 def _load(

@@ -25,6 +25,7 @@ from mixtune.models import lazy, load
 from mixtune.objectives.transforms import Origin
 from mixtune.runs import continuing, decision, extending
 from mixtune.runs.folder import RunFolder
+from mixtune.scoring.groups import Rewarder
 from mixtune.training import device as devices
 from mixtune.training import model, optim
 from mixtune.training.backends.base import WEIGHT
@@ -49,7 +50,7 @@ class Scorer(Protocol):
     def __call__(self, model: Any, spec: load.Spec, tokenizer: Tokenizer) -> dict[str, float]: ...
 
 
-def train(job: TrainingJob, scorer: Scorer | None) -> None:
+def train(job: TrainingJob, scorer: Scorer | None, rewarder: Rewarder | None = None) -> None:
     config = job.config
     devices.allow_for_varying_shapes(config.train.seq_len)
     if not config.backend.imports_deepspeed:
@@ -58,7 +59,7 @@ def train(job: TrainingJob, scorer: Scorer | None) -> None:
     optimizer.check_backend(config.backend.kind)
     world = join(config.backend.needs_process_group)
     try:
-        _train(job, world, _open_shared(job, world), optimizer, scorer)
+        _train(job, world, _open_shared(job, world), optimizer, scorer, rewarder)
     except torch.OutOfMemoryError:
         raise JobFailed(
             f"rank {world.rank} ran out of device memory, where smaller micro-batches would not help. Try "
@@ -68,7 +69,12 @@ def train(job: TrainingJob, scorer: Scorer | None) -> None:
 
 
 def _train(
-    job: TrainingJob, world: World, sources: Sources, recipe: optim.Recipe, scorer: Scorer | None
+    job: TrainingJob,
+    world: World,
+    sources: Sources,
+    recipe: optim.Recipe,
+    scorer: Scorer | None,
+    rewarder: Rewarder | None,
 ) -> None:
     """Returning from this frees all device memory."""
     config, folder, schedule = job.config, RunFolder(job.folder), job.schedule
@@ -78,7 +84,20 @@ def _train(
     checkpoints.check_writable()
     started = model.start(config, folder, world, sources, recipe)
     backend = started.policy.backend
-    transforms = backend.objective.transforms(Origin(config.cache_dir, started.fingerprint))
+    origin = Origin(
+        config.cache_dir,
+        started.fingerprint,
+        sources,
+        list(config.mixture.trained),
+        schedule.steps,
+        started.generator.generating if started.generator else None,
+        rewarder,
+        started.initial.logprobs if started.initial else None,
+    )
+    transforms = backend.objective.transforms(origin)
+    for transform in transforms:
+        if transform.state_name:
+            checkpoints.keep(transform.state_name, transform)
     stepper = Stepper(started.policy, transforms, config.seed, checkpoints.wait_until_copied)
 
     # These two need the weights as they were before the first step.

@@ -80,15 +80,24 @@ class Stepper:
                 yield split
 
     def update(self, split: SplitBatch, lr: float) -> Update:
+        """Of several updates on one batch, it returns the means."""
         if self.transforms:
             split = SplitBatch(self.annotate(split.batch))
+        updates = [self._update(split, lr, not at) for at in range(self.objective.settings.updates_per_step)]
+        loss, norm = np.mean([(update.loss, update.grad_norm) for update in updates], 0).tolist()
+        sums = np.mean([update.sums for update in updates], 0)
+        return Update(split, loss, sums, norm, updates[-1].stop_requested)
+
+    def _update(self, split: SplitBatch, lr: float, is_first: bool) -> Update:
         step, weights = split.batch.step, self.objective.weights(split.batch)
         when = f"step {step}" if step > 0 else "a step of the sampler's pilot"
         # From the step, so that a resumed run needs no RNG state. A CPU generator keeps 32 bits.
         seed = (self.seed * 2654435761 + step * self.world.size + self.world.rank) % 2**32
         for _ in range(_FP16_ATTEMPTS if self.objective.compute_dtype is torch.float16 else 1):
-            sums, stop_requested = self.policy.train(split, float(weights.max()), seed, when)
+            sums, stop_requested = self.policy.train(split, float(weights.max(initial=0)), seed, when)
             check_finite(loss := float(weights @ sums[:, 0]), "loss", when)
+            if is_first:
+                self.objective.check_first_pass(split.batch, sums)
             self.wait_until_copied()
             if math.isfinite(norm := self.backend.update(lr)):
                 break
@@ -100,7 +109,15 @@ class Stepper:
         return self.update(SplitBatch(batch), lr).loss
 
     def evaluate(self, batch: Batch, what: str) -> np.ndarray:
-        return self.policy.evaluate(self.annotate(batch), what)
+        return self.measure(batch, what)[1]
+
+    def measure(self, batch: Batch, what: str) -> tuple[Batch, np.ndarray]:
+        """The batch as it was annotated, and each piece's summed loss and measures."""
+        batch = self.annotate(batch)
+        return batch, self.objective.held_out(batch, self.policy.evaluate(batch, what))
+
+    def why_spent(self) -> str | None:
+        return next(filter(None, (transform.why_spent() for transform in self.transforms)), None)
 
     def count(self, batch: Batch) -> np.ndarray:
         return self.objective.count(batch)

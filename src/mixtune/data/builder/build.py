@@ -42,6 +42,7 @@ class Input:
     files: list[File]
     stats: Any  # Of the local files, from before they were hashed.
     folder: Path
+    form: Form = dataclasses.field(default_factory=Form)
     earlier: dict[int, Path] = dataclasses.field(default_factory=dict)  # By version, the latest first.
     is_sized: bool = True  # False once a `_target_` has given records that may be endless.
 
@@ -103,10 +104,7 @@ class _Bar:
 class Builder:
     """Owns the workers, which start with the first source that needs them and serve all the others."""
 
-    def __init__(
-        self, tokenization: Tokenization, tokenizer: Tokenizer, missing: list[Input], form: Form
-    ) -> None:
-        self.form = form
+    def __init__(self, tokenization: Tokenization, tokenizer: Tokenizer, missing: list[Input]) -> None:
         self._tokenization, self._worker, self._missing = tokenization, workers.Worker(tokenizer), missing
         self._stack = ExitStack()
         # The Rust engines start threads of their own, one per CPU unless these say otherwise.
@@ -173,13 +171,13 @@ class Builder:
 
     def first_shard(self, item: Input) -> Shard | None:
         chunk = _first_chunk(item)
-        return self._worker.encode(Job(item.source, item.where, False, self.form), chunk) if chunk else None
+        return self._worker.encode(Job(item.source, item.where, False, item.form), chunk) if chunk else None
 
     def check_first_records(self) -> None:
         """Refuse a source that does not suit the objective, before hours are spent on the ones before it."""
         for item in self._missing:
             if item.source.on_error != "skip" and (chunk := _first_chunk(item)):
-                job, tokenizer = Job(item.source, item.where, False, self.form), self._worker.tokenizer
+                job, tokenizer = Job(item.source, item.where, False, item.form), self._worker.tokenizer
                 if problem := encoder_for(job, tokenizer, tokenizer.engine).first_problem(chunk):
                     raise UserError(f"source '{item.name}': {problem}")
 
@@ -191,7 +189,7 @@ class Builder:
         total = item.size if source.path else len(origin) if isinstance(origin, Sized) else None
         with ExitStack() as stack:
             dtype = token_dtype(self._worker.tokenizer.id_limit)
-            writer = Writer(item.folder, dtype, stack, self.form.is_tagged)
+            writer = Writer(item.folder, dtype, stack, item.form)
             chunks = stack.enter_context(closing(read_chunks(origin, source, where)))
             advance = stack.enter_context(closing(_Bar(item.name, total, bool(source.path)))).advance
             # Before a transform can change the records.
@@ -199,7 +197,7 @@ class Builder:
             rest = writer.resume(stamped, advance)
             if writer.progress.records:
                 console.notice(f"source '{item.name}': continuing after {writer.progress.records:,} records.")
-            results, full = workers.encode_all(pool, Job(source, where, fast, self.form), rest), False
+            results, full = workers.encode_all(pool, Job(source, where, fast, item.form), rest), False
             for chunk, shard in stack.enter_context(closing(results)):
                 examples, records, full = _within_limits(shard, len(chunk.numbers), writer.progress, item)
                 if source.on_error != "skip" and shard.broken and shard.broken[0][0] < records:

@@ -46,6 +46,7 @@ class Encoded:
     counts: list[int] | int = 1  # How many examples each record gave.
     labels: list[tuple[int, str]] = field(default_factory=list)
     tags: list[int] | int = 0  # Of each example.
+    details: list[dict[str, Any]] = field(default_factory=list)  # Of each prompt.
 
 
 class Encoder:
@@ -150,6 +151,9 @@ class Encoder:
         shard.spelled += [positions[number] for number in encoded.spelled]
         shard.noted += [(positions[number], note) for number, note in encoded.noted]
         shard.labels += [(positions[number], label) for number, label in encoded.labels]
+        for position, details in zip(positions, encoded.details, strict=False):
+            line = json.dumps({"record": chunk.start + position, **details}, default=str)
+            shard.details[position] = line.encode() + b"\n"
         examples = encoded.examples
         if self.job.form.is_tagged:
             examples = np.empty(len(examples), example_dtype(True))
@@ -197,7 +201,7 @@ class Encoder:
         examples["length"], examples["targets"], examples["splittable"] = lengths, lengths - 1, True
         return Encoded(ids, np.zeros(len(ids), bool), examples, spelled)
 
-    def chats(self, chats: list[Messages], check: int) -> Encoded:
+    def chats(self, chats: list[Messages], check: int, as_prompts: bool = False) -> Encoded:
         tokenizer = self._tokenizer
         hashes, conversations, trained, spelled, noted, counts = [], [], [], [], [], []
         for number, messages in enumerate(chats):
@@ -213,7 +217,7 @@ class Encoder:
             guard = not self._control and tokenizer.spells_special(content)
             if guard and tokenizer.spells_special(to_json(tokenizer.lift_reasoning(messages))):
                 spelled.append(number)
-            rendered = tokenizer.split(messages, guard)
+            rendered = tokenizer.split(messages, guard, as_prompts)
             # A conversation's examples share its hash, so that they are held out together.
             for parts, flags in zip(rendered.examples, rendered.trained, strict=True):
                 hashes.append(digest)

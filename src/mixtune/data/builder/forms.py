@@ -12,6 +12,7 @@ from mixtune.data.builder.encoder import Encoded, Encoder, Job, described
 from mixtune.data.examples.messages import Messages
 from mixtune.data.examples.plain import Exchange, ExchangeShaper, Labelled, LabelShaper, TextShaper
 from mixtune.data.examples.preferences import Judged, Pair, PreferenceShaper
+from mixtune.data.examples.prompts import Asked, PromptShaper
 from mixtune.data.examples.shapes import Shaper
 from mixtune.data.readers.chunks import BadRecord
 from mixtune.data.store.rows import ranges
@@ -52,6 +53,14 @@ class Exchanges(Encoder):
         hashes = [xxh3_64_intdigest(f"{item.prompt}\0{item.reply}".encode()) for item in run]
         examples = described(hashes, lengths.sum(1), ignored, False)
         return Encoded(ids, ignored, examples, sorted({*prompts.spelled, *replies.spelled}))
+
+
+class Prompts(Encoder):
+    def encode_alike(self, run: list[Asked], check: int) -> Encoded:
+        encoded = self.chats([item.messages for item in run], check, as_prompts=True)
+        encoded.examples["targets"] = 1  # Its reply, which is yet to be written.
+        encoded.details = [vars(item) for item in run]
+        return encoded
 
 
 class Preferences(Encoder):
@@ -108,6 +117,7 @@ def encoder_for(job: Job, tokenizer: Tokenizer, engine: Engine) -> Encoder:
         Format.TEXTS: (Texts, TextShaper),
         Format.EXCHANGES: (Exchanges, ExchangeShaper),
         Format.CLASSES: (Classes, LabelShaper),
+        Format.PROMPTS: (Prompts, PromptShaper),
     }[kind]
     return encoder(job, tokenizer, engine, shaper(job.source, job.where))
 

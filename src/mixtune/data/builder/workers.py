@@ -7,8 +7,6 @@ import queue
 import re
 import signal
 import tempfile
-import threading
-import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -26,6 +24,7 @@ from mixtune.data.store.shards import Shard
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.data.tokenizer.engines import EngineMismatch, FastEngine, RustEngine
 from mixtune.errors import JobFailed, UserError
+from mixtune.launch.orphans import end_with
 
 # Below these sizes, starting processes takes longer than they save.
 _PYTHON_BYTES, _RUST_BYTES = 2**20, 2**26
@@ -193,14 +192,8 @@ _here: list[Worker] = []  # In a process of the pool, its one worker.
 
 def _start(tokenizer: str, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and decides.
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    end_with(parent)
     _here.append(Worker(pickle.loads(Path(tokenizer).read_bytes())))  # Our parent's private file.
-
-
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
 
 
 def _encode_here(message: bytes) -> Shard | Exception:

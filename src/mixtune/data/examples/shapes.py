@@ -265,25 +265,37 @@ class Shaper:
             self.notes.update(unread.remarks(fields, example, self._named, "prompt" in self._templates))
         return example
 
-    def prompt(self, record: Record) -> tuple[Messages | str, str | None]:
-        """What a model is given for `record` (text if `raw`), and the reply that was left out of it."""
+    def asked(self, fields: Fields) -> tuple[Messages, str | None]:
+        """The messages that a model is to answer, and the reply that was left out of them."""
+        example = self._shape(with_usual_names(fields), SHAPES[1:-1] + _PROMPT_ONLY + SHAPES[-1:])
+        if isinstance(example, Tokens):
+            raise BadRecord("is already tokenized, and inference needs text.")
+        if isinstance(example, str):
+            system = self._fill("system", fields) if "system" in self._templates else ""
+            example = (_message("system", system) if system else []) + _message("user", example)
+        reply = example.pop()["content"] if example and example[-1]["role"] == "assistant" else None
+        if not example:
+            raise BadRecord("has no message to reply to.")
+        if self._raw and len(example) > 1:
+            raise BadRecord(f"has several messages, but {self._where}.raw takes one ready prompt.")
         try:
-            example = self._shape(with_usual_names(record.fields), SHAPES[1:-1] + _PROMPT_ONLY + SHAPES[-1:])
-            if isinstance(example, Tokens):
-                raise BadRecord("is already tokenized, and inference needs text.")
-            if isinstance(example, str):
-                system = self._fill("system", record.fields) if "system" in self._templates else ""
-                example = (_message("system", system) if system else []) + _message("user", example)
-            reply = example.pop()["content"] if example and example[-1]["role"] == "assistant" else None
-            if not example:
-                raise BadRecord("has no message to reply to.")
-            if self._raw and len(example) > 1:
-                raise BadRecord(f"has several messages, but {self._where}.raw takes one ready prompt.")
-            try:
-                json.dumps(example, ensure_ascii=False, default=str).encode()
-            except UnicodeError:
-                raise BadRecord(NOT_TEXT) from None
+            json.dumps(example, ensure_ascii=False, default=str).encode()
+        except UnicodeError:
+            raise BadRecord(NOT_TEXT) from None
+        return [{key: value for key, value in turn.items() if key != "weight"} for turn in example], reply
+
+    def prompt(self, record: Record) -> tuple[Messages | str, str | None]:
+        """As `asked`, but text if `raw`. An error names the record."""
+        try:
+            messages, reply = self.asked(record.fields)
         except BadRecord as error:
             raise BadRecord(f"{self._where}: {record.place} {error}", error.reason) from None
-        messages = [{key: value for key, value in turn.items() if key != "weight"} for turn in example]
         return (messages[0]["content"] if self._raw else messages), reply
+
+
+def is_empty(prompt: Messages | str) -> bool:
+    """A system message does not make up for a user who says nothing."""
+    if isinstance(prompt, str):
+        return not prompt.strip()
+    asked = [turn for turn in prompt if turn["role"] == "user"] or prompt
+    return not any(turn["content"].strip() for turn in asked)

@@ -2,6 +2,7 @@
 
 sources/<key>/tokens.bin, ignored.bin, examples.bin   the shards, one after another
               records.bin                             each example's record, counted from 0 in its source
+              details.jsonl                           of a source of prompts, each one's messages and fields
               source.json                             written last; until then a journal is kept
               index/<key>/{train,holdout}/            rows, for one length and holdout
 notes/<key>.json                                      what saves loading or reading something again

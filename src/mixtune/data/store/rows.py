@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import re
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from mixtune.data.form import DETAILS, SUPERVISED
 from mixtune.errors import JobFailed
 
 # A piece is an example, or one part of a text that is longer than a row.
@@ -18,6 +20,7 @@ PIECE = np.dtype([("start", "<i8"), ("length", "<i4")])
 GAP = np.dtype([("at", "<i4"), ("count", "<i4")])
 TAG = np.dtype("<i8")  # Of a piece: see `data/form.py`.
 RECORD = np.dtype("<i8")
+_LINE = re.compile(rb"[^\n]*")
 
 
 @dataclass
@@ -76,6 +79,7 @@ class Rows:
             self._bounds = map_array(Path(index, "rows.bin"), "<i8")
             self._tags = map_array(tags, TAG) if (tags := Path(index, "tags.bin")).exists() else None
             self._gaps = map_array(gaps, GAP) if (gaps := Path(index, "gaps.bin")).exists() else None
+            self._details = map_array(lines, "u1") if (lines := Path(shards, DETAILS)).exists() else None
         except FileNotFoundError as error:
             raise JobFailed(
                 f"{error.filename} is missing. Either the cache was cleared, so run the command again, "
@@ -102,7 +106,20 @@ class Rows:
 
     def tags(self, indices: np.ndarray) -> np.ndarray | None:
         """Of these rows' pieces, under an objective that has any."""
-        return None if self._tags is None else self._tags.take(self._numbers(indices)[0])
+        if self._tags is None:
+            return None
+        tags = self._tags.take(self._numbers(indices)[0])
+        return np.full_like(tags, SUPERVISED) if self.are_prompts else tags
+
+    @property
+    def are_prompts(self) -> bool:
+        return self._details is not None
+
+    def details(self, indices: np.ndarray) -> list[bytes]:
+        """Of these rows of prompts, each one's line of JSON."""
+        assert self._tags is not None and self._details is not None
+        starts = self._tags.take(self._numbers(indices)[0]).tolist()
+        return [_LINE.match(self._details.data, start)[0] for start in starts]  # type: ignore[index]
 
     def gaps(self, indices: np.ndarray) -> np.ndarray | None:
         """Of these rows' pieces, under an objective that has any."""

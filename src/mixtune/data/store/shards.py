@@ -36,6 +36,7 @@ class Shard:
     spelled: list[int] = field(default_factory=list)  # Records that spell a special token.
     noted: list[tuple[int, str]] = field(default_factory=list)  # What the plan should say of a record.
     labels: list[tuple[int, str]] = field(default_factory=list)  # Its class, or its kind of preference.
+    details: dict[int, bytes] = field(default_factory=dict)  # A prompt's line of `form.DETAILS`.
 
 
 def count_targets(ignored: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from mixtune.config.objective import Format
+from mixtune.data.form import DETAILS, Form
 from mixtune.data.notes import remember
 from mixtune.data.readers.chunks import Chunk
 from mixtune.data.store.cache import ARRAYS
@@ -33,6 +35,7 @@ class Progress:
     records: int = 0
     examples: int = 0
     tokens: int = 0
+    details: int = 0  # Bytes.
     since_example: int = 0  # Records since the last one that gave an example.
     spelled: int = 0
     dropped: dict[str, int] = dataclasses.field(default_factory=dict)
@@ -44,25 +47,27 @@ class Progress:
 class Writer:
     """Appends shards. The files' bytes depend on the examples alone, not on where shards begin."""
 
-    def __init__(self, folder: Path, dtype: str, stack: ExitStack, is_tagged: bool) -> None:
+    def __init__(self, folder: Path, dtype: str, stack: ExitStack, form: Form) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "source.json").unlink(missing_ok=True)
         shutil.rmtree(folder / "index", ignore_errors=True)
         self.folder, self.progress, self._dtype = folder, Progress(), dtype
-        self._example = example_dtype(is_tagged)
+        self._example = example_dtype(form.is_tagged)
+        self._names = (*ARRAYS[:-1], DETAILS, ARRAYS[-1]) if form.format is Format.PROMPTS else ARRAYS
         if not (folder / _JOURNAL).exists():
-            for name in ARRAYS:  # New files, as cutting one short would crash a job that has it mapped.
+            for name in self._names:  # New files, as cutting one short would crash a job that has it mapped.
                 (folder / name).unlink(missing_ok=True)
-        for name in (*ARRAYS, _JOURNAL):
+        for name in (*self._names, _JOURNAL):
             (folder / name).touch()
-        self._files = [stack.enter_context((folder / name).open("r+b")) for name in ARRAYS]
+        self._files = [stack.enter_context((folder / name).open("r+b")) for name in self._names]
         self._journal = stack.enter_context((folder / _JOURNAL).open("r+b"))
-        self._hashes = [xxhash.xxh3_128() for _ in ARRAYS]
+        self._hashes = [xxhash.xxh3_128() for _ in self._names]
 
     def _sizes(self, progress: Progress) -> list[int]:
         token = np.dtype(self._dtype).itemsize
-        per_example = (self._example.itemsize, RECORD.itemsize)
-        return [progress.tokens * token, progress.tokens, *(progress.examples * size for size in per_example)]
+        examples, records = (progress.examples * size for size in (self._example.itemsize, RECORD.itemsize))
+        details = [progress.details] if DETAILS in self._names else []
+        return [progress.tokens * token, progress.tokens, examples, *details, records]
 
     def _replay(self, line: bytes, stamp: str) -> bool:
         """Accept the journal's next shard if it came from the same input and reached the disk whole."""
@@ -102,7 +107,12 @@ class Writer:
         described["start"] += progress.tokens
         tokens = int(described["length"].sum())
         numbers = (progress.records + shard.positions[:examples]).astype(RECORD)
-        arrays = shard.tokens[:tokens], shard.ignored[:tokens], described, numbers
+        arrays = [shard.tokens[:tokens], shard.ignored[:tokens], described, numbers]
+        if DETAILS in self._names:
+            lines = [shard.details[position] for position in shard.positions[:examples].tolist()]
+            starts = np.cumsum([progress.details, *map(len, lines)])
+            described["tag"], progress.details = starts[:-1], int(starts[-1])
+            arrays.insert(-1, np.frombuffer(b"".join(lines), np.uint8))
         for file, running, array in zip(self._files, self._hashes, arrays, strict=True):
             data = array.view(np.uint8).data
             running.update(data)
@@ -137,8 +147,9 @@ class Writer:
         """`stopped_early` says that a limit ended the reading."""
         for file in self._files:
             os.fsync(file.fileno())
-        sizes = dict(zip(ARRAYS, self._sizes(self.progress), strict=True))
-        totals = {name: value for name, value in vars(self.progress).items() if name != "since_example"}
+        sizes = dict(zip(self._names, self._sizes(self.progress), strict=True))
+        unstored = ("since_example", "details")
+        totals = {name: value for name, value in vars(self.progress).items() if name not in unstored}
         stored = {
             "location": location,
             "dtype": self._dtype,

@@ -42,6 +42,7 @@ class Tokenizer:
         self.description, self.model = description, model
         self.vocab_size, self.eos_id = description.vocab_size, description.eos_id
         self.specials = any_of(description.specials)
+        self.special_ids = frozenset(description.specials.values())
         self._starts = {token[0] for token in description.specials}
         if loaded is not None:
             self._loaded = loaded

@@ -5,7 +5,7 @@ interface, so it works for most architectures and across versions.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -82,6 +82,8 @@ class KVCache:
         self.layers: Layers = []
 
     def write(self, layer: int, slots: Tensor, offsets: Tensor, key: Tensor, value: Tensor) -> None:
+        if key.is_cpu:  # Attention's small products are slow there in 16 bits.
+            key, value = key.float(), value.float()
         if layer == len(self.layers):
             # Zeros, since a masked NaN would still spoil the weighted sum.
             keys, values = (
@@ -93,7 +95,7 @@ class KVCache:
             stored[slots, :, offsets] = states
 
     def move(self, sources: list[int], targets: list[int], length: int) -> None:
-        if sources:
+        if sources and self.layers:
             source, target = torch.tensor([sources, targets], device=self.layers[0][0].device)
             for layer in self.layers:
                 for stored in layer:
@@ -147,7 +149,7 @@ class Prefill(Forward):
         query, key, value = (self._pad(states).transpose(1, 2) for states in (query, key, value))
         if self.prefix:
             key, value = (
-                torch.cat([shared.expand(len(x), -1, -1, -1), x], dim=2)
+                torch.cat([shared.to(x.dtype).expand(len(x), -1, -1, -1), x], dim=2)
                 for shared, x in zip(self.prefix[self.layer], (key, value), strict=True)
             )
         if not scoring.can_fuse:
@@ -163,39 +165,67 @@ class Prefill(Forward):
         return output.transpose(1, 2)[self._rows, self._offsets]
 
 
-class DecodeStep(Forward):
-    """One more token for each of the first slots, which hold `lengths` so far. Any others are filler."""
+class Stems(NamedTuple):
+    """Prompts that several replies follow. Their keys and values are kept, and read, once."""
 
-    def __init__(self, prefix: Layers, lengths: Sequence[int], device: torch.device, slots: KVCache) -> None:
-        super().__init__(prefix, max(lengths) + 1)
-        self._slots = slots
+    cache: KVCache
+    lengths: Tensor  # Of each, after the prefix.
+    size: int  # The most replies to one.
+
+
+class DecodeStep(Forward):
+    """One more token for each of the first slots, which hold `lengths` so far. Any others are filler.
+
+    With `stems`, the slots hold only replies. Slot n is reply `places[n] % size` to stem `places[n] // size`.
+    """
+
+    def __init__(
+        self,
+        prefix: Layers,
+        lengths: Sequence[int],
+        device: torch.device,
+        slots: KVCache,
+        stems: Stems | None = None,
+        places: Sequence[int] = (),
+    ) -> None:
+        super().__init__(prefix, max(lengths) + 1 + (stems.cache.capacity if stems else 0))
+        self._slots, self._stems = slots, stems
+        self._places = torch.tensor(places, device=device, dtype=torch.long)
         self._rows = torch.arange(len(lengths), device=device)
         self._offsets = torch.tensor(lengths, device=device)
         self._width = max(lengths) + 1
         self._ragged: dict[Any, cpu.Ragged] = {}
 
     def _own_keys(self) -> tuple[Tensor, Tensor, Tensor]:
-        keys = torch.arange(self._width, device=self._offsets.device).expand(len(self._offsets), -1)
-        queries = self._offsets[:, None]
-        return (keys <= queries)[:, None], queries + self.shared, keys + self.shared
+        def counted(width: int) -> Tensor:
+            return torch.arange(width, device=self._offsets.device).expand(len(self._offsets), -1)
+
+        keys, queries = counted(self._width), self._offsets[:, None]
+        seen = keys <= queries
+        if stems := self._stems:
+            earlier, before = counted(stems.cache.capacity), stems.lengths[self._places // stems.size, None]
+            seen, keys = torch.cat([earlier < before, seen], 1), torch.cat([earlier, keys + before], 1)
+            queries = queries + before
+        return seen[:, None], queries + self.shared, keys + self.shared
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         count, (rows, heads, dim) = len(self._rows), query.shape
         self._slots.write(self.layer, self._rows, self._offsets, key[:count], value[:count])
         # The heads that share a key head act as that head's queries, so no key is copied.
         query = query[:count].reshape(count, key.shape[1], -1, dim)
-        output = self._over_cache(query, scoring).reshape(count, heads, -1)
+        output = self._over_cache(query.float() if query.is_cpu else query, scoring)
+        output = output.reshape(count, heads, -1).to(value.dtype)
         return output if rows == count else F.pad(output, (0, 0, 0, 0, 0, rows - count))
 
     def _over_cache(self, query: Tensor, scoring: Scoring) -> Tensor:
-        scale, window = scoring.scale, scoring.window
+        scale, window, stems = scoring.scale, scoring.window, self._stems
         count, seen, ragged = len(query), self._seen(window), None
         whole = [stored[:count] for stored in self._slots.layers[self.layer]]
         keys, values = (stored[:, :, : self._width] for stored in whole)
-        is_plain = scoring.can_fuse and not self.prefix
-        if cpu.applies(query) and count >= _MIN_RAGGED_BATCH:
+        is_plain = scoring.can_fuse and not (self.prefix or stems)
+        if query.is_cpu and count >= _MIN_RAGGED_BATCH and not stems:  # Their replies are of one length.
             if (kind := (window, query.shape)) not in self._ragged:
-                suffix = seen[..., self.shared :].expand(*query.shape[:3], -1)
+                suffix = seen[..., -self._width :].expand(*query.shape[:3], -1)
                 self._ragged[kind] = cpu.Ragged(suffix, self._slots.capacity)
             ragged = self._ragged[kind]
             scores = ragged.scores(query, whole[0], scale)
@@ -204,23 +234,43 @@ class DecodeStep(Forward):
         elif is_plain:
             return F.scaled_dot_product_attention(query, keys, values, attn_mask=seen, scale=scale)
         else:
-            scores = _scores(query.flatten(0, 1), keys.flatten(0, 1)).unflatten(0, (count, -1)).mul_(scale)
+            scores = _scores(query, keys).mul_(scale)
+        # The prefix is read once for the whole batch, and a stem once for its replies. One softmax spans all.
+        parts = [scores]
+        if stems:
+            stem_keys, stem_values = stems.cache.layers[self.layer]
+            parts.insert(0, self._by_slot(_scores(self._by_stem(query), stem_keys)).mul_(scale))
         if self.prefix:
-            # The prefix is read once for the whole batch, and one softmax spans both parts.
             shared_keys, shared_values = self.prefix[self.layer]
             shared = _scores(query.transpose(0, 1).flatten(1, 2), shared_keys).unflatten(1, (count, -1))
-            scores = torch.cat([shared.mul_(scale).transpose(0, 1), scores], dim=-1)
+            parts.insert(0, shared.mul_(scale).transpose(0, 1))
+        scores = torch.cat(parts, dim=-1)
         weights = scoring.weights(scores.flatten(1, 2)[:, :, None], seen)
         weights = weights.view_as(scores).to(query.dtype)
-        suffix = weights[..., self.shared :]
+        suffix = weights[..., -self._width :]
         output = ragged.weigh(suffix, whole[1]) if ragged else suffix @ values
+        if stems:
+            output += self._by_slot(self._by_stem(weights[..., self.shared : -self._width]) @ stem_values)
         if self.prefix:
             output += torch.einsum("bhgp,hpd->bhgd", weights[..., : self.shared], shared_values)
         return output
 
+    def _by_stem(self, states: Tensor) -> Tensor:
+        """[slots, heads, queries, _] as [stems, heads, all their queries, _], with 0 for finished replies."""
+        assert self._stems
+        spread = states.new_zeros(self._stems.cache.count * self._stems.size, *states.shape[1:])
+        spread = spread.index_copy_(0, self._places, states).unflatten(0, (-1, self._stems.size))
+        return spread.transpose(1, 2).flatten(2, 3)
+
+    def _by_slot(self, states: Tensor) -> Tensor:
+        assert self._stems
+        spread = states.unflatten(2, (self._stems.size, -1)).transpose(1, 2).flatten(0, 1)
+        return spread.index_select(0, self._places)
+
 
 def _scores(queries: Tensor, keys: Tensor) -> Tensor:
     """Batched q·k in fp32, as within SDPA: it can pass fp16's range, and bf16 would blur large scores."""
+    batch, queries, keys = queries.shape[:-2], queries.flatten(0, -3), keys.flatten(0, -3)
     if has_wide_output(queries.device, queries.dtype):
-        return torch.bmm(queries, keys.mT, out_dtype=torch.float32)
-    return torch.bmm(queries.float(), keys.float().mT)
+        return torch.bmm(queries, keys.mT, out_dtype=torch.float32).unflatten(0, batch)
+    return torch.bmm(queries.float(), keys.float().mT).unflatten(0, batch)

@@ -163,6 +163,10 @@ class Engine:
             raise Unsupported("packed sequences gave other logits than single ones")
         return sum(states[:, 0].numel() * states.element_size() for layer in prefix for states in layer)
 
+    def follow(self, model: Any) -> None:
+        """Call it when the model's weights have changed. The keys and values that were kept are stale."""
+        self._packed.prefix([])
+
     @torch.inference_mode()
     def run(self, prompts: Sequence[Prompt], settings: Settings) -> Iterator[Finished]:
         """Every prompt with its reply, once, as they finish. Ids must be unique."""

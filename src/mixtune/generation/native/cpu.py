@@ -1,12 +1,10 @@
-"""The fp32 matmuls of a decoding step on a CPU. They have few rows, which BLAS handles badly."""
-
-# Packing the weights ahead of time for oneDNN or MKL gained nothing.
-# The remaining gap to vLLM is the overhead of small operations that are run from Python.
+"""The matmuls of generation on a CPU. Those of a decoding step have few rows, which BLAS handles badly."""
 
 import contextlib
 import functools
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,27 +16,35 @@ _FEW_ROWS = 128
 _TILE = 16  # The BLAS kernel's. A part of one costs more than a whole one.
 
 
-def applies(states: Any) -> bool:
-    return states.device.type == "cpu" and states.dtype is torch.float32
-
-
 def whole_tiles(rows: int) -> int:
     """The fewest rows from `rows` on that suit the kernel."""
     return max(2, 1 << (rows - 1).bit_length()) if rows < _TILE else -(-rows // _TILE) * _TILE
 
 
+@functools.cache
+def _prefers_onednn() -> bool:
+    """On AMD's processors MKL runs at half of oneDNN's speed. On Intel's it is as fast."""
+    cpus = Path("/proc/cpuinfo")
+    return torch.backends.mkldnn.is_available() and cpus.exists() and "AuthenticAMD" in cpus.read_text()
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.T`. The library rearranges `right` in every call."""
+    if left.dtype is torch.float32 and _prefers_onednn():
+        return torch.ops.mkldnn._linear_pointwise(left, right.contiguous(), None, "none", [], "")
+    return torch.mm(left, (right.contiguous() if len(right) < _TILE else right).T)
+
+
 def _linear(layer: Any, inputs: Tensor) -> Tensor:
-    """As weight @ inputs, so that BLAS rearranges the few rows and not the whole weight."""
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    if len(rows) > _FEW_ROWS or len(rows) != whole_tiles(len(rows)):
-        return F.linear(inputs, layer.weight, layer.bias)
-    output = torch.mm(layer.weight, (rows.contiguous() if len(rows) < _TILE else rows).T).T
-    return (output if layer.bias is None else output.add_(layer.bias)).unflatten(0, inputs.shape[:-1])
+    rows, weight, bias = inputs.reshape(-1, inputs.shape[-1]), layer.weight, layer.bias
+    is_few = len(rows) <= _FEW_ROWS and len(rows) == whole_tiles(len(rows))
+    output = _product(weight, rows).T if is_few else _product(rows, weight)
+    return (output if bias is None else output.add_(bias)).view(*inputs.shape[:-1], -1)
 
 
 def linear_layers(model: Any) -> list[Any]:
     layers = (module for module in model.modules() if type(module) is torch.nn.Linear)
-    return [layer for layer in layers if "forward" not in vars(layer) and applies(layer.weight)]
+    return [layer for layer in layers if "forward" not in vars(layer) and layer.weight.is_cpu]
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from mixtune.generation.native.prompts import Prompt, Reply, Settings
 
 Decode = Callable[[list[int]], str]
 
+_BLOCK = 256
 NOT_FINITE = {"error": "the model's output was not finite. Try inference.precision=fp32 or bf16."}
 
 
@@ -56,15 +57,15 @@ class Draft:
 
 def advance(drafts: Sequence[Draft], logits: torch.Tensor, settings: Settings) -> list[int]:
     """Give each unfinished draft its next token, from its row of `logits`. Returns the tokens."""
-    unmasked = logits
     if settings.grammar:
         logits = logits.masked_fill(_forbidden(drafts, logits), -torch.inf)
-    highest, tokens = logits.max(dim=-1)
     if settings.temperature:
-        draws = [draft.random.random() for draft in drafts if draft.random]
-        tokens = _sample(logits, torch.tensor(draws, device=logits.device), settings)
-    chosen = torch.where(highest.isfinite(), tokens, -1).tolist()
-    logprobs = log_likelihoods(unmasked, tokens.tolist()) if settings.logprobs else [0.0] * len(chosen)
+        tokens, scores = _sample(logits, [draft.random for draft in drafts if draft.random], settings)
+        logprobs = scores.tolist()
+    else:
+        scores, tokens = logits.max(dim=-1)
+        logprobs = log_likelihoods(logits, tokens.tolist()) if settings.logprobs else [0.0] * len(tokens)
+    chosen = torch.where(scores.isfinite(), tokens, -1).tolist()
     for draft, token, logprob in zip(drafts, chosen, logprobs, strict=True):
         if draft.reply is None:
             draft.add(token, logprob)
@@ -80,17 +81,29 @@ def _forbidden(drafts: Sequence[Draft], logits: torch.Tensor) -> torch.Tensor:
     return allowed.to(logits.device) == 0
 
 
-def _sample(logits: torch.Tensor, draws: torch.Tensor, settings: Settings) -> torch.Tensor:
-    logits = logits.float()
-    probabilities = ((logits - logits.amax(dim=-1, keepdim=True)) / settings.temperature).softmax(dim=-1)
+def _sample(
+    logits: torch.Tensor, randoms: list[random.Random], settings: Settings
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The tokens, and their log-probabilities in the distribution that they were drawn from."""
+    rows, vocabulary = logits.shape
+    blocks = torch.zeros(rows, -(-vocabulary // _BLOCK), _BLOCK, device=logits.device)
+    odds = blocks.view(rows, -1)[:, :vocabulary].copy_(logits)
+    odds.sub_(odds.amax(-1, keepdim=True))
+    odds = (odds if settings.temperature == 1 else odds.div_(settings.temperature)).exp_()
     if settings.top_p < 1:
-        ranked, order = probabilities.sort(dim=-1, descending=True)
-        ranked = ranked.masked_fill(ranked.cumsum(dim=-1) - ranked >= settings.top_p, 0.0)
-        probabilities = torch.zeros_like(probabilities).scatter_(-1, order, ranked)
-    cumulative = probabilities.cumsum(dim=-1)
-    # A point above 0 and at most the total never falls on a token of probability 0.
-    points = (1 - draws).clamp(min=1e-9)[:, None] * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, points)[:, 0].clamp(max=logits.shape[-1] - 1)
+        ranked, order = odds.sort(dim=-1, descending=True)
+        is_out = ranked.cumsum(dim=-1) - ranked >= settings.top_p * ranked.sum(-1, keepdim=True)
+        odds.scatter_(-1, order, ranked.masked_fill_(is_out, 0.0))
+    # The Gumbel-max trick, whose choice rounding rarely changes; a running sum's often does. It picks a block
+    # and then a token in it, which takes far fewer random numbers than one for each token.
+    bits = bytearray().join(each.randbytes(4 * (blocks.shape[1] + _BLOCK)) for each in randoms)
+    drawn = torch.frombuffer(bits, dtype=torch.int32).view(rows, -1).to(logits.device)
+    noise = drawn.double().add_(2**31 + 0.5).div_(2**32).log_().neg_()
+    masses = blocks.sum(-1)
+    block = (masses / noise[:, _BLOCK:]).argmax(-1)
+    inside = blocks[torch.arange(rows, device=logits.device), block]
+    place = (inside / noise[:, :_BLOCK]).argmax(-1)
+    return block * _BLOCK + place, (inside.gather(1, place[:, None])[:, 0] / masses.sum(-1)).log()
 
 
 def log_likelihoods(logits: torch.Tensor, tokens: list[int]) -> list[float]:

@@ -6,8 +6,8 @@ from typing import Any
 # Of the requests that the handler reads.
 FORMAT_VERSION = 1
 
-# One of {"tokens", "finish"}, {"log_likelihoods"} and {"error"}. If asked, the first has "logprobs" too: the
-# model's own, at temperature 1. If a stop token ended it, that is its "stop_token", and has the last of them.
+# One of {"tokens", "finish"}, {"log_likelihoods"} and {"error"}. If asked, the first has "logprobs" too, as
+# its tokens were sampled. If a stop token ended it, that is its "stop_token", and has the last of them.
 Reply = dict[str, Any]
 
 

@@ -71,6 +71,9 @@ class Checkpoints:
         self._stateful = stateful
         self.pinned: set[int] = set()  # Steps that are never removed.
 
+    def keep(self, name: str, part: Stateful) -> None:
+        self._stateful[name] = part
+
     def _path(self, step: int) -> str:
         return f"{self.root}/step-{step:06d}"
 
@@ -152,7 +155,7 @@ class Checkpoints:
                     empty = shard.values.new_empty(backend.layout[key], device="cpu")
                     shard.take(world.broadcast(reader.whole(key) if reads else empty))
 
-        backend.load(fill, step)
+        backend.load(fill, step * backend.objective.settings.updates_per_step)
         return step
 
     def _stored_shapes(self, manifest: dict[str, Any], backend: Backend) -> dict[str, torch.Size]:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
+from mixtune.config.objective import SamplingConfig
 from mixtune.config.ranks import BackendConfig, Gpu
 from mixtune.config.training import Train
+from mixtune.generation import vllm
 from mixtune.models import precision as precisions
 from mixtune.models.precision import DTYPES
 from mixtune.training.device import total_memory
@@ -16,6 +18,7 @@ from mixtune.training.sizing.shape import GB
 
 # Larger micro-batches take more memory and run no faster.
 _MAX_CPU_TOKENS, _MAX_GPU_TOKENS = 1024, 16384
+_CPU_REPLIES = 128  # That the engine samples at once.
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,9 @@ class Budget:
     def usage(self, kind: str) -> Usage:
         cast = self.backend.options()[kind].is_sharded and self.precision != "fp32"
         # Up to the device's limit whatever the processes, so that trying other numbers needs no new trace.
-        rows = min(self.train.batch_size, max(self._enough_rows, self.train.micro_batch_size or 1))
+        rows = min(
+            self.train.batch_size * self._replies, max(self._enough_rows, self.train.micro_batch_size or 1)
+        )
         on_gpu, checkpointing = self.device.is_gpu, self.train.activation_checkpointing
         flash = self.device.has_bf16 and self.precision != "fp32"  # Both came with Ampere.
         fused = self.train.kernels != "stock"
@@ -101,7 +106,11 @@ class Budget:
 
     @property
     def _rows_per_rank(self) -> int:
-        return math.ceil(self.train.batch_size / self.processes)
+        return math.ceil(self.train.batch_size / self.processes) * self._replies
+
+    @property
+    def _replies(self) -> int:
+        return self.model.spec.objective.replies_per_row
 
     @property
     def _enough_rows(self) -> int:
@@ -120,7 +129,27 @@ class Budget:
         usage = self.usage(kind)
         # Unpacked examples are padded to a common length, so a step's rows may not go into one micro-batch.
         accumulates = rows < self._rows_per_rank or not usage.paths.packed
-        return self.layout(kind).memory(usage, rows, self.train.seq_len, accumulates)
+        layout, objective = self.layout(kind), self.model.spec.objective
+        memory = layout.memory(usage, rows, self.train.seq_len, accumulates)
+        if not objective.reply_tokens:
+            return memory
+        if (
+            isinstance(objective, SamplingConfig) and objective.engine == "vllm"
+        ):  # It keeps its memory throughout.
+            share = objective.vllm.get("gpu_memory_utilization", vllm.SHARE_IN_TRAINING)
+            on_cpu = layout.width * layout.shape.parameters + vllm.CPU_CACHE_BYTES
+            own = share * self.device.memory if self.device.is_gpu else on_cpu
+            memory = layout.with_sampling(memory, 0, objective.keeps_initial_model)
+            return memory._replace(buffers=memory.buffers + own, total=memory.total + own)
+        return layout.with_sampling(memory, self._cache(layout.width), objective.keeps_initial_model)
+
+    def _cache(self, width: int) -> float:
+        """The engine's keys, values and logits. On a GPU it takes what is free, and needs one group's."""
+        shape, reply, on_gpu = self.model.shape, self.model.spec.objective.reply_tokens, self.device.is_gpu
+        prompts = 1 if on_gpu else max(1, min(self._rows_per_rank, _CPU_REPLIES) // self._replies)
+        per_token = 2 * shape.layers * shape.key_heads * shape.head_size * (width if on_gpu else 4)
+        cache = per_token * prompts * (self.train.seq_len + (self._replies - 1) * reply)
+        return (cache if on_gpu else min(cache, 2 * GB)) + 10 * prompts * self._replies * shape.vocabulary
 
     def _fits(self, kind: str, rows: int) -> bool:
         return self._memory(kind, rows).total <= self.device.usable

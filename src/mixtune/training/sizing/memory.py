@@ -21,6 +21,7 @@ class Memory(NamedTuple):
     buffers: float  # Low-precision copies of weights, gathered layers, and gradients being reduced.
     process: float  # When the device is the CPU: the libraries, and what rank 0 reads the weights with.
     total: float  # Less than the parts if a step has one micro-batch: gradients then replace activations.
+    sampling: float = 0  # Whole weights in the compute precision, and the cache. Gone before the update.
 
 
 class State(NamedTuple):
@@ -32,6 +33,7 @@ class State(NamedTuple):
     buffers: Peaks
     frees_gradients: bool = True  # Between steps.
     offloaded: float = 0  # What it keeps in host memory instead.
+    lent: float = 0  # The copies that whole weights in the compute precision take.
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,23 @@ class Layout:
         total = state.weights + state.optimizer + peak
         process = 0.0 if self.on_gpu else LIBRARIES + max(0, self.loading - max(working) - state.gradients)
         return Memory(*state[:3], activations, max(working) - activations, process, total + process)
+
+    def with_sampling(self, memory: Memory, cache: float, keeps_initial: bool) -> Memory:
+        """`cache` is what the engine holds beside the weights. The initial model runs when it does not."""
+        state, initial = self._state(False), self.width * self.shape.trainable * keeps_initial
+        if not self.on_gpu:  # Where it stays in the device's own memory.
+            memory, initial = (
+                memory._replace(weights=memory.weights + initial, total=memory.total + initial),
+                0,
+            )
+        sampling = max(state.lent + cache, state.lent + initial + memory.activations / 2)
+        held = (
+            memory.weights
+            + memory.optimizer
+            + memory.process
+            + memory.gradients * (not state.frees_gradients)
+        )
+        return memory._replace(sampling=sampling, total=max(memory.total, held + sampling))
 
     def kept(self) -> float:
         """The weights, gradients and optimizer state alone."""

@@ -46,6 +46,7 @@ class Shape:
     hidden: int
     vocabulary: int
     heads: int
+    key_heads: int
     head_size: int
     can_checkpoint: bool
     outputs: int  # The head's: tokens, or classes.
@@ -84,6 +85,7 @@ class Shape:
             hidden=hidden,
             vocabulary=vocabulary,
             heads=heads,
+            key_heads=number([text], ["num_key_value_heads"]) or heads,
             head_size=number([text], ["head_dim"]) or hidden // max(1, heads),
             can_checkpoint=model.supports_gradient_checkpointing,
             outputs=outputs,

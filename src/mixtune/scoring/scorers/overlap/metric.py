@@ -65,6 +65,12 @@ class Overlap(Metric):
             self._outputs.append(output.text or "")
             self._labels.append(label.text)
 
+    def of_one(self, output: Output, label: Label) -> dict[str, float]:
+        for metric in self._of_corpus.values():
+            metric.effective_order = True  # Else BLEU is 0 for a reply of under four words.
+        pair = output.text or "", [label.text]
+        return {name: metric.sentence_score(*pair).score / 100 for name, metric in self._of_corpus.items()}
+
     def totals(self) -> dict[str, float]:
         return {
             name: metric.corpus_score(self._outputs, [self._labels]).score

@@ -12,4 +12,5 @@ def state(layout: Layout, accumulates: bool) -> State:
     gathered = layout.gathered(shape.outside_layers) + 3 * layout.gathered(shape.layer) if stage == 3 else 0
     buckets = 2 * layout.width * shape.layer.total + layout.width * shape.head.trainable
     buffers = Peaks(*[gathered + buckets] * 4)
-    return State(weights, gradients, optimizer - offloaded, buffers, False, offloaded)
+    lent = weights * layout.processes if stage == 3 else 0
+    return State(weights, gradients, optimizer - offloaded, buffers, False, offloaded, lent)

@@ -22,4 +22,5 @@ def state(layout: Layout, accumulates: bool) -> State:
     )
     kept = (4 * trained + layout.frozen, 4 * trained, layout.moments)
     offloaded = 0 if share else sum(kept) / shards
-    return State(kept[0] * share, kept[1] * share, kept[2] * share, buffers, offloaded=offloaded)
+    lent = layout.width * trained + layout.frozen
+    return State(kept[0] * share, kept[1] * share, kept[2] * share, buffers, offloaded=offloaded, lent=lent)

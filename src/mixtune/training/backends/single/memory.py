@@ -4,4 +4,5 @@ from mixtune.training.sizing.tracing import Peaks
 
 def state(layout: Layout, accumulates: bool) -> State:
     trained = 4 * layout.shape.trainable
-    return State(trained + layout.frozen, trained, layout.moments, Peaks(*[layout.widened] * 4))
+    lent = layout.width * layout.shape.trainable if layout.width < 4 else 0
+    return State(trained + layout.frozen, trained, layout.moments, Peaks(*[layout.widened] * 4), lent=lent)
