@@ -68,6 +68,7 @@ class Contest:
         self.config = config
         self.found = locate.find(MODEL, None, "model.name")
         self.model = load_model(MODEL, "fp32", DEVICE)
+        local.tune_allocator(self.model)  # As a worker does. `generate` gains from it too.
         self.tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
         self.our_tokenizer = Work(config.inference, config.model, config.seed, self.found, None).tokenizer
         self.chats = [entry.prompt for entry in read_entries(config.inference.data)]

@@ -10,6 +10,7 @@ from gpucheck.procedures import (
     check_decoding,
     check_json,
     check_objective,
+    check_rewards,
     check_selection,
     check_training,
     measure,
@@ -141,6 +142,12 @@ def kto(bench: Bench) -> None:
 
 
 @case()
+def grpo(bench: Bench) -> None:
+    """GRPO's sampling and gradients at a temperature, with a KL term, on 4 layers of Qwen3-0.6B."""
+    check_rewards(bench, _qwen(bench), "backend=single")
+
+
+@case()
 def masked(bench: Bench) -> None:
     """Masked language modelling, on 4 layers of BERT-base."""
     check_objective(bench, bench.architecture("BERT-base", num_hidden_layers=4), "masked")
@@ -191,6 +198,14 @@ def _for_vllm(bench: Bench) -> dict[str, Any]:
 def vllm(bench: Bench) -> None:
     """Greedy decoding by vLLM in bf16."""
     check_decoding(bench, _for_vllm(bench), "inference.processes=1", precision="bf16", engine="vllm")
+
+
+@case(alone=True, seconds=240)
+def grpo_vllm(bench: Bench) -> None:
+    """GRPO under FSDP on all GPUs, each with a vLLM that samples."""
+    bench.need("vllm")
+    ranks = f"backend.processes={max(1, len(bench.gpus))}"
+    check_rewards(bench, _for_vllm(bench), "objective.engine=vllm", "backend=fsdp", ranks)
 
 
 @case(alone=True, seconds=240)

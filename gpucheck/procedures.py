@@ -140,6 +140,32 @@ def check_objective(bench: Bench, architecture: dict[str, Any], kind: str) -> No
     bench.compare(comparisons, "packed examples see each other")
 
 
+def check_rewards(bench: Bench, architecture: dict[str, Any], *overrides: str) -> None:
+    """Compare one step's gradients with stock transformers' on the replies that were sampled."""
+    model, draw, (length, new) = (
+        bench.model(architecture),
+        random.Random(0),
+        (16, 6) if bench.toy else (128, 32),
+    )
+    prompts = [shapes.words(draw, draw.randint(length // 2, length), architecture) for _ in range(4)]
+    command = _training(
+        bench, model, [{"prompt": records.text(x), "ids": x} for x in prompts], length + new, 4
+    )
+    (template := bench.folder / "template.jinja").write_text(records.BARE_TEMPLATE)
+    reward, log = "mixture.sources.data.reward", bench.folder / "groups.jsonl"
+    command += [f"{reward}._target_=gpucheck.records.reward", f"{reward}.args.log={log}", "objective=grpo"]
+    command += [f"objective.max_new_tokens={new}", "objective.temperature=0.7", "objective.kl=0.1"]
+    command += [f"model.chat_template={template}", "train.steps=1", f"train.precision={bench.precision}"]
+    bench.mixtune(*command, *_PLAIN_STEPS, *overrides)
+    bench.setup()
+    replies = [reply for line in log.read_text().splitlines() for reply in json.loads(line)]
+    sides = ([reply | {"temperature": temperature} for reply in replies] for temperature in (0.7, 1.0))
+    arguments = (bench.run, [0.0], model, *sides, bench.device, bench.precision, _LR)
+    comparisons = processes.call("gpucheck.stock:compare_training", *arguments, kind="grpo")
+    # A group's advantages add up to 0, and so the loss says nothing.
+    bench.compare([each for each in comparisons if each["name"] != "loss"], "the temperature is left out")
+
+
 def check_selection(bench: Bench, architecture: dict[str, Any], *overrides: str) -> None:
     """Learn one reply by heart, and score it every four steps and again from model/."""
     prompt, reply = (shapes.words(random.Random(seed), 8, architecture) for seed in (0, 1))

@@ -1,6 +1,8 @@
 """Generated records for the objectives other than causal, with the ids that the reference trains on."""
 
+import json
 import random
+import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +20,24 @@ Draw = Callable[[], list[int]]
 
 def text(ids: list[int]) -> str:
     return " ".join(f"w{id}" for id in ids)
+
+
+BARE_TEMPLATE = (
+    "{% for m in messages %}{{ m.content }} {% if m.role == 'assistant' %}<end>{% endif %}{% endfor %}"
+)
+
+
+def reward(completion_ids: list[list[int]], ids: list[list[int]], log: str, **_: Any) -> list[int]:
+    """Any number will do. It writes the group down for the reference."""
+    rewards = [sum(reply) % 97 for reply in completion_ids]
+    mean, spread = statistics.mean(rewards), statistics.stdev(rewards) + 1e-4
+    group = [
+        {"prompt": ids[0], "reply": reply, "advantage": (value - mean) / spread}
+        for reply, value in zip(completion_ids, rewards, strict=True)
+    ]
+    with open(log, "a") as file:
+        file.write(json.dumps(group) + "\n")
+    return rewards
 
 
 def _framed(ids: list[int]) -> list[int]:

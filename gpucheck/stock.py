@@ -160,6 +160,23 @@ def _preference_loss(kind: str, first: Any, sides: list[Example]) -> Loss:
     return parts
 
 
+def _policy_loss(kind: str, first: Any, replies: list[Any]) -> Loss:
+    """Each token's advantage, times its probability over that under `first`, which sampled it."""
+
+    def logprobs(model: Any, each: Any) -> torch.Tensor:
+        ids = torch.tensor(each["prompt"] + each["reply"], device=model.device)
+        logits = model(ids[None]).logits[0, len(each["prompt"]) - 1 : -1].float() / each["temperature"]
+        return -F.cross_entropy(logits, ids[len(each["prompt"]) :], reduction="none")
+
+    with torch.no_grad():
+        sampled = [logprobs(first, each) for each in replies]
+    tokens = sum(map(len, sampled))
+    return lambda model: (
+        -each["advantage"] * (logprobs(model, each) - before).exp().sum() / tokens
+        for each, before in zip(replies, sampled, strict=True)
+    )
+
+
 def _train(
     path: Path,
     parts: Loss,
@@ -245,10 +262,9 @@ def compare_training(
     steps, start = len(losses), None
     if steps > 1:
         start = {name: value.detach() for name, value in _load(path, "cpu", "fp32").named_parameters()}
+    with_first = {"dpo": _preference_loss, "kto": _preference_loss, "grpo": _policy_loss}.get(kind)
     right, wrong = (
-        _preference_loss(kind, _load(path, device, "fp32"), each)
-        if kind in ("dpo", "kto")
-        else _mean_loss(each)
+        with_first(kind, _load(path, device, "fp32"), each) if with_first else _mean_loss(each)
         for each in (examples, faulty)
     )
     exact = _train(path, right, device, "fp32", steps, lr, None)

@@ -214,6 +214,29 @@ def test_samples_follow_the_distribution(temperature, top_p, expected):
     assert [counts[token] / 4000 for token in range(3)] == pytest.approx(expected, abs=0.025)
 
 
+def test_samples_of_a_large_vocabulary_follow_it_and_survive_rounding():
+    from scipy.stats import chisquare
+
+    def drawn(logits):
+        drafts = [Draft(Prompt(id, [1]), settings, None) for id in range(8000)]
+        return torch.tensor(advance(drafts, logits.expand(8000, -1), settings))
+
+    settings, logits = Settings(temperature=1.0), torch.randn(700, generator=torch.manual_seed(0)) / 2
+    counts, odds = drawn(logits).bincount(minlength=700), logits.double().softmax(0)
+    assert chisquare(counts, 8000 * odds).pvalue > 0.01
+    assert (drawn(logits) != drawn(logits.bfloat16())).float().mean() < 0.005
+
+
+def test_greedy_takes_the_first_of_the_greatest_and_no_nan():
+    logits = torch.randint(0, 200, (1024, 40), generator=torch.manual_seed(0)).float().T
+    logits[3, 900] = torch.nan
+    expected = logits.argmax(-1).index_fill(0, torch.tensor(3), -1).tolist()
+    assert (
+        advance([Draft(Prompt(id, [1]), Settings(), None) for id in range(40)], logits, Settings())
+        == expected
+    )
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_takes_the_fast_path(tiny_model, llama, precision):
     engine = Engine(load_model(str(tiny_model), precision, "cpu"), notice=pytest.fail)
@@ -251,5 +274,29 @@ def test_replies_have_the_models_log_probabilities(llama, fast):
         reply = found[prompt.id]
         written = reply["tokens"] + ([] if reply["stop_token"] is None else [reply["stop_token"]])
         logits = llama(torch.tensor([prompt.tokens + written])).logits[0, len(prompt.tokens) - 1 : -1]
-        stock = logits.log_softmax(-1)[range(len(written)), written]
+        stock = (logits / 1.5).log_softmax(-1)[range(len(written)), written]
         assert reply["logprobs"] == pytest.approx(stock.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(("shared", "budget"), [(0, None), (6, None), (6, 90), (0, 20)])
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("llama", {}),
+        ("gemma2", {"head_dim": 8, "sliding_window": 5, "attn_logit_softcapping": 0.5}),
+        ("gpt_oss", {"head_dim": 8, "sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    ],
+)
+def test_samples_of_one_prompt_read_it_once_and_are_those_of_the_plain_path(
+    tmp_path, request, architecture, settings, shared, budget
+):
+    make_tiny_model(tmp_path, architecture, **LLAMA | settings)
+    model, distinct = load_model(str(tmp_path), "fp32", "cpu"), make_prompts(3, 5, shared=shared, longest=14)
+    prompts = [Prompt(10 * each.id + n, each.tokens) for each in distinct for n in range(2 + each.id)]
+    engine, plain = Engine(model, batch_tokens=budget), Engine(model, notice=lambda _: None)
+    plain.fast_length, settings = 0, Settings(9, STOP_IDS, temperature=0.8, logprobs=True)
+    expected, passes = replies(plain, prompts, settings), record_passes(model, request)
+    for id, reply in replies(engine, prompts, settings).items():
+        assert reply == expected[id] | {"logprobs": pytest.approx(expected[id]["logprobs"], abs=1e-4)}
+    once = [shared] * bool(shared) + [sum(len(each.tokens) - shared for each in distinct)]
+    assert budget or (passes[: len(once)] == once and max(passes[len(once) :]) <= 32)

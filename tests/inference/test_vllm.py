@@ -12,7 +12,8 @@ import urllib.request
 
 import checkpoint_layouts
 import pytest
-from support import make_tiny_model, read_jsonl, write_jsonl
+import reward_runs
+from support import ROOT, make_tiny_model, read_jsonl, write_jsonl
 from written_runs import wait_until
 
 from mixtune.errors import UserError
@@ -225,3 +226,16 @@ def test_its_server_takes_the_requests_for_the_sagemaker_container(scoring, port
         scoring(**settings, json_schema=scoring.closed_schema(), max_new_tokens=400, name="json")
         # The server allows any amount of white space, in which a random model often stays to the limit.
         assert scoring.fitting("json") and all(output[0] == "{" for output in scoring.outputs("json"))
+
+
+@pytest.mark.parametrize("own", [[], ["adapter=lora", "backend=fsdp", "backend.processes=2"]])
+def test_it_samples_for_a_training_with_the_current_weights(mixtune, tmp_path, own):
+    shutil.copy(ROOT / "tests/reward_functions.py", tmp_path)
+    run = reward_runs.command(
+        tmp_path, asks=reward_runs.prompts(tmp_path, reward=reward_runs.reward("by_ids"))
+    )
+    run += ["objective.engine=vllm", "objective.temperature=0.7", "objective.kl=0.01", "train.lr=1e-2", *own]
+    run += ["task=train", "tracking=none", "train.steps=3", "train.warmup=0", "train.precision=fp32"]
+    mixtune(*run, "objective.vllm.kv_cache_memory_bytes=50000000", "hydra.run.dir=run", fresh=True)
+    steps = read_jsonl(tmp_path / "run/metrics.jsonl")[1:]
+    assert steps[-1]["kl/asks"] > 0.02 and max(step["logprob_gap/asks"] for step in steps) < 1e-3

@@ -57,7 +57,7 @@ def train(usual, tmp_path, monkeypatch):
     monkeypatch.setattr(device, "matmul_rate", lambda *_: 1e9)
     monkeypatch.setattr("gc.collect", lambda *_: 0)  # It would walk all that other tests have left.
     monkeypatch.setattr(device, "tune", lambda *_: None)
-    monkeypatch.setattr(device, "tune_allocator", lambda *_: None)
+    monkeypatch.setattr("mixtune.models.allocator.tune", lambda *_: None)
 
     def run(*own, name="run"):
         config = copy.deepcopy(usual)

@@ -1,7 +1,6 @@
 """GRPO, as whole runs on tiny models. TRL is the reference for the loss."""
 
 import json
-import random
 import shutil
 import time
 
@@ -10,31 +9,12 @@ import pytest
 import torch
 import yaml
 from objective_runs import records
+from reward_runs import GRPO, mixture, prompts, reward
 from support import needed, read_jsonl, write_jsonl
-from training_runs import WORDS, assert_same_curve
+from training_runs import assert_same_curve
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mixtune.errors import JobFailed, UserError
-
-GRPO = ["objective.kind=grpo", "objective.group_size=4", "objective.max_new_tokens=6", "train.batch_size=3"]
-
-
-def prompts(folder, name="asks", count=24, as_messages=False, **keys):
-    draw = random.Random(name)
-    texts = [f"{n} " + " ".join(draw.choices(WORDS, k=draw.randint(1, 6))) for n in range(count)]
-    lines = [
-        {"prompt": [{"role": "user", "content": text}] if as_messages else text, "n": n}
-        for n, text in enumerate(texts)
-    ]
-    return {"path": str(write_jsonl(folder / f"{name}.jsonl", lines)), "holdout": 0} | keys
-
-
-def reward(name, **args):
-    return {"_target_": f"reward_functions.{name}", "args": args}
-
-
-def mixture(**sources):
-    return f"mixture.sources={json.dumps(sources)}"
 
 
 @pytest.fixture
@@ -430,3 +410,34 @@ def test_what_cannot_work_is_refused_before_training(mixtune, tmp_path, override
     command = [word.replace("SOURCE", "mixture.sources.data") for word in command]
     assert said in mixtune(*command, "tracking=none", "hydra.run.dir=run", ok=False)
     assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_a_groups_prompt_is_read_once_in_the_update():
+    from mixtune.launch.world import World
+    from mixtune.objectives import replies
+    from mixtune.objectives.grpo.groups import with_usual_columns
+    from mixtune.objectives.grpo.loss import GroupSplitter
+    from mixtune.objectives.transforms import Reply
+
+    draw = np.random.default_rng(0)
+    asked = [replies.Asked(0, draw.integers(9, 300, size).tolist(), b"", "", 5) for size in (40, 24, 64)]
+    written = [[Reply([n + 1, *draw.integers(9, 300, 3).tolist()], [0.0] * 4, False) for n in range(5)]] * 3
+    batch = with_usual_columns(replies.as_batch(asked, written))
+    batch.per_token["is_reply"] = ~batch.per_token["is_reply"]
+    for limit, prompts_read in ((1000, 128), (130, 128), (80, 2 * 40 + 24 + 5 * 64)):
+        splitter = GroupSplitter(World(), True, limit, None)
+        micro_batches = splitter.split(batch)
+        assert sum(micro.input_ids.numel() for micro in micro_batches) <= prompts_read + 15 * 3
+        assert max(map(splitter.size, micro_batches)) <= limit
+        assert sorted(owner for micro in micro_batches for owner in micro.owners.tolist()) == sorted(
+            [*range(15)] * 4
+        )
+
+
+def test_the_report_has_rewards_and_replies_as_text(train, mixtune, tmp_path):
+    source = prompts(tmp_path, reward=reward("by_ids"), prompt="<script>{prompt}", holdout=4)
+    train(*GRPO, mixture(asks=source))
+    mixtune("task=report", "report.runs=[run]", "hydra.run.dir=report", "tracking=none")
+    page = (tmp_path / "report/report.html").read_text()
+    assert all(f"asks: {name}" in page for name in ("held-out reward", "entropy", "length", "equal groups"))
+    assert page.count("&lt;script&gt;") >= 2 and "<script>" not in page

@@ -51,7 +51,7 @@ class LiveEngine(vllm.Engine):
         super().__init__(loaded, str, None, console.notice)
 
     def follow(self, model: Any) -> None:
-        self.model.engine.apply_model(lambda own: own.load_weights(_published(model)))
+        self.model.engine.collective_rpc("reload_weights", kwargs={"weights_iterator": _published(model)})
         self.model.engine.reset_prefix_cache()
 
 

@@ -1,6 +1,5 @@
 """Settings and measurements of the device that a rank trains on."""
 
-import ctypes
 import os
 import resource
 import sys
@@ -11,8 +10,6 @@ import psutil
 import torch
 
 from mixtune.models.precision import DTYPES, is_emulated
-
-_LARGE_LAYER, _MMAP_THRESHOLD = 2**26, 2**22
 
 
 def allow_for_varying_shapes(seq_len: int) -> None:
@@ -29,19 +26,6 @@ def tune(device: torch.device) -> None:
         # transformers 5.17 gets RoPE's angles from a product, in which TF32 rounds positions past 2,048.
         torch.set_float32_matmul_precision("highest")
         torch.backends.cuda.enable_cudnn_sdp(False)  # For the reason in `attention.without_cudnn`.
-
-
-def tune_allocator(device: torch.device, layer_bytes: int) -> None:
-    """glibc maps each large tensor afresh and unmaps it when freed, so a step faults in all of its memory."""
-    if sys.platform != "linux" or not (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        return
-    m_trim_threshold, m_mmap_threshold, m_mmap_max = -1, -3, -4
-    if layer_bytes > _LARGE_LAYER:
-        # Memory that is kept fragments, to several times what such a model needs.
-        mallopt(m_mmap_threshold, _MMAP_THRESHOLD)
-    elif device.type == "cpu":
-        mallopt(m_mmap_max, 0)
-        mallopt(m_trim_threshold, -1)
 
 
 def total_memory(device: torch.device, local_ranks: int) -> int:

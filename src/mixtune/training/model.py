@@ -14,7 +14,7 @@ from mixtune.config.training import Train
 from mixtune.data.prepared import PreparedSource
 from mixtune.data.tokenizer import Tokenizer, load_tokenizer
 from mixtune.launch.world import World
-from mixtune.models import classifier, hub_kernels, load, lora, quantize, trials
+from mixtune.models import allocator, classifier, hub_kernels, load, lora, quantize, trials
 from mixtune.models import precision as precisions
 from mixtune.objectives import base as objectives
 from mixtune.objectives import reference
@@ -53,7 +53,7 @@ def start(
     tokenizer, spec = load_tokenizer(config.model) if world.is_main else None, load.Spec.of(config, sources)
     model, embeddings, fingerprint = _load(spec, config.train, world, tokenizer)
     shape = Shape.of(model)
-    devices.tune_allocator(world.device, 4 * shape.layer.total)
+    allocator.tune(world.device, 4 * shape.layer.total)
     kind, setup = objectives.find(config.objective), objectives.Setup.of(spec, embeddings)
     probe = functools.partial(kind.probe, setup=setup)
     precision, paths = _trials(config.train, world, model, list(sources.values()), probe)

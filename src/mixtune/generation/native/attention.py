@@ -158,9 +158,11 @@ class Prefill(Forward):
             output = torch.cat([scoring.attend(x, key, value, seen) for x, seen in parts], 2)
         else:
             mask = self._seen(scoring.window) if self.prefix or self._branches or scoring.window else None
-            key, value = (attention.repeat_kv(states, query.shape[1]) for states in (key, value))
+            if not query.is_cpu:
+                key, value = (attention.repeat_kv(states, query.shape[1]) for states in (key, value))
+            grouped = key.shape[1] != query.shape[1]
             output = F.scaled_dot_product_attention(
-                query, key, value, attn_mask=mask, is_causal=mask is None, scale=scoring.scale
+                query, key, value, mask, is_causal=mask is None, scale=scoring.scale, enable_gqa=grouped
             )
         return output.transpose(1, 2)[self._rows, self._offsets]
 
@@ -252,7 +254,7 @@ class DecodeStep(Forward):
         if stems:
             output += self._by_slot(self._by_stem(weights[..., self.shared : -self._width]) @ stem_values)
         if self.prefix:
-            output += torch.einsum("bhgp,hpd->bhgd", weights[..., : self.shared], shared_values)
+            output += torch.einsum("bhgp,hpd->bhgd", weights[..., : self.shared], shared_values.to(output))
         return output
 
     def _by_stem(self, states: Tensor) -> Tensor:

@@ -180,7 +180,17 @@ def worker(job: Work) -> None:
         device = f"cuda:{rank}"
         torch.cuda.set_device(device)
     work.settings()  # A tokenizer that cannot load should say so before the weights take their time.
-    answer(work, load(work, device, engine), rank, ranks)
+    model = load(work, device, engine)
+    if engine == "native" and device == "cpu":
+        tune_allocator(model)
+    answer(work, model, rank, ranks)
+
+
+def tune_allocator(model: Any) -> None:
+    from mixtune.models import allocator
+
+    layers = getattr(model.config.get_text_config(), "num_hidden_layers", 1)
+    allocator.tune(model.device, 4 * model.num_parameters(exclude_embeddings=True) // layers)
 
 
 def answer(work: Work[LocalInference], model: Any, rank: int = 0, ranks: int = 1, shown: bool = True) -> None:

@@ -173,6 +173,7 @@ class DeepSpeed(base.Backend):
             return
         from deepspeed.runtime.zero import GatheredParameters
 
+        self.module.empty_partition_cache()  # An evaluation may leave prefetched weights in flight.
         for name, value in self.objective.model.named_parameters():
             with GatheredParameters([value]):
                 whole = value.detach().clone()
