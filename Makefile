@@ -57,7 +57,7 @@ ui: .venv/.base  ## Open http://127.0.0.1:5000 once it is up.
 		$(BIN)/mlflow ui --workers 1 --backend-store-uri sqlite:///outputs/mlflow.db
 
 bench: .venv/.dev  ## About an hour and a half on 2 cores.
-	for area in training objectives tokenization mixing inference startup contention memory large; do $(BIN)/python benchmarks/$$area.py || exit; done
+	for area in training objectives rewards tokenization mixing inference startup contention memory large; do $(BIN)/python benchmarks/$$area.py || exit; done
 
 docs: .venv/.base
 	$(BIN)/python docs/write_config.py > docs/config.md

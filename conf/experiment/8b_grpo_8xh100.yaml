@@ -7,13 +7,14 @@ defaults:
 
 model:
   name: Qwen/Qwen3-8B
-  chat_template_args: {enable_thinking: false}
 objective:
   engine: vllm
   vllm: {gpu_memory_utilization: 0.4}
-  max_new_tokens: 1024
+  max_new_tokens: 4096
 backend:
   processes: 8
 train:
+  seq_len: 5120
   batch_size: 64
+  lr: 4.0e-5
   activation_checkpointing: true

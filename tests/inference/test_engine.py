@@ -227,16 +227,6 @@ def test_samples_of_a_large_vocabulary_follow_it_and_survive_rounding():
     assert (drawn(logits) != drawn(logits.bfloat16())).float().mean() < 0.005
 
 
-def test_greedy_takes_the_first_of_the_greatest_and_no_nan():
-    logits = torch.randint(0, 200, (1024, 40), generator=torch.manual_seed(0)).float().T
-    logits[3, 900] = torch.nan
-    expected = logits.argmax(-1).index_fill(0, torch.tensor(3), -1).tolist()
-    assert (
-        advance([Draft(Prompt(id, [1]), Settings(), None) for id in range(40)], logits, Settings())
-        == expected
-    )
-
-
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_takes_the_fast_path(tiny_model, llama, precision):
     engine = Engine(load_model(str(tiny_model), precision, "cpu"), notice=pytest.fail)

@@ -230,12 +230,21 @@ def test_its_server_takes_the_requests_for_the_sagemaker_container(scoring, port
 
 @pytest.mark.parametrize("own", [[], ["adapter=lora", "backend=fsdp", "backend.processes=2"]])
 def test_it_samples_for_a_training_with_the_current_weights(mixtune, tmp_path, own):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    make_tiny_model(tmp_path / "base", "llama", **sizes, tie_word_embeddings=not own)
     shutil.copy(ROOT / "tests/reward_functions.py", tmp_path)
     run = reward_runs.command(
         tmp_path, asks=reward_runs.prompts(tmp_path, reward=reward_runs.reward("by_ids"))
     )
     run += ["objective.engine=vllm", "objective.temperature=0.7", "objective.kl=0.01", "train.lr=1e-2", *own]
-    run += ["task=train", "tracking=none", "train.steps=3", "train.warmup=0", "train.precision=fp32"]
+    run += [
+        "model.name=base",
+        "task=train",
+        "tracking=none",
+        "train.steps=3",
+        "train.warmup=0",
+        "train.precision=fp32",
+    ]
     mixtune(*run, "objective.vllm.kv_cache_memory_bytes=50000000", "hydra.run.dir=run", fresh=True)
     steps = read_jsonl(tmp_path / "run/metrics.jsonl")[1:]
     assert steps[-1]["kl/asks"] > 0.02 and max(step["logprob_gap/asks"] for step in steps) < 1e-3

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from reward_runs import prompts
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -211,11 +212,15 @@ def test_a_training_says_that_it_ignores_the_device_and_records_its_estimate(mix
 
 
 @pytest.mark.parametrize(
-    ("recipe", "device"), [("qlora_t4", "t4"), ("lora_h100", "h100"), ("full_8xh100", "h100")]
+    ("recipe", "device"),
+    [("qlora_t4", "t4"), ("lora_h100", "h100"), ("full_8xh100", "h100"), ("grpo_8xh100", "h100")],
 )
 def test_the_recipes_for_an_8b_model_fit(mixtune, tiny_model, tmp_path, recipe, device):
     AutoConfig.for_model(**simulation.MODELS["Qwen3-8B"]).save_pretrained(tmp_path / "8b")
     arguments = [f"experiment=8b_{recipe}", "model.name=8b", f"model.tokenizer.name={tiny_model}"]
+    if "grpo" in recipe:
+        arguments += ["mixture=file", f"mixture.sources.data.path={prompts(tmp_path)['path']}"]
+        arguments += ["mixture.sources.data.label=n"]
     mixtune(*arguments, "task=plan", f"backend.device={device}", "hydra.run.dir=run")
     plan = json.loads((tmp_path / "run" / "plan.json").read_text())
     assert plan["memory"]["fits"] and plan["host_memory"]["rank_0_gb"] < 12 and not plan["memory"]["notes"]

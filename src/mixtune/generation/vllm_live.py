@@ -2,6 +2,7 @@
 
 import copy
 import os
+import statistics
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from mixtune import console
 from mixtune.errors import UserError
 from mixtune.generation import vllm
+from mixtune.generation.native.decoding import log_likelihoods
+from mixtune.generation.native.prompts import Prompt, Settings
 from mixtune.models import quantize
 from mixtune.models.precision import DTYPES
 
@@ -49,10 +52,41 @@ class LiveEngine(vllm.Engine):
                 ) from None
         torch.set_num_threads(threads)
         super().__init__(loaded, str, None, console.notice)
+        self._is_verified = False
 
     def follow(self, model: Any) -> None:
         self.model.engine.collective_rpc("reload_weights", kwargs={"weights_iterator": _published(model)})
+        if model.config.get_text_config().tie_word_embeddings:
+            self.model.engine.apply_model(_refresh_head)
         self.model.engine.reset_prefix_cache()
+        if not self._is_verified:
+            self._verify(model)
+            self._is_verified = True
+
+    @torch.no_grad()
+    def _verify(self, model: Any) -> None:
+        """With wrong weights no reply would earn a reward, and so none would be compared in an update."""
+        prompt = Prompt(0, [5, 6, 7])
+        (reply,) = (
+            x for done in self.run([prompt], Settings(4, temperature=1.0, logprobs=True)) for _, x in done
+        )
+        ids = torch.tensor([prompt.tokens + reply["tokens"]], device=model.device)
+        own = log_likelihoods(model(ids, use_cache=False).logits[0, 2:-1], reply["tokens"])
+        if (
+            not (gap := statistics.fmean(abs(a - b) for a, b in zip(own, reply["logprobs"], strict=True)))
+            < 0.5
+        ):
+            raise UserError(
+                f"vLLM does not take this model's weights: its log-probabilities are {gap:.2f} a token away. "
+                "Set objective.engine=native."
+            )
+
+
+def _refresh_head(own: Any) -> None:
+    """On a CPU the head has a packed copy of the embedding, which reloading leaves as it was."""
+    for module in own.modules():
+        if type(module).__name__ == "ParallelLMHead":
+            module.quant_method.process_weights_after_loading(module)
 
 
 def _published(model: Any) -> Iterator[tuple[str, torch.Tensor]]:

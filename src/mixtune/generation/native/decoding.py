@@ -63,23 +63,13 @@ def advance(drafts: Sequence[Draft], logits: torch.Tensor, settings: Settings) -
         tokens, scores = _sample(logits, [draft.random for draft in drafts if draft.random], settings)
         logprobs = scores.tolist()
     else:
-        scores, tokens = _greatest(logits)
+        scores, tokens = logits.max(dim=-1)
         logprobs = log_likelihoods(logits, tokens.tolist()) if settings.logprobs else [0.0] * len(tokens)
     chosen = torch.where(scores.isfinite(), tokens, -1).tolist()
     for draft, token, logprob in zip(drafts, chosen, logprobs, strict=True):
         if draft.reply is None:
             draft.add(token, logprob)
     return chosen
-
-
-def _greatest(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """As `max`, whose search for the index is slow on a CPU. So it looks only in each row's best block."""
-    if not logits.is_cpu or logits.shape[1] % _BLOCK:
-        return logits.max(dim=-1)
-    blocks = logits.unflatten(1, (-1, _BLOCK))
-    block = blocks.amax(-1).argmax(-1)
-    highest, place = blocks[torch.arange(len(block)), block].max(-1)
-    return highest, block * _BLOCK + place
 
 
 def _forbidden(drafts: Sequence[Draft], logits: torch.Tensor) -> torch.Tensor:
