@@ -60,6 +60,19 @@ def main(
 
         arguments, dataset = trl.DPOConfig(max_length=512, **settings), Dataset.from_list(records)
         loop = Timed(network, args=arguments, train_dataset=dataset, processing_class=tokenizer)
+    elif trainer == "gkd":
+        from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+        teacher = kind.from_pretrained(
+            settings.pop("teacher"), dtype="bfloat16" if settings["bf16"] else "float32"
+        )
+        # On fixed text, by the forward KL, as mixtune.
+        arguments = GKDConfig(
+            lmbda=0.0, beta=0.0, temperature=1.0, max_length=512, gradient_checkpointing=False, **settings
+        )
+        loop = GKDTrainer(
+            network, teacher, arguments, train_dataset=Dataset.from_list(records), processing_class=tokenizer
+        )
     elif trainer in kinds:
         if trainer == "masked":
             rows = tokenizer([each["text"] for each in records])

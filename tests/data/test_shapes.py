@@ -152,7 +152,6 @@ def test_a_prompt_never_holds_its_reply():
     [
         ({"text": 'Answer {"a": 1}'}, "Double it"),
         ({"text": "{a}", "prompt": "{b}", "response": "{c}"}, "not both"),
-        ({"prompt": "{a}"}, "needs here.response"),
         ({"hub": "a/b"}, "only one of path, hub"),
         ({"revision": "main"}, "no effect without here.hub"),
         ({"encoding": "rot13"}, "not a text encoding"),

@@ -68,7 +68,7 @@ def test_an_empty_prompt_that_an_earlier_release_still_owes_is_not_run(scoring, 
     scoring.records[5]["text"] = ""
     scoring.write(scoring.records)
     with monkeypatch.context() as earlier, pytest.raises(JobFailed, match="11 of 12 records got no result"):
-        earlier.setattr(entries, "_is_empty", lambda prompt: False)
+        earlier.setattr(entries, "is_empty", lambda prompt: False)
         earlier.setattr(local, "run", lambda work: work.ledger.save({0: {"output": "first"}}))
         scoring()
     assert scoring(max_errors=1)["predictions/errors"] == 1

@@ -1,5 +1,6 @@
 """The same replies and the same curve on any ranks, and across a kill."""
 
+import shutil
 import signal
 
 import psutil
@@ -74,3 +75,40 @@ def test_ray_and_a_sweep(mixtune, tmp_path):
         x.parent for x in tmp_path.glob("sweep/*/config.yaml") if "temperature: 0.5" not in x.read_text()
     )
     assert_same_run(tmp_path / "ray", first)
+
+
+def test_teachers_continue_exactly_on_other_backends(mixtune, tiny_models, tmp_path):
+    def chats(name, **keys):
+        return {
+            "path": str(write_jsonl(tmp_path / f"{name}.jsonl", records("seq2seq", 30, len(name)))),
+            "holdout": 4,
+        } | keys
+
+    teacher = str(tiny_models("gpt2"))
+    sources = {
+        "taught": chats("taught", teacher=teacher),
+        "kept": chats("kept", teacher="base"),
+        "own": chats("own"),
+    }
+    sources |= {
+        name: prompts(tmp_path, name, teacher=x, holdout=4) for name, x in {"a": teacher, "b": "base"}.items()
+    }
+    run = [
+        *command(tmp_path, **sources)[:3],
+        *SETTINGS,
+        "objective.max_new_tokens=5",
+        "train.lr=5e-4",
+        "train.steps=24",
+    ]
+    mixtune(*run, "backend=single", "hydra.run.dir=one", "cache_dir=elsewhere")
+    run += ["backend.processes=2", "hydra.run.dir=two"]
+    for backend, step in (("fsdp", 4), ("ddp", 11)):
+        with mixtune.start(*run, f"backend={backend}") as process:
+            wait_for_step(process, tmp_path / "two", step)
+            process.terminate()
+            process.communicate(timeout=120)
+    shutil.rmtree(
+        tmp_path / "cache/teachers"
+    )  # So that they are computed again, and `base` is not the trained model.
+    assert "continuing after step" in mixtune(*run, "backend=deepspeed", "backend.stage=3")
+    assert_same_curve(tmp_path / "two", tmp_path / "one")

@@ -103,7 +103,8 @@ def _ours() -> list[str]:
     """Every key. Of those that share a name, the one that is most often meant comes first."""
     names = [dotted for dotted, _ in keys.declared(Config)]
     names += ["mixture.sources", "model.tokenizer", "inference.data", "inference.scoring"]
-    return sorted(names, key=lambda dotted: ("." in dotted, not dotted.startswith(("train.", "model."))))
+    first, last = ("train.", "model."), "objective."
+    return sorted(names, key=lambda name: ("." in name, not name.startswith(first), name.startswith(last)))
 
 
 def _same(name: str) -> str | None:

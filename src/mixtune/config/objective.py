@@ -55,6 +55,7 @@ _READERS = {
     "chosen": (Format.PAIRS, Format.VERDICTS),
     "label": (Format.CLASSES, Format.VERDICTS, Format.PROMPTS),
     "reward": (Format.PROMPTS,),
+    "teacher": (Format.CHATS, Format.PAIRS, Format.VERDICTS, Format.PROMPTS),
     "head": (Format.CLASSES,),
     "response": (Format.CHATS, Format.PAIRS, Format.VERDICTS, Format.EXCHANGES, Format.PROMPTS),
     "text": (Format.CHATS, Format.PAIRS, Format.VERDICTS, Format.TEXTS, Format.CLASSES, Format.PROMPTS),
@@ -81,7 +82,9 @@ class ObjectiveConfig(Part):
         return next(option() for option in cls.options().values() if option.model is model)
 
     def format_of(self, source: Source) -> Format:
-        return self.examples
+        """A taught source without templates may also turn out to have only prompts."""
+        only_asks = source.teacher and source.prompt is not None and source.response is None
+        return Format.PROMPTS if only_asks else self.examples
 
     @property
     def updates_per_step(self) -> int:
@@ -125,7 +128,7 @@ class ObjectiveConfig(Part):
 
 @dataclass
 class SamplingConfig(ObjectiveConfig):
-    """An objective under which the model writes the replies to a source of prompts."""
+    """An objective of a causal model, which can write the replies to a source of prompts."""
 
     max_new_tokens: int = chosen_key("The longest reply that is sampled.", None, minimum=1)
     temperature: float = key(1.0, "Of the sampled replies.", above=0)

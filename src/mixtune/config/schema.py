@@ -11,7 +11,7 @@ from mixtune.config.optimizer import Optimizer
 from mixtune.config.parts import Part
 from mixtune.config.ranks import BackendConfig, Launcher
 from mixtune.config.sampler import Sampler
-from mixtune.config.sources import Cache, Mixture, Tokenization
+from mixtune.config.sources import BASE, Cache, Mixture, Tokenization
 from mixtune.config.tasks import Benchmark, Export, Report, Search
 from mixtune.config.tracking import Tracking
 from mixtune.config.training import Adapter, Model, Train
@@ -61,6 +61,11 @@ class Config(Section):
     def selects_by_scores(self) -> bool:
         """Whether the step to keep, or to stop at, is chosen on records of `inference.data`."""
         return self.train.tracks_best_step and self.train.select_by.startswith(f"{self.inference.name}/")
+
+    @property
+    def caches_initial_outputs(self) -> bool:
+        """Whether the loss needs what the model computed before its first step."""
+        return self.objective.needs_reference or any(x.teacher == BASE for x in self.mixture.sources.values())
 
     def check(self, where: str) -> None:
         for section in vars(self).values():

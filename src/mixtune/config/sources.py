@@ -8,9 +8,11 @@ from typing import Any
 
 from mixtune.config.keys import Affects, Section, chosen_key, key
 from mixtune.config.scoring import Reward
+from mixtune.config.training import absolute_if_local
 from mixtune.errors import UserError, suggest
 from mixtune.redaction import public
 
+BASE = "base"  # As a source's teacher.
 FILTER_TESTS = ("in", "not", "min", "max", "min_length", "max_length", "matches")
 _TEMPLATES = ("text", "system", "prompt", "response", "chosen", "rejected")
 _HEAD_NAME = re.compile(r"\w[\w+ .-]{0,79}")
@@ -176,6 +178,10 @@ class Source(Records):
     reward: list[Reward] | None = key(
         None, "The keys of `inference.scoring`, or a list of such, each with a `weight`; else by `label`."
     )
+    teacher: str | None = key(
+        None,
+        "A model, adapter or run whose distributions are learnt; `base` is the model that the run began with.",
+    )
     head: str | None = key(None, "The classifier's head that it trains; else one for each set of labels.")
     max_tokens: int | None = key(None, "Use whole examples up to this many tokens.", minimum=1)
     weight: float | None = key(None, "Its weight in the mixture; 0 evaluates it and never trains.", minimum=0)
@@ -188,6 +194,10 @@ class Source(Records):
     )
     eval_split: str | None = key(None, "Evaluate on this split instead of a holdout.")
 
+    def __post_init__(self) -> None:
+        if self.teacher and self.teacher != BASE:
+            self.teacher = absolute_if_local(self.teacher)
+
     @property
     def is_rewarded(self) -> bool:
         """Under an objective that has rewards."""
@@ -195,6 +205,10 @@ class Source(Records):
 
     def check(self, where: str) -> None:
         super().check(where)
+        if self.teacher and (self.is_rewarded or self.chosen is not None):
+            raise UserError(
+                f"{where}: a source with a teacher can have no label, reward or preference. Make two."
+            )
         for at, reward in enumerate(self.reward or ()):
             if reward.needs_label and not self.label:
                 raise UserError(f"{where}.reward.{at} compares a reply with a label. Set {where}.label.")

@@ -74,6 +74,9 @@ def check(objective: ObjectiveConfig, mixture: Mixture, sources: Sources) -> Non
             f"objective={objective.kind} needs a source with 'chosen' and 'rejected'{verdicts}. These suit "
             f"{Format.CHATS.objectives}."
         )
+    for name, source in sources.items():
+        if mixture.sources[name].teacher and source.labels.keys() - {forms.PLAIN}:
+            raise UserError(f"source '{name}' has preferences, so it can have no teacher. Remove that key.")
     for head in heads(objective.examples, mixture, sources):
         key = f"mixture.sources.{head.sources[0]}"
         if len(head.classes) < 2:

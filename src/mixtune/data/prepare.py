@@ -16,7 +16,7 @@ from mixtune.config.schema import Config
 from mixtune.config.sources import Source
 from mixtune.data import labels, lengths, notes
 from mixtune.data.builder import identity
-from mixtune.data.builder.build import Builder, Input, local_stats
+from mixtune.data.builder.build import Builder, Input, has_only_prompts, local_stats
 from mixtune.data.examples.unread import SOURCE
 from mixtune.data.form import DETAILS, PAIR
 from mixtune.data.prepared import NO_ROOM, TOO_LONG, PreparedSource
@@ -56,8 +56,12 @@ class Tokenized:
             tokenizer, tokenizer_key = identity.identify_tokenizer(config.model, cache_dir)
             inputs = [item for items in parts.values() for item in items]
             form_of = functools.cache(tokenizer.form)
+            for items in parts.values():
+                own = config.objective.format_of(items[0].source)
+                own = Format.PROMPTS if items[0].source.teacher and has_only_prompts(items[0]) else own
+                for item in items:
+                    item.form = form_of(own)
             for item in inputs:
-                item.form = form_of(config.objective.format_of(item.source))
                 engine: list[Any] = [tokenizer_key, config.tokenization.fast_engine]
                 if item.form.format is not Format.CHATS:  # The first release's keys name no format.
                     engine.append(item.form.as_key())

@@ -95,6 +95,8 @@ def write(
             else:
                 line["chose_step"] = True
             outcome.count(line)
+            if prompt is not None:  # So that the file can be trained on.
+                line["raw_prompt" if isinstance(prompt, str) else "prompt"] = prompt
             file.write(_one_line(line) + "\n")
     return dataclasses.replace(outcome, scores=summed.metrics(), confusion=summed.confusion())
 

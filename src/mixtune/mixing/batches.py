@@ -135,15 +135,19 @@ def gather(rows: Sequence[Rows], sources: np.ndarray, indices: np.ndarray) -> Ba
 
 
 def join(batches: Sequence[Batch]) -> Batch:
-    """The rows of all of them, which have the same columns."""
+    """The rows of all of them, with the columns that all have."""
     fields = [[getattr(batch, field.name) for batch in batches] for field in dataclasses.fields(Batch)[:-1]]
     joined: list[Any] = [
-        {name: np.concatenate([columns[name] for columns in values]) for name in values[0]}
+        {name: np.concatenate([columns[name] for columns in values]) for name in _common(values)}
         if isinstance(values[0], dict)
         else np.concatenate(values)
         for values in fields
     ]
     return Batch(*joined)
+
+
+def _common(columns: Sequence[Columns]) -> list[str]:
+    return [name for name in columns[0] if all(name in each for each in columns)]
 
 
 def rank_rows(batch: Batch, world_size: int) -> list[np.ndarray]:

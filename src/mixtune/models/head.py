@@ -4,6 +4,7 @@ Logits for every position would be the largest tensor of a step. Here each chunk
 while its logits exist, so they are neither kept nor recomputed.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,14 +39,33 @@ class LogitRule:
         return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
 
 
-class _Goal(NamedTuple):
-    """What the loss asks of each position."""
+class Goal(NamedTuple):
+    """What the loss asks of each position. All are [positions, _].
+
+    The distribution to match is `weights` on the `targets`, plus `dense`. The loss is the cross-entropy to it,
+    less the entropy of `dense`."""
 
     targets: Tensor
+    weights: Tensor | None = None  # Else there is one target.
     temperatures: Tensor | None = None
+    dense: Any = None  # Over the whole vocabulary. It need only give a tensor for a slice of the positions.
 
-    def at(self, rows: slice) -> "_Goal":
-        return _Goal._make(None if column is None else column[rows] for column in self)
+    @staticmethod
+    def of(targets: "Tensor | Goal") -> "Goal":
+        return targets if isinstance(targets, Goal) else Goal(targets[:, None])
+
+    def at(self, rows: slice) -> "Goal":
+        return Goal._make(None if column is None else column[rows] for column in self)
+
+    def log_probabilities(self, scores: Tensor) -> Tensor:
+        return (scores if self.temperatures is None else scores / self.temperatures).log_softmax(-1)
+
+    def losses(self, log_probabilities: Tensor) -> Tensor:
+        picked = log_probabilities.gather(1, self.targets)
+        losses = -(picked[:, 0] if self.weights is None else (picked * self.weights).sum(1))
+        if self.dense is None:
+            return losses
+        return losses + (self.dense * (self.dense.clamp(min=1e-30).log() - log_probabilities)).sum(1)
 
 
 @dataclass(frozen=True)
@@ -58,7 +78,7 @@ class ChunkedHead:
     compiler: Compiler | None = None
 
     def summed_loss(
-        self, hidden: Tensor, targets: Tensor, upstream: float, added: Tensor | None = None
+        self, hidden: Tensor, targets: Tensor | Goal, upstream: float, added: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """The summed loss, and each position's. `added` is a bias that the model keeps outside its head.
 
@@ -69,18 +89,26 @@ class ChunkedHead:
             bias = plain_layer(self.layer).bias
             if added is not None:
                 bias = added if bias is None else bias + added
-            return _HeadLoss.apply(hidden, self.layer.weight, bias, _Goal(targets), self, expected)
+            return _HeadLoss.apply(hidden, self.layer.weight, bias, Goal.of(targets), self, expected)
 
-    def position_losses(self, hidden: Tensor, targets: Tensor, temperatures: Tensor | None = None) -> Tensor:
+    def position_losses(self, hidden: Tensor, targets: Tensor | Goal) -> Tensor:
         """Each position's loss, for objectives that give each a gradient of its own."""
         with torch.autocast(hidden.device.type, enabled=False):
             bias, trains = plain_layer(self.layer).bias, torch.is_grad_enabled()
-            return _PositionLosses.apply(
-                hidden, self.layer.weight, bias, _Goal(targets, temperatures), self, trains
-            )
+            return _PositionLosses.apply(hidden, self.layer.weight, bias, Goal.of(targets), self, trains)
+
+    def scorer(self) -> Callable[[Tensor], Tensor]:
+        """From hidden states to fp32 logits, by the weights that the layer has now."""
+        matrix, bias = self.layer.weight.detach().to(self.dtype), plain_layer(self.layer).bias
+
+        def logits(hidden: Tensor) -> Tensor:
+            scores = (hidden.to(self.dtype) @ matrix.T).float()
+            return self.rule.apply(scores if bias is None else scores.add_(bias))
+
+        return logits
 
     def logit_gradients(
-        self, logits: Tensor, bias: Tensor | None, goal: _Goal, factor: Tensor | None, losses: Tensor
+        self, logits: Tensor, bias: Tensor | None, goal: Goal, factor: Tensor | None, losses: Tensor
     ) -> Tensor:
         """Fill `losses`, and return the gradient of the logits, which may overwrite them."""
         if self.compiler or logits.is_cuda:
@@ -103,7 +131,7 @@ class _HeadLoss(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        goal: _Goal,
+        goal: Goal,
         head: ChunkedHead,
         upstream: float | None,
     ) -> tuple[Tensor, Tensor]:
@@ -147,7 +175,7 @@ class _PositionLosses(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        goal: _Goal,
+        goal: Goal,
         head: ChunkedHead,
         trains: bool,
     ) -> Tensor:
@@ -207,30 +235,28 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def _cross_entropy(
-    logits: Tensor,
-    bias: Tensor | None,
-    rule: LogitRule,
-    factor: Tensor | None,
-    targets: Tensor,
-    temperatures: Tensor | None,
+    logits: Tensor, bias: Tensor | None, rule: LogitRule, factor: Tensor | None, *columns: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """Each row's loss and, times `factor`, its gradient at the scaled logits."""
-    targets = targets[:, None]
+    """Each row's loss and, times `factor`, its gradient at the scaled logits. `columns` are a `Goal`'s."""
+    goal = targets, weights, temperatures, dense = Goal(*columns)
     scores = logits.to(torch.float32, copy=bias is not None or rule.scale != 1 or bool(rule.cap))
     scores = rule.apply(scores if bias is None else scores.add_(bias))
-    log_probabilities = (scores if temperatures is None else scores / temperatures[:, None]).log_softmax(-1)
-    losses = -log_probabilities.gather(1, targets)[:, 0]
+    log_probabilities = goal.log_probabilities(scores)
+    losses = goal.losses(log_probabilities)
     if factor is None:
         return losses, None
     grads = log_probabilities.exp_()
-    if torch.compiler.is_compiling():  # A comparison fuses with its neighbours, and a scatter does not.
+    if weights is not None:
+        grads.scatter_add_(1, targets, -weights)
+    elif torch.compiler.is_compiling():  # A comparison fuses with its neighbours, and a scatter does not.
         grads = grads - (torch.arange(scores.shape[1], device=scores.device) == targets).float()
     else:
         grads.scatter_add_(1, targets, scores.new_full(targets.shape, -1))
+    if dense is not None:
+        grads.sub_(dense)
     if rule.cap:
         grads.mul_(1 - (scores / rule.cap).square())
-    factor = factor if temperatures is None else factor / temperatures[:, None]
-    return losses, grads.mul_(factor).to(logits.dtype)
+    return losses, grads.mul_(factor if temperatures is None else factor / temperatures).to(logits.dtype)
 
 
 def plain_layer(head: Any) -> Any:

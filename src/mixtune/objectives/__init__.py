@@ -6,16 +6,17 @@
 The modules beside the folders are shared: `decoder` and `encoder` run the two kinds of model, `preference`
 reduces a loss on preferences to one function, and `reference` is the transform that such losses may need.
 `replies` lays out what the model wrote itself.
+`teaching`, `lessons` and `teacher_cache` give any source a teacher.
 """
 
 from dataclasses import dataclass
 
 from mixtune.config.keys import key
-from mixtune.config.objective import Format, ObjectiveConfig
+from mixtune.config.objective import Format, SamplingConfig
 
 
 @dataclass
-class PreferenceConfig(ObjectiveConfig):
+class PreferenceConfig(SamplingConfig):
     examples = Format.PAIRS
     base_rate = 1.5e-5
     measures = ("reward_accuracy", "reward_margin")

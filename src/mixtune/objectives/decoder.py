@@ -4,21 +4,27 @@ import functools
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from mixtune.launch.world import World
 from mixtune.models import attention, mixers, trials, wrappers
-from mixtune.models.head import ChunkedHead, LogitRule
+from mixtune.models.head import ChunkedHead, Goal, LogitRule
 from mixtune.models.packing import PackedLayout
 from mixtune.models.rope import rope_switch
 from mixtune.models.trials import FastPaths
 from mixtune.objectives.base import Objective, Setup
+from mixtune.objectives.lessons import Lessons
 from mixtune.objectives.micro_batches import MicroBatch, Splitter
 
 
-def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def token_losses(logits: torch.Tensor, targets: torch.Tensor | Goal) -> torch.Tensor:
     """In nats, [tokens], from logits of [tokens, vocabulary]. `ChunkedHead` is its chunked form."""
-    return F.cross_entropy(logits.float(), targets, reduction="none")
+    goal = Goal.of(targets).at(slice(None))
+    return goal.losses(goal.log_probabilities(logits.float()))
+
+
+def teacher_offsets(batch: MicroBatch) -> Any:
+    """What turns the cross-entropy to a cached teacher into the KL divergence."""
+    return batch.per_target.get("teacher_offset", 0.0)
 
 
 def inputs_of(batch: MicroBatch, paths: FastPaths) -> dict[str, Any]:
@@ -63,25 +69,35 @@ class DecoderObjective(Objective):
         return trials.probe(model)
 
     def adapt_model(self) -> None:
+        self.lessons = Lessons()
         if self.paths.packed:
             pack(self.model)
         if self.paths.chunked_head:
             # Through the head's own call, because that is when ZeRO-3 gathers its weight.
             head, rule = self.model.get_output_embeddings(), LogitRule.of(self.model.config)
-            chunked = ChunkedHead(head, rule, self.compute_dtype, self.compiler)
-            head.forward = functools.partial(self.head_function, chunked)
+            self.head = ChunkedHead(head, rule, self.compute_dtype, self.compiler)
+            head.forward = functools.partial(self.head_function, self.head)
+
+    def goal(self, batch: MicroBatch, temperatures: torch.Tensor | None = None) -> Goal:
+        """The next tokens, or for a source with a teacher its distributions; see `teaching`."""
+        columns, heat = batch.per_target, None if temperatures is None else temperatures[:, None]
+        if "teacher_ids" not in columns:
+            return Goal(batch.targets[:, None], None, heat)
+        dense = self.lessons.of(columns["lesson"]) if "lesson" in columns else None
+        return Goal(columns["teacher_ids"].long(), columns["teacher_weights"], heat, dense)
+
+    def states(self, batch: MicroBatch, **options: Any) -> tuple[torch.Tensor, Any]:
+        """[targets, _], what the head takes, or without a chunked head the logits; and all of the outputs."""
+        model = self.model.base_model if self.paths.chunked_head else self.model
+        outputs = model(**inputs_of(batch, self.paths) | options)
+        return predicting(outputs[0] if self.paths.chunked_head else outputs.logits, batch), outputs
 
     def token_logprobs(self, batch: MicroBatch, temperatures: torch.Tensor | None = None) -> torch.Tensor:
-        """[targets], for an objective whose `head_function` is `position_losses`."""
+        """[targets], minus each one's loss. The `head_function` must be `position_losses`."""
         with self.autocast(batch):
-            inputs = inputs_of(batch, self.paths)
-            if self.paths.chunked_head:
-                hidden = predicting(self.model.base_model(**inputs)[0], batch)
-                return -self.model.get_output_embeddings()(hidden, batch.targets, temperatures)
-            logits = predicting(self.model(**inputs).logits, batch)
-            return -token_losses(
-                logits if temperatures is None else logits / temperatures[:, None], batch.targets
-            )
+            states, goal = self.states(batch)[0], self.goal(batch, temperatures)
+            head = self.model.get_output_embeddings() if self.paths.chunked_head else token_losses
+            return -(head(states, goal) + teacher_offsets(batch))
 
     def describe(self, precision: str) -> list[str]:
         kernel = "variable-length FlashAttention" if self.paths.varlen else "attention per example"

@@ -171,7 +171,8 @@ class Splitter:
             lengths = lengths + (lengths == self.rope_switch + 1)
             ids, supervised = np.append(ids, ids[:1]), np.append(supervised, False)
         micro = from_pieces(ids, supervised, batch.starts[pieces], lengths, pieces, self.packed, follows)
-        micro.per_piece = {name: torch.from_numpy(column[pieces]) for name, column in batch.per_piece.items()}
+        numeric = {name: column for name, column in batch.per_piece.items() if column.dtype != object}
+        micro.per_piece = {name: torch.from_numpy(column[pieces]) for name, column in numeric.items()}
         for name, column in batch.per_token.items():
             tokens = ranges(batch.starts[pieces], batch.lengths[pieces])
             micro.per_target[name] = torch.from_numpy(column[tokens[batch.supervised[tokens]]])

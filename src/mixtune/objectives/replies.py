@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from mixtune.errors import JobFailed, UserError
 from mixtune.launch.world import World
@@ -55,6 +55,21 @@ def shared_out(
         if error:
             raise TransformFailed(error)
     return [shares[at % world.size][0][at // world.size] for at in range(len(prompts))]
+
+
+def measured(written: Sequence[Reply]) -> dict[str, float]:
+    """The mean surprise at the sampled tokens estimates the entropy without bias."""
+    tokens = sum(len(reply.tokens) for reply in written)
+    return {
+        "length": tokens / len(written),
+        "entropy": -sum(sum(reply.logprobs) for reply in written) / tokens,
+        "cut_off": sum(reply.cut_off for reply in written) / len(written),
+    }
+
+
+def held_out_names(prompts: Batch) -> list[str]:
+    """The same in every evaluation, so that two differ by the model alone. Equal prompts have other records."""
+    return [f"held out/{xxh3_64_hexdigest(line)}" for line in prompts.per_piece["details"]]
 
 
 def as_batch(prompts: Sequence[Asked], replies: Sequence[Sequence[Reply]]) -> Batch:

@@ -11,6 +11,7 @@ import numpy as np
 from mixtune.data.prepared import PreparedSource
 from mixtune.launch.world import AllRanksFailed, World
 from mixtune.mixing.batches import Batch
+from mixtune.objectives.micro_batches import Splitter
 from mixtune.scoring.groups import Rewarder
 
 
@@ -32,6 +33,7 @@ class Policy(Protocol):
     """The model that is being trained. Each call is a collective, on the batch of all ranks."""
 
     world: World
+    splitter: Splitter
 
     def logprobs(self, batch: Batch, what: str) -> np.ndarray:
         """[pieces], the summed log-probability of each one's supervised tokens. `what` names it in errors."""
@@ -47,6 +49,7 @@ class Origin(NamedTuple):
     fingerprint: Any  # Of the initial weights, the precision and the device. Only rank 0's is read.
     sources: Mapping[str, PreparedSource] = {}
     trained: Collection[str] = ()  # Those that are not only evaluated.
+    rewarded: Collection[str] = ()
     steps: int = 0
     # If a source has prompts. Entering it is a collective, and calling what it yields is not.
     generating: Callable[[], AbstractContextManager[Generate]] | None = None
@@ -57,6 +60,7 @@ class Origin(NamedTuple):
 
 class Transform:
     state_name: str | None = None  # Its name in a checkpoint, if it has state.
+    measures: tuple[str, ...] = ()  # What `measured` gives.
 
     def start(self, batches: Iterable[Batch], policy: Policy) -> str | None:
         """Called with the batches to come, before the first update. May return a notice."""
@@ -65,6 +69,10 @@ class Transform:
     def __call__(self, batch: Batch, policy: Policy) -> Batch:
         """`batch.step` is 0 in an evaluation."""
         raise NotImplementedError
+
+    def measured(self, batch: Batch, losses: np.ndarray) -> dict[str, np.ndarray]:
+        """Further measures beside the pieces' summed `losses`, with NaN where a piece has none."""
+        return {}
 
     def metrics(self) -> dict[str, float]:
         """Of the last step."""

@@ -112,10 +112,12 @@ def show_resources(needs: dict[str, Any]) -> None:
     )
     names = ("weights", "gradients", "optimizer", "activations", "buffers")
     parts = {name: memory[f"{name}_gb"] for name in names}
-    parts |= {name: memory[f"{name}_gb"] for name in ("sampling", "process") if memory[f"{name}_gb"]}
+    parts |= {
+        name: memory[f"{name}_gb"] for name in ("sampling", "teachers", "process") if memory[f"{name}_gb"]
+    }
     console.table(["part", "size"], [[name, _size(size)] for name, size in parts.items()])
-    if "sampling" in parts:
-        console.say("- The peak is below the sum, as sampling and the update take turns.")
+    if parts.keys() & {"sampling", "teachers"}:
+        console.say("- The peak is below the sum, as sampling, teachers and the update take turns.")
     elif sum(parts.values()) - memory["total_gb"] >= 0.01:
         console.say(
             "- The peak is below the sum: a step is one micro-batch, so gradients replace activations."
@@ -125,7 +127,7 @@ def show_resources(needs: dict[str, Any]) -> None:
     others = f", and {_size(host['other_rank_gb'])} for each other rank" if setup["world_size"] > 1 else ""
     console.say(f"Host memory: at least {_size(host['rank_0_gb'])} for rank 0{others}.")
     console.say(
-        f"Disk: up to {_size(disk['total_gb'])}. The token cache takes {_size(disk['token_cache_gb'])}, "
+        f"Disk: up to {_size(disk['total_gb'])}. The cache takes {_size(disk['token_cache_gb'])}, "
         f"{disk['checkpoints_kept']} checkpoint(s) {_size(disk['checkpoints_gb'])}, and the export "
         f"{_size(disk['export_gb'])}."
     )

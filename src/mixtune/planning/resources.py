@@ -1,5 +1,6 @@
 """The device memory, host memory and disk that a training would need. No weights are loaded or fetched."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from mixtune.config import ranks
 from mixtune.config.ranks import BackendConfig
 from mixtune.config.training import Train
 from mixtune.data.prepared import PreparedSource
+from mixtune.objectives.teacher_cache import ENTRY
 from mixtune.training.sizing import advice
 from mixtune.training.sizing.activations import Blueprint
 from mixtune.training.sizing.budget import Budget, Choice, Device
@@ -27,8 +29,10 @@ def budget_for(model: Blueprint, train: Train, backend: BackendConfig, local_gpu
     return Budget(model, train, backend, processes, device)
 
 
-def estimate(budget: Budget, sources: dict[str, PreparedSource], steps: int) -> dict[str, Any]:
-    """The sections of plan.json that only `task=plan` writes."""
+def estimate(
+    budget: Budget, sources: dict[str, PreparedSource], steps: int, taught: Collection[str] = ()
+) -> dict[str, Any]:
+    """The sections of plan.json that only `task=plan` writes. The `taught` sources have a cached teacher."""
     choice, shape, device = budget.choose(), budget.model.shape, budget.device
     ways = [] if choice.fits else advice.advise(budget, other_devices=bool(budget.backend.device))
     return {
@@ -49,7 +53,7 @@ def estimate(budget: Budget, sources: dict[str, PreparedSource], steps: int) -> 
             "notes": _notes(budget, choice),
         },
         "host_memory": _host(budget, choice),
-        "disk": _disk(budget, sources, steps),
+        "disk": _disk(budget, sources, steps, taught),
         "advice": [
             {"overrides": way.overrides, **_gigabytes(total=way.memory), "cost": way.cost} for way in ways
         ],
@@ -81,11 +85,14 @@ def _host(budget: Budget, choice: Choice) -> dict[str, Any]:
     return _gigabytes(rank_0=per_rank + budget.model.loading, other_rank=per_rank)
 
 
-def _disk(budget: Budget, sources: dict[str, PreparedSource], steps: int) -> dict[str, Any]:
+def _disk(
+    budget: Budget, sources: dict[str, PreparedSource], steps: int, taught: Collection[str]
+) -> dict[str, Any]:
     train, shape, is_lora = budget.train, budget.model.shape, budget.model.spec.adapter.kind == "lora"
     rows = [part.to_dict() for source in sources.values() for part in (source.train, source.holdout)]
     paths = {path for part in rows for name in ("shards", "index") for path in Path(part[name]).iterdir()}
     cache = sum(path.stat().st_size for path in paths if path.is_file())
+    cache += ENTRY.itemsize * sum(sources[name].supervised_tokens for name in taught)
     saves = 1 + train.sure_checkpoints(0, steps)
     if train.keep_best and train.eval_every:  # A best evaluation is saved too.
         saves += (steps - 1) // train.eval_every

@@ -57,6 +57,7 @@ def _replies(group: Group) -> list[dict[str, Any]]:
 def render(comparison: Comparison, title: str, notes: Sequence[str]) -> str:
     shown, sources = comparison.groups[: len(_COLOURS)], comparison.sources
     titles = {"eval/loss": "eval/loss"} | {f"eval/loss/{name}": name for name in sources}
+    titles |= {f"eval/kl/{name}": f"{name}: KL from its teacher" for name in sources}
     titles["loss"] = "training loss"
     rewarded = [name for name in sources if any(group.curve(f"length/{name}") for group in shown)]
     sampled = {
@@ -65,7 +66,8 @@ def render(comparison: Comparison, title: str, notes: Sequence[str]) -> str:
         for prefix in ("eval/reward/", *OF_REPLIES)
     }
     for name in rewarded:
-        del titles[f"eval/loss/{name}"]
+        if any(group.curve(f"eval/reward/{name}") for group in shown):
+            del titles[f"eval/loss/{name}"]
     rewards = [charts.losses(name, [x.curve(key) for x in shown], True) for key, name in sampled.items()]
     curves = [charts.losses(name, [group.curve(key) for group in shown]) for key, name in titles.items()]
     header, rows = tables.ranking(comparison)

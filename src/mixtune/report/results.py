@@ -10,7 +10,7 @@ from mixtune.runs.stored import Damaged
 
 _ACCURACIES = {"accuracy": "accuracy", "reward_accuracy": "reward accuracy"}
 _SCORES = {"accuracy": ".1%", "judge": ".2f", "word_f1": ".3f"}
-_HEADINGS = {"loss": "held-out loss", "reward": "held-out reward", **_ACCURACIES}
+_HEADINGS = {"loss": "held-out loss", "reward": "held-out reward", "kl": "KL", **_ACCURACIES}
 
 
 def show(folder: RunFolder, inference: Inference, tracking_uri: str) -> None:
@@ -21,6 +21,8 @@ def show(folder: RunFolder, inference: Inference, tracking_uri: str) -> None:
             columns = {"reward": ".3f"} | columns
             if not any(f"eval/loss/{name}" in first for name in plan["sources"].keys() - rewarded):
                 del columns["loss"]
+        if any(f"eval/kl/{name}" in first for name in plan["sources"]):
+            columns["kl"] = ".3f"
         header = ["source", "share"]
         for measure in columns:
             header += [f"{_HEADINGS[measure]} before", "after"]

@@ -55,7 +55,9 @@ class Run:
         for record in self.folder.metrics():
             rows.update(record.get("rows", {}))
             for name, value in record.items():
-                is_drawn = name == "loss" or name.startswith(("eval/loss", "eval/reward/", *OF_REPLIES))
+                is_drawn = name == "loss" or name.startswith(
+                    ("eval/loss", "eval/reward/", "eval/kl/", *OF_REPLIES)
+                )
                 if is_drawn and isinstance(value, int | float) and math.isfinite(value):
                     curves[name][record["step"]] = value
         return dict(curves), rows

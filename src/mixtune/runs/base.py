@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from mixtune import files
-from mixtune.config.objective import ObjectiveConfig
-from mixtune.config.training import Adapter, Model
+from mixtune.config.schema import Config
+from mixtune.config.training import Model
 from mixtune.data.builder.identity import hash_file
 from mixtune.errors import UserError
 from mixtune.models import locate
@@ -15,12 +15,13 @@ from mixtune.runs.folder import RunFolder, trainer_of
 _WEIGHTS = (".safetensors", ".bin")
 
 
-def identify(model: Model, adapter: Adapter, objective: ObjectiveConfig, cache_dir: str) -> dict[str, Any]:
+def identify(config: Config) -> dict[str, Any]:
     """The commit of `model.name` if it is on the hub, and a hash for each file that is read again later."""
+    model, cache_dir = config.model, config.cache_dir
     info = locate.locate(model.name, model.revision, "model.name")
     # A checkpoint of full tuning holds every weight but a tower's. LoRA and references go back to the base's.
-    is_needed = adapter.kind == "lora" or objective.needs_reference or objective.keeps_initial_model
-    is_needed = is_needed or info.has_towers
+    is_needed = config.adapter.kind == "lora" or config.caches_initial_outputs or info.has_towers
+    is_needed = is_needed or config.objective.keeps_initial_model
     return {
         "revision": info.revision,
         "hashes": _hashes(info, is_needed and model.init == "pretrained", cache_dir),

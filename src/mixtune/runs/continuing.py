@@ -70,6 +70,11 @@ def as_begun(config: Config, folder: RunFolder, parent: RunFolder | None = None)
     return chosen.filled(config, began)
 
 
+def teachers(config: Config, folder: RunFolder) -> Any:
+    """As they were found when the training began, or the one that it extends."""
+    return (_ancestor(config, folder) or {}).get("teachers")
+
+
 def decided(folder: RunFolder) -> decision.Decision | None:
     """What the sampler's pilot chose when this training began."""
     return decision.read(folder) if _recorded(folder) else None
@@ -98,7 +103,7 @@ def record(
         **further,
     }
     if "base" not in recorded:  # A run of the first release is held to the base that it has now.
-        recorded["base"] = base.identify(config.model, config.adapter, config.objective, config.cache_dir)
+        recorded["base"] = base.identify(config)
         files.write_json(folder.training_file, recorded)
     return recorded["id"], _pinned(config, recorded)
 

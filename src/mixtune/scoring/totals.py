@@ -48,8 +48,11 @@ def describe(scores: Sequence[Score]) -> dict[str, Any]:
         votes = Counter(verdict.vote for verdict in readable)
         winner = max(readable, key=lambda verdict: votes[verdict.vote], default=verdicts[0])
         fields["answers"] = [verdict.answer for verdict in verdicts]
+        fields["verdicts"] = [verdict.correct for verdict in verdicts]
         fields["times_correct"] = sum(verdict.correct for verdict in verdicts)
         fields |= {"majority": winner.answer, "majority_correct": winner.correct}
+    if means and len(scores) > 1:
+        fields["sample_scores"] = [score.scores for score in scores]
     return fields | ({"scores": means} if means else {})
 
 

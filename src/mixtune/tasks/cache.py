@@ -1,5 +1,6 @@
 """`task=cache`: show the token cache's size, or clear it."""
 
+import shutil
 from pathlib import Path
 
 from mixtune import console
@@ -27,6 +28,9 @@ def clear(cache_dir: str) -> None:
         busy = [entry for entry in sizes if not cache.remove(entry)]
         for path in notes:
             path.unlink(missing_ok=True)
+        for part, size in _sizes(cache.teacher_parts(cache_dir)).items():  # A running job has them mapped.
+            shutil.rmtree(part, ignore_errors=True)
+            notes[part] = size
     freed = sum(notes.values()) + sum(size for entry, size in sizes.items() if entry not in busy)
     console.say(f"Removed {len(sizes) - len(busy)} source(s), {_megabytes(freed)}, from {cache_dir}.")
     if busy:
@@ -36,12 +40,15 @@ def clear(cache_dir: str) -> None:
 def show(cache_dir: str) -> None:
     with cache.writable(cache_dir):
         sizes, notes = _sizes(cache.entries(cache_dir)), _sizes(cache.note_files(cache_dir))
+        taught = _sizes(cache.teacher_parts(cache_dir))
     rows = []
     for entry in sorted(sizes, key=sizes.__getitem__, reverse=True):
         stored = integrity.finished(entry, "source.json")
         described = [stored["location"], f"{stored['tokens']:,}"] if stored else ["(unfinished)", ""]
         rows.append([*described, _megabytes(sizes[entry]), entry.name])
+    if taught:
+        rows.append(["(teachers)", "", _megabytes(sum(taught.values())), "teachers"])
     if rows:
         console.table(["data", "tokens", "size", "folder"], rows)
-    total = _megabytes(sum(sizes.values()) + sum(notes.values()))
+    total = _megabytes(sum(sum(each.values()) for each in (sizes, notes, taught)))
     console.say(f"{cache_dir} holds {len(sizes)} source(s), {total}. To empty it, add cache.clear=true.")

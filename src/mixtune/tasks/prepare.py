@@ -4,20 +4,23 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from mixtune import console, files
-from mixtune.config import chosen
+from mixtune.config import chosen, keys
 from mixtune.config.chosen import Choice, Choices
+from mixtune.config.objective import SamplingConfig
 from mixtune.config.schema import Config
 from mixtune.data import lengths
 from mixtune.data.builder.identity import identify_tokenizer
 from mixtune.data.prepare import Tokenized, Versions
 from mixtune.data.prepared import PreparedSource
+from mixtune.errors import UserError
 from mixtune.launch import devices
 from mixtune.mixing.schedule import Schedule
 from mixtune.models import locate
 from mixtune.planning import display, record, settings
 from mixtune.planning.record import notes
-from mixtune.runs import continuing, decision
+from mixtune.runs import continuing, decision, teachers
 from mixtune.runs.folder import RunFolder
+from mixtune.runs.teachers import Found
 from mixtune.tasks import infer, prompts
 
 
@@ -27,36 +30,47 @@ class Plan(NamedTuple):
     sources: dict[str, PreparedSource]
     schedule: Schedule
     versions: Versions
-    longest_reply: int = 0
+    longest_reply: int
+    teachers: Found
 
     def show(self) -> None:
         display.show_choices(self.choices)
         display.show_brief(self.config.train, self.sources, self.schedule)
 
 
-def make(config: Config, versions: Versions, pinned: Config | None = None) -> Plan:
-    """`pinned` is `config` at the model's commit, if the run is held to one."""
+def make(
+    config: Config, versions: Versions, pinned: Config | None = None, known: Found | None = None
+) -> Plan:
+    """`pinned` is `config` at the model's commit, if the run is held to one. `known` are its teachers."""
     pinned = pinned or config
     tokenized, choices = Tokenized(pinned, versions), Choices()
     by_source, details = tokenized.lengths(), tokenized.details()
-    measured, info = by_source.values(), None
+    measured, info, found = by_source.values(), None, teachers.find(pinned, by_source, known)
+    if not details and (unused := keys.stated(config.objective).keys() & SamplingConfig.__annotations__):
+        console.notice(f"no source has only prompts, so objective.{min(unused)} has no effect.")
+    contexts = {name: teacher["context"] for name, teacher in found.items() if teacher["context"]}
     if config.train.seq_len is None or config.train.lr is None or details:
         info = locate.locate(pinned.model.name, pinned.model.revision, "model.name")
+        shortest = min(filter(None, [info.context, *contexts.values()]), default=None)
+        info = dataclasses.replace(info, context=shortest)
     if info and details:
         choices |= prompts.choose(pinned, details, by_source, info.context)
         config = chosen.applied(config, choices)
     if info and config.train.seq_len is None:
         choices["train.seq_len"] = lengths.row_length(measured, info.context)
         config = chosen.applied(config, choices)
+    for name, context in contexts.items():
+        if context < config.train.seq_len:
+            raise UserError(f"the teacher {name} takes only {context:,} tokens. Lower train.seq_len to that.")
     sources = tokenized.rows(config.train.seq_len, config.objective.reply_tokens)
     config, of_train, schedule = settings.choose(config, sources, info.width if info else None)
     choices = settings.of_sources(config, sources) | choices | of_train
-    return Plan(config, choices, sources, schedule, versions, max(m.longest_reply for m in measured))
+    return Plan(config, choices, sources, schedule, versions, max(m.longest_reply for m in measured), found)
 
 
 def prepare_and_plan(config: Config, folder: RunFolder, parent: RunFolder | None = None) -> Plan:
     versions = continuing.versions(config, folder, parent)
-    plan = make(config, versions, continuing.pinned(config, folder))
+    plan = make(config, versions, continuing.pinned(config, folder), continuing.teachers(config, folder))
     config, sources, schedule = plan.config, plan.sources, plan.schedule
     choices = plan.choices | infer.choose(config, folder, plan.longest_reply)
     config = chosen.applied(config, choices)
@@ -84,13 +98,12 @@ def run(config: Config, folder: RunFolder, command: list[str], parent: RunFolder
         folder.update_summary(status="finished", command=command)
     plan.show()
     if config.task == "plan":
-        _preview(plan.config, folder, plan.sources, plan.schedule)
+        _preview(plan, folder)
     console.say(f"\nThe plan is in {folder.plan_file}")
 
 
-def _preview(
-    config: Config, folder: RunFolder, sources: dict[str, PreparedSource], schedule: Schedule
-) -> None:
+def _preview(plan: Plan, folder: RunFolder) -> None:
+    config, sources, schedule = plan.config, plan.sources, plan.schedule
     display.show_stages(schedule)
     tokenizer, _ = identify_tokenizer(config.model, config.cache_dir)
     display.show_examples(sources, tokenizer, config.objective.examples)
@@ -98,11 +111,18 @@ def _preview(
     from mixtune.models.load import Spec
     from mixtune.planning import resources
     from mixtune.training.sizing.activations import Blueprint
+    from mixtune.training.sizing.beside import Beside
 
     model = Blueprint.of(Spec.of(config, sources), tokenizer, config.optimizer.kind)
+    model.beside = Beside.of(config, sources, plan.teachers)
     if config.train.kernels == "stock":  # The others all keep the same tensors.
         model.paths = dataclasses.replace(model.paths, kernels="stock")
     budget = resources.budget_for(model, config.train, config.backend, devices.gpu_count())
-    needs = resources.estimate(budget, sources, schedule.steps)
+    taught = [
+        name
+        for name, x in config.mixture.trained.items()
+        if x.teacher and not sources[name].train.are_prompts
+    ]
+    needs = resources.estimate(budget, sources, schedule.steps, taught)
     files.write_json(folder.plan_file, files.read_json(folder.plan_file) | needs)
     display.show_resources(needs)

@@ -61,6 +61,7 @@ def run(planned: Plan, folder: RunFolder) -> None:
                 )
         origin, scoring = extending.origin(config, folder, sources, schedule), interim.digest(config, is_old)
         further = {"settings": chosen.to_dict(planned.choices), "holdout_version": planned.versions.holdout}
+        further |= {"teachers": planned.teachers} if planned.teachers else {}
         id, config = continuing.record(
             config, folder, sources, schedule, origin=origin and vars(origin), scoring=scoring, **further
         )
@@ -68,7 +69,7 @@ def run(planned: Plan, folder: RunFolder) -> None:
             train = dataclasses.replace(config.train, warmup=origin.warmup)
             config = dataclasses.replace(config, train=train)
         opened = [source.to_dict() for source in sources.values()]
-        job = TrainingJob(config, folder.path, id, opened, schedule, origin, scores_half)
+        job = TrainingJob(config, folder.path, id, opened, schedule, origin, scores_half, planned.teachers)
         with progress_bar(folder, schedule.steps):
             config.launcher.run_ranks(_RANK_MAIN, job, config.backend.ranks, folder.path)
     selected = folder.selected()

@@ -60,7 +60,7 @@ def evaluate(
     """Each source's mean loss, and as `eval/loss` the plain mean of those. The same for each measure.
 
     `eval/stderr` is the standard error of the loss."""
-    objective, measures = stepper.objective, stepper.objective.settings.measures
+    objective, measures = stepper.objective, stepper.measures
     by_example: list[np.ndarray] = [np.zeros((0, 3 + len(measures)))]  # Its source, its count and its terms.
     for drawn in held_out(list(sources.values()), train, stepper.world.size):
         batch, sums = stepper.measure(drawn, f"the evaluation of step {step}")

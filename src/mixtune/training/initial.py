@@ -19,10 +19,12 @@ class InitialModel:
 
     So under LoRA it is the adapter that the run began with, and no second model. Make it before step 1."""
 
-    def __init__(self, live: LiveModel, policy: Accumulator) -> None:
+    def __init__(self, live: LiveModel, policy: Accumulator, lasts: bool) -> None:
+        """Unless it `lasts`, it keeps nothing, and is right only while no weight has changed."""
         self._live, self._policy, self._backend = live, policy, policy.backend
         self._dtype = self._backend.objective.compute_dtype
-        weights = (pair for pair in self._backend.whole_weights() if pair[0] in self._backend.shapes)
+        everything = self._backend.whole_weights() if lasts else ()
+        weights = (pair for pair in everything if pair[0] in self._backend.shapes)
         self._weights = {name: value.to("cpu", self._dtype, copy=True) for name, value in weights}
 
     @functools.cached_property

@@ -19,3 +19,4 @@ class TrainingJob:
     schedule: Schedule
     origin: Origin | None  # The run in `train.extend`.
     scores_half: bool  # Whether `train.score_every` leaves half of the records for the final score.
+    teachers: dict[str, dict[str, Any]]  # As `runs.teachers` found them.

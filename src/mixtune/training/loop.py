@@ -83,8 +83,9 @@ class Loop:
         record = {"step": batch.step, "loss": update.loss, "lr": lr, "grad_norm": update.grad_norm}
         record |= objective.metrics()
         for transform in self.stepper.transforms:
-            record |= transform.metrics()
-        counts, measures = objective.count(batch), objective.settings.measures
+            added = transform.metrics()  # Two of them may sample.
+            record |= {name: record.get(name, 0) + value for name, value in added.items()}
+        counts, measures = objective.count(batch), self.stepper.measures
         for measure, values in means(names, measures, batch.piece_sources, update.sums, counts).items():
             record |= {f"{measure}/{name}": value for name, value in values.items()}
         rows = np.bincount(batch.sources, minlength=len(names)).tolist()

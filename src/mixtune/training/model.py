@@ -19,6 +19,7 @@ from mixtune.models import precision as precisions
 from mixtune.objectives import base as objectives
 from mixtune.objectives import reference
 from mixtune.runs.folder import RunFolder
+from mixtune.runs.teachers import Found
 from mixtune.training import device as devices
 from mixtune.training import optim
 from mixtune.training.accumulation import Accumulator
@@ -28,6 +29,7 @@ from mixtune.training.initial import InitialModel
 from mixtune.training.live import LiveModel
 from mixtune.training.sizing import advice
 from mixtune.training.sizing.activations import Blueprint
+from mixtune.training.sizing.beside import Beside
 from mixtune.training.sizing.budget import Budget, Choice, Device
 from mixtune.training.sizing.shape import GB, Shape
 
@@ -41,17 +43,25 @@ class Started(NamedTuple):
     tokenizer: Tokenizer | None  # Only rank 0 has it.
     embeddings: load.Embeddings
     shape: Shape
-    fingerprint: Any  # On rank 0, if the objective needs a reference: all that the model's outputs depend on.
+    fingerprint: Any  # On rank 0, if the initial model's outputs are cached: all that they depend on.
     live: LiveModel | None  # If the run generates.
     generator: Generator | None  # If a source has prompts.
     initial: InitialModel | None
 
 
 def start(
-    config: Config, folder: RunFolder, world: World, sources: Sources, optimizer: optim.Recipe
+    config: Config,
+    folder: RunFolder,
+    world: World,
+    sources: Sources,
+    optimizer: optim.Recipe,
+    teachers: Found,
 ) -> Started:
     tokenizer, spec = load_tokenizer(config.model) if world.is_main else None, load.Spec.of(config, sources)
-    model, embeddings, fingerprint = _load(spec, config.train, world, tokenizer)
+    beside = Beside.of(config, sources, teachers)
+    model, embeddings, fingerprint = _load(
+        spec, config.train, world, tokenizer, config.caches_initial_outputs
+    )
     shape = Shape.of(model)
     allocator.tune(world.device, 4 * shape.layer.total)
     kind, setup = objectives.find(config.objective), objectives.Setup.of(spec, embeddings)
@@ -63,8 +73,8 @@ def start(
     load.cast_frozen(model, dtype, empty_init=not world.is_main)
     samples = any(source.train.are_prompts for source in sources.values())
     live = LiveModel(model) if samples or config.train.score_every else None
-    first = LiveModel(model) if config.objective.keeps_initial_model else None
-    blueprint = Blueprint(spec, shape, paths, embeddings, config.optimizer.kind)
+    first = LiveModel(model) if beside.lends_initial else None
+    blueprint = Blueprint(spec, shape, paths, embeddings, config.optimizer.kind, beside=beside)
     choice = _choose_backend(blueprint, config.train, config.backend, precision, world)
     train = dataclasses.replace(config.train, precision=precision)
     if train.compile:
@@ -95,18 +105,18 @@ def start(
     if live and samples:
         stop_ids = load.locate(spec.model).stop_ids(spec.model, tokenizer.stop_ids) if tokenizer else []
         generator = Generator(live, backend, world.from_main(stop_ids))
-    initial = InitialModel(first, policy) if first else None
+    initial = InitialModel(first, policy, beside.keeps_initial) if first else None
     return Started(policy, spec, tokenizer, embeddings, shape, about, live, generator, initial)
 
 
 def _load(
-    spec: load.Spec, train: Train, world: World, tokenizer: Tokenizer | None
+    spec: load.Spec, train: Train, world: World, tokenizer: Tokenizer | None, is_cached: bool
 ) -> tuple[Any, load.Embeddings, Any]:
     """Rank 0, which alone has the tokenizer, reads the weights. The others follow its shapes.
 
-    Where the objective needs a reference, rank 0 also gets a fingerprint of the model."""
+    Where what it computes `is_cached`, rank 0 also gets a fingerprint of the model."""
     embeddings: Any = None
-    located, is_compared = load.locate(spec.model), world.is_main and spec.objective.needs_reference
+    located, is_compared = load.locate(spec.model), world.is_main and is_cached
     if tokenizer is not None:
         model = load.build(spec, tokenizer.vocab_size)
         embeddings = load.embeddings_of(model, spec, tokenizer)

@@ -27,7 +27,7 @@ from mixtune.runs import continuing, decision, extending
 from mixtune.runs.folder import RunFolder
 from mixtune.scoring.groups import Rewarder
 from mixtune.training import device as devices
-from mixtune.training import model, optim
+from mixtune.training import model, optim, teachers
 from mixtune.training.backends.base import WEIGHT
 from mixtune.training.best_step import BestStep, Record
 from mixtune.training.checkpoints import Checkpoints
@@ -82,19 +82,20 @@ def _train(
     location = folder.checkpoint_location(config.train)
     checkpoints = Checkpoints(location, config.train, world, standing=best_step)
     checkpoints.check_writable()
-    started = model.start(config, folder, world, sources, recipe)
+    started = model.start(config, folder, world, sources, recipe, job.teachers)
     backend = started.policy.backend
     origin = Origin(
         config.cache_dir,
         started.fingerprint,
         sources,
         list(config.mixture.trained),
+        [name for name, source in config.mixture.sources.items() if source.is_rewarded],
         schedule.steps,
         started.generator.generating if started.generator else None,
         rewarder,
         started.initial.logprobs if started.initial else None,
     )
-    transforms = backend.objective.transforms(origin)
+    transforms = teachers.transforms(config, job.teachers, started, origin)
     for transform in transforms:
         if transform.state_name:
             checkpoints.keep(transform.state_name, transform)
@@ -110,7 +111,7 @@ def _train(
     evaluator = Evaluator(backend.train, steps, stepper, sources, best_step)
     if scorer:
         evaluator.score = functools.partial(_score, started, scorer)
-    done = checkpoints.restore(backend)
+    done = checkpoints.restore(backend, updates=config.objective.updates_per_step)
     if not done and job.origin:
         done = _load_extended_run(job.origin, folder, evaluator)
     elif done or (world.is_main and folder.metrics_file.exists()):
@@ -173,7 +174,11 @@ def _load_extended_run(origin: extending.Origin, folder: RunFolder, evaluator: E
             f"train.extend: {other.path} no longer holds the run that this one began to extend. Put that "
             "back, or start a new run in another hydra.run.dir."
         )
-    if not (done := Checkpoints(origin.checkpoints, train, world).restore(backend, origin.last)):
+    checkpoints, updates = (
+        Checkpoints(origin.checkpoints, train, world),
+        backend.objective.settings.updates_per_step,
+    )
+    if not (done := checkpoints.restore(backend, origin.last, updates)):
         raise UserError(
             f"train.extend: {origin.checkpoints} has no checkpoint up to step {origin.last}, after which the "
             "rate of one of the two runs decays. Train longer, or lower train.decay."

@@ -54,6 +54,21 @@ class Stepper:
     def has_token_loss(self) -> bool:
         return not self.objective.settings.measures
 
+    @property
+    def measures(self) -> tuple[str, ...]:
+        """What is known of each piece beside its loss."""
+        added = (name for transform in self.transforms for name in transform.measures)
+        return tuple(dict.fromkeys([*self.objective.settings.measures, *added]))
+
+    def _measured(self, batch: Batch, sums: np.ndarray) -> np.ndarray:
+        """The objective's `sums`, with the transforms' measures."""
+        measures = self.measures
+        sums = np.pad(sums, [(0, 0), (0, 1 + len(measures) - sums.shape[1])], constant_values=np.nan)
+        for transform in self.transforms:
+            for name, values in transform.measured(batch, sums[:, 0]).items():
+                np.copyto(sums[:, 1 + measures.index(name)], values, where=~np.isnan(values))
+        return sums
+
     def start(self, batches: Iterable[Batch]) -> list[str]:
         """Show the transforms all batches to come, before the first update. Returns their notices."""
         return list(filter(None, [transform.start(batches, self.policy) for transform in self.transforms]))
@@ -85,7 +100,7 @@ class Stepper:
             split = SplitBatch(self.annotate(split.batch))
         updates = [self._update(split, lr, not at) for at in range(self.objective.settings.updates_per_step)]
         loss, norm = np.mean([(update.loss, update.grad_norm) for update in updates], 0).tolist()
-        sums = np.mean([update.sums for update in updates], 0)
+        sums = self._measured(split.batch, np.mean([update.sums for update in updates], 0))
         return Update(split, loss, sums, norm, updates[-1].stop_requested)
 
     def _update(self, split: SplitBatch, lr: float, is_first: bool) -> Update:
@@ -108,13 +123,10 @@ class Stepper:
         """Returns the batch's loss before the update."""
         return self.update(SplitBatch(batch), lr).loss
 
-    def evaluate(self, batch: Batch, what: str) -> np.ndarray:
-        return self.measure(batch, what)[1]
-
     def measure(self, batch: Batch, what: str) -> tuple[Batch, np.ndarray]:
         """The batch as it was annotated, and each piece's summed loss and measures."""
         batch = self.annotate(batch)
-        return batch, self.objective.held_out(batch, self.policy.evaluate(batch, what))
+        return batch, self._measured(batch, self.objective.held_out(batch, self.policy.evaluate(batch, what)))
 
     def why_spent(self) -> str | None:
         return next(filter(None, (transform.why_spent() for transform in self.transforms)), None)

@@ -20,9 +20,10 @@ from mixtune.data.builder import workers
 from mixtune.data.builder.encoder import Job
 from mixtune.data.builder.forms import encoder_for
 from mixtune.data.builder.identity import stat_of
-from mixtune.data.examples.records import count_list, read_chunks
+from mixtune.data.examples.prompts import PromptShaper
+from mixtune.data.examples.records import Refiner, count_list, items_of, read_chunks
 from mixtune.data.form import MOST_CLASSES, Form
-from mixtune.data.readers.chunks import Chunk
+from mixtune.data.readers.chunks import BadRecord, Chunk, Dropped
 from mixtune.data.readers.locations import File
 from mixtune.data.readers.streams import open_stream
 from mixtune.data.store.shards import Shard, token_dtype
@@ -31,6 +32,8 @@ from mixtune.data.tokenizer import Tokenizer
 from mixtune.data.tokenizer.engines import EngineMismatch
 from mixtune.errors import UserError
 from mixtune.launch.devices import cpu_count
+
+_PEEKED = 32  # Records.
 
 
 @dataclasses.dataclass
@@ -261,6 +264,19 @@ def _first_chunk(item: Input) -> Chunk | None:
     origin = item.files if item.source.path else open_stream(item.source, item.where)
     with closing(read_chunks(origin, item.source, item.where)) as chunks:
         return next(chunks, None)
+
+
+def has_only_prompts(item: Input) -> bool:
+    """Whether its first records have something to answer, and no reply or plain text."""
+    if item.source.templates("").keys() - {"system"} or not (chunk := _first_chunk(item)):
+        return False
+    refiner, shaper, asking = Refiner(item.source, item.where), PromptShaper(item.source, item.where), []
+    for position, record in enumerate(items_of(chunk)):
+        with suppress(BadRecord, Dropped):
+            asking.append(shaper.only_asks(refiner.fields(chunk.kind, record, position)))
+        if len(asking) == _PEEKED:
+            break
+    return bool(asking) and all(asking)
 
 
 def _expected_size(item: Input) -> int | None:

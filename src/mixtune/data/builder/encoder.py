@@ -12,11 +12,13 @@ from xxhash import xxh3_64_intdigest
 from mixtune.config.objective import Format
 from mixtune.config.sources import Source
 from mixtune.data.chat.jinja import to_json
+from mixtune.data.examples import predictions
 from mixtune.data.examples.messages import Messages
 from mixtune.data.examples.records import Refiner, items_of
-from mixtune.data.examples.shapes import NOT_TEXT, Shaper, Tokens
+from mixtune.data.examples.shapes import NOT_TEXT, Sampled, Shaper, Tokens
 from mixtune.data.form import Form
 from mixtune.data.readers.chunks import BadRecord, Chunk, Dropped
+from mixtune.data.readers.fields import Fields
 from mixtune.data.readers.streams import describe
 from mixtune.data.store.shards import EXAMPLE, Shard, count_targets, example_dtype, token_dtype
 from mixtune.data.tokenizer import Tokenizer
@@ -104,13 +106,27 @@ class Encoder:
         if as_they_are and set(map(type, items)) == {str} and all(map(str.strip, items)):
             return range(len(items)), items
         positions, examples = [], []
-        refine, shape = self._refiner.fields, self._shaper.example
+        parse, refine, shaper = self._refiner.parsed, self._refiner.refined, self._shaper
+        has_replies = self.job.form.format is not Format.PROMPTS
+
+        def add(fields: Fields | Dropped, position: int) -> None:
+            try:
+                if isinstance(fields, Dropped):
+                    raise fields
+                examples.append(shaper.example(refine(kind, fields, chunk.start + position)))
+                positions.append(position)
+                if shaper.notes:
+                    shard.noted += [(position, note) for note in shaper.notes]
+            except Dropped as dropped:
+                shard.dropped.append((position, str(dropped)))
+
         for position, item in enumerate(items):
             try:
-                examples.append(shape(refine(kind, item, chunk.start + position)))
-                positions.append(position)
-                if self._shaper.notes:
-                    shard.noted += [(position, note) for note in self._shaper.notes]
+                if "output" in (fields := parse(kind, item)) and has_replies:
+                    for sample in predictions.samples(fields, shaper.has_templates):
+                        add(sample, position)
+                else:
+                    add(fields, position)
             except Dropped as dropped:
                 shard.dropped.append((position, str(dropped)))
             except BadRecord as error:
@@ -213,7 +229,10 @@ class Encoder:
                     for turn in messages
                 ]
             )
-            digest = xxh3_64_intdigest(content.encode())
+            # The samples for one prompt are held out together.
+            digest = xxh3_64_intdigest(
+                (to_json(messages[:-1]) if type(messages) is Sampled else content).encode()
+            )
             guard = not self._control and tokenizer.spells_special(content)
             if guard and tokenizer.spells_special(to_json(tokenizer.lift_reasoning(messages))):
                 spelled.append(number)

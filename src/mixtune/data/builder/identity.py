@@ -25,7 +25,7 @@ _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".ms
 # These decide where the records lie and which rows are made of the tokens, but not the tokens.
 _NOT_IN_KEY = (
     *("path", "streaming", "weight", "max_epochs", "head"),
-    *("holdout", "eval_path", "eval_split", "shuffle", "reward"),
+    *("holdout", "eval_path", "eval_split", "shuffle", "reward", "teacher"),
 )
 _LATER_KEYS = ("sheet", "chosen", "rejected", "label")
 

@@ -18,6 +18,10 @@ class Asked:
 
 
 class PromptShaper(Shaper):
+    def only_asks(self, fields: Fields) -> bool:
+        has_more = any(fields.get(name) for name in ("text", "output", "chosen", "input_ids"))
+        return not has_more and not self.asked(fields)[1]
+
     def example(self, fields: Fields) -> Asked:  # type: ignore[override]
         self.notes.clear()
         messages, reply = self.asked(fields)

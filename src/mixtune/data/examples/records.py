@@ -132,14 +132,21 @@ class Refiner:
         self._named_roots = {re.split(r"[.\[]", name)[0] for name in named_fields(records)}
 
     def fields(self, kind: str, item: Any, index: int) -> Fields:
+        return self.refined(kind, self.parsed(kind, item), index)
+
+    @staticmethod
+    def parsed(kind: str, item: Any) -> Fields:
         if type(item) is BadRecord:
             raise item
-        fields, is_nested = parse_json(item) if kind == "json" else item, False
+        fields = parse_json(item) if kind == "json" else item
         if type(fields) is str:
-            fields = {"text": fields}
-        elif type(fields) is not dict:
+            return {"text": fields}
+        if type(fields) is not dict:
             raise BadRecord('is not a JSON object. Write each record as {"field": value, ...}.')
-        elif is_nested := not _CONTAINERS.isdisjoint(map(type, fields.values())):
+        return fields
+
+    def refined(self, kind: str, fields: Fields, index: int) -> Fields:
+        if is_nested := not _CONTAINERS.isdisjoint(map(type, fields.values())):
             _check_depth(fields)
         if self._transform:
             fields = self._transformed(self._transform, fields, index)

@@ -19,6 +19,7 @@ from mixtune.data.examples.messages import (
     read_message,
     read_tool,
 )
+from mixtune.data.examples.predictions import Prediction
 from mixtune.data.examples.records import Record
 from mixtune.data.readers.chunks import BadRecord, Dropped
 from mixtune.data.readers.fields import SHAPES, Fields, as_text, fill, listing, lookup, named_fields
@@ -36,6 +37,10 @@ NOT_TEXT = "has bytes that are not valid text. Save the file as UTF-8, or set th
 class Tokens:
     ids: np.ndarray
     ignored: np.ndarray | None  # Which tokens are not targets; None for plain text.
+
+
+class Sampled(Messages):
+    """A conversation that ends in one of a model's replies to it."""
 
 
 Example = str | Messages | Tokens
@@ -262,6 +267,8 @@ class Shaper:
             asked = [turn["content"].strip() for turn in example if turn["role"] == "user"]
             if asked and not any(asked):
                 raise Dropped("empty prompt")
+            if type(fields) is Prediction:
+                return Sampled(example)
             self.notes.update(unread.remarks(fields, example, self._named, "prompt" in self._templates))
         return example
 

@@ -7,6 +7,7 @@ sources/<key>/tokens.bin, ignored.bin, examples.bin   the shards, one after anot
               index/<key>/{train,holdout}/            rows, for one length and holdout
 notes/<key>.json                                      what saves loading or reading something again
 references/<key>/<key>.json                           a model's log-probabilities, for losses on preferences
+teachers/<key>/<key>/                                 a teacher's distributions
 leases/<id>.json                                      the entries that a running job uses
 """
 
@@ -86,6 +87,14 @@ def note_files(cache_dir: str) -> list[Path]:
     """The small files that save loading a tokenizer, reading a large file, or running a model, again."""
     models = _ours(cache_dir, "references")
     return _ours(cache_dir, "notes") + [path for model in models for path in _ours(str(model), "")]
+
+
+def parts_of(teacher: Path) -> list[Path]:
+    return _ours(str(teacher), "")
+
+
+def teacher_parts(cache_dir: str) -> list[Path]:
+    return [part for teacher in _ours(cache_dir, "teachers") for part in parts_of(teacher)]
 
 
 def disk_bytes(path: Path) -> int:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from mixtune.config.keys import key
-from mixtune.config.objective import ObjectiveConfig
+from mixtune.config.objective import SamplingConfig
 
 
 @dataclass
-class CausalConfig(ObjectiveConfig):
+class CausalConfig(SamplingConfig):
     is_default = True
 
     router_loss: float = key(

@@ -6,7 +6,7 @@ from mixtune.errors import UserError
 from mixtune.launch.world import World
 from mixtune.mixing.batches import Batch
 from mixtune.objectives.causal.routing import Routing
-from mixtune.objectives.decoder import DecoderObjective, inputs_of, predicting, token_losses
+from mixtune.objectives.decoder import DecoderObjective, teacher_offsets, token_losses
 from mixtune.objectives.micro_batches import MicroBatch
 from mixtune.objectives.transforms import Origin, Policy, Transform
 
@@ -56,14 +56,13 @@ class CausalObjective(DecoderObjective):
 
     def summed_loss(self, batch: MicroBatch, upstream: float) -> tuple[torch.Tensor, torch.Tensor]:
         with self.autocast(batch):
-            inputs = inputs_of(batch, self.paths) | ({"output_router_logits": True} if self.routing else {})
-            outputs = (self.model.base_model if self.paths.chunked_head else self.model)(**inputs)
+            states, outputs = self.states(batch, **{"output_router_logits": True} if self.routing else {})
             if self.paths.chunked_head:
-                hidden = predicting(outputs[0], batch)
-                total, losses = self.model.get_output_embeddings()(hidden, batch.targets, upstream)
+                total, losses = self.model.get_output_embeddings()(states, self.goal(batch), upstream)
             else:
-                losses = token_losses(predicting(outputs.logits, batch), batch.targets)
+                losses = token_losses(states, self.goal(batch))
                 total = losses.sum()
+        losses = losses + teacher_offsets(batch)
         if self.routing:
             total = total + self.routing.add(outputs.router_logits, batch)
         return total, (-losses if batch.wants_logprobs else losses).detach()

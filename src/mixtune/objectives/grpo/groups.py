@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64_hexdigest
 
 from mixtune.mixing.batches import Batch, gather, join
 from mixtune.mixing.order import Order
@@ -48,14 +47,10 @@ class Tried(NamedTuple):
 
 
 def measured(groups: Sequence[Tried]) -> dict[str, float]:
-    """`OF_REPLIES`. The mean surprise at the sampled tokens estimates the entropy without bias."""
-    written = [reply for group in groups for reply in group.replies]
-    rewards, tokens = np.concatenate([x.rewards for x in groups]), sum(len(x.tokens) for x in written)
-    return ({"reward": float(rewards.mean())} if len(rewards) else {}) | {
-        "length": tokens / len(written),
-        "entropy": -sum(sum(reply.logprobs) for reply in written) / tokens,
-        "cut_off": sum(reply.cut_off for reply in written) / len(written),
-    }
+    """`OF_REPLIES`."""
+    rewards = np.concatenate([group.rewards for group in groups])
+    of_replies = replies.measured([reply for group in groups for reply in group.replies])
+    return ({"reward": float(rewards.mean())} if len(rewards) else {}) | of_replies
 
 
 def with_usual_columns(batch: Batch, weight: float = 1.0) -> Batch:
@@ -78,7 +73,7 @@ class Groups(Transform):
         # Replacements have an order of their own, so that the schedule stays a function of the step.
         sizes = [source.rows for source in self._sources]
         self._order = Order([f"{name}/refills" for name in self._names], sizes, seed)
-        self._silence = Silence(origin.trained, origin.sources, settings.max_new_tokens)
+        self._silence = Silence(origin.trained, origin.rewarded, settings.max_new_tokens)
         self._tried: dict[str, list[Tried]] = {}
         self._seconds: dict[str, float] = {}
         self._done = 0  # Steps.
@@ -159,13 +154,11 @@ class Groups(Transform):
         return both
 
     def _evaluated(self, batch: Batch, rows: np.ndarray, policy: Policy) -> Batch:
-        """The same random numbers in every evaluation, so that two differ by the model alone."""
         columns = {name: np.full(len(batch.lengths), np.nan) for name in OF_REPLIES}
         if len(rows):
             assert self._origin.generating
             prompts = batch.select(rows)
-            # Equal prompts have other records, and so other details.
-            names = [f"held out/{xxh3_64_hexdigest(line)}" for line in prompts.per_piece["details"]]
+            names = replies.held_out_names(prompts)
             sizes = [_EVALUATED // len(self._sources[at].holdout) for at in prompts.sources]
             asked = replies.asked(prompts, names, np.clip(sizes, 1, self._settings.group_size).tolist())
             with self._origin.generating() as generate:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from mixtune.data.prepared import PreparedSource
 from mixtune.objectives.transforms import TransformFailed
 
 # Groups in a row that teach nothing, after which a source is named, a run that never learnt fails, and one
@@ -12,10 +11,10 @@ _NAMED, _HOPELESS, _SPENT = 32, 128, 512
 
 
 class Silence:
-    def __init__(self, trained: Collection[str], sources: Mapping[str, PreparedSource], longest: int) -> None:
+    def __init__(self, trained: Collection[str], rewarded: Collection[str], longest: int) -> None:
         self._longest = longest
-        self._has_others = not all(sources[name].train.are_prompts for name in trained)
-        self._in_a_row = {name: 0 for name in trained if sources[name].train.are_prompts}
+        self._has_others = not all(name in rewarded for name in trained)
+        self._in_a_row = {name: 0 for name in trained if name in rewarded}
         self._causes: dict[str, str] = {}
         self._taught: list[str] = []
 

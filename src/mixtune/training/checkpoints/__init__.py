@@ -127,8 +127,10 @@ class Checkpoints:
                 "training waits. Shared storage is faster."
             )
 
-    def restore(self, backend: Backend, last: float = math.inf) -> int:
-        """Load the newest intact checkpoint up to step `last`, and return its step; 0 if there is none."""
+    def restore(self, backend: Backend, last: float = math.inf, updates: int = 1) -> int:
+        """Load the newest intact checkpoint up to step `last`, and return its step; 0 if there is none.
+
+        The optimizer makes so many `updates` in a step."""
         if (manifest := self._newest_intact(last)) is None:
             return 0
         world, step = self.world, manifest["step"]
@@ -155,7 +157,7 @@ class Checkpoints:
                     empty = shard.values.new_empty(backend.layout[key], device="cpu")
                     shard.take(world.broadcast(reader.whole(key) if reads else empty))
 
-        backend.load(fill, step * backend.objective.settings.updates_per_step)
+        backend.load(fill, step * updates)
         return step
 
     def _stored_shapes(self, manifest: dict[str, Any], backend: Backend) -> dict[str, torch.Size]:

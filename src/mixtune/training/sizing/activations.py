@@ -13,6 +13,7 @@ from mixtune.models.precision import DTYPES
 from mixtune.models.trials import FastPaths, takes_our_attention
 from mixtune.objectives import base as objectives
 from mixtune.training.sizing import tracing
+from mixtune.training.sizing.beside import Beside
 from mixtune.training.sizing.shape import Shape
 from mixtune.training.sizing.tracing import Peaks
 
@@ -56,6 +57,7 @@ class Blueprint:
     embeddings: load.Embeddings
     optimizer: str = "adamw"
     tried: bool = True  # Whether start-up trials on the weights found `paths`. If not, they are predicted.
+    beside: Beside = field(default_factory=Beside)
     _usages: dict[Conditions, Usage] = field(default_factory=dict)
 
     @staticmethod

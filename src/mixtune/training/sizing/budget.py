@@ -129,19 +129,18 @@ class Budget:
         usage = self.usage(kind)
         # Unpacked examples are padded to a common length, so a step's rows may not go into one micro-batch.
         accumulates = rows < self._rows_per_rank or not usage.paths.packed
-        layout, objective = self.layout(kind), self.model.spec.objective
+        layout, objective, beside = self.layout(kind), self.model.spec.objective, self.model.beside
         memory = layout.memory(usage, rows, self.train.seq_len, accumulates)
-        if not objective.reply_tokens:
-            return memory
-        if (
-            isinstance(objective, SamplingConfig) and objective.engine == "vllm"
-        ):  # It keeps its memory throughout.
+        cache = self._cache(layout.width) if objective.reply_tokens else None
+        if cache and isinstance(objective, SamplingConfig) and objective.engine == "vllm":
             share = objective.vllm.get("gpu_memory_utilization", vllm.SHARE_IN_TRAINING)
             on_cpu = layout.width * layout.shape.parameters + vllm.CPU_CACHE_BYTES
-            own = share * self.device.memory if self.device.is_gpu else on_cpu
-            memory = layout.with_sampling(memory, 0, objective.keeps_initial_model)
-            return memory._replace(buffers=memory.buffers + own, total=memory.total + own)
-        return layout.with_sampling(memory, self._cache(layout.width), objective.keeps_initial_model)
+            own, cache = (
+                share * self.device.memory if self.device.is_gpu else on_cpu,
+                0,
+            )  # It keeps that throughout.
+            memory = memory._replace(buffers=memory.buffers + own, total=memory.total + own)
+        return layout.with_others(memory, cache, beside)
 
     def _cache(self, width: int) -> float:
         """The engine's keys, values and logits. On a GPU it takes what is free, and needs one group's."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from mixtune.models import quantize
 from mixtune.training.sizing.activations import Usage
+from mixtune.training.sizing.beside import Beside
 from mixtune.training.sizing.shape import GB, Count, Shape
 from mixtune.training.sizing.tracing import Peaks
 
@@ -22,6 +23,7 @@ class Memory(NamedTuple):
     process: float  # When the device is the CPU: the libraries, and what rank 0 reads the weights with.
     total: float  # Less than the parts if a step has one micro-batch: gradients then replace activations.
     sampling: float = 0  # Whole weights in the compute precision, and the cache. Gone before the update.
+    teachers: float = 0  # With the model that the run began with. Only those that grade replies stay.
 
 
 class State(NamedTuple):
@@ -67,22 +69,22 @@ class Layout:
         process = 0.0 if self.on_gpu else LIBRARIES + max(0, self.loading - max(working) - state.gradients)
         return Memory(*state[:3], activations, max(working) - activations, process, total + process)
 
-    def with_sampling(self, memory: Memory, cache: float, keeps_initial: bool) -> Memory:
-        """`cache` is what the engine holds beside the weights. The initial model runs when it does not."""
-        state, initial = self._state(False), self.width * self.shape.trainable * keeps_initial
-        if not self.on_gpu:  # Where it stays in the device's own memory.
-            memory, initial = (
-                memory._replace(weights=memory.weights + initial, total=memory.total + initial),
-                0,
-            )
-        sampling = max(state.lent + cache, state.lent + initial + memory.activations / 2)
+    def with_others(self, memory: Memory, cache: float | None, beside: Beside) -> Memory:
+        """With what runs between the updates. `cache` is an engine's, if replies are sampled."""
+        state, initial = self._state(False), self.width * self.shape.trainable * beside.keeps_initial
+        # On a GPU, the initial weights wait on the host.
+        staying = self.width * beside.live + initial * (not self.on_gpu)
+        passing = [self.width * beside.cached, (state.lent + initial * self.on_gpu) * beside.lends_initial]
+        teacher = max(passing) + memory.activations / 2 if beside.cached or beside.lends_initial else 0
+        sampling = 0 if cache is None else state.lent + cache
         held = (
             memory.weights
             + memory.optimizer
             + memory.process
             + memory.gradients * (not state.frees_gradients)
         )
-        return memory._replace(sampling=sampling, total=max(memory.total, held + sampling))
+        total = staying + max(memory.total, held + max(sampling, teacher) if sampling or teacher else 0)
+        return memory._replace(sampling=sampling, teachers=staying + teacher, total=total)
 
     def kept(self) -> float:
         """The weights, gradients and optimizer state alone."""

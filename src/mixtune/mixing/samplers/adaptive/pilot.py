@@ -68,6 +68,7 @@ class Pilot:
         self._budget = _BUDGET * schedule.steps * schedule.batch_size
         self._order = Order(self.names, schedule.rows, schedule.seed)
         self._steps = 0
+        self._counted = 0  # The terms of the losses that were last taken.
 
     @property
     def cost(self) -> float:
@@ -119,7 +120,7 @@ class Pilot:
             for part in parts:
                 self._train(part, speed * gentler)
             curve.append((curve[-1][0] + speed, self._losses(held_out)[name]))
-        return curve, int(self.trainer.count(held_out).sum())
+        return curve, self._counted
 
     def _try_sources(self, sources: list[str], budget: float, findings: dict[str, steering.Finding]) -> None:
         """By how much a few steps on each source lower each target's loss."""
@@ -178,7 +179,9 @@ class Pilot:
         sums, counts = np.zeros((2, len(self.names)))
         for batch in batches:
             self.spent += len(batch) * _FORWARD
-            np.add.at(counts, batch.piece_sources, self.trainer.count(batch))
-            np.add.at(sums, batch.piece_sources, self.trainer.evaluate(batch, "the sampler's pilot")[:, 0])
+            annotated, terms = self.trainer.measure(batch, "the sampler's pilot")
+            np.add.at(counts, annotated.piece_sources, self.trainer.count(annotated))
+            np.add.at(sums, annotated.piece_sources, terms[:, 0])
+        self._counted = int(counts.sum())
         totals = zip(self.names, sums.tolist(), counts.tolist(), strict=True)
         return {name: total / count for name, total, count in totals if count}
