@@ -113,10 +113,10 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=["distil", "anchor"])
     parser.add_argument("--data", type=Path, default=DATA)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--epochs", type=int, default=2, help="of the students")
+    parser.add_argument("--epochs", type=int, default=3, help="of the students")
     parser.add_argument("--peers", type=int, nargs="*", default=[1, 2], help="TRL's examples a pass")
     parser.add_argument("--lr", type=float, default=3e-4, help="of `anchor`")
-    parser.add_argument("--rows", type=int, default=1, help="of general text, beside 3 of the task")
+    parser.add_argument("--rows", type=int, default=2, help="of general text, beside 3 of the task")
     arguments = parser.parse_args()
     for part in arguments.parts:
         with tempfile.TemporaryDirectory() as work:
