@@ -81,3 +81,17 @@ def test_only_the_last_reply_is_trained_with_its_reasoning(trained, tmp_path):
 def test_a_prediction_without_messages_says_what_to_do(trained, tmp_path, more, said):
     with pytest.raises(UserError, match=said):
         trained(path=str(write_jsonl(tmp_path / "p.jsonl", [{"id": 0, "output": "y"} | more])))
+
+
+def test_a_prompt_keeps_its_tools(scoring, answering, trained, tmp_path):
+    tools = [{"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}]
+    asked = [{"role": "user", "content": "Is it raining?"}]
+    answering(lambda at: {"output": "No."})
+    scoring.write([{"messages": asked, "tools": tools}])
+    scoring(data={"prompt": None, "label": None})
+    direct = write_jsonl(
+        tmp_path / "d.jsonl",
+        [{"messages": [*asked, {"role": "assistant", "content": "No."}], "tools": tools}],
+    )
+    source, examples, _ = trained(path=str(scoring.folder.path / "predictions.jsonl"))
+    assert examples == trained(path=str(direct))[1] and "look_up" in examples[0][0] and not source.warnings

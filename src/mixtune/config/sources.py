@@ -180,7 +180,7 @@ class Source(Records):
     )
     teacher: str | None = key(
         None,
-        "A model, adapter or run whose distributions are learnt; `base` is the model that the run began with.",
+        "A model, adapter or run to learn from; `base` is the model that the run began with.",
     )
     head: str | None = key(None, "The classifier's head that it trains; else one for each set of labels.")
     max_tokens: int | None = key(None, "Use whole examples up to this many tokens.", minimum=1)

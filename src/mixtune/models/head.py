@@ -42,8 +42,8 @@ class LogitRule:
 class Goal(NamedTuple):
     """What the loss asks of each position. All are [positions, _].
 
-    The distribution to match is `weights` on the `targets`, plus `dense`. The loss is the cross-entropy to it,
-    less the entropy of `dense`."""
+    The distribution to match is `weights` on the `targets`, plus `dense`. The loss is the cross-entropy to
+    it, less the entropy of `dense`."""
 
     targets: Tensor
     weights: Tensor | None = None  # Else there is one target.

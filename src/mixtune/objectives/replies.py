@@ -68,7 +68,7 @@ def measured(written: Sequence[Reply]) -> dict[str, float]:
 
 
 def held_out_names(prompts: Batch) -> list[str]:
-    """The same in every evaluation, so that two differ by the model alone. Equal prompts have other records."""
+    """The same in every evaluation, so that two differ by the model alone."""
     return [f"held out/{xxh3_64_hexdigest(line)}" for line in prompts.per_piece["details"]]
 
 

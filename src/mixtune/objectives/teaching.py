@@ -124,7 +124,7 @@ class Teaching(Transform):
     def _missing(
         batches: Iterable[Batch], places: list[int], stored: TeacherCache, ranks: int
     ) -> Iterator[Batch]:
-        """The pieces that the cache lacks, each as a row. They must be stored before the next are asked for."""
+        """The pieces that the cache lacks, each as a row. Store them before asking for the next."""
         waiting, keys, tokens = [], set[int](), 0
         for batch in batches:
             pieces = np.flatnonzero(np.isin(batch.piece_sources, places))

@@ -16,7 +16,7 @@ Found = dict[str, dict[str, Any]]  # By the key's value: its `name`, hub `revisi
 
 _ASKED, _SAID = {"role": "user", "content": "What is this?"}, {"role": "assistant", "content": "A test."}
 _CHATS = [[_ASKED], [{"role": "system", "content": "Be brief."}, _ASKED], [_ASKED, _SAID, _ASKED]]
-_WAY_ROUND = "Let the teacher write the replies instead, with task=infer, and name its predictions.jsonl as a source's path."
+_WAY_ROUND = "Let it write the replies with task=infer, and name that predictions.jsonl as a source's path."
 
 
 def find(config: Config, measured: Mapping[str, Lengths], recorded: Found | None) -> Found:
@@ -38,8 +38,8 @@ def find(config: Config, measured: Mapping[str, Lengths], recorded: Found | None
                 )
             if before.get("identity", info.identity) != info.identity:
                 raise UserError(
-                    f"{where}: {teacher} has changed since the training started. Put the earlier files back, or "
-                    "start a new run in another hydra.run.dir."
+                    f"{where}: {teacher} has changed since the training started. Put the earlier files back, "
+                    "or start a new run in another hydra.run.dir."
                 )
             found[teacher] = {key: getattr(info, key) for key in ("name", "revision", "identity", "context")}
         _check_tokens(config, found[teacher], where, has_chats=measured[name].longest > 0)
@@ -65,7 +65,7 @@ def _check_tokens(config: Config, teacher: Mapping[str, Any], where: str, has_ch
         if student != other:
             raise UserError(
                 f"{where}: the chat template of {model.name} gives {other!r:.300}, and the student's gives "
-                f"{student!r:.300}. Give the student the teacher's, with model.chat_template. Or: {_WAY_ROUND}"
+                f"{student!r:.300}. Set model.chat_template to the teacher's. Or: {_WAY_ROUND}"
             )
 
 

@@ -57,4 +57,8 @@ def samples(line: Fields, has_templates: bool) -> Iterator[Fields | Dropped]:
                 *(x | {"weight": 0} if x["role"] == "assistant" else x for x in line["prompt"]),
                 reply,
             ]
+            one["tools"] = one["messages"][0].get("tools")
+            one["messages"][0] = {
+                name: value for name, value in one["messages"][0].items() if name != "tools"
+            }
         yield one
