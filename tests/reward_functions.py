@@ -74,3 +74,11 @@ def faulty(completion_ids, trainer_state, n, switch, **_):
         os._exit(3)
     rewards = by_ids(completion_ids)
     return {"nan": [float("nan"), *rewards[1:]], "short": rewards[1:], "text": ["good"] * 4}.get(how, rewards)
+
+
+def starts_with_a(completions, **_):
+    return [text[0] == "A" for text in completions]
+
+
+def its_gpu(completions, **_):
+    return [int(os.environ["CUDA_VISIBLE_DEVICES"])] * len(completions)

@@ -88,10 +88,21 @@ def test_a_prompt_keeps_its_tools(scoring, answering, trained, tmp_path):
     asked = [{"role": "user", "content": "Is it raining?"}]
     answering(lambda at: {"output": "No."})
     scoring.write([{"messages": asked, "tools": tools}])
-    scoring(data={"prompt": None, "label": None})
+    scoring(data={"prompt": None, "label": None, "id": None, "system": None, "values": {}})
     direct = write_jsonl(
         tmp_path / "d.jsonl",
         [{"messages": [*asked, {"role": "assistant", "content": "No."}], "tools": tools}],
     )
-    source, examples, _ = trained(path=str(scoring.folder.path / "predictions.jsonl"))
-    assert examples == trained(path=str(direct))[1] and "look_up" in examples[0][0] and not source.warnings
+    _, examples, _ = trained(path=str(scoring.folder.path / "predictions.jsonl"))
+    assert examples == trained(path=str(direct))[1] and "look_up" in examples[0][0]
+
+
+@pytest.mark.parametrize("asked", [{"prompt": "fix"}, {"answer": "fix"}])
+def test_other_data_with_the_same_fields_is_left_alone(trained, tmp_path, asked):
+    lines = [
+        {"id": at, "error": error, "output": f"do {at}"} | asked
+        for at, error in enumerate(["KeyError", None])
+    ]
+    keys = {"prompt": f"{{{next(iter(asked))}}} {{error}}", "response": "{output}"}
+    examples = trained(path=str(write_jsonl(tmp_path / "bugs.jsonl", lines)), **keys)[1]
+    assert [reply for _, reply in examples] == ["do 0<|im_end|>", "do 1<|im_end|>"]

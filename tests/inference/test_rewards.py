@@ -10,6 +10,7 @@ from support import needed, write_jsonl
 from mixtune.config.schema import Config
 from mixtune.data.prepare import prepare
 from mixtune.data.tokenizer import load_tokenizer
+from mixtune.errors import UserError
 from mixtune.inference.rewards.process import RewardProcess
 from mixtune.inference.rewards.sources import SourceReward
 from mixtune.scoring.groups import Group
@@ -37,8 +38,10 @@ def rewarded(tmp_path, tiny_model):
         if not in_process:
             with RewardProcess(config, [prepared.to_dict()], 1) as process:
                 return process(groups, 0)[0].rewards
-        work = SourceReward(config, "a", tmp_path.rglob("details.jsonl")).grade(
-            groups, tokenizer, types.SimpleNamespace()
+        work = (
+            SourceReward(config, "a", tmp_path.rglob("details.jsonl"))
+            .load()
+            .grade(groups, tokenizer, types.SimpleNamespace())
         )
         with pytest.raises(StopIteration) as end:
             while True:
@@ -56,7 +59,7 @@ def rewarded(tmp_path, tiny_model):
         (["3 + 9 = 12\n#### 12"], {"reward": {"last_number": True}}, {"so 12": 1, "12, or 13": 0}),
         (["Paris"], {"reward": {"pattern": "<a>(.*)</a>"}}, {"<a>paris</a>": 1, "Paris": 0}),
         ([None], {"reward": {"pattern": "^<a>.*</a>$"}}, {"<a>x</a>": 1, "x": 0}),
-        (["a b c d e f g h i j"], {}, {"a b c d e f g h i j": 1, "a b c d e": 2 / 3, "z": 0}),
+        (["a b c d e f g h i j"], {}, {"a b c d e f g h i j": 1, "a b c d e": 2 / 3, "z": 0, "a b c ...": 0}),
         (["7"], {"reward": [{"weight": 3}, {"_target_": "reward_functions.constant"}]}, {"7": 4, "8": 1}),
     ],
 )
@@ -68,6 +71,18 @@ def test_latex_is_compared_where_math_verify_has_its_timeout(rewarded):
     assert rewarded(
         ["$\\frac{\\sqrt{2}}{2}$"], ["$\\frac{1}{\\sqrt{2}}$", "$\\sqrt{2}$"], in_process=False
     ) == [1, 0]
+
+
+def test_an_empty_reply_does_not_hide_which_form_a_function_takes(rewarded):
+    assert rewarded([None], ["", "e"], reward={"_target_": "reward_functions.of_messages"}) == [0, 1]
+    with pytest.raises(UserError, match="IndexError"):
+        rewarded([None], ["", "A"], reward={"_target_": "reward_functions.starts_with_a"})
+
+
+def test_a_reward_sees_its_ranks_gpu_alone(rewarded, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert rewarded([None], ["a"], in_process=False, reward={"_target_": "reward_functions.its_gpu"}) == [5]
 
 
 def test_overlaps_are_sacrebleus(rewarded):

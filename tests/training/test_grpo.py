@@ -441,3 +441,38 @@ def test_the_report_has_rewards_and_replies_as_text(train, mixtune, tmp_path):
     page = (tmp_path / "report/report.html").read_text()
     assert all(f"asks: {name}" in page for name in ("held-out reward", "entropy", "length", "equal groups"))
     assert page.count("&lt;script&gt;") >= 2 and "<script>" not in page
+
+
+def test_an_extension_goes_on_as_one_longer_run_would(train, tmp_path, logged):
+    source, calls = logged
+    run = [*GRPO, mixture(asks=source()), "train.schedule=constant", "objective.updates=2"]
+    short = train(*run, "train.steps=2", name="short")
+    longer = train(*run, "train.steps=3", f"train.extend={short.path}", name="longer")
+    assert calls()[-1]["step"] == 2
+    assert_same_curve(longer.path, train(*run).path, 1e-6)
+
+
+def test_other_ways_to_draw_and_to_score(train, tmp_path):
+    """One source a batch, a source that is only evaluated, its own evaluation file, and scores on the way."""
+    sources = {
+        "a": prompts(tmp_path, "a", reward=reward("by_ids"), eval_path=prompts(tmp_path, "test", 5)["path"])
+    }
+    sources["b"] = prompts(tmp_path, "b", 4, reward=reward("by_ids"), weight=0, holdout=4)
+    sources["chats"] = {
+        "path": str(write_jsonl(tmp_path / "chats.jsonl", records("seq2seq", 30))),
+        "weight": 1,
+    }
+    scored = [
+        f"inference.data.path={sources['b']['path']}",
+        "inference.data.label=n",
+        "inference.max_new_tokens=3",
+    ]
+    run = ["sampler.batching=homogeneous", "train.steps=4", "train.score_every=2", "task=run", *scored]
+    folder = train(*GRPO, mixture(**sources), *run)
+    steps = folder.metrics()
+    assert sorted(name for step in steps[1:] for name in step["rows"]) == ["a", "a", "chats", "chats"]
+    assert {"eval/reward/a", "eval/reward/b", "eval/loss/chats", "predictions/accuracy"} <= steps[2].keys()
+    assert (
+        max(step.get("logprob_gap/a", 0) for step in steps) < 1e-4
+        and len(read_jsonl(folder.path / "predictions.jsonl")) == 4
+    )

@@ -22,7 +22,7 @@ from mixtune.launch.world import AllRanksFailed, World, join, leave
 from mixtune.mixing.batches import Batch, iter_batches
 from mixtune.mixing.schedule import Schedule
 from mixtune.models import lazy, load
-from mixtune.objectives.transforms import Origin
+from mixtune.objectives.transforms import Origin, Transform
 from mixtune.runs import continuing, decision, extending
 from mixtune.runs.folder import RunFolder
 from mixtune.scoring.groups import Rewarder
@@ -96,9 +96,7 @@ def _train(
         started.initial.logprobs if started.initial else None,
     )
     transforms = teachers.transforms(config, job.teachers, started, origin)
-    for transform in transforms:
-        if transform.state_name:
-            checkpoints.keep(transform.state_name, transform)
+    checkpoints.keep(_stateful(transforms))
     stepper = Stepper(started.policy, transforms, config.seed, checkpoints.wait_until_copied)
 
     # These two need the weights as they were before the first step.
@@ -126,6 +124,10 @@ def _train(
     last = loop.run(done, iter_batches(schedule, [source.train for source in sources.values()], done + 1))
     _export(started, last, best_step, checkpoints, folder, config.cache_dir)
     backend.close()
+
+
+def _stateful(transforms: list[Transform]) -> dict[str, Transform]:
+    return {transform.state_name: transform for transform in transforms if transform.state_name}
 
 
 class _AllBatches:
@@ -174,10 +176,8 @@ def _load_extended_run(origin: extending.Origin, folder: RunFolder, evaluator: E
             f"train.extend: {other.path} no longer holds the run that this one began to extend. Put that "
             "back, or start a new run in another hydra.run.dir."
         )
-    checkpoints, updates = (
-        Checkpoints(origin.checkpoints, train, world),
-        backend.objective.settings.updates_per_step,
-    )
+    checkpoints = Checkpoints(origin.checkpoints, train, world, **_stateful(evaluator.stepper.transforms))
+    updates = backend.objective.settings.updates_per_step
     if not (done := checkpoints.restore(backend, origin.last, updates)):
         raise UserError(
             f"train.extend: {origin.checkpoints} has no checkpoint up to step {origin.last}, after which the "

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from mixtune.data.examples import reasoning
-from mixtune.data.examples.messages import holds_messages
 from mixtune.data.readers.chunks import BadRecord, Dropped
 from mixtune.data.readers.fields import Fields
 
@@ -26,6 +25,10 @@ class Prediction(Fields):
     """One reply. Its `messages` are its prompt and itself."""
 
 
+def _is_conversation(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value or [0])
+
+
 def samples(line: Fields, has_templates: bool) -> Iterator[Fields | Dropped]:
     """Any other record is given back as it is."""
     is_ours = "id" in line and line.keys() <= _FIELDS
@@ -36,7 +39,8 @@ def samples(line: Fields, has_templates: bool) -> Iterator[Fields | Dropped]:
         raise BadRecord(
             "is a prediction without its prompt. Run its inference again, which adds it.", "missing field"
         )
-    if not is_ours or not (holds_messages(line.get("prompt")) or line.keys() & {"raw_prompt", "error"}):
+    has_no_prompt = "prompt" not in line and line["output"] is None and line.get("error")
+    if not (is_ours and (_is_conversation(line.get("prompt")) or "raw_prompt" in line or has_no_prompt)):
         yield line
         return
     if line.get("error"):
@@ -52,7 +56,7 @@ def samples(line: Fields, has_templates: bool) -> Iterator[Fields | Dropped]:
             yield Dropped("cut off" if at in cut_off else "repeated reply")
             continue
         seen.append(reply)
-        if "prompt" in line:  # Only the reply is learnt, and not the earlier ones of a conversation.
+        if "raw_prompt" not in line:  # Only the reply is learnt, and not the earlier ones of a conversation.
             one["messages"] = [
                 *(x | {"weight": 0} if x["role"] == "assistant" else x for x in line["prompt"]),
                 reply,

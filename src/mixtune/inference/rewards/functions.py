@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import dataclasses
 import functools
 import inspect
 import math
@@ -18,7 +19,7 @@ from mixtune.inference.rewards.terms import Case, Scores, Term, Working
 _OF_TRL = {"prompts", "completions", "completion_ids"}
 _Parameter = inspect.Parameter
 # What a function that expects messages raises, when it is given text.
-_EXPECTED_MESSAGES = re.compile("string ind|'str' object has no")
+_EXPECTED_MESSAGES = re.compile("string indices must be integers|'str' object has no attribute 'get'")
 
 
 def _is_factory(function: Any, arguments: Mapping[str, Any]) -> bool:
@@ -34,7 +35,14 @@ class Function(Term):
         self._key = f"{where}._target_ ({reward._target_})"
         self.name = str(reward._target_).replace(":", ".").rpartition(".")[2]
         with blame(self._key):
-            function, arguments = load_target(str(reward._target_), f"{where}._target_"), reward.args
+            self._target, self._arguments = (
+                load_target(str(reward._target_), f"{where}._target_"),
+                reward.args,
+            )
+
+    def load(self) -> None:
+        function, arguments = self._target, self._arguments
+        with blame(self._key):
             if _is_factory(function, arguments):
                 function, arguments = function(**arguments), {}
             parameters = inspect.signature(function).parameters
@@ -100,10 +108,21 @@ class Function(Term):
             self._took_text = True
             return result
         except (TypeError, IndexError, AttributeError) as error:
-            if self._took_text or not _EXPECTED_MESSAGES.search(str(error)):
+            if self._took_text or not await self._expected_messages(error, case):
                 raise
         self._wants_messages = True
         return await self._as_trl(case)
+
+    async def _expected_messages(self, error: Exception, case: Case) -> bool:
+        if isinstance(error, IndexError) and not all(case.texts):  # Either kind fails so on an empty text.
+            filled = dataclasses.replace(
+                case, texts=[text or " " for text in case.texts], parts={}, extras={}
+            )
+            try:
+                await self._call(**self._keywords(filled, as_messages=False))
+            except Exception as other:
+                error = other
+        return bool(_EXPECTED_MESSAGES.search(str(error)))
 
     def _keywords(self, case: Case, as_messages: bool) -> dict[str, Any]:
         def log_metric(name: str, value: float) -> None:

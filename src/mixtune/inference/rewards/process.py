@@ -24,7 +24,16 @@ from mixtune.inference.rewards.terms import Working
 from mixtune.launch.orphans import end_with
 from mixtune.scoring.groups import Graded, Group
 
-_OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+_OF_A_GROUP = ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+
+
+def _environment() -> dict[str, str]:
+    """That of a lone process, which sees only this rank's GPU."""
+    rank, visible = int(os.environ.get("LOCAL_RANK", 0)), os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = [str(rank)] if visible is None else visible.split(",")
+    environment = {name: value for name, value in os.environ.items() if name not in _OF_A_GROUP}
+    own = {"CUDA_VISIBLE_DEVICES": gpus[rank % len(gpus)], "LOCAL_RANK": "0"}
+    return environment | own | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
 
 
 class RewardProcess:
@@ -40,16 +49,14 @@ class RewardProcess:
             if source.is_rewarded
         }
         ours, theirs = socket.socketpair()
-        environment = {name: value for name, value in os.environ.items() if name not in _OF_A_RANK}
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
         code = f"from {__name__} import serve; serve({theirs.fileno()}, {os.getpid()})"
         with theirs:
             command = [sys.executable, "-P", "-c", code]
             self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, env=environment, pass_fds=[theirs.fileno()]
+                command, stdin=subprocess.DEVNULL, env=_environment(), pass_fds=[theirs.fileno()]
             )
         self._pipe = Connection(ours.detach())
-        self._pipe.send((config, details, steps, int(os.environ.get("LOCAL_RANK", 0))))
+        self._pipe.send((config, details, steps))
 
     def __enter__(self) -> Self:
         return self
@@ -96,13 +103,9 @@ def serve(descriptor: int, parent: int) -> None:
             pipe.send(explain(error))
 
 
-def _answer(pipe: Connection, config: Config, details: dict[str, list[Path]], steps: int, gpu: int) -> None:
-    tokenizer, device = identify_tokenizer(config.model, config.cache_dir)[0], "cpu"
-    if any(reward.judge.model for x in config.mixture.sources.values() for reward in x.reward or ()):
-        import torch
-
-        device = f"cuda:{gpu % torch.cuda.device_count()}" if torch.cuda.is_available() else device
-    rewards = {name: SourceReward(config, name, paths, device) for name, paths in details.items()}
+def _answer(pipe: Connection, config: Config, details: dict[str, list[Path]], steps: int) -> None:
+    tokenizer = identify_tokenizer(config.model, config.cache_dir)[0]
+    rewards = {name: SourceReward(config, name, paths).load() for name, paths in details.items()}
     while True:
         groups, done = pipe.recv()
         state, graded = types.SimpleNamespace(global_step=done, max_steps=steps), {}

@@ -33,7 +33,7 @@ def _as_keys_of(where: str, about: str = "") -> Iterator[None]:
 
 
 class SourceReward:
-    def __init__(self, config: Config, name: str, details: Iterable[Path], device: str = "cpu") -> None:
+    def __init__(self, config: Config, name: str, details: Iterable[Path]) -> None:
         """`details` are its files in the token cache. Raises UserError if a term cannot work."""
         self._name, self._where = name, f"mixture.sources.{name}"
         self._source = source = config.mixture.sources[name]
@@ -47,7 +47,7 @@ class SourceReward:
                         reward, f"{self._where}.reward" + f".{at}" * (len(self._weights) > 1)
                     )
                 elif reward.judge.rubric:
-                    term = Judged(reward, config.model, config.seed, device)
+                    term = Judged(reward, config.model, config.seed)
                 elif source.label:
                     counts = ((json.loads(label), count) for label, count in self.labels.items())
                     term = Compared(reward, counts, source.values.get(source.label, {}).values())
@@ -56,6 +56,11 @@ class SourceReward:
             if any(term.name == other.name for other in self._terms):
                 term.name += f"_{at}"
             self._terms.append(term)
+
+    def load(self) -> "SourceReward":
+        for term in self._terms:
+            term.load()
+        return self
 
     @property
     def asks_for_classes(self) -> bool:

@@ -56,6 +56,9 @@ Scores = Generator[Working, None, Rewards]
 class Term:
     name: str
 
+    def load(self) -> None:
+        """Only in the process that scores. The checks before a run load nothing large."""
+
     def __call__(self, cases: Sequence[Case]) -> Scores:
         rewards = []
         for case in cases:
@@ -99,14 +102,14 @@ class Compared(Term):
                 scores |= metric.of_one(output, label)
             scores |= {"correct": float(verdict.correct), "rouge": scores.get("rougeL", 0.0)}
             names = self._overlaps or [self.name]
-            rewards.append(sum(scores[name] for name in names) / len(names))
+            rewards.append(0.0 if output.cut_off else sum(scores[name] for name in names) / len(names))
         return rewards
 
 
 class Judged(Term):
     name = "judge"
 
-    def __init__(self, reward: Reward, model: Model, seed: int, device: str) -> None:
+    def __init__(self, reward: Reward, model: Model, seed: int) -> None:
         scored = Inference.of("local", name="reward")
         scored.scoring = Scoring(judge=reward.judge)
         keys.check(scored, "inference")
@@ -115,7 +118,7 @@ class Judged(Term):
                 "inference.scoring.judge: a reward's judge is a `url`, or a native local `model`."
             )
         self._judge = Judge(scored, model, seed, self._answer)
-        self._scale, self._device, self._model = reward.judge.scale, device, None
+        self._scale, self._model = reward.judge.scale, None
 
     def _answer(self, work: Work[Any]) -> None:
         """A local judge is loaded once, and stays."""
@@ -123,7 +126,9 @@ class Judged(Term):
         if not work.inference.is_local:
             return work.inference.implementation("target").run(work)
         if self._model is None:
-            self._model = local.load(work, self._device, work.engine)
+            import torch
+
+            self._model = local.load(work, "cuda" if torch.cuda.is_available() else "cpu", work.engine)
         local.answer(work, self._model)
 
     def __call__(self, cases: Sequence[Case]) -> Scores:

@@ -13,6 +13,7 @@ import re
 import shutil
 import threading
 import uuid
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -71,8 +72,8 @@ class Checkpoints:
         self._stateful = stateful
         self.pinned: set[int] = set()  # Steps that are never removed.
 
-    def keep(self, name: str, part: Stateful) -> None:
-        self._stateful[name] = part
+    def keep(self, parts: Mapping[str, Stateful]) -> None:
+        self._stateful |= parts
 
     def _path(self, step: int) -> str:
         return f"{self.root}/step-{step:06d}"
