@@ -2,6 +2,7 @@
 # GRPO on an 8B model and eight GPUs of 80 GB, each with its own vLLM. docs/rewards.md has its estimate.
 defaults:
   - override /objective: grpo
+  - override /mixture: none
   - override /adapter: lora
   - override /backend: ddp
 

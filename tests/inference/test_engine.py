@@ -215,15 +215,13 @@ def test_samples_follow_the_distribution(temperature, top_p, expected):
 
 
 def test_samples_of_a_large_vocabulary_follow_it_and_survive_rounding():
-    from scipy.stats import chisquare
-
     def drawn(logits):
         drafts = [Draft(Prompt(id, [1]), settings, None) for id in range(8000)]
         return torch.tensor(advance(drafts, logits.expand(8000, -1), settings))
 
     settings, logits = Settings(temperature=1.0), torch.randn(700, generator=torch.manual_seed(0)) / 2
     counts, odds = drawn(logits).bincount(minlength=700), logits.double().softmax(0)
-    assert chisquare(counts, 8000 * odds).pvalue > 0.01
+    assert ((counts - 8000 * odds) ** 2 / (8000 * odds)).sum() < 789  # 99% of chi-squared, at 699 degrees.
     assert (drawn(logits) != drawn(logits.bfloat16())).float().mean() < 0.005
 
 

@@ -18,7 +18,7 @@ def test_a_random_model_writes_only_what_fits(scoring, tiny_models, model):
 
 
 def test_an_output_that_is_cut_off_is_marked(scoring):
-    scoring(json_schema=scoring.schema(), max_new_tokens=45, temperature=1.0, samples=3)
+    scoring(json_schema=scoring.schema(), max_new_tokens=39, temperature=1.0, samples=3)
     assert 0 < scoring.fitting() < 36
 
 
