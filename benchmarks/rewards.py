@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import DATA, report
-from training import PRECISION, SMOL, run_mixtune, run_peer
+from training import PRECISION, SMOL, run_peer, run_sources
 
 from mixtune import console
 
@@ -44,18 +44,7 @@ def _write(path: Path, records: list[dict[str, Any]]) -> str:
 
 
 def _ours(work: Path, sources: dict[str, Any], *overrides: str) -> Any:
-    (work / "mixture").mkdir(exist_ok=True)
-    (work / "mixture/bench.yaml").write_text(json.dumps({"sources": sources}))
-    command = [
-        "--config-dir",
-        str(work),
-        "mixture=bench",
-        "objective=grpo",
-        f"model.name={SMOL}",
-        "task=train",
-    ]
-    command += [f"train.batch_size={PROMPTS}", f"train.precision={PRECISION}", f"cache_dir={work / 'cache'}"]
-    return run_mixtune(work, [*command, *overrides])
+    return run_sources(work, sources, "objective=grpo", f"train.batch_size={PROMPTS}", *overrides)
 
 
 def speed(work: Path, arguments: argparse.Namespace) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import DATA
-from training import PRECISION, SMOL, run_mixtune, run_peer
+from training import SMOL, run_peer, run_sources
 
 from mixtune import console
 
@@ -19,11 +19,7 @@ LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def _run(work: Path, sources: dict[str, Any], *overrides: str) -> Any:
-    (work / "mixture").mkdir(exist_ok=True)
-    (work / "mixture/bench.yaml").write_text(json.dumps({"sources": sources}))
-    command = ["--config-dir", str(work), "mixture=bench", "task=train", f"model.name={SMOL}"]
-    command += [f"train.precision={PRECISION}", "train.eval_every=0", f"cache_dir={work / 'cache'}"]
-    result, folder = run_mixtune(work, [*command, *overrides])
+    result, folder = run_sources(work, sources, "train.eval_every=0", *overrides)
     console.say(
         "".join(line for line in (work / "log").read_text().splitlines(True) if "the teacher" in line)
     )

@@ -102,6 +102,15 @@ def run_mixtune(work: Path, overrides: list[str]) -> tuple[dict[str, float], Run
     }, folder
 
 
+def run_sources(work: Path, sources: dict[str, Any], *overrides: str) -> tuple[dict[str, float], RunFolder]:
+    """Train SmolLM2 on a mixture of these."""
+    (work / "mixture").mkdir(exist_ok=True)
+    (work / "mixture/bench.yaml").write_text(json.dumps({"sources": sources}))
+    command = ["--config-dir", str(work), "mixture=bench", "task=train", f"model.name={SMOL}"]
+    command += [f"train.precision={PRECISION}", f"cache_dir={work / 'cache'}"]
+    return run_mixtune(work, [*command, *overrides])
+
+
 def loading_seconds(folder: RunFolder) -> float:
     """All that the rank does for a run's steps besides the model: load, split and log."""
     config = folder.read_config()

@@ -83,8 +83,7 @@ class ObjectiveConfig(Part):
 
     def format_of(self, source: Source) -> Format:
         """A taught source without templates may also turn out to have only prompts."""
-        only_asks = source.teacher and source.prompt is not None and source.response is None
-        return Format.PROMPTS if only_asks else self.examples
+        return Format.PROMPTS if source.has_taught_prompts else self.examples
 
     @property
     def updates_per_step(self) -> int:

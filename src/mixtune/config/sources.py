@@ -199,6 +199,11 @@ class Source(Records):
             self.teacher = absolute_if_local(self.teacher)
 
     @property
+    def has_taught_prompts(self) -> bool:
+        """Whether its templates leave the replies to the student, for a teacher to grade."""
+        return bool(self.teacher) and self.prompt is not None and self.response is None
+
+    @property
     def is_rewarded(self) -> bool:
         """Under an objective that has rewards."""
         return bool(self.reward or self.label)

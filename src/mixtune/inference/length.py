@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _FOR_A_CLASS, _FOR_AN_ANSWER, _FOR_REASONING = 128, 512, 4096
 _MIN_TOKENS = 64  # A prompt that leaves less is too long.
 _TEMPLATE_TOKENS = 512  # More than a template adds to a prompt.
-_LABELS_MEASURED = 32
+LABELS_MEASURED = 32
 
 
 def may_reason(model: Model, tokenizer: "Tokenizer") -> bool:
@@ -41,7 +41,7 @@ def generous(are_classes: bool, longest_label: int, longest_reply: int, reasons:
 
 def choose(work: Work, are_classes: bool = False, longest_reply: int = 0) -> Choice:
     info, context = work.local_model, work.max_length
-    labels = [as_text(label) for label in work.ledger.longest_labels(_LABELS_MEASURED)]
+    labels = [as_text(label) for label in work.ledger.longest_labels(LABELS_MEASURED)]
     longest_label = max((_tokens(work, label) for label in labels), default=0)
     longest = max(longest_label, longest_reply)
     reasons = bool(info and not work.inference.json_schema and may_reason(work.model, work.tokenizer))

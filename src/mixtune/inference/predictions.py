@@ -9,9 +9,10 @@ from typing import Any
 
 from mixtune import files
 from mixtune.config.inference import Inference
+from mixtune.data.examples.shapes import last_said
 from mixtune.errors import JobFailed, UserError
 from mixtune.inference import entries
-from mixtune.inference.ledger import NOT_RUN, Chat, Ledger
+from mixtune.inference.ledger import NOT_RUN, Ledger
 from mixtune.scoring import totals
 from mixtune.scoring.scorer import Output, Record, Score
 from mixtune.scoring.scorers.judge.metric import Ruling
@@ -81,7 +82,7 @@ def write(
         partial.open("w", encoding="utf-8", errors="backslashreplace") as file,
     ):
         for place, (line, prompt) in enumerate(zip(_lines(ledger, count), prompts, strict=True)):
-            record = Record(line["id"], line.get("label"), _last_said(prompt), _fields(all_fields, line))
+            record = Record(line["id"], line.get("label"), last_said(prompt), _fields(all_fields, line))
             is_scored = part.holds(place)
             if part is entries.Part.CHOOSING and not is_scored:
                 continue
@@ -122,12 +123,6 @@ def _outputs(line: Line, count: int) -> list[Output]:
     cut = line.get("unfinished_outputs", [0] if "unfinished" in line else [])
     texts = line.get("outputs") or [line["output"]] * count
     return [Output(text, at in cut) for at, text in enumerate(texts)]
-
-
-def _last_said(prompt: Chat | None) -> str:
-    if isinstance(prompt, list):
-        return next((turn["content"] for turn in reversed(prompt) if turn["role"] == "user"), "")
-    return prompt or ""
 
 
 def _fields(all_fields: Iterator[tuple[Any, dict[str, Any]]] | None, line: Line) -> dict[str, Any]:

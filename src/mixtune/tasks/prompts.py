@@ -15,8 +15,6 @@ from mixtune.inference import length
 from mixtune.inference.rewards.sources import SourceReward
 from mixtune.scoring.labels import as_text
 
-_LABELS_MEASURED = 32
-
 
 def choose(
     config: Config,
@@ -34,7 +32,7 @@ def choose(
     where = f"train.seq_len={limit}" if config.train.seq_len else f"the {limit} tokens that the model takes"
     if reply is None:
         tokenizer = identify_tokenizer(config.model, config.cache_dir)[0]
-        labels = heapq.nlargest(_LABELS_MEASURED, (x for each in rewards for x in each.labels), key=len)
+        labels = heapq.nlargest(length.LABELS_MEASURED, (x for each in rewards for x in each.labels), key=len)
         texts = [as_text(json.loads(label)).encode(errors="replace").decode() for label in labels]
         longest = max(tokenizer.engine.encode(texts, False)[1].tolist()) if texts else 0
         are_classes = len(rewards) == len(details) and all(each.asks_for_classes for each in rewards)

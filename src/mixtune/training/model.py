@@ -163,10 +163,14 @@ def _mark_quantized(model: Any, spec: load.Spec, world: World) -> None:
         quantize.mark(module, kind, world.device, rounds=spec.adapter.dora and world.is_main)
 
 
+def trial_ids(source: PreparedSource, train: Train) -> torch.Tensor:
+    return torch.tensor(source.train.tokens[: min(_TRIAL_TOKENS, train.seq_len)].tolist())
+
+
 def _trials(
     train: Train, world: World, model: Any, sources: list[PreparedSource], probe: trials.Probe
 ) -> tuple[str, trials.FastPaths]:
-    ids = torch.tensor(sources[0].train.tokens[: min(_TRIAL_TOKENS, train.seq_len)].tolist())
+    ids = trial_ids(sources[0], train)
     result: Any = trials.on_host(model, ids, train, world.device, probe) if world.is_main else None
     precision, paths, notes = world.from_main(result)
     paths, device_notes = trials.on_device(paths, world.device, precisions.DTYPES[precision])

@@ -19,10 +19,8 @@ from mixtune.objectives.micro_batches import MicroBatch
 from mixtune.objectives.teaching import Answering, Teacher, Teaching
 from mixtune.objectives.transforms import Origin, Transform
 from mixtune.runs.teachers import Found
-from mixtune.training.model import Started
+from mixtune.training.model import Started, trial_ids
 from mixtune.training.sizing.beside import spec_of
-
-_TRIAL_TOKENS = 48
 
 
 class _Frozen(DecoderObjective):
@@ -77,9 +75,7 @@ def transforms(config: Config, found: Found, started: Started, origin: Origin) -
     for at, source in enumerate(config.mixture.sources.values()):
         if name := source.teacher:
             if name not in by_name:
-                ids = torch.tensor(
-                    sources[at].train.tokens[: min(_TRIAL_TOKENS, config.train.seq_len)].tolist()
-                )
+                ids = trial_ids(sources[at], config.train)
                 loader = _Loader(spec_of(config, found[name]), config.train, world, ids)
                 identity = [found[name]["identity"], config.train.precision, world.device.type]
                 by_name[name] = Teacher(name, identity, loader.lent)

@@ -306,3 +306,10 @@ def is_empty(prompt: Messages | str) -> bool:
         return not prompt.strip()
     asked = [turn for turn in prompt if turn["role"] == "user"] or prompt
     return not any(turn["content"].strip() for turn in asked)
+
+
+def last_said(prompt: Messages | str | None) -> str:
+    """What the user last said."""
+    if isinstance(prompt, list):
+        return next((turn["content"] for turn in reversed(prompt) if turn["role"] == "user"), "")
+    return prompt or ""

@@ -11,6 +11,7 @@ from mixtune.config import keys
 from mixtune.config.inference import Inference
 from mixtune.config.scoring import Reward, Scoring
 from mixtune.config.training import Model
+from mixtune.data.examples.shapes import last_said
 from mixtune.errors import UserError
 from mixtune.inference.judging import Judge
 from mixtune.inference.targets.local import target as local
@@ -38,8 +39,7 @@ class Case:
 
     @property
     def prompt(self) -> str:
-        """What the user last said."""
-        return next((turn["content"] for turn in self.messages[::-1] if turn["role"] == "user"), "")
+        return last_said(self.messages)
 
 
 class Working(NamedTuple):

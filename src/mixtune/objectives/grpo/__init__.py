@@ -30,8 +30,7 @@ class GrpoConfig(SamplingConfig):
     )
 
     def format_of(self, source: Source) -> Format:
-        has_reply = source.prompt is None or source.response is not None
-        return Format.PROMPTS if source.is_rewarded or (source.teacher and not has_reply) else Format.CHATS
+        return Format.PROMPTS if source.is_rewarded or source.has_taught_prompts else Format.CHATS
 
     @property
     def updates_per_step(self) -> int:
