@@ -15,12 +15,13 @@ from mixtune.launch import forkserver
 _MODULES = [
     *["mixtune.cli", "mixtune.tasks.job", "mixtune.experiments.sweep", "mixtune.tasks.report"],
     *["mixtune.tasks.ranks", "mixtune.training.backends.fsdp.backend", "mixtune.generation.native.core"],
-    *["mixtune.tasks.preload:load_transformers", "peft"],
+    *["mixtune.tasks.preload:load_transformers", "peft", "pyarrow.compute"],
     # Most of the seconds that bitsandbytes takes to load, and peft loads it for every LoRA.
     *["torch._inductor.compile_fx", "torch._dynamo.repro.after_dynamo"],
 ]
 if importlib.util.find_spec("mlflow"):  # The environment of the lowest versions has none.
     _MODULES += ["mixtune.tracking.mirror", "mlflow.store.tracking.sqlalchemy_store", "scipy.special"]
+    _MODULES += ["mixtune.tasks.audit"]
 _OPTIONS = {"cwd", "env", "stdin", "stdout", "stderr", "text", "encoding", "errors", "start_new_session"}
 _environment = {}
 

@@ -145,6 +145,7 @@ def _task(composed: DictConfig, path: Path, command: list[str]) -> None:
     from mixtune.runs.folder import RunFolder
 
     module = {
+        "audit": "tasks.audit",
         "cache": "tasks.cache",
         "export": "tasks.export",
         "report": "tasks.report",

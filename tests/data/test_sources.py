@@ -206,7 +206,10 @@ def test_every_public_file_loads(configure, shared_data, tiny_model):
     }
     sources = {name: {"path": str(shared_data / name), **keys} for name, (keys, _) in expected.items()}
     config = configure(
-        {}, mixture=mixture(**sources), model={"name": str(tiny_model)}, train={"seq_len": 32768}
+        {},
+        mixture=mixture(**sources) | {"keep_copies": True},
+        model={"name": str(tiny_model)},
+        train={"seq_len": 32768},
     )
     prepared = prepare(config)
     found = {name: source.examples + source.holdout_examples for name, source in prepared.items()}

@@ -79,7 +79,8 @@ def test_a_newcomers_command_trains_well_and_says_what_it_chose(mixtune, tmp_pat
 def test_any_amount_of_data_makes_a_real_run(planned, count):
     plan = planned(reviews(count))
     source = plan.sources["data"]
-    assert plan.schedule.steps >= min(count, 70) and not source.truncated and not source.dropped
+    assert plan.schedule.steps >= min(count, 70) and not source.truncated
+    assert source.examples + source.holdout_examples >= 0.99 * count
     assert min(count // 7, 40) <= source.holdout_examples <= count / 5
 
 

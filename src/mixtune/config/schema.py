@@ -12,12 +12,24 @@ from mixtune.config.parts import Part
 from mixtune.config.ranks import BackendConfig, Launcher
 from mixtune.config.sampler import Sampler
 from mixtune.config.sources import BASE, Cache, Mixture, Tokenization
-from mixtune.config.tasks import Benchmark, Export, Report, Search
+from mixtune.config.tasks import Audit, Benchmark, Export, Report, Search
 from mixtune.config.tracking import Tracking
 from mixtune.config.training import Adapter, Model, Train
 from mixtune.errors import UserError, suggest
 
-TASKS = ("run", "plan", "prepare", "train", "infer", "benchmark", "export", "search", "report", "cache")
+TASKS = (
+    "run",
+    "plan",
+    "prepare",
+    "audit",
+    "train",
+    "infer",
+    "benchmark",
+    "export",
+    "search",
+    "report",
+    "cache",
+)
 
 
 @dataclasses.dataclass
@@ -40,6 +52,7 @@ class Config(Section):
     launcher: Launcher = section_key(Launcher.of, "Where the ranks start.", affects=Affects.SPEED)
     inference: Inference = section_key(Inference.of, "Batch inference.", affects=Affects.OUTPUTS)
     benchmark: Benchmark = key(Benchmark(), "Standard benchmarks.", affects=Affects.OUTPUTS)
+    audit: Audit = key(Audit(), "Checking the data.", affects=Affects.NOTHING)
     export: Export = key(Export(), "Writing a model for serving.", affects=Affects.NOTHING)
     tracking: Tracking = key(Tracking(), "MLflow.", affects=Affects.NOTHING)
     report: Report = key(Report(), "Comparing runs.", affects=Affects.NOTHING)

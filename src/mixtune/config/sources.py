@@ -2,6 +2,7 @@
 
 import codecs
 import itertools
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -193,8 +194,13 @@ class Source(Records):
         None, "Evaluate on this file instead of a holdout.", path=True, affects=Affects.SETUP
     )
     eval_split: str | None = key(None, "Evaluate on this split instead of a holdout.")
+    exclude: list[Any] = key([], "Records to leave out: numbers from 0, or lists that `task=audit` wrote.")
 
     def __post_init__(self) -> None:
+        self.exclude = [
+            (int(x) if x.isdecimal() else os.path.abspath(os.path.expanduser(x))) if isinstance(x, str) else x
+            for x in self.exclude
+        ]
         if self.teacher and self.teacher != BASE:
             self.teacher = absolute_if_local(self.teacher)
 
@@ -223,6 +229,11 @@ class Source(Records):
             raise UserError(f"{where}: set either chosen and rejected, or response and label, not both.")
         if self.head is not None and not _HEAD_NAME.fullmatch(self.head):
             raise UserError(f"{where}.head names a folder. Use up to 80 letters, digits, '_', '-' and '.'.")
+        for entry in self.exclude:
+            if not isinstance(entry, str) and not (type(entry) is int and 0 <= entry < 2**63):
+                raise UserError(
+                    f"{where}.exclude takes numbers of records, from 0, and files; not {entry!r}."
+                )
         if self.reward == []:
             raise UserError(f"{where}.reward is an empty list. Give a reward, or remove the key.")
         if self.holdout and self.holdout > 1 and self.holdout % 1:
@@ -245,6 +256,7 @@ class Mixture(Section):
         None, "What to score when `inference.data` names nothing.", affects=Affects.SETUP
     )
     stages: list[Stage] = key([], "Factors on the weights that change during the run, for `sampler=weights`.")
+    keep_copies: bool = key(False, "Train on copies of held-out examples too, which are otherwise dropped.")
 
     @property
     def trained(self) -> dict[str, Source]:

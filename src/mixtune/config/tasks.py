@@ -1,4 +1,4 @@
-"""Keys of the tasks other than training and inference: reports, the search, benchmarks and exports."""
+"""Keys of the tasks other than training and inference."""
 
 import re
 from dataclasses import dataclass
@@ -6,6 +6,13 @@ from dataclasses import dataclass
 from mixtune.config.keys import Affects, Section, chosen_key, key
 from mixtune.config.training import absolute_if_local, known_goal, require_goal
 from mixtune.errors import UserError
+
+
+@dataclass
+class Audit(Section):
+    sample: int | None = key(
+        1000, "Examples of each source that the model reads; 0 for none, null for all.", minimum=0
+    )
 
 
 @dataclass

@@ -9,6 +9,7 @@ from typing import Any
 from mixtune.config.keys import Affects, Section, chosen_key, key
 from mixtune.errors import UserError
 
+UNSEEN = "_unseen"  # Ends the name of a score on the records that training did not have.
 _GOALS = {
     "min": r"(\w+_)?(loss|perplexity|error_rate|wer|cer|ter|mae|mse|rmse|memory_gb)"
     r"|kl|errors?|unreadable|cut_off|bits_per_byte",
@@ -225,7 +226,7 @@ def known_goal(metric: str) -> str | None:
     first, *rest = metric.removeprefix("eval/").split("/")
     per_source = ("loss", "accuracy", "reward", "reward_accuracy", "reward_margin", "kl", "cut_off")
     of_sources = metric.startswith("eval/") or first in per_source
-    name = first if of_sources or not rest else rest[-1]
+    name = (first if of_sources or not rest else rest[-1]).removesuffix(UNSEEN)
     return next((goal for goal, form in _GOALS.items() if re.fullmatch(form, name, re.IGNORECASE)), None)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections import Counter
+from collections.abc import Callable
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
@@ -13,10 +14,11 @@ import numpy as np
 from mixtune import console, files
 from mixtune.config.objective import Format
 from mixtune.config.schema import Config
-from mixtune.config.sources import Source
-from mixtune.data import labels, lengths, notes
+from mixtune.data import exclusions, holdouts, labels, lengths, notes
 from mixtune.data.builder import identity
 from mixtune.data.builder.build import Builder, Input, has_only_prompts, local_stats
+from mixtune.data.copies.texts import Spelling
+from mixtune.data.entries import Entries
 from mixtune.data.examples.unread import SOURCE
 from mixtune.data.form import DETAILS, PAIR
 from mixtune.data.prepared import NO_ROOM, TOO_LONG, PreparedSource
@@ -51,14 +53,13 @@ class Tokenized:
         cache_dir, kind = config.cache_dir, config.objective.examples
         with cache.writable(cache_dir):
             # Files are found first, so that a wrong path is reported before anything is downloaded.
-            sources = config.mixture.sources
-            parts = {name: _parts(name, source, kind, cache_dir) for name, source in sources.items()}
+            parts = {name: inputs_of(config, name) for name in config.mixture.sources}
+            excluded = {name: exclusions.read(items[0], cache_dir) for name, items in parts.items()}
             tokenizer, tokenizer_key = identity.identify_tokenizer(config.model, cache_dir)
             inputs = [item for items in parts.values() for item in items]
             form_of = functools.cache(tokenizer.form)
             for items in parts.values():
-                own = config.objective.format_of(items[0].source)
-                own = Format.PROMPTS if items[0].source.teacher and has_only_prompts(items[0]) else own
+                own = format_of(config, items[0])
                 for item in items:
                     item.form = form_of(own)
             for item in inputs:
@@ -74,27 +75,25 @@ class Tokenized:
             for item in inputs if versions.tokens < cache.TOKENS_VERSION else ():
                 if integrity.intact(item.earlier[versions.tokens], "source.json", cache_dir):
                     item.folder = item.earlier[versions.tokens]
-            self._unknown_id = tokenizer.unknown_id
+            self._unknown_id, self.spelling = tokenizer.unknown_id, Spelling(tokenizer)
             missing = [item for item in inputs if not integrity.finished(item.folder, "source.json")]
             address = config.tokenization.address or config.launcher.cluster
             tokenization = dataclasses.replace(config.tokenization, address=address)
             with closing(Builder(tokenization, tokenizer, missing)) as builder:
                 if len(inputs) > 1 and kind is not Format.CHATS:
                     builder.check_first_records()
-                self._sources = {name: _tokenize(items, builder, cache_dir) for name, items in parts.items()}
+                self._sources = {
+                    name: _tokenize(x, excluded[name], builder, cache_dir) for name, x in parts.items()
+                }
 
     def lengths(self) -> dict[str, lengths.Lengths]:
         """Of each source's examples, the held-out ones too."""
         measured = {}
         for name, entries in self._sources.items():
-            digests = [integrity.tokens_digest(part) for part in entries.stored]
-            sample = _sample(entries.items[0].source)
-            note = notes.path(self._config.cache_dir, "lengths", digests, sample)
+            sample, *excluded = entries.selection.values()
+            note = notes.path(self._config.cache_dir, "lengths", entries.digests, sample, *excluded)
             if not (known := notes.recall(note)):
-                parts = [
-                    index.read_blocks(item.folder, item.form.is_tagged, *_sample(item.source))
-                    for item in entries.items
-                ]
+                parts = map(entries.blocks, range(len(entries.items)))
                 stats = lengths.measure(chain.from_iterable(part() for part in parts), PAIR in entries.labels)
                 with cache.writable(self._config.cache_dir):
                     known = notes.remember(note, lengths=vars(stats))
@@ -111,14 +110,25 @@ class Tokenized:
 
     def rows(self, seq_len: int, reply: int = 0) -> dict[str, PreparedSource]:
         """A prompt has a row to itself, and must leave `reply` tokens of it."""
-        config, sources = self._config, {}
+        config, sources, version = self._config, {}, self._versions.holdout
+        divisions = {
+            name: functools.cache(functools.partial(holdouts.divide, entries, version))
+            for name, entries in self._sources.items()
+        }
+        cleanings = dict.fromkeys(self._sources, holdouts.Cleaning())
+        if version > 1 and not config.mixture.keep_copies:
+            with cache.writable(config.cache_dir):
+                cleanings = holdouts.cleanings(
+                    self._sources, divisions, self.spelling, version, config.cache_dir
+                )
         for name, entries in self._sources.items():
             in_pairs, at_end_only = PAIR in entries.labels, self._versions.tokens < 3
             cutting = Cutting(seq_len, config.train.packing, entries.items[0].form, in_pairs, at_end_only)
             if cutting.form.format is Format.PROMPTS:
                 cutting = dataclasses.replace(cutting, seq_len=seq_len - reply, packing=False)
             with cache.writable(config.cache_dir), cache.locked(entries.items[0].folder, name):
-                source = _indexed(entries, cutting, self._versions.holdout, config.cache_dir, self._lease)
+                split = _Split(version, divisions[name], cleanings[name])
+                source = _indexed(entries, cutting, split, config.cache_dir, self._lease)
                 if self._unknown_id is not None:
                     _count_unknown(source, entries, self._unknown_id, config.cache_dir)
             sources[name] = source.subset(config.train.subset)
@@ -126,16 +136,13 @@ class Tokenized:
         return sources
 
 
-class _Entries(NamedTuple):
-    """A source in the cache, with its evaluation data if it has its own."""
-
-    items: list[Input]
-    stored: list[dict[str, Any]]  # Their manifests.
-    cached: bool
-    labels: Counter[str]
+class _Split(NamedTuple):
+    version: int
+    division: Callable[[], holdouts.Division]  # It reads the examples, which a cached index spares.
+    cleaning: holdouts.Cleaning
 
 
-def _tokenize(items: list[Input], builder: Builder, cache_dir: str) -> _Entries:
+def _tokenize(items: list[Input], excluded: np.ndarray, builder: Builder, cache_dir: str) -> Entries:
     name = items[0].name
     if len({item.folder for item in items}) < len(items):
         raise UserError(f"source '{name}': its evaluation data is its training data. Use holdout instead.")
@@ -147,12 +154,9 @@ def _tokenize(items: list[Input], builder: Builder, cache_dir: str) -> _Entries:
         cached &= was_cached
     labelled = sum((Counter(part.get("labels", {})) for part in stored), Counter())
     labels.check_source(items[0].form.format, name, labelled)
-    return _Entries(items, stored, cached, labelled)
-
-
-def _sample(source: Source) -> list[int | None]:
-    """The limits within which the index draws a random sample, if it does."""
-    return [source.max_examples, source.max_tokens] if source.samples() else []
+    if not stored[0].get("stopped_early", True):
+        exclusions.check_range(items[0], excluded, stored[0]["records"])
+    return Entries(items, stored, cached, labelled, excluded)
 
 
 def _entry(item: Input, builder: Builder, cache_dir: str) -> tuple[dict[str, Any], bool]:
@@ -178,13 +182,18 @@ def _entry(item: Input, builder: Builder, cache_dir: str) -> tuple[dict[str, Any
     return manifest, same
 
 
-def _parts(name: str, source: Source, kind: Format, cache_dir: str) -> list[Input]:
+def format_of(config: Config, item: Input) -> Format:
+    is_asked = item.source.teacher and has_only_prompts(item)
+    return Format.PROMPTS if is_asked else config.objective.format_of(item.source)
+
+
+def inputs_of(config: Config, name: str) -> list[Input]:
     """The source and, if it has its own, its evaluation data."""
-    where = f"mixture.sources.{name}"
-    if kind is Format.CLASSES:
+    source, where, cache_dir = config.mixture.sources[name], f"mixture.sources.{name}", config.cache_dir
+    if config.objective.examples is Format.CLASSES:
         source = dataclasses.replace(source, label=source.label or "label")
     variants = [hub.pin_revision(source, where, cache_dir)]
-    whole = dataclasses.replace(variants[0], max_examples=None, max_tokens=None, shuffle=False)
+    whole = dataclasses.replace(variants[0], max_examples=None, max_tokens=None, shuffle=False, exclude=[])
     if source.eval_path:
         variant = dataclasses.replace(whole, path=source.eval_path, hub=None, _target_=None, revision=None)
         variants.append(variant)
@@ -198,26 +207,25 @@ def _parts(name: str, source: Source, kind: Format, cache_dir: str) -> list[Inpu
 
 
 def _indexed(
-    entries: _Entries, cutting: Cutting, holdout_version: int, cache_dir: str, lease: cache.Lease
+    entries: Entries, cutting: Cutting, split: _Split, cache_dir: str, lease: cache.Lease
 ) -> PreparedSource:
     """The caller has locked the source's entry."""
-    items, stored, cached, labelled = entries
+    items, stored, digests = entries.items, entries.stored, entries.digests
     main, source = items[0], items[0].source
-    settings = {
-        "seq_len": cutting.seq_len,
-        "packing": cutting.packing,
-        "holdout": source.holdout,
-        "sample": _sample(source),
-    }
-    if source.holdout is None and len(items) == 1 and holdout_version > 1:
-        settings["holdout_version"] = holdout_version
+    settings = {"seq_len": cutting.seq_len, "packing": cutting.packing} | holdouts.settings(
+        entries, split.version
+    )
     if cutting.form.format not in (Format.CHATS, Format.TEXTS) and not cutting.at_end_only:
         settings["cutting"] = 2
-    only_evaluated = source.weight == 0
-    digests = [integrity.tokens_digest(part) for part in stored]
-    folder = main.folder / "index" / notes.key_of(digests, settings, only_evaluated)
+    if split.cleaning.held is not None:
+        settings["held"] = notes.key_of(split.cleaning.held)
+    # The holdout does not depend on these, so runs that differ in them alone can be compared.
+    of_holdout = {name: value for name, value in settings.items() if name != "exclude" or len(items) == 1}
+    if copies := split.cleaning.copies:
+        settings["copies"] = notes.key_of(sorted(chain.from_iterable(copies.values())))
+    folder = main.folder / "index" / notes.key_of(digests, settings, source.weight == 0, *copies)
     if not (manifest := integrity.intact(folder, "index.json", cache_dir)):
-        manifest = _write_index(folder, entries, settings, cutting)
+        manifest = _write_index(folder, entries, split, cutting)
         integrity.mark_verified(folder, manifest, cache_dir)
     trained, held = Counts(**manifest["train"]), Counts(**manifest["holdout"])
     counted = [trained] if manifest["evaluates_all"] else [trained, held]
@@ -227,11 +235,15 @@ def _indexed(
     )
     dropped["chosen and rejected are the same within train.seq_len"] = sum(part.alike for part in counted)
     dropped["also in the evaluation data"] = manifest["overlap"]
+    dropped[f"named in {main.where}.exclude"] = manifest.get("excluded", 0)
+    for other, count in manifest.get("copies", {}).items():
+        dropped[f"like a held-out example of '{other}'"] = count
     return PreparedSource(
         name=main.name,
         location=str(source.location),
         fingerprint=notes.key_of(digests, settings, manifest["evaluates_all"]),
-        cached=cached,
+        holdout_fingerprint=notes.key_of(digests, of_holdout, manifest["evaluates_all"]),
+        cached=entries.cached,
         train=Rows(str(main.folder), str(folder / "train"), stored[0]["dtype"], lease),
         holdout=Rows(str(items[-1].folder), str(folder / "holdout"), stored[-1]["dtype"], lease),
         examples=trained.examples,
@@ -245,13 +257,13 @@ def _indexed(
         first_row=trained.first,
         warnings=_warnings(main, stored, manifest["wanted"], held.examples),
         evaluates_all=manifest["evaluates_all"],
-        labels=dict(labelled),
+        labels=dict(entries.labels),
         is_sample=source.samples() and not stored[0].get("stopped_early"),
         overflow=trained.overflow,
     )
 
 
-def _count_unknown(source: PreparedSource, entries: _Entries, unknown_id: int, cache_dir: str) -> None:
+def _count_unknown(source: PreparedSource, entries: Entries, unknown_id: int, cache_dir: str) -> None:
     note = notes.path(cache_dir, "unknown", integrity.tokens_digest(entries.stored[0]), unknown_id)
     if not (known := notes.recall(note)):
         tokens, step = source.train.tokens, 2**24
@@ -265,31 +277,10 @@ def _count_unknown(source: PreparedSource, entries: _Entries, unknown_id: int, c
         )
 
 
-def _write_index(folder: Path, entries: _Entries, settings: dict[str, Any], cutting: Cutting) -> Any:
-    items, dtype, is_tagged = entries.items, entries.stored[0]["dtype"], cutting.form.is_tagged
-    main, where, only_evaluated = items[0], items[0].where, items[0].source.weight == 0
-    everything = index.read_blocks(main.folder, is_tagged, *_sample(main.source))
-    total, wanted, evaluates_all = sum(map(len, everything())), 0, False
-    if not total:
-        raise UserError(
-            f"source '{main.name}' has no example: the first drawn is longer than {where}.max_tokens."
-        )
-    if len(items) > 1:
-        held = index.read_blocks(items[1].folder, is_tagged)
-        hashes = np.unique(np.concatenate([block["hash"] for block in held()]))
-        train = index.where(everything, lambda values: ~np.isin(values, hashes))
-    else:
-        wanted = index.holdout_size(settings["holdout"], total, settings.get("holdout_version", 1))
-        if wanted >= total and not only_evaluated:
-            raise UserError(
-                f"source '{main.name}' has {total:,} examples, so a holdout of {wanted:,} leaves none to "
-                f"train on. Lower {where}.holdout, or set {where}.weight=0 to only evaluate it."
-            )
-        bound = np.uint64(index.holdout_bound(everything, wanted))
-        held = index.where(everything, lambda values: values < bound)
-        train = index.where(everything, lambda values: values >= bound)
-        if evaluates_all := only_evaluated and (wanted >= total or not any(map(len, held()))):
-            train = held = everything
+def _write_index(folder: Path, entries: Entries, split: _Split, cutting: Cutting) -> Any:
+    items, dtype, divided = entries.items, entries.stored[0]["dtype"], split.division()
+    main, total = items[0], index.count(entries.blocks())
+    (train, held, wanted, evaluates_all), copies = split.cleaning.apply(entries, divided)
     with files.atomic(folder) as scratch:
         counts = {
             "train": index.write_rows(scratch / "train", main.folder, dtype, train, cutting),
@@ -297,7 +288,7 @@ def _write_index(folder: Path, entries: _Entries, settings: dict[str, Any], cutt
         }
         if not counts["train"].rows and counts["train"].alike:
             raise UserError(
-                f"source '{main.name}': within train.seq_len={settings['seq_len']}, no chosen reply differs "
+                f"source '{main.name}': within train.seq_len={cutting.seq_len}, no chosen reply differs "
                 "from its rejected one. Raise train.seq_len."
             )
         if not counts["train"].rows and counts["train"].unreachable and cutting.form.format is Format.PROMPTS:
@@ -307,8 +298,14 @@ def _write_index(folder: Path, entries: _Entries, settings: dict[str, Any], cutt
             )
         if not counts["train"].rows and counts["train"].unreachable:
             raise UserError(
-                f"source '{main.name}': every prompt is too long for train.seq_len={settings['seq_len']}, so "
+                f"source '{main.name}': every prompt is too long for train.seq_len={cutting.seq_len}, so "
                 "no reply would be trained on. Raise train.seq_len, or shorten the prompts."
+            )
+        if not counts["train"].rows and copies:
+            raise UserError(
+                f"source '{main.name}' has nothing to train on, as its examples are copies of what "
+                f"{' and '.join(map(repr, copies))} is evaluated on. Remove it or, to train on them and have "
+                "a held-out loss that means nothing, set mixture.keep_copies=true."
             )
         if not counts["train"].rows:
             raise UserError(f"source '{main.name}': all its examples are in its evaluation data too.")
@@ -318,7 +315,9 @@ def _write_index(folder: Path, entries: _Entries, settings: dict[str, Any], cutt
             **{part: vars(values) for part, values in counts.items()},
             wanted=wanted,
             evaluates_all=evaluates_all,
-            overlap=total - sum(map(len, train())) if len(items) > 1 else 0,
+            overlap=total - index.count(divided.train) if len(items) > 1 else 0,
+            excluded=index.count(entries.sampled()) - total,
+            copies=copies,
             sizes={str(path.relative_to(scratch)): path.stat().st_size for path in written},
             digest=integrity.digest_of(written),
         )

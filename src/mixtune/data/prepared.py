@@ -36,6 +36,7 @@ class PreparedSource:
     is_sample: bool = False  # Whether a limit took a random sample, and not the first examples.
     overflow: int = 0  # The training tokens by which pairs are longer than their rows.
     unknown_tokens: int = 0  # In all that was tokenized of its training data.
+    holdout_fingerprint: str = ""  # As `fingerprint`, whatever is dropped from the training part.
 
     @property
     def rows(self) -> int:

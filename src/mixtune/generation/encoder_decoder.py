@@ -28,13 +28,16 @@ class Engine(padded.Engine):
         return generate(self.model, inputs, drafts, settings, GenerationConfig(**starts))
 
     def _likelihoods(self, prompts: Sequence[Prompt], inputs: dict[str, Any]) -> Iterator[list[float]]:
-        """For each choice, each prompt's. A choice has the same tokens after every prompt."""
+        """For each choice, each prompt's. All prompts have equally many."""
         encoded = self.model.get_encoder()(**inputs)
         read = {"encoder_outputs": encoded, "attention_mask": inputs["attention_mask"]}
-        for choice in prompts[0].choices:
-            labels = torch.tensor([choice] * len(prompts), device=self.model.device)
+        for choices in zip(*(prompt.choices for prompt in prompts), strict=True):
+            rows = [torch.tensor(choice, device=self.model.device) for choice in choices]
+            labels = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
             logits = self.model(**read, labels=labels, use_cache=False).logits
-            yield [sum(log_likelihoods(row, choice)) for row in logits]
+            yield [
+                sum(log_likelihoods(row[: len(ids)], ids)) for row, ids in zip(logits, choices, strict=True)
+            ]
 
 
 load_model = functools.partial(padded.load_model, AutoModelForSeq2SeqLM)

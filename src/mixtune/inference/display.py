@@ -5,7 +5,8 @@ from typing import Any
 
 from mixtune import console
 from mixtune.config.inference import Inference
-from mixtune.inference.predictions import Outcome
+from mixtune.inference.predictions import SHARES, Outcome
+from mixtune.runs.text import seen_line
 
 _LARGEST_PRINTED_MATRIX = 10
 
@@ -17,8 +18,13 @@ def show(inference: Inference, outcome: Outcome, path: Path) -> None:
     console.say(f"{name}: {outcome.records} records in {path}")
     if outcome.scorer:
         console.say(f"{name}: the scorer reads {outcome.scorer}")
-    if parts := _scores(inference, outcome):
-        console.say(f"{name}: {', '.join(parts)}")
+    if outcome.seen is not None:
+        console.say(f"{name}: {seen_line(outcome.seen, outcome.scored)}")
+    if outcome.seen and outcome.unseen:
+        rest = outcome.scored - outcome.seen
+        console.say(f"{name}: on the other {rest:,}: {', '.join(_scores(inference, outcome.unseen))}")
+    if parts := _scores(inference, outcome.scores):
+        console.say(f"{name}: {'with those that it saw: ' if outcome.seen else ''}{', '.join(parts)}")
     if outcome.confusion and not has_no_answer(outcome.scores):
         _show_confusion(outcome.confusion)
 
@@ -69,8 +75,8 @@ def _notices(inference: Inference, outcome: Outcome) -> list[str]:
     return notices
 
 
-def _scores(inference: Inference, outcome: Outcome) -> list[str]:
-    scores, parts = dict(outcome.scores), []
+def _scores(inference: Inference, measured: dict[str, float]) -> list[str]:
+    scores, parts = dict(measured), []
     if has_no_answer(scores):
         parts.append("no accuracy, as no output has an answer that can be read")
         scores = {name: value for name, value in scores.items() if not name.startswith(_OF_ANSWERS)}
@@ -80,7 +86,7 @@ def _scores(inference: Inference, outcome: Outcome) -> list[str]:
     if inference.scoring.judge.rubric and "judge" in scores:
         low, high = inference.scoring.judge.scale
         parts.append(f"the judge's mean score {scores.pop('judge'):.2f} (from {low} to {high})")
-    shares = [name for name in ("unreadable", "cut_off") if name in scores]
+    shares = [name for name in SHARES if name in scores]
     parts += [f"{name} {value:.4g}" for name, value in scores.items() if name not in shares]
     return parts + [f"{name.replace('_', ' ')} {scores[name]:.1%}" for name in shares]
 

@@ -9,23 +9,30 @@ from typing import Any
 
 from mixtune import console, files, generation
 from mixtune.config.tasks import Benchmark
-from mixtune.config.training import Model
+from mixtune.config.training import UNSEEN, Model
 from mixtune.data.chat.jinja import PLAIN_TEMPLATE
 from mixtune.data.tokenizer import load_tokenizer
 from mixtune.errors import JobFailed, UserError, suggest
+from mixtune.inference import harness_unseen
 from mixtune.models import families
 from mixtune.models.locate import ModelInfo
 from mixtune.runs import benchmarks
+from mixtune.runs.seen import Training
 
 
 def _manager(benchmark: Benchmark) -> Any:
     from lm_eval.tasks import TaskManager
 
+    class Manager(TaskManager):
+        def load(self, tasks: Any) -> Any:
+            self.loaded = super().load(tasks)  # The harness keeps them to itself.
+            return self.loaded
+
     if benchmark.include_path:  # Its own tasks are thousands of files, which take seconds to list.
-        custom = TaskManager(include_path=benchmark.include_path, include_defaults=False)
+        custom = Manager(include_path=benchmark.include_path, include_defaults=False)
         if set(benchmark.tasks) <= set(custom.all_subtasks):
             return custom
-    manager = TaskManager(include_path=benchmark.include_path)
+    manager = Manager(include_path=benchmark.include_path)
     for name in benchmark.tasks:
         if name not in manager.all_tasks:
             close = difflib.get_close_matches(name, manager.all_tasks)
@@ -42,10 +49,25 @@ class BenchmarkJob:
     precision: str
     trained_on_chats: bool
     folder: Path
+    training: Training | None
 
 
 def check(job: Benchmark) -> None:
     _manager(job)
+
+
+def questions(job: Benchmark) -> dict[str, list[str]]:
+    """By task, those that it would be scored on."""
+    try:
+        tasks = _manager(job).load(job.tasks)["tasks"]
+        return {
+            name: [harness_unseen.question(task, doc) for _, doc in task.doc_iterator(limit=job.limit)]
+            for name, task in tasks.items()
+        }
+    except UserError:
+        raise
+    except Exception as error:
+        raise JobFailed(f"lm-evaluation-harness failed: {type(error).__name__}: {error}") from None
 
 
 def run(job: BenchmarkJob) -> dict[str, Any]:
@@ -92,16 +114,14 @@ def run(job: BenchmarkJob) -> dict[str, Any]:
     except Exception as error:  # A task is code and data of its own, and may fail in any way.
         hint = " Set benchmark.run_unsafe_code=true if you accept that." if "unsafe" in str(error) else ""
         raise JobFailed(f"lm-evaluation-harness failed: {type(error).__name__}: {error}{hint}") from None
+    seen = harness_unseen.seen(job.training, manager.loaded, results["samples"]) if job.training else None
+    unseen = harness_unseen.scores(manager.loaded, results["samples"], seen) if seen else {}
     for task, samples in results["samples"].items():
-        lines = (json.dumps(line) + "\n" for line in _records(samples))
+        lines = (json.dumps(line) + "\n" for line in _records(samples, seen[task] if seen else set()))
         files.write_text(benchmarks.records_file(job.folder, task), "".join(lines))
     return {
         task: {
-            "scores": {
-                _name(*key.split(",", 1)): float(value)
-                for key, value in scores.items()
-                if "," in key and _is_number(value)
-            },
+            "scores": _named(unseen.get(task, {}), UNSEEN) | _named(scores),
             "records": results["n-samples"].get(task, {}).get("effective"),
             "num_fewshot": results["n-shot"].get(task),
             "version": str(results["versions"].get(task)),
@@ -116,17 +136,24 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) or (hasattr(value, "dtype") and not value.ndim)
 
 
-def _name(metric: str, filter: str) -> str:
+def _named(scores: dict[str, Any], ending: str = "") -> dict[str, float]:
+    numbers = {key: float(value) for key, value in scores.items() if "," in key and _is_number(value)}
+    counts = {"seen": scores["seen"]} if "seen" in scores else {}
+    return counts | {_name(*key.partition(",")[::2], ending): value for key, value in numbers.items()}
+
+
+def _name(metric: str, filter: str, ending: str = "") -> str:
     """`exact_match_stderr,strict-match` is `exact_match_strict-match_stderr`."""
     bare = metric.removesuffix("_stderr")
-    return bare + ("" if filter == "none" else f"_{filter}") + metric[len(bare) :]
+    return bare + ("" if filter == "none" else f"_{filter}") + ending + metric[len(bare) :]
 
 
-def _records(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _records(samples: list[dict[str, Any]], seen: set[int]) -> list[dict[str, Any]]:
     """One for each question, of which the harness has one for each filter."""
     records: dict[int, dict[str, Any]] = {}
     for sample in samples:
         first = {"id": sample["doc_id"], "hash": sample["doc_hash"], "scores": {}}
+        first |= {"seen": True} if sample["doc_id"] in seen else {}
         if isinstance(output := sample["resps"][0][0], str):
             first["output"] = output
         scores = records.setdefault(sample["doc_id"], first)["scores"]

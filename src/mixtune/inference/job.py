@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,6 +21,7 @@ from mixtune.models import locate
 from mixtune.models.locate import ModelInfo
 from mixtune.redaction import public
 from mixtune.runs.folder import RunFolder, trainer_of
+from mixtune.runs.seen import Training
 from mixtune.scoring.labels import Kind
 
 if TYPE_CHECKING:
@@ -47,6 +49,7 @@ class Job:
     objective: ObjectiveConfig = dataclasses.field(default_factory=ObjectiveConfig.of)  # Of that training.
     checkpoint: str | None = None  # What `inference.model` was made of for this command.
     part: entries.Part = entries.Part.ALL  # The records that are scored.
+    training: Training | None = None  # That of the model or, for a baseline, the one that follows.
 
     def __post_init__(self) -> None:
         self._ledger_file = ledger_file(self.folder, self.inference.name)
@@ -152,11 +155,14 @@ class Job:
             if inference.is_dry_run:
                 return {}
             # Written before the judge is asked too, so that the outputs are there whatever becomes of that.
-            outcome = predictions.write(ledger, inference, self._predictions_file, self.part)
+            seen = self._seen(ledger)
+            outcome = predictions.write(ledger, inference, self._predictions_file, self.part, seen)
             failure = predictions.failure(outcome, inference, self._predictions_file)
             if inference.scoring.judge.rubric and not failure:
                 rulings = Judge(inference, self.model, self.seed).rule(ledger)
-                outcome = predictions.write(ledger, inference, self._predictions_file, self.part, rulings)
+                outcome = predictions.write(
+                    ledger, inference, self._predictions_file, self.part, seen, rulings
+                )
                 failure = predictions.failure(outcome, inference, self._predictions_file)
             url = inference.server_url
             scored = f"{ledger.get('served_model')} at {url}" if url else None
@@ -166,7 +172,20 @@ class Job:
         display.show(inference, outcome, self._predictions_file)
         return metrics
 
-    def scores(self, info: ModelInfo, answer: Callable[[Work], None]) -> dict[str, float]:
+    def _seen(self, ledger: Ledger) -> set[int] | None:
+        if not (self.training and self.inference.is_scored):
+            return None
+        return self.training.seen(itertools.islice(ledger.prompts(), 0, None, self.inference.samples))
+
+    def seen(self) -> set[int] | None:
+        """The records that training has."""
+        with Ledger("") as scratch:
+            entries.fill(scratch, self.inference, self.trains)
+            return self._seen(scratch)
+
+    def scores(
+        self, info: ModelInfo, answer: Callable[[Work], None], seen: set[int] | None
+    ) -> dict[str, float]:
         """The metrics alone, with `answer` in the target's place. It prints and records nothing."""
         with self._work(self.model, info) as work:
             inference, ledger = work.inference, work.ledger
@@ -174,14 +193,14 @@ class Job:
             skipped = [at for at in positions if not self.part.holds(at // inference.samples)]
             ledger.save({at: {"output": ""} for at in skipped})
             answer(work)
-            outcome = predictions.write(ledger, inference, self._predictions_file, self.part)
+            outcome = predictions.write(ledger, inference, self._predictions_file, self.part, seen)
         if predictions.failure(outcome, inference, self._predictions_file):
             raise JobFailed(
                 f"{outcome.errors + outcome.pending} of {outcome.records} records ended in an error, such as "
                 f"{'; '.join(outcome.problems('errors') or outcome.problems('owed'))} Mend them, or raise "
                 "inference.max_errors."
             )
-        return {f"{inference.name}/{name}": value for name, value in outcome.scores.items()}
+        return outcome.metrics(inference.name)
 
     def open_ledger(self, model: Model, info: ModelInfo | None) -> Ledger:
         """The ledger that this command continues, or a new one."""
@@ -235,8 +254,8 @@ class Job:
         """Put the outcome in summary.json. Only an inference that is done has metrics."""
         inference = self.inference
         counts = {"records": outcome.records, "errors": outcome.errors}
-        scores = outcome.scores | counts if is_done else {}
-        metrics = {f"{inference.name}/{name}": value for name, value in scores.items()}
+        counted = {f"{inference.name}/{name}": count for name, count in counts.items()}
+        metrics = outcome.metrics(inference.name) | counted if is_done else {}
         entry = {
             "model": scored,
             "target": inference.kind,

@@ -3,12 +3,13 @@
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mixtune import files
 from mixtune.config.inference import Inference
+from mixtune.config.training import UNSEEN
 from mixtune.data.examples.shapes import last_said
 from mixtune.errors import JobFailed, UserError
 from mixtune.inference import entries
@@ -18,6 +19,7 @@ from mixtune.scoring.scorer import Output, Record, Score
 from mixtune.scoring.scorers.judge.metric import Ruling
 
 Line = dict[str, Any]
+SHARES = ("unreadable", "cut_off")  # Of outputs with no answer.
 _REASONS_SHOWN = 3
 
 
@@ -34,10 +36,18 @@ class Outcome:
     set_aside: int = 0  # Records that chose the training's best step, and so count in no score.
     unjudged: int = 0  # Records to which the judge gave no score.
     scores: dict[str, float] = dataclasses.field(default_factory=dict)
+    seen: int | None = None  # Of the `scored` records, those that training had.
+    scored: int = 0
+    unseen: dict[str, float] = dataclasses.field(default_factory=dict)  # The scores of the others.
     confusion: dict[str, Any] | None = None
     example: str | None = None  # The first output in which no answer was found.
     # A few reasons, each with an id: why records are pending, and why they ended in an error.
     reasons: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+
+    def metrics(self, name: str) -> dict[str, float]:
+        unseen = {score + UNSEEN: value for score, value in self.unseen.items() if score not in SHARES}
+        scores = unseen | self.scores | ({} if self.seen is None else {"seen": self.seen})
+        return {f"{name}/{score}": value for score, value in scores.items()}
 
     def count(self, line: Line) -> None:
         self.records += 1
@@ -70,11 +80,16 @@ def write(
     inference: Inference,
     path: Path,
     part: entries.Part = entries.Part.ALL,
+    seen: Container[int] | None = None,
     rulings: Mapping[int, Ruling] | None = None,
 ) -> Outcome:
-    """Write one line per record, and score those of `part`. `rulings` are the judge's, by position."""
+    """Write one line per record, and score those of `part`.
+
+    `seen` has the records that training had, if that is known. `rulings` are the judge's, by position."""
     scorer, count = entries.scorer(ledger, inference), inference.samples
     summed, outcome = totals.Totals(scorer, count), Outcome(scorer.reader.name)
+    # A scorer's metrics keep sums of their own.
+    unseen = totals.Totals(entries.scorer(ledger, inference), count) if seen else summed
     prompts = itertools.islice(ledger.prompts(), 0, None, count)
     all_fields = entries.fields(inference.data) if scorer.needs_fields else None
     with (
@@ -91,15 +106,23 @@ def write(
             if rulings is not None:
                 line |= _judged(scores, [rulings[place * count + sample] for sample in range(count)])
             line |= totals.describe(scores)
+            if seen and place in seen:
+                line["seen"] = True
             if is_scored:
                 summed.add(outputs, scores)
+                if seen and place not in seen:
+                    unseen.add(outputs, scores)
             else:
                 line["chose_step"] = True
             outcome.count(line)
             if prompt is not None:  # So that the file can be trained on.
                 line["raw_prompt" if isinstance(prompt, str) else "prompt"] = prompt
             file.write(_one_line(line) + "\n")
-    return dataclasses.replace(outcome, scores=summed.metrics(), confusion=summed.confusion())
+    outcome.scores, outcome.confusion = summed.metrics(), summed.confusion()
+    if seen is not None:
+        outcome.seen, outcome.scored = summed.records - unseen.records, summed.records
+        outcome.unseen = {} if not unseen.records else unseen.metrics() if seen else outcome.scores
+    return outcome
 
 
 def _lines(ledger: Ledger, count: int) -> Iterator[Line]:

@@ -42,6 +42,8 @@ def write(
             "cached": source.cached,
             "location": redact(source.location),
             "fingerprint": source.fingerprint,
+            "holdout_fingerprint": source.holdout_fingerprint,
+            "cache": source.train.to_dict(),
             **({"labels": source.labels} if source.labels else {}),
         }
         for name, source in sources.items()

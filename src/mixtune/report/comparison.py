@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from mixtune import console
 from mixtune.config.tasks import Report
+from mixtune.config.training import UNSEEN
 from mixtune.errors import UserError, suggest
 from mixtune.report import pairs
 from mixtune.report.groups import Group, group_runs
@@ -56,6 +57,15 @@ class Comparison:
         first, *others = self.groups
         return [first, *(group for group in others if self.ties(group, first))]
 
+    def most_seen(self, where: str) -> int:
+        """Of the records of that inference or benchmark, by any one training."""
+        return int(max(run.metrics.get(f"{where}/seen", 0) for run in self.runs))
+
+    def honest(self, metric: str) -> str:
+        """The score without the records that training saw, if it saw any."""
+        is_split = self.most_seen(metric.rpartition("/")[0]) and metric + UNSEEN in self.metrics
+        return metric + UNSEEN if is_split else metric
+
     def ties(self, group: Group, other: Group) -> bool:
         # The mean of the same values can differ in its last digit with their number.
         return math.isclose(group.mean(self.metric), other.mean(self.metric), rel_tol=1e-14)
@@ -81,7 +91,7 @@ def compare(runs: Sequence[Run], report: Report) -> Comparison:
     finished = [run for run in runs if run.has_results and run.config]
     if not finished:
         raise UserError(f"none of the {len(runs)} runs has finished, so there is nothing to compare.")
-    report = _with_known_metric(report, [name for run in finished for name in run.metrics])
+    report = _with_known_metric(report, finished)
     groups = group_runs(finished)
 
     def rank(group: Group) -> float:
@@ -92,7 +102,8 @@ def compare(runs: Sequence[Run], report: Report) -> Comparison:
     return Comparison(report.metric, report.minimise, sorted(groups, key=rank), unfinished)
 
 
-def _with_known_metric(report: Report, known: list[str]) -> Report:
+def _with_known_metric(report: Report, runs: list[Run]) -> Report:
+    known = [name for run in runs for name in run.metrics]
     if report.metric in known:
         return report
     if report.metric != Report().metric:
@@ -101,6 +112,8 @@ def _with_known_metric(report: Report, known: list[str]) -> Report:
     # Runs with no holdout, or that only infer, still deserve a table.
     for other in [*(name for name in known if name.endswith("/accuracy")), "loss", *known]:
         if other in known:
+            has_seen = any(run.metrics.get(f"{other.rpartition('/')[0]}/seen") for run in runs)
+            other += UNSEEN if has_seen and other + UNSEEN in known else ""
             console.notice(f"no run has {report.metric}, so {other} ranks them. Choose with report.metric.")
             return dataclasses.replace(report, metric=other)
     return report

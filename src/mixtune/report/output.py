@@ -30,7 +30,12 @@ def default_place(folder: RunFolder) -> Path:
 def write(report: Report, places: Sequence[str | Path], folder: RunFolder) -> None:
     """Compare the runs in `places`, and leave the report in `folder`."""
     compared = compare(find_runs(places), report)
-    notes = tables.verdict(compared) + tables.forgetting(compared) + tables.missing_stages(compared)
+    notes = (
+        tables.leaks(compared)
+        + tables.verdict(compared)
+        + tables.forgetting(compared)
+        + tables.missing_stages(compared)
+    )
     show(compared, folder, notes)
 
 

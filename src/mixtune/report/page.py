@@ -71,16 +71,8 @@ def render(comparison: Comparison, title: str, notes: Sequence[str]) -> str:
     rewards = [charts.losses(name, [x.curve(key) for x in shown], True) for key, name in sampled.items()]
     curves = [charts.losses(name, [group.curve(key) for group in shown]) for key, name in titles.items()]
     header, rows = tables.ranking(comparison)
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        # Before escaping, which would hide a secret that has a quote or an ampersand in it.
-        finalize=lambda value: redact(value) if type(value) is str else value,
-    )
-    page = environment.get_template("page.html").render(
+    return filled(
+        Path(__file__).with_name("page.html"),
         title=title,
         comparison=comparison,
         notes=notes,
@@ -101,4 +93,17 @@ def render(comparison: Comparison, title: str, notes: Sequence[str]) -> str:
         trouble=[tables.trouble(run) for run in comparison.unfinished],
         join=shlex.join,
     )
-    return page.encode(errors="replace").decode()
+
+
+def filled(template: Path, **values: Any) -> str:
+    """Every value stays text."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(template.parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        # Before escaping, which would hide a secret that has a quote or an ampersand in it.
+        finalize=lambda value: redact(value) if type(value) is str else value,
+    )
+    return environment.get_template(template.name).render(values).encode(errors="replace").decode()

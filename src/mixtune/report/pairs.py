@@ -6,6 +6,7 @@ import statistics
 import sys
 from typing import Any, NamedTuple
 
+from mixtune.config.training import UNSEEN
 from mixtune.report.groups import Group
 from mixtune.report.runs import Run
 from mixtune.runs import benchmarks, stored
@@ -32,7 +33,8 @@ def of_run(run: Run, metric: str) -> Values | None:
         # Ids are often positions, which say nothing by themselves.
         json.dumps([line["id"], line.get("hash", line.get("label", source))]): value
         for line in stored.predictions(file, sys.maxsize)
-        if "chose_step" not in line and (value := _value(line, name)) is not None
+        if "chose_step" not in line and not ("seen" in line and name.endswith(UNSEEN))
+        if (value := _value(line, name.removesuffix(UNSEEN))) is not None
     }
     return values if values and math.isclose(statistics.fmean(values.values()), run.metrics[metric]) else None
 

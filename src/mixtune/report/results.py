@@ -4,9 +4,11 @@ from typing import Any
 
 from mixtune import console
 from mixtune.config.inference import Inference
+from mixtune.config.training import UNSEEN
 from mixtune.report import groups, mixture
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.stored import Damaged
+from mixtune.runs.text import seen_line
 
 _ACCURACIES = {"accuracy": "accuracy", "reward_accuracy": "reward accuracy"}
 _SCORES = {"accuracy": ".1%", "judge": ".2f", "word_f1": ".3f"}
@@ -55,15 +57,20 @@ def show(folder: RunFolder, inference: Inference, tracking_uri: str) -> None:
 
 def _show_scores(name: str, before: dict[str, float], summary: dict[str, Any]) -> None:
     after, cells = summary["metrics"], {}
+    seen, entry = int(after.get(f"{name}/seen", 0)), summary["inference"].get(name, {})
+    has_rest = seen and any(f"{name}/{score}{UNSEEN}" in after for score in _SCORES)
     for score, form in _SCORES.items():
         if f"{name}/{score}" in after:
             for column, metrics in ((f"{score} before", before), ("after", after)):
-                cells[column, score] = _score(metrics, name, score, form)
+                cells[column, score] = _score(metrics, name, score + UNSEEN * bool(has_rest), form)
     if majority := groups.majority(summary).get(f"{name}/accuracy"):
         cells[groups.MAJORITY, ""] = f"{majority:.1%}"
     if cells:
         console.say()
         console.table(["inference", *(column for column, _ in cells)], [[name, *cells.values()]])
+        if f"{name}/seen" in after:
+            line = seen_line(seen, entry["records"] - entry.get("chose_step", 0)).capitalize()
+            console.say(f"{line}; these scores are those of the others." if has_rest else f"{line}.")
 
 
 def _score(metrics: dict[str, float], name: str, score: str, form: str) -> str:

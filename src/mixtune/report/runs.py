@@ -85,7 +85,8 @@ class Run:
         held_out = [name for name in self.sources if f"eval/loss/{name}" in self.metrics]
         names = sorted(self.config.train.eval_sources or held_out)
         part = self.settings.get("train.eval_part")
-        fingerprints = [self.sources.get(name, {}).get("fingerprint") for name in names]
+        planned = [self.sources.get(name, {}) for name in names]
+        fingerprints = [source.get("holdout_fingerprint", source.get("fingerprint")) for source in planned]
         return json.dumps([part and part.value, fingerprints])
 
 

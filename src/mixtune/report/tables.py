@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from mixtune.config.training import UNSEEN
 from mixtune.report import groups
 from mixtune.report.comparison import SIGNIFICANCE, Comparison
 from mixtune.report.groups import Group
@@ -52,10 +53,24 @@ def _scores(comparison: Comparison) -> list[str]:
     """The metrics of inferences and benchmarks that have a column. The CSV has all."""
     scores = [name for name in comparison.metrics if name.endswith(_SCORES)]
     standard = [name for name in comparison.metrics if name.startswith(f"{benchmarks.NAME}/")]
-    standard = [name for name in standard if not name.endswith("_stderr")]
+    standard = [name for name in standard if not name.endswith(("_stderr", "/seen", UNSEEN))]
     scores = [name for name in scores if name not in standard] + standard[:_MAX_SOURCE_COLUMNS]
     # What was scored before training has a row of its own.
-    return [name for name in scores if not name.partition("/")[0].endswith("_before")]
+    return [comparison.honest(name) for name in scores if not name.partition("/")[0].endswith("_before")]
+
+
+def leaks(comparison: Comparison) -> list[str]:
+    """A sentence for each set of records of which some training saw any."""
+    lines = []
+    for name in comparison.metrics:
+        where = name.removesuffix("/seen")
+        if where != name and not where.endswith("_before") and (most := comparison.most_seen(where)):
+            flattered = comparison.metric.startswith(f"{where}/") and not comparison.metric.endswith(UNSEEN)
+            lines.append(
+                f"Training saw up to {most:,} of the records of {where}, which a score that ends in {UNSEEN} "
+                f"leaves out{f', and {comparison.metric} does not' if flattered else ''}."
+            )
+    return lines
 
 
 def ranking(comparison: Comparison) -> tuple[list[str], list[list[str]]]:

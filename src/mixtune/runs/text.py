@@ -22,3 +22,9 @@ def redact_values(value: Any) -> Any:
     if isinstance(value, list):
         return [redact_values(item) for item in value]
     return redact(value) if isinstance(value, str) else value
+
+
+def seen_line(seen: int, records: int) -> str:
+    if seen == records:
+        return f"training saw all {records:,} records, so the scores say nothing about new ones"
+    return f"training saw {f'{seen:,}' if seen else 'none'} of the {records:,} records"

@@ -65,12 +65,14 @@ class Totals:
         self._sums: dict[str, float] = {}
         self._counts: Counter[str] = Counter()
         self._times_right: Counter[int] = Counter()  # Records, by how many of their samples are right.
-        self._seen = self._labelled = self._right = self._right_by_vote = self._unreadable = self._cut_off = 0
+        self.records = self._labelled = self._right = self._right_by_vote = self._unreadable = (
+            self._cut_off
+        ) = 0
 
     def add(self, outputs: Sequence[Output], scores: Sequence[Score]) -> None:
         """The samples of one record."""
         fields, (label, verdict, _) = describe(scores), scores[0]
-        self._seen += 1
+        self.records += 1
         self._cut_off += sum(output.cut_off for output in outputs)
         for name, value in fields.get("scores", {}).items():
             self._sums[name] = self._sums.get(name, 0.0) + value
@@ -93,14 +95,14 @@ class Totals:
         optional = {name for metric in self._metrics for name in metric.optional}
         metrics = {name: value for metric in self._metrics for name, value in metric.totals().items()}
         metrics |= {
-            name: total / (self._counts[name] if name in optional else self._seen)
+            name: total / (self._counts[name] if name in optional else self.records)
             for name, total in self._sums.items()
         }
         if self._labelled and self._reader.kind is Kind.TEXT:  # There are many right ways to say it.
             metrics.setdefault("exact_match", self._right / self._labelled)
         elif self._labelled:
             metrics |= self._accuracies()
-        cut_off = self._cut_off / max(1, self._seen * self._samples)
+        cut_off = self._cut_off / max(1, self.records * self._samples)
         return metrics | {"cut_off": cut_off}
 
     def _accuracies(self) -> dict[str, float]:

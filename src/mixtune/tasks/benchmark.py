@@ -6,7 +6,7 @@ from pathlib import Path
 from mixtune import console
 from mixtune.config.inference import Inference
 from mixtune.config.schema import Config
-from mixtune.config.training import Model
+from mixtune.config.training import UNSEEN, Model
 from mixtune.errors import UserError
 from mixtune.imports import require_extra
 from mixtune.inference.harness import BenchmarkJob
@@ -14,6 +14,7 @@ from mixtune.launch import local
 from mixtune.models.locate import ModelInfo
 from mixtune.runs import benchmarks
 from mixtune.runs.folder import RunFolder, trainer_of
+from mixtune.runs.text import seen_line
 from mixtune.tasks import infer, snapshots
 
 _HARNESS = "mixtune.inference.harness"
@@ -57,12 +58,19 @@ def run(config: Config, folder: RunFolder, checkpoint: str | None = None) -> Non
         snapshots.run_of(checkpoint, folder, "inference.model")[0] if checkpoint else trainer_of(info.name)
     )
     on_chats = bool(trainer and trainer.longest_reply())
-    job = BenchmarkJob(config.benchmark, model, info, config.inference.precision, on_chats, folder.path)
+    precision, training = config.inference.precision, infer.training(config, folder, checkpoint)
+    job = BenchmarkJob(config.benchmark, model, info, precision, on_chats, folder.path, training)
     tasks = local.run_ranks(f"{_HARNESS}:run", job)
     metrics = benchmarks.record(folder, tasks, model=checkpoint or info.name)
+    hidden = ["_stderr", "/seen"]
+    for task, entry in tasks.items():
+        if (seen := metrics.get(f"{benchmarks.NAME}/{task}/seen")) is not None and entry["records"]:
+            console.say(f"benchmark: {task}: {seen_line(int(seen), entry['records'])}")
+    if not any(value for name, value in metrics.items() if name.endswith("/seen")):
+        hidden.append(UNSEEN)
     rows = [
         [name, f"{value:.4f}", f"{metrics[error]:.4f}" if (error := f"{name}_stderr") in metrics else "-"]
         for name, value in metrics.items()
-        if not name.endswith("_stderr")
+        if not name.endswith(tuple(hidden))
     ]
     console.table(["metric", "score", "standard error"], rows)

@@ -12,7 +12,7 @@ from mixtune.errors import UserError
 from mixtune.inference.entries import Part
 from mixtune.inference.job import Job
 from mixtune.models import locate
-from mixtune.runs import continuing
+from mixtune.runs import continuing, seen
 from mixtune.runs.folder import RunFolder
 from mixtune.tasks import snapshots
 
@@ -20,7 +20,24 @@ from mixtune.tasks import snapshots
 def job(config: Config, folder: RunFolder, checkpoint: str | None = None) -> Job:
     trains, objective = config.task == "run", config.objective
     part = Part.REPORTED if _chose_the_step(config, folder) else Part.ALL
-    return Job(config.inference, config.model, config.seed, folder, trains, objective, checkpoint, part)
+    whose = training(config, folder, checkpoint)
+    return Job(
+        config.inference, config.model, config.seed, folder, trains, objective, checkpoint, part, whose
+    )
+
+
+def training(config: Config, folder: RunFolder, checkpoint: str | None = None) -> seen.Training | None:
+    """That of the model to score, if mixtune trained it."""
+    asked, name = config.model, config.inference.model
+    if checkpoint:
+        run: RunFolder | None = snapshots.run_of(checkpoint, folder, "inference.model")[0]
+    elif name is None and (not config.only_scores or folder.training_file.exists()):
+        run = folder
+    else:
+        run = seen.run_around(name or config.model.name)
+    if run and run.path == folder.path and config.only_scores and (trained := folder.training_config()):
+        asked = trained.model
+    return seen.Training(run.path, asked, config.cache_dir) if run else None
 
 
 def _chose_the_step(config: Config, folder: RunFolder) -> bool:

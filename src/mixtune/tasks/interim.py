@@ -58,6 +58,7 @@ class Scorer:
 
     config: Config
     on_half: bool
+    seen: list[int] | None  # The records that training has.
 
     def dtype(self, device: Any, trained_in: Any) -> Any:
         from mixtune.models.precision import DTYPES
@@ -82,6 +83,6 @@ class Scorer:
             inference = dataclasses.replace(config.inference, model=None)
             try:
                 job = Job(inference, config.model, config.seed, RunFolder(Path(scratch)), part=part)
-                return job.scores(info, answer)
+                return job.scores(info, answer, None if self.seen is None else set(self.seen))
             finally:
                 gc.collect()

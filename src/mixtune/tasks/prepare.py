@@ -104,9 +104,18 @@ def run(config: Config, folder: RunFolder, command: list[str], parent: RunFolder
 
 def _preview(plan: Plan, folder: RunFolder) -> None:
     config, sources, schedule = plan.config, plan.sources, plan.schedule
+    from mixtune.tasks import audit  # A training has no use for it.
+
     display.show_stages(schedule)
     tokenizer, _ = identify_tokenizer(config.model, config.cache_dir)
     display.show_examples(sources, tokenizer, config.objective.examples)
+    audit.preview(config)
+    if (
+        config.inference.data.location
+        and not config.inference.model
+        and (seen := infer.job(config, folder).seen())
+    ):
+        console.say(f"- Training would see {len(seen):,} of the records to score. They will be scored apart.")
     # These import torch, for which the tables above need not wait.
     from mixtune.models.load import Spec
     from mixtune.planning import resources

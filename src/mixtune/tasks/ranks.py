@@ -14,7 +14,7 @@ def main(job: TrainingJob) -> None:
         if config.train.score_every:
             from mixtune.tasks.interim import Scorer
 
-            scorer = Scorer(config, job.scores_half)
+            scorer = Scorer(config, job.scores_half, job.seen)
         if config.objective.examples is Format.PROMPTS:
             from mixtune.inference.rewards.process import RewardProcess
 

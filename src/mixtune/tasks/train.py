@@ -12,7 +12,7 @@ from mixtune.models import families, locate
 from mixtune.runs import continuing, extending
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.metrics import progress_bar
-from mixtune.tasks import interim
+from mixtune.tasks import infer, interim
 from mixtune.tasks.prepare import Plan
 from mixtune.training.job import TrainingJob
 
@@ -70,6 +70,9 @@ def run(planned: Plan, folder: RunFolder) -> None:
             config = dataclasses.replace(config, train=train)
         opened = [source.to_dict() for source in sources.values()]
         job = TrainingJob(config, folder.path, id, opened, schedule, origin, scores_half, planned.teachers)
+        if config.train.score_every and not is_old:
+            own = dataclasses.replace(config, inference=dataclasses.replace(config.inference, model=None))
+            job.seen = None if (seen := infer.job(own, folder).seen()) is None else sorted(seen)
         with progress_bar(folder, schedule.steps):
             config.launcher.run_ranks(_RANK_MAIN, job, config.backend.ranks, folder.path)
     selected = folder.selected()

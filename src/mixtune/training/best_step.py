@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from mixtune.config.training import Train
+from mixtune.config.training import UNSEEN, Train
 from mixtune.errors import UserError, suggest
 
 Record = dict[str, Any]  # A step's line of metrics.jsonl.
@@ -23,9 +23,15 @@ class BestStep:
             is_best = self.best is None or self.is_better(record, self.best)
             self.best, self.stale = (record, 0) if is_best else (self.best, self.stale + 1)
 
+    def metric(self, *records: Record) -> str:
+        """Records that training has would reward the step that has memorised most."""
+        name = self.train.select_by
+        has_seen = records[0].get(f"{name.rpartition('/')[0]}/seen")
+        return name + UNSEEN if has_seen and all(name + UNSEEN in record for record in records) else name
+
     def is_better(self, record: Record, other: Record) -> bool:
         """In a tie the earlier step stays."""
-        gain = record[self.train.select_by] - other[self.train.select_by]
+        gain = record[metric := self.metric(record, other)] - other[metric]
         return gain < 0 if self.train.minimises else gain > 0
 
     @property

@@ -20,3 +20,4 @@ class TrainingJob:
     origin: Origin | None  # The run in `train.extend`.
     scores_half: bool  # Whether `train.score_every` leaves half of the records for the final score.
     teachers: dict[str, dict[str, Any]]  # As `runs.teachers` found them.
+    seen: list[int] | None = None  # Those of the records to score that the sources have too.

@@ -254,7 +254,7 @@ def _export(
 
 
 def _announce(best_step: BestStep, best: Record, last: int, folder: RunFolder) -> None:
-    is_exported, by = best_step.selected is not None, best_step.train.select_by
+    is_exported, by = best_step.selected is not None, best_step.metric(best)
     folder.write_training(selected=best if is_exported else None)
     where = "and is exported" if is_exported else "but train.select=last exports the last"
     console.notice(f"step {best['step']} of {last} has the best {by}, {best[by]:.4g}, {where}.")

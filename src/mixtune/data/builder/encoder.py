@@ -12,13 +12,11 @@ from xxhash import xxh3_64_intdigest
 from mixtune.config.objective import Format
 from mixtune.config.sources import Source
 from mixtune.data.chat.jinja import to_json
-from mixtune.data.examples import predictions
 from mixtune.data.examples.messages import Messages
-from mixtune.data.examples.records import Refiner, items_of
-from mixtune.data.examples.shapes import NOT_TEXT, Sampled, Shaper, Tokens
+from mixtune.data.examples.reading import Reader, Remarks
+from mixtune.data.examples.shapes import NOT_TEXT, Sampled, Tokens
 from mixtune.data.form import Form
-from mixtune.data.readers.chunks import BadRecord, Chunk, Dropped
-from mixtune.data.readers.fields import Fields
+from mixtune.data.readers.chunks import BadRecord, Chunk
 from mixtune.data.readers.streams import describe
 from mixtune.data.store.shards import EXAMPLE, Shard, count_targets, example_dtype, token_dtype
 from mixtune.data.tokenizer import Tokenizer
@@ -54,9 +52,9 @@ class Encoded:
 class Encoder:
     """For `Format.CHATS`."""
 
-    def __init__(self, job: Job, tokenizer: Tokenizer, engine: Engine, shaper: Shaper) -> None:
-        self.job, self._tokenizer, self._engine, self._shaper = job, tokenizer, engine, shaper
-        self._refiner = Refiner(job.source, job.where)
+    def __init__(self, job: Job, tokenizer: Tokenizer, engine: Engine) -> None:
+        self.job, self._tokenizer, self._engine = job, tokenizer, engine
+        self._reader = Reader(job.source, job.where, job.form.format)
         self._control = job.source.special_tokens == "control"
         self._control |= job.form.format is Format.CLASSES and tokenizer.joins_pair(job.source.text)
         self._dtype = token_dtype(tokenizer.id_limit)
@@ -76,13 +74,12 @@ class Encoder:
 
     def first_problem(self, chunk: Chunk) -> str | None:
         """Why the chunk's first record is no example, without tokenizing."""
-        shard = Shard(*self._empty())
-        self._examples(chunk, shard)
-        return next((message for position, message in shard.broken if position == 0), None)
+        self._reader.examples(chunk, remarks := Remarks())
+        return next((message for position, message in remarks.broken if position == 0), None)
 
     def encode(self, chunk: Chunk) -> Shard:
         shard, parts = Shard(*self._empty()), [self._empty()]
-        positions, examples = self._examples(chunk, shard)
+        positions, examples = self._reader.examples(chunk, shard)
         first = 0
         for _, group in groupby(examples, self.kind_of):
             run = list(group)
@@ -98,48 +95,6 @@ class Encoder:
             shard.examples, shard.positions = shard.examples[usable], shard.positions[usable]
         shard.examples["start"] = np.cumsum(shard.examples["length"]) - shard.examples["length"]
         return shard
-
-    def _examples(self, chunk: Chunk, shard: Shard) -> tuple[Any, list[Any]]:
-        items, kind = items_of(chunk), chunk.kind
-        as_they_are = kind == "text" and self._refiner.changes_nothing and not self._shaper.has_templates
-        as_they_are &= self.job.form.format in (Format.CHATS, Format.TEXTS)  # The others need fields.
-        if as_they_are and set(map(type, items)) == {str} and all(map(str.strip, items)):
-            return range(len(items)), items
-        positions, examples = [], []
-        parse, refine, shaper = self._refiner.parsed, self._refiner.refined, self._shaper
-        has_replies = self.job.form.format is not Format.PROMPTS
-
-        def add(fields: Fields | Dropped, position: int) -> None:
-            try:
-                if isinstance(fields, Dropped):
-                    raise fields
-                examples.append(shaper.example(refine(kind, fields, chunk.start + position)))
-                positions.append(position)
-                if shaper.notes:
-                    shard.noted += [(position, note) for note in shaper.notes]
-            except Dropped as dropped:
-                shard.dropped.append((position, str(dropped)))
-
-        for position, item in enumerate(items):
-            try:
-                if "output" in (fields := parse(kind, item)) and has_replies:
-                    for sample in predictions.samples(fields, shaper.has_templates):
-                        add(sample, position)
-                else:
-                    add(fields, position)
-            except Dropped as dropped:
-                shard.dropped.append((position, str(dropped)))
-            except BadRecord as error:
-                self._broken(error, position, chunk, shard)
-                if self.job.source.on_error != "skip":
-                    break
-        return positions, examples
-
-    @staticmethod
-    def _broken(error: BadRecord, position: int, chunk: Chunk, shard: Shard) -> None:
-        shard.dropped.append((position, error.reason))
-        if not shard.broken or position < shard.broken[0][0]:
-            shard.broken = [(position, f"{chunk.place(position)} {error}")]
 
     def _encode_run(self, run: list[Any], positions: Any, chunk: Chunk, shard: Shard) -> list[Any]:
         """Examples of one kind, encoded together; if that fails, in halves, to find the record at fault."""
@@ -157,7 +112,7 @@ class Encoder:
         except (BadRecord, UnicodeEncodeError) as error:
             if len(run) == 1:
                 error = error if isinstance(error, BadRecord) else BadRecord(NOT_TEXT, "invalid text")
-                self._broken(error, positions[0], chunk, shard)
+                shard.add_broken(error, positions[0], chunk)
                 return []
             half = len(run) // 2
             parts = self._encode_run(run[:half], positions[:half], chunk, shard)

@@ -10,10 +10,9 @@ from mixtune.config.objective import Format
 from mixtune.data import form as forms
 from mixtune.data.builder.encoder import Encoded, Encoder, Job, described
 from mixtune.data.examples.messages import Messages
-from mixtune.data.examples.plain import Exchange, ExchangeShaper, Labelled, LabelShaper, TextShaper
-from mixtune.data.examples.preferences import Judged, Pair, PreferenceShaper
-from mixtune.data.examples.prompts import Asked, PromptShaper
-from mixtune.data.examples.shapes import Shaper
+from mixtune.data.examples.plain import Exchange, Labelled
+from mixtune.data.examples.preferences import Judged, Pair
+from mixtune.data.examples.prompts import Asked
 from mixtune.data.readers.chunks import BadRecord
 from mixtune.data.store.rows import ranges
 from mixtune.data.store.shards import count_targets
@@ -110,16 +109,9 @@ class Preferences(Encoder):
 
 
 def encoder_for(job: Job, tokenizer: Tokenizer, engine: Engine) -> Encoder:
-    if (kind := job.form.format).has_preferences:
-        return Preferences(job, tokenizer, engine, PreferenceShaper(job.source, job.where, kind))
-    encoder, shaper = {
-        Format.CHATS: (Encoder, Shaper),
-        Format.TEXTS: (Texts, TextShaper),
-        Format.EXCHANGES: (Exchanges, ExchangeShaper),
-        Format.CLASSES: (Classes, LabelShaper),
-        Format.PROMPTS: (Prompts, PromptShaper),
-    }[kind]
-    return encoder(job, tokenizer, engine, shaper(job.source, job.where))
+    own = {Format.TEXTS: Texts, Format.EXCHANGES: Exchanges, Format.CLASSES: Classes, Format.PROMPTS: Prompts}
+    kind = job.form.format
+    return (Preferences if kind.has_preferences else own.get(kind, Encoder))(job, tokenizer, engine)
 
 
 def _with_verdicts(encoded: Encoded, good: list[bool], per_record: int) -> Encoded:

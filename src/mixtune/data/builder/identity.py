@@ -25,7 +25,12 @@ _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".ms
 # These decide where the records lie and which rows are made of the tokens, but not the tokens.
 _NOT_IN_KEY = (
     *("path", "streaming", "weight", "max_epochs", "head"),
-    *("holdout", "eval_path", "eval_split", "shuffle", "reward", "teacher"),
+    *("holdout", "eval_path", "eval_split", "shuffle", "reward", "teacher", "exclude"),
+)
+# These decide which record has which number.
+_NUMBERING = (
+    *("hub", "config", "split", "revision", "_target_", "args", "version", "encoding", "delimiter"),
+    *("quotes", "columns", "sheet", "field", "split_on"),
 )
 _LATER_KEYS = ("sheet", "chosen", "rejected", "label")
 
@@ -94,6 +99,22 @@ def code_identity(target: str, arguments: Any, key: str, cache_dir: str) -> Any:
     return target, arguments, hashes, _named_files(arguments, cache_dir)
 
 
+def _content(source: Source, files: list[File], cache_dir: str) -> list[Any]:
+    content: list[Any] = [(x.format, _file_identity(x, cache_dir), *(x.members or ())) for x in files]
+    if source.hub and os.path.isdir(source.hub):
+        content.append(_folder_identity(source.hub, cache_dir, "**/*"))
+    return content
+
+
+def records_key(source: Source, files: list[File], cache_dir: str) -> str:
+    """Stands for the records and their order, whatever is then made of them."""
+    settings = {name: getattr(source, name) for name in _NUMBERING} | {"split": source.split or "train"}
+    content = _content(source, files, cache_dir)
+    if source._target_:
+        content.append(code_identity(source._target_, source.args, "_target_", cache_dir))
+    return notes.key_of(_keys_as_text(settings), _keys_as_text(content))
+
+
 def source_key(source: Source, files: list[File], where: str, tokenizer: Any, cache_dir: str) -> str:
     settings = {name: value for name, value in dataclasses.asdict(source).items() if name not in _NOT_IN_KEY}
     # Keys that came later count only when set, so that the entries made before them are still found.
@@ -103,11 +124,7 @@ def source_key(source: Source, files: list[File], where: str, tokenizer: Any, ca
         settings |= {"max_examples": None, "max_tokens": None}
     elif source.samples():  # Whether the function's records can be read through shows only once it is called.
         settings["shuffle"] = None
-    inputs: list[Any] = [
-        (file.format, _file_identity(file, cache_dir), *(file.members or ())) for file in files
-    ]
-    if source.hub and os.path.isdir(source.hub):
-        inputs.append(_folder_identity(source.hub, cache_dir, "**/*"))
+    inputs = _content(source, files, cache_dir)
     for name, arguments in (("_target_", source.args), ("transform", source.transform_args)):
         if target := getattr(source, name):
             inputs.append(code_identity(target, arguments, f"{where}.{name}", cache_dir))

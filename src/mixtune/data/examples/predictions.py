@@ -15,7 +15,18 @@ _BY_SAMPLE = {
     "scores": "sample_scores",
 }
 _FIELDS = {
-    *("id", "prompt", "raw_prompt", "label", "error", "owed", "truncated", "chose_step", "probabilities"),
+    *(
+        "id",
+        "prompt",
+        "raw_prompt",
+        "label",
+        "error",
+        "owed",
+        "truncated",
+        "chose_step",
+        "seen",
+        "probabilities",
+    ),
     *("unfinished", "unfinished_outputs", "times_correct", "majority", "majority_correct"),
     *("judge_reason", "judge_reasons", "judge_error", *_BY_SAMPLE, *_BY_SAMPLE.values()),
 }

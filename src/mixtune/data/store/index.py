@@ -43,15 +43,25 @@ def first_beyond(pairs: Callable[[], Iterator[tuple[np.ndarray, Any]]], budget: 
     return prefix
 
 
+def examples(shards: Path, is_tagged: bool) -> np.ndarray:
+    return map_array(shards / "examples.bin", example_dtype(is_tagged))
+
+
+def spaced(shards: Path, is_tagged: bool) -> np.ndarray:
+    """A block or so of examples from all over the source."""
+    every = examples(shards, is_tagged)
+    return every[:: max(1, len(every) // BLOCK)]
+
+
 def read_blocks(
     shards: Path, is_tagged: bool = False, max_examples: int | None = None, max_tokens: int | None = None
 ) -> Blocks:
     """The examples in blocks; with a limit, a fixed random sample of them."""
-    examples = map_array(shards / "examples.bin", example_dtype(is_tagged))
+    every = examples(shards, is_tagged)
 
     def keyed() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for start in range(0, len(examples), BLOCK):
-            block = examples[start : start + BLOCK]
+        for start in range(0, len(every), BLOCK):
+            block = every[start : start + BLOCK]
             yield sample_keys(np.arange(start, start + len(block))), block
 
     bound = _EVERY_KEY
@@ -61,7 +71,7 @@ def read_blocks(
         by_tokens = first_beyond(lambda: ((keys, block["length"]) for keys, block in keyed()), max_tokens)
         bound = min(bound, by_tokens)
     if bound == _EVERY_KEY:
-        return lambda: (examples[start : start + BLOCK] for start in range(0, len(examples), BLOCK))
+        return lambda: (every[start : start + BLOCK] for start in range(0, len(every), BLOCK))
     return lambda: _regrouped(block[keys < np.uint64(bound)] for keys, block in keyed())
 
 
@@ -80,6 +90,21 @@ def _regrouped(blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
 def where(blocks: Blocks, keep: Callable[[np.ndarray], np.ndarray]) -> Blocks:
     """The examples whose content hash passes `keep`."""
     return lambda: _regrouped(block[keep(block["hash"])] for block in blocks())
+
+
+def without(blocks: Blocks, field: str, values: np.ndarray) -> Blocks:
+    if not len(values):
+        return blocks
+    return lambda: _regrouped(block[~np.isin(block[field], values)] for block in blocks())
+
+
+def distinct(block: np.ndarray) -> np.ndarray:
+    """The last example with each hash, which of a conversation's examples is the longest."""
+    return block[np.sort(len(block) - 1 - np.unique(block["hash"][::-1], return_index=True)[1])]
+
+
+def count(blocks: Blocks) -> int:
+    return sum(map(len, blocks()))
 
 
 def holdout_size(setting: float | None, examples: int, version: int) -> int:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mixtune.data.examples.reading import Remarks
 from mixtune.data.store.rows import ranges
 
 # `hash` is of the content before tokenizing, `targets` counts supervised tokens, and an example that is
@@ -24,17 +25,14 @@ def token_dtype(vocab_size: int) -> str:
 
 
 @dataclass
-class Shard:
+class Shard(Remarks):
     """Lists name a record by its position in the chunk, so that a shard can be cut at a source's limit."""
 
     tokens: np.ndarray
     ignored: np.ndarray
     examples: np.ndarray
     positions: np.ndarray
-    dropped: list[tuple[int, str]] = field(default_factory=list)
-    broken: list[tuple[int, str]] = field(default_factory=list)  # The first broken record's message.
     spelled: list[int] = field(default_factory=list)  # Records that spell a special token.
-    noted: list[tuple[int, str]] = field(default_factory=list)  # What the plan should say of a record.
     labels: list[tuple[int, str]] = field(default_factory=list)  # Its class, or its kind of preference.
     details: dict[int, bytes] = field(default_factory=dict)  # A prompt's line of `form.DETAILS`.
 

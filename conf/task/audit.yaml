@@ -1,0 +1,2 @@
+# @package _global_
+task: audit  # look for duplicates, leaks and bad records

@@ -1,0 +1,1 @@
+"""What may be wrong with a mixture's records. It reports them, and deletes nothing."""
