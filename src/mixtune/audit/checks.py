@@ -1,6 +1,7 @@
 """Read a mixture and what it is scored on, and run the checks that need no model."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from mixtune.audit import overlap, private, replies
@@ -70,6 +71,10 @@ def _asked(name: str, prompts: list[str]) -> Collection:
 
 def run(audit: Audit) -> None:
     trained = list(filter(len, audit.trained))
-    audit.add(overlap.leaks(trained, audit.scored) + overlap.duplicates(trained) + overlap.conflicts(trained))
-    for source in audit.collections:
-        audit.add(replies.check(source) + private.check(source))
+    with ThreadPoolExecutor(1) as beside:  # Its time is spent in Arrow, without the GIL.
+        found = beside.map(private.check, audit.collections)
+        audit.add(
+            overlap.leaks(trained, audit.scored) + overlap.duplicates(trained) + overlap.conflicts(trained)
+        )
+        for source, privates in zip(audit.collections, found, strict=True):
+            audit.add(replies.check(source) + privates)

@@ -44,12 +44,18 @@ class Item(NamedTuple):
 def _conversation(messages: Any) -> Text:
     if isinstance(messages, str):
         return Text(messages)
-    last = max(at for at, turn in enumerate(messages) if turn["role"] == "assistant")
+    last = len(messages) - 1
+    while messages[last]["role"] != "assistant":
+        last -= 1
     return Text(joined(messages[:last]), joined(messages[last : last + 1]))
 
 
 def _item(example: Any) -> Item:
     match example:
+        case list() | str():
+            text = _conversation(example)
+        case Exchange(prompt, reply):
+            text = Text(prompt, reply)
         case Labelled(said, label):
             return Item(Text(said, label), label)
         case Asked(messages, _, label, _):
@@ -62,7 +68,6 @@ def _item(example: Any) -> Item:
             return Item(
                 text, "first" if sides[0] < sides[1] else "second", "\0".join(sorted(sides)), len(sides[1])
             )
-    text = Text(example.prompt, example.reply) if isinstance(example, Exchange) else _conversation(example)
     return Item(text, text.reply if text.reply and len(text.reply) <= _SHORT_REPLY else None)
 
 
@@ -145,7 +150,7 @@ class Reading:
         item, source, count, size = self._item, self._item.source, 0, 0
         origin = item.files if source.path else open_stream(source, item.where)
         item.is_sized = not source._target_ or isinstance(origin, Sized)
-        reader, (most_examples, most_tokens) = Reader(source, item.where, self._kind), item.limits
+        reader, (most_examples, most_tokens) = Reader(source, item.where, self._kind, False), item.limits
         with closing(read_chunks(origin, source, item.where)) as chunks:
             for chunk in chunks:
                 positions, examples = reader.examples(chunk, remarks := Remarks())
@@ -176,7 +181,7 @@ class Reading:
             self._left_out["excluded"] += 1
         elif isinstance(example, _Reason) and example in _EMPTY:
             self._empty += [record] * (self._empty[-1:] != [record])
-        elif isinstance(example, _Reason | Tokens):
+        elif isinstance(example, (_Reason, Tokens)):
             self._left_out[str(example) if isinstance(example, _Reason) else "already tokenized"] += 1
         else:
             return _item(example)

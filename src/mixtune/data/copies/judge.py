@@ -49,7 +49,9 @@ class _Words:
         self.words = words(text)
         letters = (joined := "".join(self.words)).encode("latin-1").translate(None, OPERATORS.encode())
         self.has_signs = len(joined) > len(letters)
-        sizes = np.array([0 if word in OPERATORS else len(word) for word in self.words], np.int64)
+        sizes = np.fromiter(map(len, self.words), np.int64, len(self.words))
+        if self.has_signs:
+            sizes[np.fromiter(map(OPERATORS.__contains__, self.words), bool, len(sizes))] = 0
         first, last = 0, len(letters)
         for template in () if is_reply else templates:
             first = max(first, len(template.prefix) * letters.startswith(template.prefix))
@@ -61,7 +63,8 @@ class _Words:
         is_own[first:last] = True
         for template in templates:
             common = template.common.find(hashed[: max(last - first - GRAM + 1, 0)])[0]
-            is_own[common[:, None] + np.arange(first, first + GRAM)] = False
+            if len(common):
+                is_own[common[:, None] + np.arange(first, first + GRAM)] = False
         ends, seen = sizes.cumsum(), np.concatenate([[0], is_own.cumsum()])
         weights = np.zeros((3, len(sizes) + 1), np.int64)
         weights[0, 1:] = sizes
@@ -199,7 +202,7 @@ class Judge:
 
     def copy(self, a: Text, b: Text) -> Level:
         """Any level but `INSIDE`."""
-        if a == b:
+        if a == b or (_is_retyped(a.prompt, b.prompt) and _is_retyped(a.reply or "", b.reply or "")):
             return Level.COPY
         prompts = self._likeness(a.prompt, b.prompt)
         if a.reply is None and b.reply is None:
@@ -224,6 +227,11 @@ class Judge:
             return level
         is_inside = _lies_in(self._words(a.prompt, False), words(_whole(b)))
         return Level.INSIDE if is_inside else Level.NONE
+
+
+def _is_retyped(one: str, other: str) -> bool:
+    """In case and spaces alone, which is quick to see."""
+    return one.casefold().split() == other.casefold().split()
 
 
 def _whole(text: Text) -> str:

@@ -38,6 +38,8 @@ def joined(messages: Messages | str) -> str:
     """All that they say: text, reasoning, and calls of tools."""
     if isinstance(messages, str):
         return messages
+    if len(messages) == 1 and len(messages[0]) == 2:
+        return messages[0]["content"]
     parts = (value for turn in messages for name, value in turn.items() if name not in _NOT_SAID and value)
     return "\n".join([part if type(part) is str else to_json(part) for part in parts])
 

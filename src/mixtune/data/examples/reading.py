@@ -38,10 +38,11 @@ class Remarks:
 
 
 class Reader:
-    def __init__(self, source: Source, where: str, kind: Format) -> None:
+    def __init__(self, source: Source, where: str, kind: Format, notes_unread: bool = True) -> None:
         self._source, self._kind, self._refiner = source, kind, Refiner(source, where)
         is_ranked = kind.has_preferences
         self._shaper = PreferenceShaper(source, where, kind) if is_ranked else _SHAPERS[kind](source, where)
+        self._shaper.notes_unread = notes_unread
 
     def examples(self, chunk: Chunk, remarks: Remarks) -> tuple[Any, list[Any]]:
         """Their records' positions, and the examples."""

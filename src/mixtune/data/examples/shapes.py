@@ -126,6 +126,8 @@ def _tokens(fields: Fields) -> Tokens:
 
 
 class Shaper:
+    notes_unread = True  # Whether it looks for fields that are not trained, which takes a third of its time.
+
     def __init__(self, records: Records, where: str) -> None:
         self._where = where
         self._templates = records.templates(where)
@@ -269,7 +271,8 @@ class Shaper:
                 raise Dropped("empty prompt")
             if type(fields) is Prediction:
                 return Sampled(example)
-            self.notes.update(unread.remarks(fields, example, self._named, "prompt" in self._templates))
+            if self.notes_unread:
+                self.notes.update(unread.remarks(fields, example, self._named, "prompt" in self._templates))
         return example
 
     def asked(self, fields: Fields) -> tuple[Messages, str | None]:
