@@ -56,8 +56,8 @@ ui: .venv/.base  ## Open http://127.0.0.1:5000 once it is up.
 	MLFLOW_DISABLE_TELEMETRY=true MLFLOW_MODEL_CATALOG_URI= \
 		$(BIN)/mlflow ui --workers 1 --backend-store-uri sqlite:///outputs/mlflow.db
 
-bench: .venv/.dev  ## About two and a half hours on 2 cores.
-	for area in training objectives rewards teachers tokenization mixing inference startup contention memory large; do $(BIN)/python benchmarks/$$area.py || exit; done
+bench: .venv/.dev  ## About three hours on 2 cores.
+	for area in training objectives rewards teachers audit tokenization mixing inference startup contention memory large; do $(BIN)/python benchmarks/$$area.py || exit; done
 
 docs: .venv/.base
 	$(BIN)/python docs/write_config.py > docs/config.md

@@ -1,6 +1,6 @@
 """What the audit finds in real data with planted faults, what that is worth, and what it costs.
 
-python benchmarks/audit.py [copies swapped leaked preparing scale] [--examples 1000000]"""
+python benchmarks/audit.py [copies swapped excluding leaked preparing scale] [--examples 1000000]"""
 
 import argparse
 import json
@@ -94,36 +94,40 @@ def copies(args, work):
 
 
 def swapped(args, work):
-    """Then training with and without what was found, for as many steps."""
     pairs = planted.real(args.data, "dolly")
     random.Random(1).shuffle(pairs)
-    # The rule was tuned on the first 700.
-    damaged, wrong = planted.swapped(pairs[700:1200], 0.3, random.Random(0))
-    source = {
-        "path": write(work / "data.jsonl", damaged),
-        "eval_path": write(work / "eval.jsonl", pairs[-150:]),
-    }
-    seconds, _ = mixtune(work, "audit", {"data": source}, "task=audit", f"model.name={READER}")
-    clean = set(range(len(damaged))) - wrong
-    found, others = shares(flagged(work / "audit", "data", "mismatch"), wrong, clean)
+    # The rule was tuned on the first 1,200.
+    damaged, wrong = planted.swapped(pairs[1200:1700], 0.3, random.Random(0))
+    audited(work, {"path": write(work / "data.jsonl", damaged)}, "mismatch", wrong, len(damaged))
+
+
+def audited(work, source, kind, wrong, count, *more):
+    seconds, _ = mixtune(work, "audit", {"data": source}, "task=audit", f"model.name={READER}", *more)
+    clean = set(range(count)) - wrong
+    found, others = shares(flagged(work / "audit", "data", kind), wrong, clean)
     anything = shares(flagged(work / "audit", "data"), wrong, clean)[1]
     console.say(
-        f"{found} of swapped replies, and {others} of the clean ({anything} by any check), in {seconds:.0f} s"
+        f"{kind}: {found} found, and {others} of the clean ({anything} by any check), in {seconds:.0f} s"
     )
-    fixed = [
-        f"model.name={LEARNER}",
-        "train.seq_len=192",
-        "train.batch_size=6",
-        "train.steps=40",
-        "train.lr=5e-5",
-    ]
+
+
+def excluding(args, work):
+    """A classifier on reviews of which a fifth have the wrong label, with and without the audit's list."""
+    chance, pairs = random.Random(0), planted.distinct(planted.real(args.data, "reviews"))
+    chance.shuffle(pairs)
+    other, wrong = {"positive": "negative", "negative": "positive"}, set(chance.sample(range(680), 136))
+    damaged = [(text, other[label] if at in wrong else label) for at, (text, label) in enumerate(pairs[:680])]
+    paths = {"path": damaged, "eval_path": pairs[680:]}
+    source = {key: write(work / f"{key}.jsonl", part, ("text", "label")) for key, part in paths.items()}
+    audited(work, source, "wrong_label", wrong, len(damaged), "objective=classify")
+    fixed = ["objective=classify", f"model.name={LEARNER}", "train.select=last", "train.eval_every=1000"]
+    fixed += ["train.steps=60", "train.batch_size=4", "train.seq_len=128", "train.lr=2e-5"]
     for name, more in (("damaged", {}), ("excluded", {"exclude": work / "audit" / "exclude" / "data.json"})):
-        losses = []
         for seed in range(3):
-            given = [*fixed, "train.select=last", "train.eval_every=40", f"seed={seed}"]
-            mixtune(work, f"{name}{seed}", {"data": source | more}, "task=train", *given)
-            losses.append(metrics(work / f"{name}{seed}")["eval/loss"])
-        console.say(f"{name}: held-out loss {statistics.fmean(losses):.4f} ± {statistics.stdev(losses):.4f}")
+            mixtune(work, f"{name}{seed}", {"data": source | more}, "task=train", *fixed, f"seed={seed}")
+        for metric in ("eval/loss", "eval/accuracy"):
+            values = [metrics(work / f"{name}{seed}")[metric] for seed in range(3)]
+            console.say(f"{name}: {metric} {statistics.fmean(values):.3f} ± {statistics.stdev(values):.3f}")
 
 
 def metrics(folder):
@@ -244,7 +248,7 @@ def scale(args, work):
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (copies, swapped, leaked, preparing, scale)}
+    cases = {case.__name__: case for case in (copies, swapped, excluding, leaked, preparing, scale)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(cases))
     parser.add_argument("--data", type=Path, default=DATA)

@@ -103,6 +103,16 @@ def test_sums_are_copies_only_of_themselves(templates):
     )
 
 
+def test_symbols_tell_texts_apart():
+    chance = random.Random(0)
+    strings = {"".join(chance.choices("()[]{}", k=chance.randint(4, 30))) for _ in range(300)}
+    texts = [Text(f"Is this balanced? {x}", "no") for x in sorted(strings)]
+    tasks = (f"{a} {sign} {b}" for a in "abc" for b in "xyz" for sign in ("<", ">", "==", "!=", "+", "-"))
+    texts += [Text(f"Write a function that returns {x}", f"return {x}") for x in tasks]
+    assert not duplicates(texts)
+    assert sorted(at for _, at, _ in matches(texts[::5], texts)) == list(range(0, len(texts), 5))
+
+
 def test_other_questions_about_one_passage_are_no_copies(shared_data):
     passages = [prompt for prompt, _ in planted.distinct(planted.real(shared_data, "gsm8k"))[:40]]
     varied = [Text(f"{p}\n{other[:40]}", "yes") for p, other in zip(passages, passages[::-1], strict=True)]
@@ -206,6 +216,14 @@ def test_many_replies_to_one_prompt_stay(mixture, problems):
     poems = [("Write a story about sums.", reply) for _, reply in problems]
     sources = mixture(a=(poems[:200], {}), b=(poems[200:], {}))
     assert [source.dropped for source in sources.values()] == [{}, {}]
+
+
+def test_every_other_solution_to_a_held_out_problem_goes(mixture, problems):
+    solutions = [(prompt, reply) for prompt, _ in problems[:5] for _, reply in problems[300:312]]
+    sources = mixture(
+        a=(problems[50:80], {"eval": problems[:20]}), b=(problems[100:300] + solutions, {"holdout": 0})
+    )
+    assert sources["b"].dropped == {"like a held-out example of 'a'": 60}
 
 
 def test_a_source_that_is_all_copies_is_refused(mixture, problems):

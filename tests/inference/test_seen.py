@@ -10,8 +10,11 @@ import pytest
 import yaml
 from support import Command, read_jsonl, write_jsonl
 
+from mixtune.config.compose import compose
 from mixtune.config.training import Train
 from mixtune.runs.folder import RunFolder
+from mixtune.runs.seen import Training
+from mixtune.tasks import prepare
 from mixtune.training.best_step import BestStep
 
 LEAKED = set(range(0, 40, 3))
@@ -125,6 +128,25 @@ def test_a_benchmark_and_its_group_are_split_too(trained):
     findings = json.loads((command.folder / "audit" / "audit.json").read_text())["findings"]
     (leak,) = (finding for finding in findings if finding["other"] == "benchmark/leaked")
     assert leak["records"] == list(range(100, 114)) and set(leak["matches"]) == LEAKED
+
+
+def test_every_turn_of_the_rows_that_are_used_counts(tmp_path, tiny_model):
+    asked = [f"Capital of {name}?" for name in ("France", "Peru", "Kenya", "Japan", "Chile", "Ghana")]
+    turns = [[{"role": "user", "content": x}, {"role": "assistant", "content": "I forget."}] for x in asked]
+    write_jsonl(tmp_path / "a.jsonl", [{"messages": turns[at] + turns[at + 1]} for at in (0, 2)])
+    given = [
+        f"mixture.sources.data.path={tmp_path / 'a.jsonl'}",
+        f"model.name={tiny_model}",
+        "train.packing=false",
+    ]
+    for subset, count in ((1, 4), (0.5, 2)):
+        config = compose(
+            ["mixture=file", *given, f"cache_dir={tmp_path / 'cache'}", f"train.subset={subset}"]
+        )
+        (run := RunFolder(tmp_path / str(count))).write_config(config)
+        prepare.prepare_and_plan(config, run)
+        seen = Training(run.path, config.model, config.cache_dir).seen(turn[:1] for turn in turns)
+        assert len(seen) == count and max(seen) < 4
 
 
 def test_the_best_step_is_not_the_one_that_memorised_most():

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from mixtune.audit import sensitive
 from mixtune.config.objective import Format
 from mixtune.data.builder.build import Input
 from mixtune.data.copies.template import Template
@@ -38,7 +39,7 @@ class Item(NamedTuple):
     text: Text
     label: str | None = None
     about: str = ""  # What the label is of, besides the prompt.
-    rejected: int = -1  # The length of a pair's other reply.
+    rejected: str | None = None  # A pair's other reply.
 
 
 def _conversation(messages: Any) -> Text:
@@ -66,7 +67,7 @@ def _item(example: Any) -> Item:
             text, other = _conversation(chosen), _conversation(rejected)
             sides = [side.prompt if side.reply is None else side.reply for side in (text, other)]
             return Item(
-                text, "first" if sides[0] < sides[1] else "second", "\0".join(sorted(sides)), len(sides[1])
+                text, "first" if sides[0] < sides[1] else "second", "\0".join(sorted(sides)), sides[1]
             )
     return Item(text, text.reply if text.reply and len(text.reply) <= _SHORT_REPLY else None)
 
@@ -99,7 +100,20 @@ class Collection:
         are_few = 1 < len(values) <= min(_FEW_CLASSES, len(self) // 5) and counts.sum() >= 0.95 * len(self)
         if not (self.is_classified or are_few) or (self.lengths[:, 2] >= 0).any():
             return {}
-        return {self.names[int(values[at])]: int(counts[at]) for at in np.argsort(-counts, kind="stable")}
+        classes: dict[str, int] = {}
+        for at in np.argsort(-counts, kind="stable"):
+            name = self.name_of(int(values[at]))
+            classes[f"{name} ({len(classes) + 1})" if name in classes else name] = int(counts[at])
+        return classes
+
+    def name_of(self, label: int) -> str:
+        """As it may be shown."""
+        return sensitive.masked(self.names.get(label, "another label"))
+
+    def rejected(self, at: int) -> str:
+        """It lies between its example's text and the next."""
+        end = self.texts.bounds[at + 1, 0] if at + 1 < len(self) else len(self.texts.data)
+        return str(self.texts.data[self.texts.bounds[at, 2] : end].data, "utf-8")
 
     @staticmethod
     def of(name: str, items: Iterable[tuple[int, Item]]) -> "Collection":
@@ -108,16 +122,21 @@ class Collection:
         names: dict[int, str] = {}
         with tempfile.NamedTemporaryFile() as file:
             for record, ((prompt, reply), label, about, rejected) in items:
-                sizes.extend([file.write(part.encode(errors="replace")) for part in (prompt, reply or "")])
+                sizes.extend(
+                    [
+                        file.write(part.encode(errors="replace"))
+                        for part in (prompt, reply or "", rejected or "")
+                    ]
+                )
                 records.append(record)
-                lengths.extend((len(prompt), len(reply or ""), rejected))
+                lengths.extend((len(prompt), len(reply or ""), -1 if rejected is None else len(rejected)))
                 hashes.extend((_hash(label and label.strip().rstrip(".").casefold()), _hash(about)))
                 is_plain.append(reply is None)
                 if label and len(names) <= MOST_CLASSES:
                     names.setdefault(hashes[-2], label)
             file.flush()
             texts = Strings(
-                map_array(Path(file.name), np.uint8), bounds_of(np.array(sizes)), np.array(is_plain, bool)
+                map_array(Path(file.name), np.uint8), bounds_of(np.array(sizes), 3), np.array(is_plain, bool)
             )
         labels, abouts = np.array(hashes).reshape(-1, 2).T
         return Collection(

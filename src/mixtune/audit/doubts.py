@@ -21,8 +21,8 @@ _FEWEST = 30  # Examples, below which nothing can be told.
 _FOLDS = 5
 _LONGEST = 4000  # Characters of a text that are read, half from each end.
 _RIVALS = 1000  # Other prompts that a reply's words are compared with.
-_CAUGHT = 0.88  # The share of replies swapped on purpose that the bar is set to catch.
-_SURE = 0.45  # By how much likelier another class must be.
+_CAUGHT = 0.86  # The share of replies swapped on purpose that the bar is set to catch.
+_SURE = 0.55  # By how much likelier another class must be.
 Doubts = list[tuple[int, Any]]  # Places in a sample, the worst first, each with what speaks against it.
 
 
@@ -99,12 +99,9 @@ def _judge(audit: Audit, sample: _Sample, measured: Any) -> None:
         unsure = "most replies fit other prompts about as well as their own, so none is listed as swapped"
     else:
         kind, doubts = "wrong_label", wrong_labels(sample.prompts, source.labels[examples], measured)
+        given = [source.name_of(label) for label in source.labels[examples].tolist()]
         cases = [
-            Case(
-                examples[at],
-                remark=f"{source.names[int(source.labels[examples[at]])]}; likelier {source.names[label]}",
-            )
-            for at, label in doubts or ()
+            Case(examples[at], remark=f"{given[at]}; likelier {source.name_of(x)}") for at, x in doubts or ()
         ]
         unsure = "its labels cannot be predicted from its texts, so none is listed as wrong"
     audit.add([Finding(kind, source, cases)])
@@ -119,8 +116,10 @@ def _by_pieces(texts: Sequence[str], sizes: tuple[int, int]) -> Any:
 
 
 def _shared_words(prompts: list[str], replies: list[str], shift: int) -> np.ndarray:
-    """How surprising it is that each reply has so much in common with the prompt `shift` before its own."""
-    count, vectors = len(prompts), _by_pieces([f"{text} ." for text in prompts + replies], (4, 4))
+    """How surprising it is that each reply has so much in common with the prompt `shift` before its own.
+
+    Ties count for it, so a short reply that has no word of any prompt gets the benefit of the doubt."""
+    count, vectors = len(prompts), _by_pieces(prompts + replies, (4, 4))
     asked, said = vectors[:count][np.roll(np.arange(count), shift)], vectors[count:]
     own, surprise = np.asarray(asked.multiply(said).sum(1)), np.zeros(count)
     for rows in np.array_split(np.arange(count), -(-count // _RIVALS)):
@@ -134,7 +133,7 @@ def mismatches(prompts: list[str], replies: list[str], gains: np.ndarray | None)
     """None if it cannot be told. `gains` are from `measuring`.
 
     Replies that were put with another prompt on purpose show what a swapped one scores in this source."""
-    own, swapped = (_shared_words(prompts, replies, shift) / 4 for shift in (0, 1))
+    own, swapped = (_shared_words(prompts, replies, shift) / 5 for shift in (0, 1))
     if gains is not None:
         tried = ~np.isnan(gains[:, 1])
         scaled = gains / (gains[tried, 1].std() or 1)
@@ -170,7 +169,7 @@ def wrong_labels(texts: list[str], labels: np.ndarray, states: np.ndarray) -> Do
         cross_val_predict(
             LogisticRegression(C=10, max_iter=1000), x[kept], given, cv=_FOLDS, method="predict_proba"
         )
-        for x in (scaled, _by_pieces([f"{text} ." for text in texts], (3, 5)))
+        for x in (scaled, _by_pieces(texts, (3, 5)))
     )
     odds = (2 * by_states + by_text) / 3
     if (odds.argmax(1) == given).mean() < 1 / len(classes) + 0.3 * (1 - 1 / len(classes)):

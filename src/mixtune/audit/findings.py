@@ -15,7 +15,9 @@ class Kind(NamedTuple):
 KINDS = {
     "leak": Kind("Copies of records that are scored", "A score on those records flatters the model."),
     "duplicate": Kind("Duplicates", "Each repeats an earlier record, which is not listed."),
-    "conflict": Kind("One prompt, different labels", "The list spares a label that most of them have."),
+    "conflict": Kind(
+        "One prompt, different labels", "The list spares a majority, and replies in free words."
+    ),
     "mismatch": Kind("Replies to another prompt", "The prompt makes the reply no likelier than others do."),
     "wrong_label": Kind(
         "Likely wrong labels", "The other records suggest another class. Some will be right."

@@ -2,18 +2,19 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from mixtune.audit.collection import Collection
 from mixtune.audit.findings import Case, Finding
-from mixtune.data.copies.judge import Level, words
+from mixtune.data.copies.judge import Judge, Level, words
 from mixtune.data.copies.letters import Letters, grams
 from mixtune.data.copies.repeats import repeats
 from mixtune.data.copies.search import Finder, Search, exact_hashes
+from mixtune.data.copies.texts import Text
 
-_REMARKS = {Level.COPY: "", Level.PROMPT: "with another reply", Level.INSIDE: "within a longer text"}
+_REMARKS = {Level.INSIDE: "within a longer text"}
 
 
 def duplicates(sources: Sequence[Collection]) -> list[Finding]:
@@ -30,7 +31,7 @@ def _agree(one: Collection, at: int, other: Collection, match: int) -> bool:
     """In what their texts do not show: a verdict, a pair's other reply, or a prompt's answer."""
     is_hidden = one.abouts[at] and other.abouts[match]
     if is_hidden and one.lengths[at, 2] >= 0:
-        return abs(one.lengths[at, 2] - other.lengths[match, 2]) <= 0.1 * one.lengths[at, 2]
+        return Judge().copy(Text(one.rejected(at)), Text(other.rejected(match))) is Level.COPY
     is_hidden = is_hidden or not (one.lengths[at, 1] or other.lengths[match, 1])
     return not is_hidden or one.labels[at] == other.labels[match]
 
@@ -44,7 +45,7 @@ def leaks(sources: Sequence[Collection], scored: Sequence[Collection]) -> list[F
             matches = sorted(
                 Search(finder, source.template).matches(source.texts), key=lambda x: (-x.level, x.at)
             )
-            cases = [Case(at, places[query], _REMARKS[level]) for query, at, level in matches]
+            cases = [Case(at, places[query], _REMARKS.get(level, "")) for query, at, level in matches]
             findings.append(Finding("leak", source, cases, other))
     return findings
 
@@ -69,27 +70,36 @@ def conflicts(sources: Sequence[Collection]) -> list[Finding]:
     known = functools.cache(lambda source: set(source.labels.tolist()))
     cases: dict[tuple[Collection, Collection], list[Case]] = defaultdict(list)
     for start, end in zip(keys.searchsorted(mixed), keys.searchsorted(mixed, "right"), strict=True):
-        groups = defaultdict(list)  # The hash leaves out operators and the spaces between numbers.
+        groups = defaultdict(list)  # The hash leaves out minus signs, points and the spaces between numbers.
         for (number, at), label in zip(places[start:end].tolist(), labels[start:end].tolist(), strict=True):
             prompt = sources[number].texts.text(at).prompt
             groups[tuple(words(prompt)) or prompt].append((sources[number], at, label))
         for group in groups.values():
-            votes, firsts = (
-                Counter(label for *_, label in group),
-                {(x, label): at for x, at, label in group[::-1]},
-            )
-            for source, at, label in group:
-                rivals = (
-                    (other, match, theirs)
-                    for (other, theirs), match in firsts.items()
-                    if theirs != label and theirs in known(source) and label in known(other)
-                    if other is not source or source.records[match] != source.records[at]
-                )
-                if rival := next(rivals, None):
-                    is_spared = 2 * votes[label] > sum(n for x, n in votes.items() if x in known(source))
-                    is_unseen = not source.lengths[at, 1] or (source.abouts[at] and source.lengths[at, 2] < 0)
-                    remark = f"{source.names.get(label)}, against {rival[0].names.get(rival[2])}" * bool(
-                        is_unseen
-                    )
-                    cases[source, rival[0]].append(Case(at, rival[1], remark, is_spared))
+            for source, other, case in _disputes(group, known):
+                cases[source, other].append(case)
     return [Finding("conflict", source, found, other) for (source, other), found in cases.items()]
+
+
+def _disputes(
+    group: list[tuple[Collection, int, int]], known: Callable[[Collection], set[int]]
+) -> Iterator[tuple[Collection, Collection, Case]]:
+    """Among examples with one prompt, each given with its source and its label."""
+    votes = Counter(label for *_, label in group)
+    firsts = {(source, label): at for source, at, label in group[::-1]}
+    voters = functools.cache(lambda source: sum(n for label, n in votes.items() if label in known(source)))
+    for source, at, label in group:
+        rivals = (
+            (other, match, theirs)
+            for (other, theirs), match in firsts.items()
+            if theirs != label and theirs in known(source) and label in known(other)
+            if other is not source or source.records[match] != source.records[at]
+        )
+        if not (rival := next(rivals, None)):
+            continue
+        other, match, theirs = rival
+        reply, is_pair = source.texts.text(at).reply or "", source.lengths[at, 2] >= 0
+        is_reply = bool(reply) and not source.abouts[at]
+        # "Name a colour" has many right replies.
+        is_open = is_reply and not source.classes and any(map(str.isalpha, reply))
+        remark = "" if is_reply or is_pair else f"{source.name_of(label)}, against {other.name_of(theirs)}"
+        yield source, other, Case(at, match, remark, is_open or 2 * votes[label] > voters(source))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mixtune.audit import output, private
+from mixtune.audit import output, sensitive
 from mixtune.audit.checks import Audit
 from mixtune.audit.collection import Collection
 from mixtune.audit.findings import KINDS, Case, Finding
@@ -22,7 +22,7 @@ Marked = list[tuple[str, bool]]  # Runs of text, and whether the other side lack
 
 def _excerpt(text: str) -> str:
     half = _SHOWN // 2
-    text = private.masked(text if len(text) < 4 * _MARGIN else f"{text[:_MARGIN]} {text[-_MARGIN:]}")
+    text = sensitive.shown(text if len(text) < 4 * _MARGIN else f"{text[:_MARGIN]} {text[-_MARGIN:]}")
     return text if len(text) <= _SHOWN + 20 else f"{text[:half]} […] {text[-half:]}"
 
 
@@ -61,7 +61,7 @@ def _profile(source: Collection) -> dict[str, Any]:
     lengths = {name: _histogram(column) for name, column in zip(names, source.lengths.T, strict=True)}
     if source.classes:
         del lengths["reply"]
-    classes = [(_excerpt(name), count, count / len(source)) for name, count in source.classes.items()]
+    classes = [(name, count, count / len(source)) for name, count in source.classes.items()]
     return {
         "source": source,
         "lengths": lengths,

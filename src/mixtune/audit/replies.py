@@ -62,7 +62,7 @@ class _Endings:
         pairs = Counter(
             (word, bool(on)) for text in texts for word, on in _WORD.findall(_LAST_WORD.sub("", text))
         )
-        self._known = {word.lower() for word, _ in pairs}
+        self._known = {word.lower() for word, _ in pairs if len(word) < _SHORTEST}
         self._leading = {word for (word, on), n in pairs.items() if on and n >= 12 + 20 * pairs[word, False]}
         self._parts = {word[:end] for word in self._known for end in range(1, len(word))} - self._known
         long = np.flatnonzero(source.lengths[:, 1] >= _SHORTEST)[::step].tolist()

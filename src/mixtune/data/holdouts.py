@@ -18,7 +18,7 @@ from mixtune.data.store import index
 from mixtune.errors import UserError
 
 _VERSION = 1  # Of the rules for copies. A change that gives a run other rows needs a new HOLDOUT_VERSION too.
-# A prompt that so many examples of one source have is a task, such as "Write a poem", and no question.
+# A short prompt that more examples of one source have is a task, and a passage that more hold is boilerplate.
 _MOST_ALIKE = 3
 _TWINS = 0.8  # The share of each one's holdout that the other has.
 
@@ -142,9 +142,10 @@ class _Source:
     def copies_of(self, query: int, is_own: bool = False) -> set[int]:
         """Another reply to a held-out prompt is a leak too, unless it is in the source that was divided."""
         found = self.found.get(query, {})
-        sure = {value for value, level in found.items() if level is Level.COPY}
-        alike = {value for value, level in found.items() if not (is_own and level is Level.PROMPT)}
-        return alike if len(found) - len(sure) <= _MOST_ALIKE else sure
+        is_task = sum(level <= Level.TASK for level in found.values()) > _MOST_ALIKE
+        spared = {Level.INSIDE, Level.TASK} if is_task else set()
+        spared |= {Level.TASK, Level.PROMPT} if is_own else set()
+        return {value for value, level in found.items() if level not in spared}
 
     def has_most_of(self, other: "_Source") -> bool:
         there = sum(bool(self.copies_of(query)) for query in other.queries.values())

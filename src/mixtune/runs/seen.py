@@ -22,7 +22,7 @@ from mixtune.data.examples.messages import Messages
 from mixtune.data.prepare import prepare
 from mixtune.data.readers.chunks import BadRecord
 from mixtune.data.store import index, integrity
-from mixtune.data.store.rows import PIECE, map_array
+from mixtune.data.store.rows import Rows
 from mixtune.data.tokenizer import Tokenizer, load_tokenizer
 from mixtune.errors import UserError
 from mixtune.runs import continuing
@@ -76,7 +76,9 @@ class Training:
         is_open = "provisional" in plan or "pilot" in plan  # The baseline is scored before the pilot.
         trained = {name: x for name, x in plan["sources"].items() if x["weight"] or is_open}
         trained = {name: source for name, source in trained.items() if name in config.mixture.trained}
-        note = notes.path(self.cache_dir, "seen", [x.get("fingerprint") for x in trained.values()], prompts)
+        note = notes.path(
+            self.cache_dir, "seen", [(x.get("fingerprint"), x["rows"]) for x in trained.values()], prompts
+        )
         if not (known := notes.recall(note)):
             places = [source.get("cache") for source in trained.values()]
             if not all(place and _is_cached(place) for place in places):
@@ -129,16 +131,19 @@ def _search(places: list[Any], config: Config, tokenizer: Tokenizer, prompts: li
         config.objective.examples is Format.CLASSES,
     )
     for place in places:
-        folder, rows = Path(place["shards"]), Path(place["index"])
+        folder, rows = Path(place["shards"]), Rows(**place)
         shards = Shards.open(folder, notes.recall(folder / "source.json"), spelling, has_classes)
         is_tagged, starts = (
-            (rows / "tags.bin").exists(),
-            np.sort(map_array(rows / "pieces.bin", PIECE)["start"]),
+            Path(place["index"], "tags.bin").exists(),
+            np.sort(rows.locate(np.arange(len(rows)))[0]),
         )
         search = Search(finder, Template.of(Tokens(shards, index.spaced(folder, is_tagged))), found)
         for block in index.read_blocks(folder, is_tagged)():
-            is_trained = starts.take(starts.searchsorted(block["start"]), mode="clip") == block["start"]
-            for match in search.matches(Tokens(shards, index.distinct(block[is_trained]))):
+            is_trained = starts.searchsorted(block["start"]) < starts.searchsorted(
+                block["start"] + block["length"]
+            )
+            whole = Tokens(shards, index.distinct(block[is_trained]))
+            for match in itertools.chain(search.matches(whole), search.matches(whole.turns())):
                 found.update(alike[match.query])
     return [at for at, *queries in zip(asked, *finder.numbers, strict=True) if found.intersection(queries)]
 

@@ -35,7 +35,11 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
 
 def preview(config: Config) -> None:
     most = max(_IN_A_PLAN // len(config.mixture.sources), 100)
-    checks.run(audit := checks.read(config, most))
+    try:
+        checks.run(audit := checks.read(config, most))
+    except UserError as error:  # The tokens may be in the cache when their stream is out of reach.
+        console.notice(f"the quick checks of the data are skipped: {error}")
+        return
     whole = all(source.is_whole for source in audit.collections)
     scope = "the records" if whole else f"the first {most:,} examples of each source"
     console.say(f"\nQuick checks of {scope}; task=audit does more, and lists what it finds:")

@@ -12,14 +12,12 @@ from typing import NamedTuple
 import numpy as np
 from rapidfuzz.distance import OSA, LCSseq
 
-from mixtune.data.copies.letters import GRAM, OPERATORS, PADDING, folded, grams
+from mixtune.data.copies.letters import GRAM, OPERATORS, PADDING, SYMBOLS, folded, grams
 from mixtune.data.copies.template import Template
 from mixtune.data.copies.texts import Text
 
-# An operator counts as a word next to a number, and a point inside one.
-_SIGN = r"[-+*/^=<>%]"
-_WORD = re.compile(rf"[a-z\x80-\xff]+|\d+|{_SIGN}(?= *\d)|(?<=\d){_SIGN}|(?<=\d)\.(?=\d)")
-_NO_SIGNS = dict.fromkeys(map(ord, OPERATORS))
+_WORD = re.compile(rf"[a-z\x80-\xff]+|\d+|[{re.escape(SYMBOLS)}]|-(?= *\d)|(?<=\d)-|(?<=\d)\.(?=\d)")
+_SIGNS = frozenset(SYMBOLS + OPERATORS)
 _ALIKE = 0.8  # The share of two texts' letters that they have in common.
 _REPLIES_ALIKE = 0.6
 _ENOUGH = 20  # Letters of their own that two texts must share, for what is common to be ignored.
@@ -34,8 +32,9 @@ _LONGEST = 20_000  # Words that are aligned.
 class Level(enum.IntEnum):
     NONE = 0
     INSIDE = 1  # The first one's prompt lies somewhere in the second.
-    PROMPT = 2  # They have one prompt, and different replies.
-    COPY = 3
+    TASK = 2  # They have different replies to a prompt that says little, such as "Write a poem".
+    PROMPT = 3  # Or to one that says more.
+    COPY = 4
 
 
 def words(text: str) -> list[str]:
@@ -48,16 +47,16 @@ class _Words:
     def __init__(self, text: str, templates: Sequence[Template], is_reply: bool) -> None:
         self.words = words(text)
         letters = (joined := "".join(self.words)).encode("latin-1").translate(None, OPERATORS.encode())
-        self.has_signs = len(joined) > len(letters)
+        self.has_signs = not _SIGNS.isdisjoint(self.words)
         sizes = np.fromiter(map(len, self.words), np.int64, len(self.words))
-        if self.has_signs:
+        if len(joined) > len(letters):
             sizes[np.fromiter(map(OPERATORS.__contains__, self.words), bool, len(sizes))] = 0
         first, last = 0, len(letters)
         for template in () if is_reply else templates:
             first = max(first, len(template.prefix) * letters.startswith(template.prefix))
             last = min(last, len(letters) - len(template.suffix) * letters.endswith(template.suffix))
         first, last = (first, last) if first < last else (0, len(letters))
-        self.is_lean = len(letters[first:last].translate(None, b"0123456789")) < _LEAST
+        self.is_lean = len(letters[first:last].translate(None, b"0123456789" + SYMBOLS.encode())) < _LEAST
         hashed = grams(np.concatenate([np.frombuffer(letters[first:last], np.uint8), PADDING]))
         is_own = np.zeros(len(letters), bool)
         is_own[first:last] = True
@@ -105,10 +104,14 @@ class _Likeness(NamedTuple):
 
 
 def _is_numeric(word: str) -> bool:
-    return word < "a"
+    return word < "a" or word in _SIGNS
 
 
 def _compare(x: _Words, y: _Words) -> _Likeness:
+    if max(len(x.words), len(y.words)) > _LONGEST:
+        ours, theirs = (set(itertools.pairwise(side.words)) for side in (x, y))
+        if len(ours & theirs) < _ALIKE**2 * max(len(ours), len(theirs)):
+            return _Likeness()
     aligned = LCSseq.opcodes(x.words[:_LONGEST], y.words[:_LONGEST]).as_matching_blocks()
     blocks = [(block.a, block.b, block.size) for block in aligned]
 
@@ -118,7 +121,7 @@ def _compare(x: _Words, y: _Words) -> _Likeness:
     shared = shared_of(x.own, y.own)
     if shared < 0.3 * min(max(x.own[-1], y.own[-1]), _LONGEST) - _TELLING:
         return _Likeness()
-    digits = sum(len(word) for a, _, n in blocks for word in x.words[a : a + n] if word.isdigit())
+    digits = sum(len(word) for a, _, n in blocks for word in x.words[a : a + n] if _is_numeric(word))
     is_rich, is_lean = shared - digits >= _ENOUGH, x.is_lean or y.is_lean
     first, second = (x.own, y.own) if is_rich else (x.all, y.all) if is_lean else (x.between, y.between)
     # Where retyping took all punctuation away, it took the operators too.
@@ -131,20 +134,23 @@ def _compare(x: _Words, y: _Words) -> _Likeness:
         xs, ys = x.words[a:a_end], y.words[b:b_end]
         lacks, adds = _weighty(x, first, a, a_end), _weighty(y, second, b, b_end)
         own = min(x.own[a_end] - x.own[a], y.own[b_end] - y.own[b])
-        one, other = ("".join(side).translate(_NO_SIGNS if is_stripped else {}) for side in (xs, ys))
+        if is_stripped:
+            xs, ys, lacks, adds = ([w for w in side if w not in _SIGNS] for side in (xs, ys, lacks, adds))
         x_numbers, y_numbers = (list(filter(_is_numeric, side)) for side in (xs, ys))
-        weight = first[a_end] - first[a] + second[b_end] - second[b]
-        if one == other and (len(xs) != len(ys) or x_numbers == y_numbers):  # Only spaces have moved.
+        weight = len("".join(lacks + adds))
+        if "".join(xs) == "".join(ys) and (
+            len(xs) != len(ys) or x_numbers == y_numbers
+        ):  # Only spaces have moved.
             shared += own
-        elif x_numbers and y_numbers and x_numbers != y_numbers:
-            other_numbers += bool(weight or not is_rich or any(word in OPERATORS for word in xs + ys))
+        elif x_numbers != y_numbers and ((x_numbers and y_numbers) or not is_rich):
+            other_numbers += bool(weight or not is_rich or not _SIGNS.isdisjoint(xs + ys))
             lost += weight
         elif x_numbers == y_numbers and (typos := _typos(xs, ys) or _typos(lacks, adds)):
             shared, lost = shared + max(own - typos, 0), lost + 2 * typos * bool(lacks and adds)
         else:
-            numbers = [x for x in x_numbers + y_numbers if not is_rich or x in OPERATORS or x in lacks + adds]
-            numbers = [x for x in numbers if not (is_stripped and x in OPERATORS)]
-            weight += _MORE_NUMBERS * len(numbers) + _MORE_WORDS * (len(lacks) + len(adds))
+            numbers = sum(word.isdigit() for word in lacks + adds) + (xs + ys).count("-")
+            lacks, adds = ([word for word in side if word not in _SIGNS] for side in (lacks, adds))
+            weight += _MORE_NUMBERS * numbers + _MORE_WORDS * (len(lacks) + len(adds))
             lost += weight
             passages[-1] = [
                 sum(two) for two in zip(passages[-1], (len(lacks), len(adds), weight), strict=True)
@@ -187,7 +193,7 @@ class Judge:
     """Compares examples of a set that has the first template with those of a set that has the second."""
 
     def __init__(self, *templates: Template) -> None:
-        distinct = tuple(dict.fromkeys(templates))
+        distinct = self._templates = tuple(dict.fromkeys(templates))
         self._words = functools.lru_cache(8)(lambda text, is_reply: _Words(text, distinct, is_reply))
 
     def _likeness(self, one: str, other: str, is_reply: bool = False) -> _Likeness:
@@ -212,7 +218,10 @@ class Judge:
                 return Level.NONE
             replies = self._likeness(a.reply, b.reply, True)
             if prompts.asks_the_same:
-                return Level.COPY if replies.score >= _REPLIES_ALIKE else Level.PROMPT
+                if replies.score >= _REPLIES_ALIKE:
+                    return Level.COPY
+                says_much = _Words(a.prompt, self._templates[:1], False).own[-1] >= _TELLING
+                return Level.PROMPT if says_much else Level.TASK
             is_telling = replies.shared >= _TELLING and not replies.other_numbers
             return Level.COPY if is_telling and replies.score >= _ALIKE else Level.NONE
         if prompts.asks_the_same:

@@ -1,4 +1,4 @@
-"""Text as its bare letters and digits, which retyping leaves alone, and hashes of their n-grams."""
+"""Text as its bare letters, digits and symbols, which retyping leaves alone, and hashes of their n-grams."""
 
 import functools
 import re
@@ -9,7 +9,8 @@ import numpy as np
 
 GRAM = 10  # Letters; about two words.
 SHORT_GRAM = 5  # For texts so short that one typo would spoil every long gram.
-OPERATORS = "+-*/^=<>%."
+SYMBOLS = "+*/^=<>()[]{}|&#"  # They count as letters, as sums and code may differ in nothing else.
+OPERATORS = "-."  # These mean something only beside a digit, and are left to the judge.
 PADDING = np.zeros(2 * GRAM, np.uint8)
 _ACCENT = re.compile("[\u0300-\u036f\u093c\u3099\u309a]")  # With the nukta, and kana's marks of voicing.
 _SIGNS = dict(zip("×·÷−≤≥", "**/-<>", strict=True)) | dict.fromkeys("'’", "")
@@ -21,7 +22,7 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 @functools.cache
 def _fold(character: str) -> str:
     """Without case and accent, as one or two characters of Latin-1. Punctuation becomes a space."""
-    if character in _SIGNS or character in OPERATORS:
+    if character in _SIGNS or character in SYMBOLS + OPERATORS:
         return _SIGNS.get(character, character)
     if character.isdecimal():
         return str(int(character))
@@ -30,7 +31,7 @@ def _fold(character: str) -> str:
     if not plain or (kind := unicodedata.category(character)) == "Cf":
         return ""
     if plain.isascii():
-        return plain[:2] if plain.isalnum() or plain in OPERATORS else " "
+        return plain[:2] if plain.isalnum() or plain in SYMBOLS + OPERATORS else " "
     if kind[0] not in "LMN" and kind != "So":
         return " "
     code = ord(plain if len(plain) == 1 else character)

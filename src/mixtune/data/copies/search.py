@@ -18,7 +18,7 @@ from mixtune.data.store.rows import ranges
 _PROBES = 4  # The whole prompt, the whole example, the prompt's sketch, and part of the reply's.
 _PROBE_OF = np.array([0, 0, 1, *[2] * BINS, *[3] * (BINS // 4)])  # By a query's hash.
 _MOST_PROBES = 16  # For one hash. If more have it, it tells little.
-_PATIENCE = 4  # Examples that were no copy, after which a probe asks for more of its hashes.
+_PATIENCE = 4  # Examples that were no match, after which a probe asks for more of its hashes.
 
 
 class Match(NamedTuple):
@@ -124,9 +124,9 @@ class Search:
                 judged.add(at)
                 if level := self._judge(finder.templates[query])(finder.texts[query], texts.text(at)):
                     yield Match(query, int(at), level)
-                # Many sums have the same letters, as 1+23 and 12-3 do.
+                # Some sums have the same letters, as 1-23 and 12-3 do.
                 is_chance = not level and probe % _PROBES < 2
-                self._misses[probe] += 1 / 16 if is_chance else level < Level.COPY
+                self._misses[probe] += 1 / 16 if is_chance else level < Level.PROMPT
                 if self._misses[probe] >= _PATIENCE:
                     self._misses[probe] = 0
                     needed[probe] += max(1, finder.sizes[probe] // 6)

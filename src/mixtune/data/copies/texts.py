@@ -16,12 +16,13 @@ from mixtune.data.chat.jinja import to_json
 from mixtune.data.copies.letters import ASCII, Letters
 from mixtune.data.examples.messages import Messages
 from mixtune.data.form import PAIR, class_tag
-from mixtune.data.store.rows import map_array, ranges
+from mixtune.data.store.rows import PIECE, map_array, ranges
 from mixtune.data.tokenizer import Tokenizer
 from mixtune.launch.devices import cpu_count
 
 T = TypeVar("T")
 _BLOCK = 2**20  # Bytes.
+_CLOSING = 4  # Tokens that a chat template may put after the last reply.
 _TOKEN = 4  # Bytes of text, roughly.
 _NOT_SAID = ("role", "weight", "tools")
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
@@ -54,12 +55,14 @@ class Texts(abc.ABC):
     def letters(self, chosen: np.ndarray) -> Letters:
         """`chosen` is in order, and not empty."""
 
+    def blocks(self) -> list[np.ndarray]:
+        cuts = np.flatnonzero(np.diff(np.cumsum(self.sizes) // _BLOCK)) + 1
+        return np.split(np.arange(len(self.sizes)), cuts) if len(self.sizes) else []
+
     def by_block(self, work: Callable[[np.ndarray, Letters], T]) -> list[T]:
         """`work` on the numbers and the letters of each block, in threads."""
-        cuts = np.flatnonzero(np.diff(np.cumsum(self.sizes) // _BLOCK)) + 1
-        blocks = np.split(np.arange(len(self.sizes)), cuts) if len(self.sizes) else []
         with ThreadPoolExecutor(min(cpu_count(), 8)) as pool:
-            return list(pool.map(lambda chosen: work(chosen, self.letters(chosen)), blocks))
+            return list(pool.map(lambda chosen: work(chosen, self.letters(chosen)), self.blocks()))
 
 
 def _gathered(arrays: Sequence[np.ndarray], bounds: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
@@ -94,10 +97,10 @@ class Strings(Texts):
         return Letters.of(np.frombuffer(data.tobytes().translate(ASCII), np.uint8), bounds)
 
 
-def bounds_of(lengths: np.ndarray) -> np.ndarray:
-    """From the lengths of prompts and replies, in turn."""
-    ends = np.cumsum(lengths).reshape(-1, 2)
-    return np.column_stack([ends[:, 0] - lengths[::2], ends])
+def bounds_of(lengths: np.ndarray, parts: int = 2) -> np.ndarray:
+    """From the lengths of each example's prompt, reply and any further parts, in turn."""
+    ends = np.cumsum(lengths).reshape(-1, parts)
+    return np.column_stack([ends[:, 0] - lengths[::parts], ends[:, :2]])
 
 
 class Spelling:
@@ -193,6 +196,19 @@ class Tokens(Texts):
         replies = np.concatenate([[0], np.flatnonzero(ignored[:-1] > ignored[1:]) + 1])
         last = replies[np.searchsorted(replies, ends) - 1]
         return ids, np.column_stack([starts, np.where(last > starts, last, ends), ends])
+
+    def turns(self) -> "Tokens":
+        """Each exchange of the conversations that have several, as an example of its own."""
+        turns = []
+        for chosen in self.blocks():
+            (ignored,), spans = _gathered([self._shards.ignored], self._spans[chosen])
+            ends = np.flatnonzero(ignored[1:] > ignored[:-1]) + 1
+            firsts, lasts = ends.searchsorted(spans[:, 0], "right"), ends.searchsorted(spans[:, 1] - _CLOSING)
+            for at in np.flatnonzero(lasts > firsts).tolist():
+                cuts = np.r_[spans[at, 0], ends[firsts[at] : lasts[at]], spans[at, 1]] - spans[at, 0]
+                turns += itertools.pairwise((cuts + self._spans[chosen[at], 0]).tolist())
+        examples = np.array([(start, end - start) for start, end in turns], PIECE)
+        return Tokens(self._shards._replace(labels={}), examples)
 
     def text(self, at: int) -> Text:
         ids, ((start, split, end),) = self._read(np.array([at]))
