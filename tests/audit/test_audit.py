@@ -43,8 +43,8 @@ def test_the_lists_take_out_what_it_finds_and_only_of_that_file(mixtune, shared_
     chance, pairs = random.Random(0), planted.real(shared_data, "gsm8k")[:260]
     own, other, test = pairs[:120], pairs[120:220], pairs[220:]
     hostile = (
-        f"<script>alert(1)</script> {{{{7*7}}}} What is my key {KEY}?",
-        "Ask jo.doe@example.org, please.",
+        f"What is my key {KEY}?",
+        "<script>alert(1)</script> {{7*7}} Ask jo.doe@example.org.",
     )
     added = [planted.retyped(x, chance) for x in own[:10] + other[:5] + test[:7] + test[30:33]]
     added += [("Say it.", "It is done. " * 9), ("Say nothing.", " "), hostile]

@@ -47,7 +47,7 @@ class _Words:
     def __init__(self, text: str, templates: Sequence[Template], is_reply: bool) -> None:
         self.words = words(text)
         letters = (joined := "".join(self.words)).encode("latin-1").translate(None, OPERATORS.encode())
-        self.has_signs = not _SIGNS.isdisjoint(self.words)
+        self.has_signs = not _SIGNS.isdisjoint(self.words) or " - " in text
         sizes = np.fromiter(map(len, self.words), np.int64, len(self.words))
         if len(joined) > len(letters):
             sizes[np.fromiter(map(OPERATORS.__contains__, self.words), bool, len(sizes))] = 0

@@ -199,7 +199,7 @@ class Tokens(Texts):
 
     def turns(self) -> "Tokens":
         """Each exchange of the conversations that have several, as an example of its own."""
-        turns = []
+        turns: list[tuple[int, int]] = []
         for chosen in self.blocks():
             (ignored,), spans = _gathered([self._shards.ignored], self._spans[chosen])
             ends = np.flatnonzero(ignored[1:] > ignored[:-1]) + 1
