@@ -1,20 +1,19 @@
 """What the audit finds in real data with planted faults, what that is worth, and what it costs.
 
-python benchmarks/audit.py [copies swapped excluding leaked preparing scale] [--examples 1000000]"""
+python benchmarks/audit.py [copies swapped labels excluding leaked preparing scale] [--examples 1000000]"""
 
 import argparse
 import json
 import os
 import random
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from harness import DATA, compare
+from harness import DATA, compare, report
 from tokenization import conversations
 
 from mixtune import console
@@ -111,23 +110,35 @@ def audited(work, source, kind, wrong, count, *more):
     )
 
 
-def excluding(args, work):
-    """A classifier on reviews of which a fifth have the wrong label, with and without the audit's list."""
+def labels(args, work):
     chance, pairs = random.Random(0), planted.distinct(planted.real(args.data, "reviews"))
     chance.shuffle(pairs)
     other, wrong = {"positive": "negative", "negative": "positive"}, set(chance.sample(range(680), 136))
     damaged = [(text, other[label] if at in wrong else label) for at, (text, label) in enumerate(pairs[:680])]
-    paths = {"path": damaged, "eval_path": pairs[680:]}
-    source = {key: write(work / f"{key}.jsonl", part, ("text", "label")) for key, part in paths.items()}
-    audited(work, source, "wrong_label", wrong, len(damaged), "objective=classify")
-    fixed = ["objective=classify", f"model.name={LEARNER}", "train.select=last", "train.eval_every=1000"]
-    fixed += ["train.steps=60", "train.batch_size=4", "train.seq_len=128", "train.lr=2e-5"]
-    for name, more in (("damaged", {}), ("excluded", {"exclude": work / "audit" / "exclude" / "data.json"})):
-        for seed in range(3):
+    audited(work, {"path": write(work / "data.jsonl", damaged)}, "wrong_label", wrong, len(damaged))
+
+
+def excluding(args, work):
+    """Short instructions, of which 40% have another's reply, with and without the audit's list."""
+    pairs = [(a, b) for a, b in planted.real(args.data, "dolly") if len(a) < 120 and 30 < len(b) < 120]
+    random.Random(2).shuffle(pairs)
+    damaged, wrong = planted.swapped(pairs[:200], 0.4, random.Random(0))
+    source = {
+        "path": write(work / "data.jsonl", damaged),
+        "eval_path": write(work / "eval.jsonl", pairs[200:260]),
+    }
+    audited(work, source, "mismatch", wrong, len(damaged))
+    fixed = [f"model.name={READER}", "train.select=last", "train.eval_every=1000", "train.epochs=1"]
+    fixed += ["train.batch_size=4", "train.seq_len=256", "train.lr=2e-4"]
+    losses = {"damaged": [], "excluded": []}
+    for seed in range(3):
+        for name, more in zip(
+            losses, ({}, {"exclude": work / "audit" / "exclude" / "data.json"}), strict=True
+        ):
             mixtune(work, f"{name}{seed}", {"data": source | more}, "task=train", *fixed, f"seed={seed}")
-        for metric in ("eval/loss", "eval/accuracy"):
-            values = [metrics(work / f"{name}{seed}")[metric] for seed in range(3)]
-            console.say(f"{name}: {metric} {statistics.fmean(values):.3f} ± {statistics.stdev(values):.3f}")
+            losses[name].append(metrics(work / f"{name}{seed}")["eval/loss"])
+            console.say(f"{name}, seed {seed}: held-out loss {losses[name][-1]:.3f}")
+    report("Held-out loss", losses, "nats")
 
 
 def metrics(folder):
@@ -248,7 +259,7 @@ def scale(args, work):
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (copies, swapped, excluding, leaked, preparing, scale)}
+    cases = {case.__name__: case for case in (copies, swapped, labels, excluding, leaked, preparing, scale)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(cases))
     parser.add_argument("--data", type=Path, default=DATA)
