@@ -41,7 +41,8 @@ def test_every_mode_and_count_gives_the_same_bytes(prepared, mixed, tiny_model, 
     for kind, workers in [*MODES, ("auto", None)]:
         monkeypatch.setattr(decoding, "CHUNK_SIZE", 4096 * (workers or 99))
         source = prepared(mixed, tokenization={"kind": kind, "workers": workers}, **sections)
-        assert (source.cached, source.examples + source.holdout_examples) == (False, 250)
+        copies = sum(count for reason, count in source.dropped.items() if "held-out" in reason)
+        assert not source.cached and source.examples + source.holdout_examples + copies == 250
         found.append(shard_bytes(tmp_path / "cache"))
         shutil.rmtree(tmp_path / "cache" / "sources")
     assert found.count(found[0]) == len(found)

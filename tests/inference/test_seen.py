@@ -72,7 +72,7 @@ def test_the_training_file_is_all_seen_even_when_the_cache_is_gone(trained):
     command, _ = trained
     arguments = ["task=infer", *SCORE, "inference.data.path=train.jsonl", "tracking=none", "cache_dir=fresh"]
     shutil.rmtree(command.folder / "cache")
-    printed = command(*arguments, "inference.model=out/model", "hydra.run.dir=all")
+    printed = command(*arguments, "inference.model=out", "hydra.run.dir=all")
     metrics = RunFolder(command.folder / "all").summary()["metrics"]
     assert "training saw all 114 records" in printed
     assert metrics["predictions/seen"] == 114 and "predictions/accuracy_unseen" not in metrics

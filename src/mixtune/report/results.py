@@ -69,7 +69,9 @@ def _show_scores(name: str, before: dict[str, float], summary: dict[str, Any]) -
         console.say()
         console.table(["inference", *(column for column, _ in cells)], [[name, *cells.values()]])
         if f"{name}/seen" in after:
-            line = seen_line(seen, entry["records"] - entry.get("chose_step", 0)).capitalize()
+            # Scores from within the training have no entry, so their number of records is not known.
+            records = entry["records"] - entry.get("chose_step", 0) if entry else None
+            line = seen_line(seen, records).capitalize()
             console.say(f"{line}; these scores are those of the others." if has_rest else f"{line}.")
 
 

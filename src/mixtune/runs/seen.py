@@ -33,9 +33,10 @@ _AT_ONCE = 2**15  # Prompts, in one pass over the training data.
 
 
 def run_around(model: str) -> RunFolder | None:
-    """As `trainer_of`, and also the run in whose export/ it lies."""
-    run = RunFolder(Path(model).absolute().parent.parent)
-    return trainer_of(model) or (run if Path(model).parent.name == "export" and run.model.exists() else None)
+    """As `trainer_of`, and also the run that it is, or in whose export/ it lies."""
+    path = Path(model).absolute()
+    run = RunFolder(path.parent.parent if path.parent.name == "export" else path)
+    return trainer_of(model) or (run if run.training_file.exists() and run.model.exists() else None)
 
 
 @dataclasses.dataclass
@@ -125,23 +126,17 @@ def _search(places: list[Any], config: Config, tokenizer: Tokenizer, prompts: li
     sets = [[Text(tokenizer.specials.sub(" ", text), "") for text in texts] for texts in forms]
     finder = Finder([(texts, Template.of(Strings.of(texts))) for texts in sets])
     alike = {query: queries for queries in zip(*finder.numbers, strict=True) for query in queries}
-    found, spelling, has_classes = (
-        set[int](),
-        Spelling(tokenizer),
-        config.objective.examples is Format.CLASSES,
-    )
+    found, spelling = set[int](), Spelling(tokenizer)
+    has_classes = config.objective.examples is Format.CLASSES
     for place in places:
         folder, rows = Path(place["shards"]), Rows(**place)
         shards = Shards.open(folder, notes.recall(folder / "source.json"), spelling, has_classes)
-        is_tagged, starts = (
-            Path(place["index"], "tags.bin").exists(),
-            np.sort(rows.locate(np.arange(len(rows)))[0]),
-        )
+        is_tagged = Path(place["index"], "tags.bin").exists()
+        starts = np.sort(rows.locate(np.arange(len(rows)))[0])
         search = Search(finder, Template.of(Tokens(shards, index.spaced(folder, is_tagged))), found)
         for block in index.read_blocks(folder, is_tagged)():
-            is_trained = starts.searchsorted(block["start"]) < starts.searchsorted(
-                block["start"] + block["length"]
-            )
+            ends = block["start"] + block["length"]
+            is_trained = starts.searchsorted(block["start"]) < starts.searchsorted(ends)
             whole = Tokens(shards, index.distinct(block[is_trained]))
             for match in itertools.chain(search.matches(whole), search.matches(whole.turns())):
                 found.update(alike[match.query])

@@ -24,7 +24,7 @@ def redact_values(value: Any) -> Any:
     return redact(value) if isinstance(value, str) else value
 
 
-def seen_line(seen: int, records: int) -> str:
+def seen_line(seen: int, records: int | None) -> str:
     if seen == records:
         return f"training saw all {records:,} records, so the scores say nothing about new ones"
-    return f"training saw {f'{seen:,}' if seen else 'none'} of the {records:,} records"
+    return f"training saw {f'{seen:,}' if seen else 'none'} of the {f'{records:,} ' if records else ''}records"
