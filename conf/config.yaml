@@ -15,6 +15,7 @@ defaults:
   - launcher: local       # where the ranks start
   - inference: local      # where the model is scored
   - tracking: mlflow      # where the run is recorded
+  - pipeline: none        # several tasks, each on the model before
   - experiment: none      # a whole recipe; last, so that it wins
   - override hydra/job_logging: disabled    # mixtune prints for itself
   - override hydra/hydra_logging: disabled  # and announces a sweep's jobs

@@ -1,7 +1,6 @@
 """The one entrypoint: arguments in, a task run, an exit status out."""
 
 import argparse
-import importlib
 import os
 import re
 import sys
@@ -34,6 +33,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         parser.add_argument("--version", action="store_true"),
         parser.add_argument("--multirun", "-m", action="store_true"),
         parser.add_argument("--config-dir", "-cd"),
+        parser.add_argument("--from", dest="earlier"),
         parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"]),
         parser.add_argument("--package", "-p"),
         parser.add_argument("--resolve", action="store_true"),
@@ -56,6 +56,14 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
+def _from_folder(arguments: argparse.Namespace) -> argparse.Namespace:
+    from mixtune.runs import repeating
+
+    stored = _parse(repeating.arguments(arguments.earlier, arguments.overrides, arguments.multirun))
+    flags = {name: value for name, value in vars(arguments).items() if value and name != "overrides"}
+    return argparse.Namespace(**vars(stored) | flags)
+
+
 def main() -> None:
     stop.install()
     try:
@@ -76,6 +84,8 @@ def _exit(status: int, message: str, error: BaseException) -> NoReturn:
 def execute(argv: Sequence[str]) -> Path | None:
     """Do what the arguments say. Returns the folder of the run or the sweep, if they make one."""
     arguments = _parse(argv)
+    if arguments.earlier:
+        arguments = _from_folder(arguments)
     folders = compose.search_folders(arguments.config_dir)
     if arguments.help is not None:
         console.say(reference.help_text(arguments.help, folders))
@@ -130,7 +140,11 @@ def _single_run(command: list[str], cleaned: list[str], folders: Sequence[Path])
         _hydra(collect, folders, cleaned)
         ((composed, path),) = jobs
         try:
-            _task(composed, path, command if has_folder else [*command, f"hydra.run.dir={path}"])
+            command = command if has_folder else [*command, f"hydra.run.dir={path}"]
+            if composed.pipeline.get("stages"):
+                _pipeline(composed, path, command, cleaned, folders)
+            else:
+                _task(composed, path, command)
         finally:
             with suppress(OSError):
                 if not has_folder and os.listdir(path) == [".lock"]:
@@ -142,16 +156,21 @@ def _single_run(command: list[str], cleaned: list[str], folders: Sequence[Path])
 def _task(composed: DictConfig, path: Path, command: list[str]) -> None:
     config = compose.resolve(composed)
     # Imported only now, so that a config error is quick.
+    from mixtune import tasks
     from mixtune.runs.folder import RunFolder
 
-    module = {
-        "audit": "tasks.audit",
-        "cache": "tasks.cache",
-        "export": "tasks.export",
-        "report": "tasks.report",
-        "search": "experiments.search",
-    }.get(config.task, "tasks.job")
-    importlib.import_module(f"mixtune.{module}").run(config, RunFolder(path), command)
+    tasks.module(config.task).run(config, RunFolder(path), command)
+
+
+def _pipeline(
+    composed: DictConfig, path: Path, command: list[str], cleaned: list[str], folders: Sequence[Path]
+) -> None:
+    if outside.rank() is not None:
+        raise UserError("a pipeline starts its own ranks. Run it once, without torchrun or srun.")
+    from mixtune.experiments import pipeline
+    from mixtune.runs.folder import RunFolder
+
+    pipeline.run(composed, RunFolder(path), command, cleaned, folders)
 
 
 def _multirun(cleaned: list[str], config_dir: str | None) -> Path:

@@ -33,6 +33,13 @@ def say(text: str = "") -> None:
     _write(text, sys.stdout)
 
 
+def stream(text: str, is_result: bool = True) -> None:
+    """Go on with the line that is being written."""
+    to = sys.stdout if is_result else sys.stderr
+    to.write(encodable(_plain(text), to))
+    to.flush()
+
+
 def notice(text: str) -> None:
     """Tell the user of something that mixtune chose, skipped or worked around."""
     _write(f"notice: {text}", sys.stderr)

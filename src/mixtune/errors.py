@@ -21,6 +21,14 @@ class UserError(ValueError):
     """A mistake in the config or the data. The message names where it is and how to fix it."""
 
 
+class Altered(UserError):
+    """A folder holds work that the command would alter. `changes` has a line for each cause."""
+
+    def __init__(self, what: str, changes: list[str], advice: str, is_training: bool = True) -> None:
+        super().__init__(f"{what} that this command would alter:\n  " + "\n  ".join(changes) + f"\n{advice}")
+        self.changes, self.is_training = changes, is_training
+
+
 class JobFailed(RuntimeError):
     """The input was acceptable but the job was not done: a non-finite loss, a dead rank, pending ids."""
 

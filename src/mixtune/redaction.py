@@ -33,6 +33,7 @@ _URL = re.compile(
 _OPEN_KEYS = re.compile(r"\.(args|transform_args|environment|extra_body|vllm|tags|judge\.inference)\.(.*)")
 # Functions that fetch data or call a service. Of their text, only what reads as plain words is stored.
 _FETCHING = re.compile(
+    r"((pipeline\.stages\.)?[\w-]+\.)?"  # On the command line, a pipeline's stage may come first.
     r"(mixture\.sources\.[^.]+|mixture\.score|inference\.(data|scoring))\.(transform_)?args\b"
 )
 _TELLING = (

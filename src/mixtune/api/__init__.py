@@ -9,10 +9,13 @@ import html
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mixtune.api import given, process
+from mixtune.api import functions, given, process
+from mixtune.config.schema import Config
+from mixtune.config.training import model_in
 from mixtune.errors import UserError
 from mixtune.runs.folder import RunFolder
 
@@ -29,10 +32,11 @@ class Run:
 
     @property
     def model(self) -> Path:
-        """The trained model's folder."""
-        if not (path := RunFolder(self.folder).model).is_dir():
-            raise FileNotFoundError(f"{self.folder} has no model/, as no training has finished in it.")
-        return path
+        """The trained model's folder. Of a pipeline, that of its last training."""
+        with suppress(UserError):
+            if (path := Path(model_in(str(self.folder), ""))) != self.folder:
+                return path
+        raise FileNotFoundError(f"{self.folder} has no model/, as no training has finished in it.")
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -72,6 +76,7 @@ def run(
     """Do what the `mixtune` command does, and wait for it.
 
     `overrides` maps config keys and groups to values, or lists the command's arguments as they are typed.
+    A transform, a scorer or a reward may be given as the function itself.
     `sources` maps names to records to train on, and `score` has those of `inference.data`. Each is a Dataset,
     a DataFrame, or dicts or strings. The same call on the same `folder` continues an interrupted run.
 
@@ -86,8 +91,10 @@ def run(
         if score is not None:
             tables["inference.data"] = score
         paths = {key: given.write(tables[key], key, Path(scratch, str(at))) for at, key in enumerate(tables)}
+        if isinstance(overrides, Mapping):
+            overrides = functions.named(overrides, os.fspath(overrides.get("cache_dir", Config().cache_dir)))
         request = {
-            "overrides": dict(overrides) if isinstance(overrides, Mapping) else list(overrides),
+            "overrides": overrides if isinstance(overrides, Mapping) else list(overrides),
             "files": paths,
             "folder": folder and Path(folder).expanduser().absolute(),
             "config_dir": config_dir,

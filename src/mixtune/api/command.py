@@ -24,8 +24,13 @@ def arguments(request: dict[str, Any]) -> list[str]:
     if isinstance(typed, dict):
         typed = list(overrides.from_values(typed, overrides.groups(compose.search_folders(config_dir))))
     given = parse_overrides(typed)
+    is_new = not any(word.startswith("--from") for word in typed)
     added = ["--config-dir", config_dir] if config_dir else []
-    if any(key.startswith("mixture.") for key in request["files"]) and _has_sample(given, config_dir):
+    if (
+        any(key.startswith("mixture.") for key in request["files"])
+        and is_new
+        and _has_sample(given, config_dir)
+    ):
         added.append("mixture=none")
     cache_dir = overrides.value_of(given["cache_dir"]) if "cache_dir" in given else Config().cache_dir
     cache_dir = os.path.expanduser(cache_dir)
@@ -41,8 +46,10 @@ def arguments(request: dict[str, Any]) -> list[str]:
 
 def _has_sample(given: dict[str, str], config_dir: str | None) -> bool:
     """Whether nothing chooses a mixture, so that the demo's sources would join the given ones."""
-    if "mixture" in given or "experiment" not in given:
-        return "mixture" not in given
+    if given.keys() & {"mixture", "pipeline"}:
+        return False
+    if "experiment" not in given:
+        return True
     names = given["experiment"].split(",")
     answers = {compose.chosen("mixture", [f"experiment={name}"], config_dir) == "sample" for name in names}
     if len(answers) > 1:
@@ -71,6 +78,7 @@ def main(scratch: Path) -> None:
         if not outside.rank():
             forkserver.fork_servers()  # It needs a process without threads.
         threading.Thread(target=_stop_with_the_caller, daemon=True).start()
+        sys.stdin = None  # That thread has it.
         folder = cli.execute(arguments(request)) or request["folder"]
         result = {"kind": "done", "value": folder and str(folder)}
     except BaseException as error:

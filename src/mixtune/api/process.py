@@ -24,7 +24,7 @@ def call(request: dict[str, Any], scratch: Path) -> Any:
     try:
         (scratch / REQUEST).write_text(json.dumps(request, default=given.plain))
     except TypeError as error:
-        raise TypeError(f"overrides: {error}. Name your code as text, such as 'module.function'.") from None
+        raise TypeError(f"overrides: {error}.") from None
     # Pass on sys.path, so that a `_target_` can name anything that the caller can import.
     env = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONIOENCODING": "utf-8"}
     if "ipykernel" in sys.modules or sys.stderr.isatty():

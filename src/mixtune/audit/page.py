@@ -12,7 +12,7 @@ from mixtune.audit import output, sensitive
 from mixtune.audit.checks import Audit
 from mixtune.audit.collection import Collection
 from mixtune.audit.findings import KINDS, Case, Finding
-from mixtune.report.page import filled
+from mixtune.report.writing import filled
 
 _CASES, _CLASSES, _NUMBERS = 5, 12, 20  # That are shown.
 _SHOWN = 480  # Characters of a prompt or a reply.

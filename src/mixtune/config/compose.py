@@ -5,13 +5,14 @@ import functools
 import re
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigSource
 from omegaconf import DictConfig, OmegaConf
@@ -21,6 +22,7 @@ from mixtune import console
 from mixtune.config import advice, keys, overrides, yaml_text
 from mixtune.config.parts import Part
 from mixtune.config.schema import Config
+from mixtune.config.training import model_in
 from mixtune.errors import UserError
 from mixtune.redaction import hide
 
@@ -32,7 +34,7 @@ PRIMARY = "mixtune"
 
 def _defaults() -> dict[str, Any]:
     """A group has the keys of all of its options, except those on whose default they disagree."""
-    defaults = Config().to_dict()
+    defaults = Config().to_dict() | {"pipeline": {}}
     for name, section in vars(Config()).items():
         if isinstance(section, Part):
             options = [dataclasses.asdict(option()) for option in section.options().values()]
@@ -94,9 +96,11 @@ def readable_errors() -> Iterator[None]:
 
 @contextmanager
 def initialized(folders: Sequence[Path]) -> Iterator[None]:
-    """Within this, Hydra composes from these `search_folders`."""
+    """Within this, Hydra composes from these `search_folders`. It does already in a sweep's job."""
     register()
-    with readable_errors(), hydra.initialize_config_dir(str(folders[0]), version_base="1.3"):
+    with readable_errors(), ExitStack() as stack:
+        if not GlobalHydra.instance().is_initialized():
+            stack.enter_context(hydra.initialize_config_dir(str(folders[0]), version_base="1.3"))
         yield
 
 
@@ -118,12 +122,17 @@ def chosen(group: str, arguments: Sequence[str], config_dir: str | Path | None) 
 
 @readable_errors()
 def resolve(composed: DictConfig) -> Config:
+    if composed.pipeline.keys() - {"stages"} or composed.pipeline.get("stages"):
+        raise UserError("pipeline.* needs a pipeline=<name>, whose file has `stages`.")
     values = overrides.merge_escaped(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     if "experiment" in values:
         raise UserError("an experiment's YAML file must start with the line: # @package _global_")
+    del values["pipeline"]
     _refuse_credentials(values, "")
     hide(values)
     config = keys.build(Config, values)
+    if config.model.name and not config.only_scores:
+        config.model.name = model_in(config.model.name, "model.name")
     inference = config.inference
     if config.mixture.score and not inference.data.location:
         inference.data = dataclasses.replace(config.mixture.score, **keys.stated(inference.data))
@@ -145,6 +154,8 @@ def _check_experiments(arguments: Sequence[str], folders: Sequence[Path]) -> Non
 @readable_errors()
 def clean(arguments: Sequence[str], folders: Sequence[Path]) -> list[str]:
     """The overrides as Hydra should see them, once all that can be checked beforehand has been."""
+    if any(re.match(r"\+*pipeline=(?!none$)", argument) for argument in arguments):
+        arguments = [overrides.with_stage_spelled_out(argument, folders) for argument in arguments]
     cleaned = overrides.last_wins([overrides.clean(argument, folders) for argument in arguments])
     _check_experiments(cleaned, folders)
     return cleaned

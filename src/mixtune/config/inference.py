@@ -29,7 +29,7 @@ class Inference(Part):
     # A rerun compares the model's content instead.
     model: str | None = key(
         None,
-        "A model, adapter, run or checkpoint to score; else this run's model/, else `model.name`.",
+        "A model, adapter, run, checkpoint or GGUF file; else this run's model/, else `model.name`.",
         affects=Affects.SETUP,
     )
     data: InferenceData = key(InferenceData(), "The records to score.")

@@ -19,6 +19,9 @@ from mixtune.errors import UserError, suggest
 from mixtune.imports import require_extra
 from mixtune.redaction import MASK, hide, is_credential, public
 
+OF_A_STAGE = "pipeline.stages."  # Then come the stage's name and a key.
+_LOCATIONS = ("path", "hub", "_target_")
+
 
 def options(group: str, folders: Sequence[Path]) -> list[str]:
     roots = [folder / group for folder in folders]
@@ -67,6 +70,11 @@ def clean(override: str, folders: Sequence[Path]) -> str:
     """`override` as Hydra should see it. A wrong key, option or a credential is refused."""
     left, equals, value = override.partition("=")
     key = left.lstrip("+~")
+    if unescaped(key).startswith(OF_A_STAGE) and equals:
+        stage, _, inner = unescaped(key).removeprefix(OF_A_STAGE).partition(".")
+        value = clean(f"{inner}={value}", folders).partition("=")[2]
+        # One key to Hydra, since both `objective` and `objective.beta` may be given.
+        return f"pipeline.{escaped(f'stages.{stage}.{inner}')}={value}"
     refuse_credential(key, value)
     for choice in _choices(value):
         hide(choice, unescaped(key))
@@ -101,6 +109,31 @@ def clean(override: str, folders: Sequence[Path]) -> str:
     return f"{'.'.join(map(escaped, key.split('.')))}={value}"
 
 
+def with_stage_spelled_out(override: str, folders: Sequence[Path]) -> str:
+    """`dpo.train.lr=1` is short for `pipeline.stages.dpo.train.lr=1`."""
+    known = {*Config.__dataclass_fields__, *groups(folders), "hydra"}
+    first, dot, rest = override.lstrip("+").partition("=")[0].partition(".")
+    is_short = dot and first not in known and rest.partition(".")[0] in known and first[:1] != "~"
+    return OF_A_STAGE + override.lstrip("+") if is_short else override
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+")
+
+
+def laid_over(under: Sequence[str], over: Sequence[str]) -> list[str]:
+    """Both, without those of `under` that name another model, mixture or dataset than `over` does."""
+    given, replaced = set(map(key_of, over)), []
+    if given & {"model", "model.name"}:
+        replaced += ["model.name.", "model.revision."]
+    if "mixture" in given:
+        replaced.append("mixture.")
+    for section, _, name in (key.rpartition(".") for key in given):
+        if name in _LOCATIONS and section.startswith(("mixture.", "inference.data")):
+            replaced += [f"{section}.{other}." for other in _LOCATIONS]
+    return last_wins([*(x for x in under if not f"{key_of(x)}.".startswith(tuple(replaced))), *over])
+
+
 def _choices(typed: str) -> list[Any]:
     """The one value that was typed, or a sweep's."""
     parsed = _parse(typed)
@@ -119,7 +152,9 @@ def public_value(key: str, typed: str) -> str:
 def public_command(words: Sequence[str]) -> list[str]:
     parts = (word.partition("=") for word in words)
     return [
-        key + equals + public_value(key.lstrip("+"), value) if value else key + equals
+        (unescaped(key) if key.startswith("pipeline.") else key)
+        + equals
+        + (value and public_value(key.lstrip("+"), value))
         for key, equals, value in parts
     ]
 
@@ -148,7 +183,7 @@ def merge_escaped(values: Any) -> Any:
 
 def last_wins(overrides: Sequence[str]) -> list[str]:
     """Drop each override whose key is set again later, so that a command can be extended at its end."""
-    latest = {override.partition("=")[0].lstrip("+"): override for override in overrides}
+    latest = {key_of(override): override for override in overrides}
     return list(latest.values())
 
 
@@ -156,40 +191,47 @@ def quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def override(key: str, value: Any) -> str:
-    """An override that Hydra reads back as `value`."""
-    return f"{key}={_typed(value)}"
+def override(key: str, value: Any, interpolates: bool = False) -> str:
+    """An override that Hydra reads back as `value`. A `${...}` in it is text, unless it `interpolates`."""
+    return f"{key}={_typed(value, interpolates)}"
 
 
-def _typed(value: Any) -> str:
+def _typed(value: Any, interpolates: bool = False) -> str:
     if isinstance(value, keys.Section):
         return _typed(vars(value))
     if isinstance(value, dict):
-        return "{" + ",".join(f"{escaped(name)}:{_typed(item)}" for name, item in value.items()) + "}"
+        items = (f"{escaped(str(name))}:{_typed(item, interpolates)}" for name, item in value.items())
+        return "{" + ",".join(items) + "}"
     if isinstance(value, list):
-        return f"[{','.join(map(_typed, value))}]"
+        return f"[{','.join(_typed(item, interpolates) for item in value)}]"
     if not isinstance(value, Path | str):
         return json.dumps(value)
     # Hydra would read `null`, `true` and `007` as other things than text, and `${` as an interpolation.
     is_plain = re.fullmatch(r"[\w./-]+", str(value), re.ASCII) and value_of(str(value)) == str(value)
-    return str(value) if is_plain else quote(re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value)))
+    text = str(value) if interpolates else re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value))
+    return text if is_plain else quote(text)
 
 
-def from_values(values: Mapping[str, Any], known_groups: Sequence[str], where: str = "") -> Iterator[str]:
+def from_values(
+    values: Mapping[str, Any], known_groups: Sequence[str], where: str = "", interpolates: bool = False
+) -> Iterator[str]:
     """The overrides for values by key. A mapping in the place of a section sets only the keys that it has."""
     for name, value in values.items():
         key = keys.join(where, name)
         if key in known_groups and isinstance(value, str):
             yield f"{key}={value}"
         elif isinstance(value, dict) and value and _holds_keys(key):
-            yield from from_values(value, known_groups, key)
+            yield from from_values(value, known_groups, key, interpolates)
         else:
-            yield override(key, value)
+            yield override(key, value, interpolates)
 
 
 def _holds_keys(key: str) -> bool:
     if key.partition(".")[0] == "hydra":
         return True
+    if key.partition(".")[0] not in Config.__dataclass_fields__:  # A stage, or else `clean` refuses it.
+        inner = ".".join(key.split(".")[3 if f"{key}.".startswith(OF_A_STAGE) else 1 :])
+        return not inner or _holds_keys(inner)
     annotation = keys.annotation_of(Config, key)
     return keys.is_section(annotation) or any(map(keys.is_section, get_args(annotation)))
 

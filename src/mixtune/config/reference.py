@@ -25,7 +25,9 @@ Usage: mixtune [group=option ...] [key=value ...] [flags]
   mixtune --config-dir conf mixture=mine task=plan         preview conf/mixture/mine.yaml
   mixtune ... model.name=HUB_ID_OR_FOLDER                  start from any other model
   mixtune ... inference.data.path=test.jsonl               score the result; see --help inference
-  mixtune task=export hydra.run.dir=DIR export.format=gguf write a run's model for serving
+  mixtune --from DIR task=chat                             talk to a run's model
+  mixtune --from DIR task=export export.format=gguf        write it for serving
+  mixtune pipeline=align_sample                            fine-tune, DPO, GRPO and export, in one command
   mixtune -m sampler=temperature sampler.alpha=0.3,0.5,1   sweep
   mixtune ... hydra.run.dir=DIR                            name the run folder, or continue it
 
@@ -37,6 +39,7 @@ Common keys:
 
 Flags:
   --config-dir DIR  also take options from DIR/<group>/<option>.yaml
+  --from DIR        start from that folder's config, and work in it unless hydra.run.dir is given
   -m, --multirun    run every combination of comma-separated values
   --cfg job         print the composed config and stop
   --help SECTION    list a section's keys: {sections}

@@ -12,7 +12,7 @@ from mixtune.config.parts import Part
 from mixtune.config.ranks import BackendConfig, Launcher
 from mixtune.config.sampler import Sampler
 from mixtune.config.sources import BASE, Cache, Mixture, Tokenization
-from mixtune.config.tasks import Audit, Benchmark, Export, Report, Search
+from mixtune.config.tasks import Audit, Benchmark, Chat, Export, Report, Search
 from mixtune.config.tracking import Tracking
 from mixtune.config.training import Adapter, Model, Train
 from mixtune.errors import UserError, suggest
@@ -26,6 +26,7 @@ TASKS = (
     "infer",
     "benchmark",
     "export",
+    "chat",
     "search",
     "report",
     "cache",
@@ -54,7 +55,8 @@ class Config(Section):
     benchmark: Benchmark = key(Benchmark(), "Standard benchmarks.", affects=Affects.OUTPUTS)
     audit: Audit = key(Audit(), "Checking the data.", affects=Affects.NOTHING)
     export: Export = key(Export(), "Writing a model for serving.", affects=Affects.NOTHING)
-    tracking: Tracking = key(Tracking(), "MLflow.", affects=Affects.NOTHING)
+    chat: Chat = key(Chat(), "Talking to a model.", affects=Affects.NOTHING)
+    tracking: Tracking = key(Tracking(), "MLflow, TensorBoard and W&B.", affects=Affects.NOTHING)
     report: Report = key(Report(), "Comparing runs.", affects=Affects.NOTHING)
     search: Search = key(Search(), "The mixture search.", affects=Affects.NOTHING)
 

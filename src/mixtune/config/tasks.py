@@ -4,8 +4,12 @@ import re
 from dataclasses import dataclass
 
 from mixtune.config.keys import Affects, Section, chosen_key, key
+from mixtune.config.sources import parse_template
 from mixtune.config.training import absolute_if_local, known_goal, require_goal
 from mixtune.errors import UserError
+
+_FLOATS = ("bf16", "fp16", "fp32")
+QUANTIZED = ("q6_k", "q5_k_m", "q4_k_m", "q4_k_s", "q4_0", "iq4_xs", "iq4_nl", "q3_k_m")  # By llama-quantize.
 
 
 @dataclass
@@ -13,6 +17,22 @@ class Audit(Section):
     sample: int | None = key(
         1000, "Examples of each source that the model reads; 0 for none, null for all.", minimum=0
     )
+
+
+@dataclass
+class Chat(Section):
+    compare: bool = key(False, "Also show the answers of the model that the first training began from.")
+    system: str | None = key(None, "The system message; else the one that all trained sources have.")
+    prompt: str | None = key(
+        None, "A template whose one `{field}` is your line; else the one that all trained sources have."
+    )
+    raw: bool = key(False, "Have the model continue each line, without a chat template.")
+
+    def check(self, where: str) -> None:
+        if self.prompt is not None and len(set(parse_template(self.prompt, f"{where}.prompt")[1::2])) != 1:
+            raise UserError(f"{where}.prompt needs one field for your line, as in 'Question: {{line}}'.")
+        if self.raw and self.system:
+            raise UserError(f"{where}.raw uses no chat template, so it takes no {where}.system.")
 
 
 @dataclass
@@ -58,7 +78,11 @@ class Benchmark(Section):
 class Export(Section):
     model: str | None = key(None, "A run, checkpoint, model or adapter; else this run.")
     format: str = key("hf", "Hugging Face's, or llama.cpp's and Ollama's.", choices=("hf", "gguf"))
-    dtype: str = key("bf16", "Of the weights; q8_0 is for gguf.", choices=("bf16", "fp16", "fp32", "q8_0"))
+    dtype: str = key(
+        "bf16",
+        "Of the weights; all but the first three are for gguf.",
+        choices=(*_FLOATS, "q8_0", *QUANTIZED),
+    )
     path: str | None = key(None, "A folder, or for gguf a file; else in export/.", path=True)
     hub: str | None = key(None, "A repository to push it to, such as `you/router`.")
     private: bool = key(True, "Whether that repository is private.")
@@ -68,8 +92,8 @@ class Export(Section):
             self.model = absolute_if_local(self.model)
 
     def check(self, where: str) -> None:
-        if self.dtype == "q8_0" and self.format != "gguf":
-            raise UserError(f"{where}.dtype=q8_0 needs {where}.format=gguf.")
+        if self.dtype not in _FLOATS and self.format != "gguf":
+            raise UserError(f"{where}.dtype={self.dtype} needs {where}.format=gguf.")
         if self.path and "://" in self.path:
             raise UserError(f"{where}.path must be on this machine. To upload, set {where}.hub.")
         if self.path and self.path.endswith(".gguf") != (self.format == "gguf"):

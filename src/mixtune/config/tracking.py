@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from mixtune.config.keys import Section, key
 from mixtune.errors import UserError
+from mixtune.imports import require_extra
 
 
 @dataclass
@@ -16,6 +17,8 @@ class Tracking(Section):
     system_metrics: bool = key(True, "Log this machine's CPU, memory, disk, network and GPU use.")
     log_model: bool = key(False, "Log the trained model, for `mlflow.transformers` to load.")
     register_model: str | None = key(None, "Log the model and register it under this name.")
+    tensorboard: bool = key(False, "Also write the metrics for TensorBoard, to the run's tensorboard/.")
+    wandb: str | None = key(None, "Also send the metrics to this project of Weights & Biases.")
     patience: float = key(
         20.0, "Seconds for which a job that has ended keeps trying to reach MLflow.", minimum=0
     )
@@ -28,5 +31,8 @@ class Tracking(Section):
             )
         if not 0 < len(self.experiment) <= 256:
             raise UserError(f"{where}.experiment must be a name of 1 to 256 characters.")
+        for extra in ("tensorboard", "wandb"):
+            if getattr(self, extra):
+                require_extra(extra, f"{where}.{extra}")
         if self.register_model and re.search(r"[/:]", self.register_model):
             raise UserError(f"{where}.register_model: MLflow allows no '/' or ':' in a model's name.")

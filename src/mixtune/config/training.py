@@ -4,8 +4,10 @@ import math
 import os
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from mixtune import files
 from mixtune.config.keys import Affects, Section, chosen_key, key
 from mixtune.errors import UserError
 
@@ -58,6 +60,8 @@ class Model(Section):
             raise UserError(f"{where}.add_tokens cannot change your own tokenizer. Add them in its code.")
         if not all(token.strip() for token in self.add_tokens):
             raise UserError(f"{where}.add_tokens has an empty token. Remove it.")
+        if is_gguf(self.name):
+            raise UserError(f"{where}.name cannot be a GGUF file. To score it or chat, set inference.model.")
         for dotted, name in (("name", self.name), ("tokenizer.name", self.tokenizer.name or "")):
             if (name.startswith(("/", ".", "~")) or name.count("/") > 1) and not os.path.isdir(name):
                 raise UserError(f"{where}.{dotted}: there is no folder {name}. Give a folder or a hub id.")
@@ -67,6 +71,21 @@ def absolute_if_local(name: str) -> str:
     """Make `name` absolute if it is on disk, since workers may start in another folder."""
     expanded = os.path.expanduser(name)
     return os.path.abspath(expanded) if name and os.path.exists(expanded) else name
+
+
+def is_gguf(name: str | None) -> bool:
+    return name is not None and name.endswith(".gguf") and not os.path.isdir(name)
+
+
+def model_in(name: str, key: str) -> str:
+    """A run stands for its model/, and a pipeline for that of its last training. `key` named it."""
+    summary = Path(name, "summary.json")
+    if not summary.exists() or Path(name, "config.json").exists():
+        return name
+    model = Path(name, files.read_json(summary).get("last_training") or "", "model")
+    if not model.is_dir():
+        raise UserError(f"{key}: the run in {name} has exported no model/. Finish its training first.")
+    return str(model)
 
 
 @dataclass

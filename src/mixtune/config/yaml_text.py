@@ -18,7 +18,7 @@ LABEL_KEYS = ("values", "choices", "columns", "sheet", "stop", "add_tokens")
 _TAG = "tag:yaml.org,2002:"
 _SURPRISES = re.compile(r"(?i)yes|no|on|off|[-+]?0\d+|[-+]?\d+(:\d+)+(\.\d*)?")
 # `${mixture.sources.reviews.system}` and `${oc.env:NAME}` are meant as interpolations; `${price}` is not.
-_LITERAL_DOLLAR = re.compile(r"(?<!\\)\$\{(?!(mixture|inference|model|oc)\.)")
+_LITERAL_DOLLAR = re.compile(r"(?<!\\)\$\{(?!(mixture|inference|model|oc)\.|stage:)")
 stock_loader = _utils.get_yaml_loader
 stock_header = ConfigSource._get_header_dict
 
@@ -32,9 +32,10 @@ def _keep_text(node: yaml.Node, under: str, is_label: bool) -> None:
         for name, value in node.value:
             if isinstance(name, yaml.ScalarNode) and name.tag != _TAG + "merge":
                 name.tag = _TAG + "str"
-            # A source may itself be called `values`.
-            labels = is_label or (name.value in LABEL_KEYS and under != "sources")
-            _keep_text(value, str(name.value), labels)
+            last = str(name.value).rpartition(".")[2]  # A pipeline's stage has dotted keys.
+            # A source or a stage may itself be called `values`.
+            labels = is_label or (last in LABEL_KEYS and under not in ("sources", "stages"))
+            _keep_text(value, last, labels)
     elif isinstance(node, yaml.SequenceNode):
         for item in node.value:
             _keep_text(item, under, is_label)

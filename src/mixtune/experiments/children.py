@@ -1,16 +1,19 @@
-"""What a sweep and a search share: a folder of jobs under one parent run, in which a rerun does the rest."""
+"""What sweeps, searches and pipelines share: jobs under one parent run, of which a rerun does the rest."""
 
+import dataclasses
 import io
 import json
 import re
 import shlex
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
+from typing import Any
 
 import filelock
+from omegaconf import DictConfig, OmegaConf
 
 from mixtune import console
-from mixtune.config import chosen
+from mixtune.config import chosen, compose, keys
 from mixtune.config.keys import Affects
 from mixtune.config.overrides import override, public_command
 from mixtune.config.schema import Config
@@ -27,12 +30,35 @@ from mixtune.tracking.tracker import Tracker
 _JOBS_FILE = ".jobs.jsonl"
 
 
+def shared_config(composed: DictConfig) -> Config:
+    """The keys that belong to the parent. The others may be incomplete until a job sets them."""
+    names = ("tracking", "report")
+    with compose.readable_errors():
+        values: Any = {name: OmegaConf.to_container(composed[name], resolve=True) for name in names}
+        config = keys.build(Config, {"task": composed.task, **values})
+    config.tracking.check("tracking")
+    config.report.check("report")
+    return config
+
+
+def share_store(config: Config, shared: Tracking) -> None:
+    if (config.tracking.uri, config.tracking.experiment) != (shared.uri, shared.experiment):
+        console.notice(f"this job is logged with its parent, in the experiment '{shared.experiment}'.")
+    config.tracking = dataclasses.replace(
+        config.tracking, kind=shared.kind, uri=shared.uri, experiment=shared.experiment
+    )
+
+
+def check_kind(folder: RunFolder, kind: str) -> None:
+    if folder.summary_file.exists() and (stored := folder.summary().get("kind", "run")) != kind:
+        raise UserError(f"{folder.path} holds a {stored}, not a {kind}. Give the {kind} another folder.")
+
+
 @contextmanager
 def parent_run(tracking: Tracking, folder: RunFolder, kind: str, command: list[str]) -> Iterator[None]:
-    """Claim `folder` for a sweep or a search, and keep its status and its MLflow run true."""
+    """Claim `folder` for a sweep, a search or a pipeline, and keep its status and its MLflow run true."""
     with folder.claim():
-        if folder.summary_file.exists() and (stored := folder.summary().get("kind", "run")) != kind:
-            raise UserError(f"{folder.path} holds a {stored}, not a {kind}. Give the {kind} another folder.")
+        check_kind(folder, kind)
         (folder.path / _JOBS_FILE).write_bytes(b"")
         folder.update_summary(kind=kind, status="running", command=command)
         with Tracker(tracking, folder):
@@ -59,17 +85,33 @@ def jobs(parent: RunFolder) -> list[tuple[str, RunFolder]]:
     return [(name, RunFolder(parent.path / folder)) for folder, name in named.items()]
 
 
+def register(parent: RunFolder, name: str, folder: RunFolder) -> None:
+    folder.path.mkdir(exist_ok=True)
+    with (parent.path / _JOBS_FILE).open("a") as file:
+        file.write(json.dumps([folder.path.name, name]) + "\n")
+    _set_damaged_aside(folder)
+
+
+def _lock(parent: RunFolder, digest: str) -> filelock.BaseFileLock:
+    # Two points of a grid can be one job, when an option ignores the key that tells them apart.
+    return filelock.FileLock(parent.path / f".{digest}.lock")
+
+
+@contextmanager
+def claimed(parent: RunFolder, name: str, folder: RunFolder) -> Iterator[None]:
+    """Wait for any other job that works in `folder`."""
+    with _lock(parent, folder.path.name):
+        register(parent, name, folder)
+        yield
+
+
 @contextmanager
 def _job_folder(parent: RunFolder, name: str, digest: str) -> Iterator[RunFolder]:
-    # Two points of a grid can be one job, when an option ignores the key that tells them apart.
-    with filelock.FileLock(parent.path / f".{digest}.lock"):
+    with _lock(parent, digest):
         readable = re.sub(r"[^A-Za-z0-9.]+", "_", name).strip("_.")[:100] or "job"
         # The digest alone finds the folder, since a job's name changes when the grid grows.
         folder = RunFolder(next(parent.path.glob(f"*-{digest}"), parent.path / f"{readable}-{digest}"))
-        folder.path.mkdir(exist_ok=True)
-        with (parent.path / _JOBS_FILE).open("a") as file:
-            file.write(json.dumps([folder.path.name, name]) + "\n")
-        _set_damaged_aside(folder)
+        register(parent, name, folder)
         yield folder
 
 
@@ -103,17 +145,23 @@ def run_child(
             return folder
         console.say(f"\n== {name}")
         command = [*command, override("hydra.run.dir", folder.path)]
-        try:
-            with redirect_stdout(io.StringIO()) if quiet else nullcontext():
-                job.run(config, folder, command, parent, name)
-        except Exception as error:
-            _record_failure(folder, name, command, error)
+        with recording(folder, name, command), redirect_stdout(io.StringIO()) if quiet else nullcontext():
+            job.run(config, folder, command, parent, name)
     return folder
 
 
 def refuse_child(parent: RunFolder, name: str, command: list[str], error: UserError) -> None:
     """Record a job whose config is wrong as failed."""
     with _job_folder(parent, name, text.digest(json.dumps(command), 12)) as folder:
+        _record_failure(folder, name, command, error)
+
+
+@contextmanager
+def recording(folder: RunFolder, name: str, command: list[str]) -> Iterator[None]:
+    """A failure within is recorded in the job's folder, and not raised."""
+    try:
+        yield
+    except Exception as error:
         _record_failure(folder, name, command, error)
 
 
@@ -124,13 +172,17 @@ def _record_failure(folder: RunFolder, name: str, command: list[str], error: Exc
 
 def identity(config: Config, also: Collection[str] = ()) -> str:
     """A hash of the keys that affect the job's result, and of the speed keys at or under those in `also`."""
+    return text.digest(json.dumps(stated(config, also)), 12)
+
+
+def stated(config: Config, also: Collection[str]) -> list[Any]:
     # Defaults are left out, so that a release with a new key still knows the jobs of the one before.
-    stated = []
+    values = []
     for key, setting in sorted(settings(config).items()):
         is_swept = any(f"{key}.".startswith(f"{other}.") for other in also)
         if not setting.is_default and (is_swept or setting.affects is not Affects.SPEED):
-            stated.append((key, setting.value))
-    return text.digest(json.dumps([list(config.mixture.sources), stated]), 12)
+            values.append((key, setting.value))
+    return [list(config.mixture.sources), values]
 
 
 def folder_digest(parent: RunFolder, config: Config, also: Collection[str]) -> str:

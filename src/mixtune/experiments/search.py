@@ -14,7 +14,7 @@ from mixtune.tasks import prepare
 
 
 def run(config: Config, folder: RunFolder, command: list[str]) -> None:
-    _check(config)
+    check(config)
     summary = folder.summary()
     if "fingerprints" in summary and summary.get("method") != config.search.method:
         raise UserError(
@@ -44,7 +44,7 @@ def run(config: Config, folder: RunFolder, command: list[str]) -> None:
         search_result.write(config.mixture, config.report.metric, folder, schedule.steps, found)
 
 
-def _check(config: Config) -> None:
+def check(config: Config) -> None:
     if (trained := len(config.mixture.trained)) < 2:
         raise UserError(f"a search needs two or more sources whose weight is not 0, and has {trained}.")
     losses = ["eval/loss", *(f"eval/loss/{name}" for name in config.mixture.sources)]

@@ -9,10 +9,10 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from mixtune import console
-from mixtune.config import compose, keys
+from mixtune import console, tasks
+from mixtune.config import compose
 from mixtune.config.overrides import override, public_value, unescaped
 from mixtune.config.schema import Config
 from mixtune.errors import JobFailed, UserError, suggest
@@ -21,7 +21,6 @@ from mixtune.launch import stop
 from mixtune.runs import settings
 from mixtune.runs.folder import RunFolder
 
-_TASKS = ("run", "train", "infer", "benchmark", "plan", "prepare")
 compose.register()  # At import, because the workers of a parallel launcher compose too.
 
 
@@ -39,7 +38,7 @@ def run(overrides: Sequence[str], config_dir: str | Path | None = None) -> Path:
         pinned = [override for override in overrides if not override.lstrip("+").startswith("hydra.sweep.")]
         pinned.append(override("hydra.sweep.dir", folder.path))
         optimises = not master.hydra.sweeper._target_.endswith(".BasicSweeper")
-        job = _Job(folder.path, shared, swept, program, optimises)
+        job = _Job(folder.path, shared, swept, program, optimises, folders)
         with children.parent_run(shared.tracking, folder, "sweep", [*program, "--multirun", *pinned]):
             try:
                 engine.multirun(compose.PRIMARY, job, pinned + _hydra_overrides(master, shared, overrides))
@@ -58,14 +57,12 @@ def _swept_keys(master: DictConfig) -> list[str]:
 
 
 def _shared_config(master: DictConfig, swept: list[str]) -> Config:
-    """The keys that belong to the sweep as a whole. The others may be incomplete until a job sets them."""
     for key in filter(settings.is_bookkeeping, swept):
-        raise UserError(f"{key} cannot be swept: all jobs of a sweep share it. Give it one value.")
-    names = ("tracking", "report")
-    values: Any = {name: OmegaConf.to_container(master[name], resolve=True) for name in names}
-    config = keys.build(Config, {"task": master.task, **values})
-    config.tracking.check("tracking")
-    config.report.check("report")
+        advice = f"Name a stage before it, as in ship.{key}" if master.pipeline.get("stages") else ""
+        raise UserError(
+            f"{key} cannot be swept: all jobs of a sweep share it. {advice or 'Give it one value'}."
+        )
+    config = children.shared_config(master)
     _check_task(config)
     if config.task in ("plan", "prepare"):
         config.tracking.kind = "none"
@@ -73,7 +70,7 @@ def _shared_config(master: DictConfig, swept: list[str]) -> Config:
 
 
 def _check_task(config: Config) -> None:
-    if config.task not in _TASKS:
+    if config.task not in tasks.JOBS:
         raise UserError(f"task={config.task} cannot be part of a sweep. Run it without --multirun.")
 
 
@@ -101,6 +98,7 @@ class _Job:
     swept: list[str]
     program: list[str]
     optimises: bool
+    folders: list[Path]
 
     def __call__(self, composed: DictConfig) -> float | None:
         """The job's metric, or None if it failed: an exception would stop some sweepers."""
@@ -114,32 +112,38 @@ class _Job:
         name = settings.label(varied) or "job"
         command = [*self.program, *overrides]
         try:
-            config = compose.resolve(composed)
-            _check_task(config)
+            metrics = self._run(composed, overrides, name, command, varied)
         except UserError as error:
             children.refuse_child(parent, name, command, error)
             return None
-        self._share_store(config)
+        if metrics is None:
+            return None
+        metric = self.shared.report.metric
+        if self.optimises and metric not in metrics:
+            raise UserError(f"report.metric: the run has no '{metric}'. {suggest(metric, metrics)}")
+        return metrics.get(metric)
+
+    def _run(
+        self,
+        composed: DictConfig,
+        overrides: list[str],
+        name: str,
+        command: list[str],
+        varied: dict[str, str],
+    ) -> dict[str, Any] | None:
+        parent, tracking = RunFolder(self.folder), self.shared.tracking
+        if composed.pipeline.get("stages"):
+            from mixtune.experiments import pipeline
+
+            return pipeline.run_in_sweep(composed, overrides, self.folders, parent, tracking, command, varied)
+        config = compose.resolve(composed)
+        _check_task(config)
+        children.share_store(config, tracking)
         swept = self.swept
         if "experiment" in swept:  # An experiment may set any key.
             swept = [field.name for field in dataclasses.fields(config)]
         summary = children.run_child(parent, name, config, command, swept).summary()
-        if summary["status"] != "finished":
-            return None
-        metric = self.shared.report.metric
-        if self.optimises and metric not in summary["metrics"]:
-            raise UserError(
-                f"report.metric: the run has no '{metric}'. {suggest(metric, summary['metrics'])}"
-            )
-        return summary["metrics"].get(metric)
-
-    def _share_store(self, config: Config) -> None:
-        shared = self.shared.tracking
-        if (config.tracking.uri, config.tracking.experiment) != (shared.uri, shared.experiment):
-            console.notice(f"this job is logged with its sweep, in the experiment '{shared.experiment}'.")
-        config.tracking = dataclasses.replace(
-            config.tracking, kind=shared.kind, uri=shared.uri, experiment=shared.experiment
-        )
+        return summary["metrics"] if summary["status"] == "finished" else None
 
 
 def _failed(folder: RunFolder) -> list[str]:
@@ -150,7 +154,9 @@ def _finish(shared: Config, folder: RunFolder) -> None:
     from mixtune.report import output
 
     failed, total = _failed(folder), len(children.jobs(folder))
-    if len(failed) < total and shared.task not in ("plan", "prepare"):
+    finished = [job.summary() for name, job in children.jobs(folder) if name not in failed]
+    has_results = any(summary.get("stage", {}).get("is_last", True) for summary in finished)
+    if has_results and shared.task not in ("plan", "prepare"):
         console.say()
         output.write(shared.report, [folder.path], folder)
     if failed:

@@ -1,6 +1,6 @@
 """The model card of an export. It is published, so it holds only what is known to be public.
 
-That is: names on the hub, the names of sources and metrics, counts, scores and the settings in `_SETTINGS`.
+That is: names on the hub, the names of stages, sources and metrics, counts, scores and `_SETTINGS`.
 """
 
 import functools
@@ -20,8 +20,9 @@ from mixtune.config.tasks import Export
 from mixtune.export.place import ExportJob
 from mixtune.models import families, load
 from mixtune.models.locate import ModelInfo
-from mixtune.runs import benchmarks
-from mixtune.runs.folder import RunFolder, trainer_of
+from mixtune.runs import benchmarks, lineage
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.lineage import Ancestor
 
 _NOT_SCORES = ("loss/", "accuracy/", "reward_")  # These are of one training batch.
 _SETTINGS = (
@@ -29,6 +30,7 @@ _SETTINGS = (
     *("optimizer.kind", "sampler.kind"),
 )
 _LORA_SETTINGS = ("adapter.rank", "adapter.alpha")
+_HOW = {"none": "in full", "lora": "with LoRA"}
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -36,7 +38,8 @@ def write(job: ExportJob, error: float) -> str:
     export, model = job.export, load.locate(job.model)
     run = RunFolder(job.run) if job.run else None
     config = run.training_config() if run else None
-    base, licence = _origin(config.model.name if config else model.weights)
+    stages = [*lineage.before(run), lineage.describe(run)] if run and config else []
+    base, licence = _origin(stages[0]["model"] if stages else model.weights)
     tags = ["mixtune", "gguf"] if export.format == "gguf" else ["mixtune"]
     metadata: dict[str, Any] = {"tags": tags, "pipeline_tag": _pipeline(model, export), **licence}
     if export.format == "hf":
@@ -46,10 +49,9 @@ def write(job: ExportJob, error: float) -> str:
     named = _code(base) if base else "A local model"
     parts = [f"# {_code(export.hub or job.path.name)}"]
     if run and config:
-        sources = config.mixture.sources.values()
-        if hubs := [source.hub for source in sources if source.weight != 0 and _is_on_hub(source.hub)]:
-            metadata["datasets"] = hubs
-        parts += _training(named, config, run, job.step)
+        if hubs := [hub for stage in stages for hub in stage["sources"].values() if _is_on_hub(hub)]:
+            metadata["datasets"] = list(dict.fromkeys(hubs))
+        parts += _training(named, stages, config, run, job.step)
     else:
         parts.append(f"{named}, as converted by mixtune.")
     parts += [
@@ -66,8 +68,6 @@ def _is_on_hub(name: Any) -> bool:
 
 def _origin(name: str) -> tuple[str | None, dict[str, str]]:
     """The model on the hub that `name` is or was trained from, and the licence that its card states."""
-    if (run := trainer_of(name)) and (config := run.training_config()):
-        return _origin(config.model.name)
     stated: dict[str, Any] = {}
     with suppress(OSError, ValueError, yaml.YAMLError):  # It has no card, or the hub cannot be reached.
         stated = metadata_load(cached_file(name, "README.md")) or {}
@@ -84,18 +84,28 @@ def _pipeline(model: ModelInfo, export: Export) -> str:
     return "image-text-to-text" if model.has_towers and export.format == "hf" else "text-generation"
 
 
-def _training(base: str, config: Config, run: RunFolder, step: int | None) -> list[str]:
+def _stages(stages: Sequence[Ancestor]) -> list[str]:
+    rows = []
+    for number, stage in enumerate(stages, 1):
+        data = (_code(str(hub) if _is_on_hub(hub) else name) for name, hub in stage["sources"].items())
+        name = f"{number}. {_code(stage['stage'])}" if stage["stage"] else f"{number}."
+        rows.append([name, stage["objective"], _HOW[stage["adapter"]], ", ".join(data)])
+    table = _table(["Stage", "Objective", "Trained", "Sources"], rows)
+    return ["## Stages", table, "The mixture, scores and settings below are those of the last stage."]
+
+
+def _training(
+    base: str, stages: Sequence[Ancestor], config: Config, run: RunFolder, step: int | None
+) -> list[str]:
     summary, by_step = run.summary(), {record["step"]: record for record in run.metrics()}
     after = summary["metrics"] if step is None else by_step.get(step, {"step": step})
-    how = {"none": "in full", "lora": "with LoRA"}[config.adapter.kind]
-    if config.model.init == "random":
+    if stages[0]["init"] == "random":
         base += ", from random weights,"
-    elif trainer_of(config.model.name):
-        base += ", after an earlier training,"
-    parts = [
-        f"{base} trained {how} by mixtune, under `objective={config.objective.kind}`. These are the "
-        f"weights of step {after.get('step', '?')}."
-    ]
+    how = f"{_HOW[config.adapter.kind]} by mixtune, under `objective={config.objective.kind}`"
+    if len(stages) > 1:
+        how = f"by mixtune in {len(stages)} stages"
+    parts = [f"{base} trained {how}. These are the weights of step {after.get('step', '?')}."]
+    parts += _stages(stages) if len(stages) > 1 else []
     planned = run.plan()["sources"] if run.plan_file.exists() else {}
     rows = []
     for name, source in config.mixture.sources.items():

@@ -24,7 +24,7 @@ class ExportCheck:
     def __init__(self, model: Any, tokenizer: Tokenizer, spec: load.Spec) -> None:
         self._tokenizer = tokenizer.description
         self.ids = torch.tensor(sample_ids(tokenizer, spec))
-        self._predicted, self._sketches = precision.predictions(model, self.ids), _sketches(model)
+        self.predicted, self._sketches = precision.predictions(model, self.ids), _sketches(model)
 
     def check(self, export: Any, dtype: str, tokenizer: Tokenizer | None = None) -> float:
         """`export` was read back in fp32. Returns how far (KL) its predictions are from the model's."""
@@ -37,7 +37,7 @@ class ExportCheck:
             for name in sorted(actual.keys() | expected.keys())
             if name not in actual or name not in expected or differ(actual[name], expected[name], tolerance)
         ]
-        error = precision.divergence(self._predicted, precision.predictions(export, self.ids))
+        error = precision.divergence(self.predicted, precision.predictions(export, self.ids))
         if wrong or error > precision.HARMLESS:
             how = f"adds about {error:.2f} to the model's loss"
             if wrong:

@@ -1,19 +1,22 @@
 """The work of `task=export`, in a process of its own: read a model, write it anew, and check the result."""
 
+import math
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from mixtune import console, files
 from mixtune.config.inference import Inference
 from mixtune.config.objective import ModelClass, ObjectiveConfig
+from mixtune.config.tasks import QUANTIZED
 from mixtune.config.training import Adapter
 from mixtune.data.tokenizer import CUSTOM_FILE, Tokenizer, load_tokenizer
-from mixtune.errors import UserError
+from mixtune.errors import JobFailed, UserError
 from mixtune.export import card, hf, place
 from mixtune.export.check import ExportCheck
 from mixtune.imports import hide_deepspeed
-from mixtune.models import load, locate, precision
+from mixtune.models import llama_cpp, load, locate, precision
 from mixtune.models.selftest import Mismatch, SelfTest, logits_of
 from mixtune.runs.folder import RunFolder
 
@@ -27,11 +30,18 @@ _COPIED = (
 
 def main(job: place.ExportJob) -> float:
     """Returns how far the export's predictions are from the model's, in nats a token."""
+    return (_to_gguf if job.export.format == "gguf" else _to_hf)(job, *_opened(job))
+
+
+def rehearse(job: place.ExportJob) -> None:
+    _needs_converter(*_opened(job))
+
+
+def _opened(job: place.ExportJob) -> tuple[load.Spec, Tokenizer]:
     hide_deepspeed()
     info = locate.locate(job.model.name, job.model.revision, "export.model")
     spec = load.Spec(job.model, Adapter(), 0, 1, ObjectiveConfig.for_model(info.model_class))
-    tokenizer = load_tokenizer(job.model, info.name if info.has_tokenizer else info.weights)
-    return (_to_gguf if job.export.format == "gguf" else _to_hf)(job, spec, tokenizer)
+    return spec, load_tokenizer(job.model, info.name if info.has_tokenizer else info.weights)
 
 
 def _loaded(spec: load.Spec, tokenizer: Tokenizer) -> tuple[Any, Any, ExportCheck]:
@@ -82,23 +92,56 @@ def _copy_the_rest(info: locate.ModelInfo, folder: Path) -> None:
         shutil.copytree(templates, folder / templates.name)
 
 
-def _to_gguf(job: place.ExportJob, spec: load.Spec, tokenizer: Tokenizer) -> float:
+def _needs_converter(spec: load.Spec, tokenizer: Tokenizer) -> bool:
     from mixtune.export import gguf
-    from mixtune.export.gguf import ollama
 
-    path = job.path
     if spec.objective.model is not ModelClass.DECODER:
         raise UserError(f"export.format=gguf is for causal language models, and {spec.model.name} is none.")
-    gguf.check(load.load_architecture(spec), tokenizer)
+    if unwritten := gguf.unwritten(load.load_architecture(spec), tokenizer):
+        for program in (llama_cpp.CONVERTER, llama_cpp.QUANTIZE, llama_cpp.SERVER):
+            llama_cpp.require(program, f"export.format=gguf for {unwritten}")
+    return bool(unwritten)
+
+
+def _to_gguf(job: place.ExportJob, spec: load.Spec, tokenizer: Tokenizer) -> float:
+    from mixtune.export import gguf
+    from mixtune.export.gguf import ollama, tools
+
+    path, needs_converter = job.path, _needs_converter(spec, tokenizer)
+    is_quantized = job.export.dtype in QUANTIZED
+    dtype = "bf16" if is_quantized else job.export.dtype
     model, generation, reference = _loaded(spec, tokenizer)
     ends, architecture = generation.eos_token_id, model.config
     stop_ids = ends if isinstance(ends, list) else [ends]
     scored = RunFolder(job.run).read_config().inference if job.run else Inference.of()
     modelfile = ollama.modelfile(tokenizer, stop_ids, path.name, scored)
-    with hf.writing(path) as scratch:
-        gguf.write(model, tokenizer, stop_ids, job.export.dtype, scratch, path.stem)
-        del model
-        error = reference.check(gguf.read(scratch, architecture), job.export.dtype)
+    with (
+        hf.writing(path) as scratch,
+        tempfile.TemporaryDirectory(".partial", f".{path.name}.", path.parent) as work,
+    ):
+        whole = Path(work, "whole.gguf")
+        if needs_converter:
+            info, stock = load.locate(spec.model), Path(work, "model")
+            hf.save_model(model, generation, stock, info)
+            del model
+            _copy_the_rest(info, stock)
+            tools.convert(stock, whole, dtype, path.stem, spec.model.trust_remote_code)
+            shutil.rmtree(stock)
+            error = tools.check(whole, reference, tokenizer)
+        else:
+            gguf.write(model, tokenizer, stop_ids, dtype, whole, path.stem)
+            del model
+            error = reference.check(gguf.read(whole, architecture), dtype)
+        if is_quantized or needs_converter:
+            tools.quantize(whole, scratch, job.export.dtype if is_quantized else "copy")
+        else:
+            whole.rename(scratch)
+        if is_quantized and not math.isfinite(error := tools.divergence(scratch, reference)):
+            raise JobFailed(
+                f"in {job.export.dtype} the model's output is not finite, so nothing was written."
+            )
+    if error > precision.HARMLESS:
+        console.notice(f"{job.export.dtype} changes this model's answers. Score it: inference.model={path}")
     files.write_text(place.beside(path)[place.MODELFILE], modelfile)
     files.write_text(place.beside(path)[place.CARD], card.write(job, error))
     return error

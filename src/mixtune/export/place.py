@@ -10,6 +10,7 @@ from mixtune.errors import UserError
 
 FORMAT_VERSION = 1
 RECORD, VERSION_KEY = "mixtune_export.json", "mixtune.format_version"  # In a folder, and in a GGUF file.
+_METADATA_BYTES = 2**26  # More than any vocabulary takes, after which llama-quantize puts that key.
 CARD, MODELFILE = "README.md", "Modelfile"
 
 
@@ -20,6 +21,12 @@ class ExportJob:
     path: Path
     run: Path | None  # The run that trained the model.
     step: int | None  # The step, if the model is a checkpoint.
+
+
+def path_of(export: Export, folder: Path, step: int | None = None) -> Path:
+    stem = f"step-{step:06d}" if step else "model"
+    name = f"{stem}-{export.dtype}.gguf" if export.format == "gguf" else f"{stem}-{export.dtype}"
+    return Path(export.path or folder / "export" / name)
 
 
 def beside(gguf: Path) -> dict[str, Path]:
@@ -53,5 +60,5 @@ def _foreign(path: Path) -> list[Path]:
         return [file for name, file in contents(path).items() if name not in ours]
     if path.is_file():
         with path.open("rb") as file:
-            return [] if VERSION_KEY.encode() in file.read(256) else [path]
+            return [] if VERSION_KEY.encode() in file.read(_METADATA_BYTES) else [path]
     return [file for file in beside(path).values() if path.suffix == ".gguf" and file.exists()]

@@ -10,7 +10,7 @@ from mixtune.config import chosen, keys
 from mixtune.config.changes import changes
 from mixtune.config.inference import Inference
 from mixtune.config.training import Model
-from mixtune.errors import UserError
+from mixtune.errors import Altered
 from mixtune.inference import json_schema
 from mixtune.inference.ledger import PENDING, Ledger
 from mixtune.models.locate import ModelInfo
@@ -96,8 +96,5 @@ def refuse_changes(path: Path, now: dict[str, Any], will_train: bool = False) ->
         else:
             lines.append(f"the model: was {was}, now {name}")
     if lines:
-        raise UserError(
-            f"{path.parents[1]} holds an inference named '{path.stem}' that this command would alter:\n  "
-            + "\n  ".join(lines)
-            + "\nUndo the change to continue it, or set a new inference.name to keep both."
-        )
+        advice = "Undo the change to continue it, or set a new inference.name to keep both."
+        raise Altered(f"{path.parents[1]} holds an inference named '{path.stem}'", lines, advice, False)

@@ -60,6 +60,10 @@ class PromptEncoder:
         self._ledger.note_truncated(cuts)
         return prompts
 
+    def whole(self, position: int, chat: Chat) -> Prompt:
+        """One prompt, however long."""
+        return self._prompts({position: chat})[0]
+
     def _room(self, prompt: Prompt) -> int:
         return prompt.room(self._inference.max_new_tokens)
 

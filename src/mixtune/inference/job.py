@@ -11,7 +11,7 @@ from mixtune import console, files
 from mixtune.config.chosen import Choice
 from mixtune.config.inference import Inference
 from mixtune.config.objective import ObjectiveConfig
-from mixtune.config.training import Model
+from mixtune.config.training import Model, is_gguf
 from mixtune.errors import JobFailed, UserError
 from mixtune.inference import compatibility, continuing, display, entries, json_schema, length, predictions
 from mixtune.inference.judging import Judge
@@ -20,7 +20,8 @@ from mixtune.inference.work import Work
 from mixtune.models import locate
 from mixtune.models.locate import ModelInfo
 from mixtune.redaction import public
-from mixtune.runs.folder import RunFolder, trainer_of
+from mixtune.runs import lineage
+from mixtune.runs.folder import RunFolder
 from mixtune.runs.seen import Training
 from mixtune.scoring.labels import Kind
 
@@ -113,7 +114,7 @@ class Job:
     def _work(self, model: Model, info: ModelInfo | None) -> Iterator[Work]:
         """The work on the open ledger, with the length of outputs and a classifier's classes filled in."""
         with self.open_ledger(model, info) as ledger:
-            work = Work(self.inference, model, self.seed, info, ledger)
+            work = Work(self.inference, model, self.seed, None if info and info.is_gguf else info, ledger)
             if work.inference.max_new_tokens is None:
                 self._settle_length(work)
             if info and info.classes and not work.inference.scoring.classes:
@@ -126,7 +127,8 @@ class Job:
         """Choose `inference.max_new_tokens`, and have the ledger remember it."""
         info, tokens = work.local_model, 1
         if not (self.inference.choices or (info and info.classes)):  # Which generate nothing.
-            run = (info and trainer_of(info.name)) or self.folder
+            name = info.name if info else self.inference.model
+            run = (name and lineage.run_of(name)) or self.folder
             tokens, reason = _length(work, run.longest_reply())
             console.say(f"{self.inference.name}: chose inference.max_new_tokens={tokens} ({reason}).")
         self.inference = work.inference = dataclasses.replace(self.inference, max_new_tokens=tokens)
@@ -243,12 +245,21 @@ class Job:
                 "with model.init=random there is no model to score. Train one, or set inference.model."
             )
         name = name or model.name
+        if is_gguf(name):
+            return self._gguf(name)
         info = locate.find(name, model.revision if name == model.name else None, key)
         compatibility.check_model(inference, info, key)
         if info.name == str(folder.model):
             model = as_trained
         # A model that was trained with them has them in its own tokenizer, and no other has rows for them.
         return dataclasses.replace(model, add_tokens=[]), info
+
+    def _gguf(self, file: str) -> tuple[Model, ModelInfo]:
+        if not self.inference.is_local:
+            raise UserError(f"inference={self.inference.kind} cannot run a GGUF file. Use inference=local.")
+        trained = (run := lineage.run_of(file)) and run.training_config()
+        variables = (trained.model.exported(self.model) if trained else self.model).chat_template_args
+        return Model(self.model.name, chat_template_args=variables), locate.find_gguf(file, "inference.model")
 
     def _record(self, outcome: predictions.Outcome, scored: str | None, is_done: bool) -> dict[str, float]:
         """Put the outcome in summary.json. Only an inference that is done has metrics."""

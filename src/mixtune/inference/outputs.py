@@ -47,7 +47,11 @@ class OutputReader:
 
     def answer(self, ids: list[int]) -> str:
         """As far as a reply that is still being written has one."""
-        return self._read_ids(ids, finished=False)[1]
+        return self.so_far(ids)[1]
+
+    def so_far(self, ids: list[int]) -> tuple[str | None, str]:
+        """The reasoning and the answer of a reply that is still being written."""
+        return self._read_ids(ids, finished=False)
 
     def from_ids(self, ids: list[int], finish: str | None) -> Result:
         if self._schema_error and self._tokenizer:  # All of it is the JSON, whatever tags its strings hold.

@@ -11,7 +11,7 @@ import xxhash
 
 from mixtune import files
 from mixtune.config.objective import ModelClass, ObjectiveConfig
-from mixtune.config.training import Model
+from mixtune.config.training import Model, is_gguf, model_in
 from mixtune.errors import UserError
 from mixtune.models import families
 
@@ -47,6 +47,10 @@ class ModelInfo:
         """With its own end ids, which are those of its own tokenizer."""
         is_own = not (model.tokenizer.name or model.tokenizer._target_)
         return sorted({*of_tokenizer, *(self.end_ids if is_own else ())})
+
+    @property
+    def is_gguf(self) -> bool:
+        return is_gguf(self.name)
 
     @property
     def stored_as(self) -> str | None:
@@ -85,18 +89,20 @@ class ModelInfo:
 
 def find(name: str, revision: str | None, key: str) -> ModelInfo:
     """`name` is a hub id, or the folder of a model, an adapter or a run. `key` is where the user gave it."""
-    if Path(name, "summary.json").exists() and not Path(name, "config.json").exists():
-        if not Path(name, "model").is_dir():
-            raise UserError(f"{key}: the run in {name} has exported no model/. Finish its training first.")
-        name = str(Path(name, "model"))
-    return _find(name, revision, key, _digest)
+    return _find(model_in(name, key), revision, key, _digest)
 
 
 def locate(name: str, revision: str | None, key: str) -> ModelInfo:
-    """As `find`, for a model or an adapter, but it reads no weights and so gives no identity."""
-    if Path(name, "model/config.json").exists() and not Path(name, "config.json").exists():
-        raise UserError(f"{key}: {name} is a run. To start from its result, set {key}={name}/model.")
-    return _find(name, revision, key, lambda folder: "")
+    """As `find`, but it reads no weights and so gives no identity."""
+    return _find(model_in(name, key), revision, key, lambda folder: "")
+
+
+def find_gguf(name: str, key: str) -> ModelInfo:
+    """Only llama.cpp reads the file, so all that is known of it is its identity."""
+    if not os.path.isfile(name):
+        raise UserError(f"{key}: there is no file {name}.")
+    with open(name, "rb") as file:
+        return ModelInfo(name, files.hash_stream(file).hexdigest(), name, None, None, False, None, [])
 
 
 def _find(name: str, revision: str | None, key: str, digest: Callable[[Path], str]) -> ModelInfo:

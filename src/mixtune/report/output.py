@@ -1,22 +1,18 @@
 """Print a comparison as a ranked table, and write it as an HTML page and CSV."""
 
-import csv
 import math
-import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from mixtune import console, files
 from mixtune.config.tasks import Report
-from mixtune.redaction import redact
-from mixtune.report import page, tables
+from mixtune.report import page, tables, writing
 from mixtune.report.comparison import Comparison, compare
 from mixtune.report.groups import Group
 from mixtune.report.runs import Run, find_runs
 from mixtune.runs.folder import RunFolder
-from mixtune.runs.text import as_text
 
 _PREDICTIONS = 1000
 
@@ -87,7 +83,7 @@ def _write_runs(compared: Comparison, path: Path) -> None:
                 line += [None, None] if planned is None else [planned["weight"], run.realised(source)]
             lines.append(line)
     lines += [start(None, run) + [None] * len(varied + metrics + shares) for run in compared.unfinished]
-    _write_csv(path, lines)
+    writing.write_csv(path, lines)
 
 
 def _write_predictions(compared: Comparison, path: Path) -> None:
@@ -98,21 +94,4 @@ def _write_predictions(compared: Comparison, path: Path) -> None:
         for name, record in run.predictions(_PREDICTIONS)
     ]
     if lines:
-        _write_csv(path, [["run", "inference", *fields], *lines])
-
-
-def _spreadsheet_cell(value: Any) -> Any:
-    if value is None or (isinstance(value, int | float) and not isinstance(value, bool)):
-        return value
-    text = redact(as_text(value))
-    # A spreadsheet would run such text as a formula, quoted or not. The apostrophe marks it as text.
-    return f"'{text}" if re.match(r"\s*[=+\-@＝＋－＠]|[\t\r\n]", text) else text
-
-
-def _write_csv(path: Path, lines: Iterable[Sequence[Any]]) -> None:
-    with (
-        files.atomic(path) as scratch,
-        scratch.open("w", encoding="utf-8", errors="replace", newline="") as file,
-    ):
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerows(map(_spreadsheet_cell, line) for line in lines)
+        writing.write_csv(path, [["run", "inference", *fields], *lines])

@@ -7,13 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
-from mixtune.redaction import redact
-from mixtune.report import charts, mixture, tables
+from mixtune.report import charts, mixture, tables, trail
 from mixtune.report.comparison import Comparison
 from mixtune.report.groups import Group
 from mixtune.report.runs import OF_REPLIES
+from mixtune.report.writing import filled
 from mixtune.runs import replies
 from mixtune.runs.text import as_text
 
@@ -87,23 +85,10 @@ def render(comparison: Comparison, title: str, notes: Sequence[str]) -> str:
         replies=[_replies(group) for group in shown],
         plans=[charts.of_plan(group.runs[0].plan, sources) for group in shown],
         findings=[mixture.findings(group.runs[0].plan) for group in shown],
+        trails=[trail.of_run(group.runs[0].folder) for group in shown],
         sources=sources,
         shares=[_shares(group, sources) for group in comparison.groups],
         predictions=_predictions(shown),
         trouble=[tables.trouble(run) for run in comparison.unfinished],
         join=shlex.join,
     )
-
-
-def filled(template: Path, **values: Any) -> str:
-    """Every value stays text."""
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(template.parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        # Before escaping, which would hide a secret that has a quote or an ampersand in it.
-        finalize=lambda value: redact(value) if type(value) is str else value,
-    )
-    return environment.get_template(template.name).render(values).encode(errors="replace").decode()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mixtune import console
+from mixtune.config.overrides import OF_A_STAGE
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
 from mixtune.runs import settings, stored
@@ -27,7 +28,7 @@ class Run:
         # A job whose config was refused has none.
         has_config = folder.config_file.exists() or self.summary["status"] == "finished"
         self.config: Config | None = folder.read_config() if has_config else None
-        self.settings = settings.settings(self.config) if self.config else {}
+        self.settings = _settings(folder, self.config) if self.config else {}
         # Under the first two releases, a later `task=infer` replaced the `command`.
         command = self.summary.get("training_command") or self.summary.get("command", [])
         self.command = [word for word in command if "hydra.run.dir=" not in word]
@@ -90,6 +91,20 @@ class Run:
         return json.dumps([part and part.value, fingerprints])
 
 
+def _settings(folder: RunFolder, config: Config) -> dict[str, settings.Setting]:
+    """In a pipeline's stage, those of the stages before it take the place of the paths to their results."""
+    by_key = settings.settings(config)
+    for earlier in folder.summary().get("stage", {}).get("after", ()):
+        other = RunFolder(folder.path.with_name(earlier))
+        if other.config_file.exists():
+            prefix = f"{OF_A_STAGE}{other.summary().get('stage', {}).get('name')}."
+            by_key = {key: x for key, x in by_key.items() if f"/{earlier}/" not in f"{x.value}/"}
+            for key, setting in _settings(other, other.read_config()).items():
+                if key != "seed":
+                    by_key[key if key.startswith(OF_A_STAGE) else prefix + key] = setting
+    return by_key
+
+
 def find_runs(places: Iterable[str | Path]) -> list[Run]:
     folders: dict[Path, None] = {}
     for place in map(str, places):
@@ -107,10 +122,18 @@ def find_runs(places: Iterable[str | Path]) -> list[Run]:
     return [run for run in runs if run.config is None or run.config.task not in ("plan", "prepare")]
 
 
+def _is_replaced(path: Path) -> bool:
+    return path.name == "replaced" and (path.parent / "summary.json").is_file()
+
+
 def _run_folders(path: Path, depth: int) -> Iterator[Path]:
     if (path / "summary.json").is_file():
         try:
-            is_run = "kind" not in RunFolder(path).summary()
+            summary = RunFolder(path).summary()
+            # A pipeline is compared by its last scores, unless its stages are named.
+            if depth < _MAX_DEPTH and not summary.get("stage", {}).get("is_last", True):
+                return
+            is_run = "kind" not in summary
         except UserError:
             # A damaged run is reported when it is read. The file may also be a sweep's, or another program's.
             is_run = (path / ".lock").exists() or RunFolder(path).plan_file.exists()
@@ -119,6 +142,6 @@ def _run_folders(path: Path, depth: int) -> Iterator[Path]:
             yield path
             return
     # MLflow's artifacts are copies of run folders.
-    if depth and path.is_dir() and path.name != "mlartifacts":
+    if depth and path.is_dir() and path.name != "mlartifacts" and not _is_replaced(path):
         for inner in sorted(path.iterdir()):
             yield from _run_folders(inner, depth - 1)

@@ -8,7 +8,7 @@ from mixtune import files
 from mixtune.config.schema import Config
 from mixtune.config.training import Model
 from mixtune.data.builder.identity import hash_file
-from mixtune.errors import UserError
+from mixtune.errors import Altered, UserError
 from mixtune.models import locate
 from mixtune.runs.folder import RunFolder, trainer_of
 
@@ -54,10 +54,11 @@ def check(model: Model, cache_dir: str, folder: RunFolder) -> None:
         return
     info = locate.locate(model.name, model.revision, "model.name")
     if changed := _changed(recorded["hashes"], info, cache_dir):
-        raise UserError(
-            f"{folder.path} holds a training that this command would alter:\n  model.name: the base model "
-            f"{model.name} has changed since the training started ({', '.join(changed[:5])})\n"
-            "Put the earlier files back, or start a new run in another hydra.run.dir."
+        names = ", ".join(changed[:5])
+        raise Altered(
+            f"{folder.path} holds a training",
+            [f"model.name: the base model {model.name} has changed since the training started ({names})"],
+            "Put the earlier files back, or start a new run in another hydra.run.dir.",
         )
 
 

@@ -15,11 +15,11 @@ from mixtune.data.builder.identity import identify_tokenizer
 from mixtune.data.prepare import Versions, prepare
 from mixtune.data.prepared import PreparedSource
 from mixtune.data.store.cache import TOKENS_VERSION
-from mixtune.errors import UserError
+from mixtune.errors import Altered, UserError
 from mixtune.mixing.plan import make_schedule
 from mixtune.mixing.schedule import Schedule
 from mixtune.redaction import public
-from mixtune.runs import base, decision, stored
+from mixtune.runs import base, decision, lineage, stored
 from mixtune.runs.folder import FORMAT_VERSION, RunFolder
 
 OWN_ENDING = [field.name for field in dataclasses.fields(Train) if keys.rules(field).ending]
@@ -100,6 +100,7 @@ def record(
         "tokenizer": identify_tokenizer(config.model, config.cache_dir)[1],
         "heads": [dataclasses.asdict(head) for head in heads],
         "stages": schedule.stages,
+        "ancestors": lineage.of_model(config.model.name),
         **further,
     }
     if "base" not in recorded:  # A run of the first release is held to the base that it has now.
@@ -133,6 +134,8 @@ def check(config: Config, folder: RunFolder) -> None:
         return
     old = _pinned(folder.training_config() or config, recorded)
     config = _pinned(as_begun(config, folder), recorded)
+    if lineage.has_moved(folder, config.model.name):
+        old.model.name = config.model.name
     if changed := differences(old, config):
         _refuse(folder, changed)
     if not folder.model.exists():
@@ -173,14 +176,11 @@ def differences(old: Config, new: Config) -> list[str]:
 
 
 def _refuse(folder: RunFolder, lines: list[str]) -> NoReturn:
-    onward = f" (from this one's result: model.name={folder.model})" if folder.model.exists() else ""
+    onward = f" (from this one's result: model.name={folder.path})" if folder.model.exists() else ""
     if all(line.startswith(("train.steps:", "train.epochs:")) for line in lines):
         onward += f". With train.extend={folder.path} that run takes over this one's steps"
-    raise UserError(
-        f"{folder.path} holds a training that this command would alter:\n  "
-        + "\n  ".join(lines)
-        + f"\nUndo the change to continue it, or {_START_ANEW}{onward}."
-    )
+    advice = f"Undo the change to continue it, or {_START_ANEW}{onward}."
+    raise Altered(f"{folder.path} holds a training", lines, advice)
 
 
 def to_record(config: Config, folder: RunFolder) -> Config:

@@ -35,6 +35,8 @@ _SUMMARY = {
     "command?": [str],
     "training_command?": [str],
     "error?": str,
+    "stage?": {"name": str, "after": [str]},
+    "pipeline?": [str],
 }
 _PLAN = {
     "sources": {"*": dict.fromkeys(("weight", "examples", "tokens", "rows", "epochs"), _NUMBER)},

@@ -25,18 +25,11 @@ from mixtune.data.store import index, integrity
 from mixtune.data.store.rows import Rows
 from mixtune.data.tokenizer import Tokenizer, load_tokenizer
 from mixtune.errors import UserError
-from mixtune.runs import continuing
-from mixtune.runs.folder import RunFolder, trainer_of
+from mixtune.runs import continuing, lineage, stored
+from mixtune.runs.folder import RunFolder
 
 Prompt = Messages | str | None
 _AT_ONCE = 2**15  # Prompts, in one pass over the training data.
-
-
-def run_around(model: str) -> RunFolder | None:
-    """As `trainer_of`, and also the run that it is, or in whose export/ it lies."""
-    path = Path(model).absolute()
-    run = RunFolder(path.parent.parent if path.parent.name == "export" else path)
-    return trainer_of(model) or (run if run.training_file.exists() and run.model.exists() else None)
 
 
 @dataclasses.dataclass
@@ -61,16 +54,19 @@ class Training:
         return found
 
     def _lineage(self) -> Iterator[tuple[RunFolder, Config]]:
-        run: RunFolder | None = RunFolder(self.folder)
-        visited = set()
-        while run and run.path not in visited:
-            visited.add(run.path)
+        last = RunFolder(self.folder)
+        runs = [last]
+        for ancestor in lineage.before(last):
+            if found := lineage.find(ancestor, last):
+                runs.append(found)
+            else:
+                stored.tell(f"{ancestor['folder']} is gone, so what that training saw is not counted.")
+        for run in runs:
             config = continuing.pinned(run.training_config() or run.read_config(), run)
             is_allowed = config.model.trust_remote_code and self.asked.trust_remote_code
             tokenizer = self.asked.tokenizer if config.model.tokenizer._target_ else config.model.tokenizer
             model = dataclasses.replace(config.model, trust_remote_code=is_allowed, tokenizer=tokenizer)
             yield run, dataclasses.replace(config, model=model, cache_dir=self.cache_dir)
-            run = run_around(config.model.name)
 
     def _seen_by(self, run: RunFolder, config: Config, prompts: list[Prompt]) -> list[int]:
         plan = run.plan()

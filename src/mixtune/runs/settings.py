@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mixtune.config import keys
 from mixtune.config.keys import Affects
-from mixtune.config.overrides import unescaped
+from mixtune.config.overrides import OF_A_STAGE, unescaped
 from mixtune.config.parts import Part
 from mixtune.config.schema import Config
 from mixtune.runs.text import as_text
@@ -48,7 +48,7 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, str]:
 
 
 def short_key(key: str) -> str:
-    return key.removeprefix("mixture.sources.").removesuffix(".kind")
+    return key.removeprefix(OF_A_STAGE).removeprefix("mixture.sources.").removesuffix(".kind")
 
 
 def short_value(value: Any) -> str:

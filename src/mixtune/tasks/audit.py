@@ -12,11 +12,15 @@ from mixtune.runs.folder import RunFolder
 _IN_A_PLAN = 10_000  # Examples, of all sources together.
 
 
-def run(config: Config, folder: RunFolder, command: list[str]) -> None:
+def check(config: Config) -> None:
     if not config.mixture.sources:
         raise UserError("mixture.sources is empty. Choose a mixture, such as mixture=file.")
     if config.benchmark.tasks:
         require_extra("benchmark", "benchmark.tasks")
+
+
+def run(config: Config, folder: RunFolder, command: list[str]) -> None:
+    check(config)
     info = doubts.find_model(config)
     with folder.claim():
         audit = checks.read(config)

@@ -6,7 +6,7 @@ from pathlib import Path
 from mixtune import console
 from mixtune.config.inference import Inference
 from mixtune.config.schema import Config
-from mixtune.config.training import UNSEEN, Model
+from mixtune.config.training import UNSEEN, Model, is_gguf
 from mixtune.errors import UserError
 from mixtune.imports import require_extra
 from mixtune.inference.harness import BenchmarkJob
@@ -25,6 +25,8 @@ def check(config: Config, folder: RunFolder) -> None:
     if not benchmark.tasks:
         raise UserError("task=benchmark needs benchmark.tasks, such as benchmark.tasks=[gsm8k,arc_easy].")
     require_extra("benchmark", "benchmark.tasks")
+    if is_gguf(config.inference.model):
+        raise UserError("benchmark.tasks cannot score a GGUF file. Name the model that it was made from.")
     if benchmark.include_path and not Path(benchmark.include_path).is_dir():
         raise UserError(f"benchmark.include_path: there is no folder {benchmark.include_path}.")
     if config.inference.is_on and not config.inference.is_local and config.task == "benchmark":

@@ -12,7 +12,7 @@ from mixtune.errors import UserError
 from mixtune.inference.entries import Part
 from mixtune.inference.job import Job
 from mixtune.models import locate
-from mixtune.runs import continuing, seen
+from mixtune.runs import continuing, lineage, seen
 from mixtune.runs.folder import RunFolder
 from mixtune.tasks import snapshots
 
@@ -34,7 +34,7 @@ def training(config: Config, folder: RunFolder, checkpoint: str | None = None) -
     elif name is None and (not config.only_scores or folder.training_file.exists()):
         run = folder
     else:
-        run = seen.run_around(name or config.model.name)
+        run = lineage.run_of(name or config.model.name)
     if run and run.path == folder.path and config.only_scores and (trained := folder.training_config()):
         asked = trained.model
     return seen.Training(run.path, asked, config.cache_dir) if run else None

@@ -35,7 +35,7 @@ def run(
         config = continuing.as_begun(config, folder, parent)
         scored, checkpoint = stack.enter_context(infer.readable(config, folder))
         # Refusals come first, so that a refused command leaves the folder as it was.
-        _check(scored, folder)
+        check(scored, folder)
         if config.task in ("plan", "prepare"):
             prepare.run(config, folder, command, parent)
             return folder.summary()
@@ -121,7 +121,7 @@ def notice_changed_data(config: Config, folder: RunFolder) -> None:
         console.notice(f"{folder.path} is kept as it is ({reason}). Remove it to run the job again.")
 
 
-def _check(config: Config, folder: RunFolder) -> None:
+def check(config: Config, folder: RunFolder) -> None:
     if kind := folder.summary().get("kind"):
         raise UserError(f"{folder.path} holds a {kind}, not a run. Choose another hydra.run.dir.")
     for name in (config.model.name, config.inference.model):

@@ -6,18 +6,20 @@ What was already sent is read back from MLflow, so a new `Mirror` carries on fro
 import collections
 import contextlib
 import functools
+import re
 import shlex
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from mlflow.entities import Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
 from mlflow.system_metrics.metrics import cpu_monitor, disk_monitor, gpu_monitor, network_monitor
 
 from mixtune.config import chosen
 from mixtune.config.schema import Config
 from mixtune.config.tracking import Tracking
-from mixtune.runs import text
+from mixtune.runs import lineage, text
 from mixtune.runs.folder import MetricsTail, RunFolder
 from mixtune.tracking import artifacts, names, sources, store
 
@@ -96,9 +98,13 @@ class Mirror:
         summary = self._folder.summary()
         records = self._tail.read()
         versions = artifacts.versions(self._folder, ended)
+        if "mixtune.base_run" not in self._tags and (ended or self._read != versions):
+            self._link_to_base()
         if any(self._read.get(name) != versions.get(name) for name in ("config.yaml", "plan.json")):
             self._send_setup()
             self._read = versions
+        if ended and self._status != status:
+            self._send_inputs(summary)
         self._set_tags({f"mixtune.{name}": summary.get(name) for name in _SUMMARY_TAGS})
         self._set_tags({"mixtune.command": shlex.join(summary.get("command", [])) or None})
         self._set_tags({f"mixtune.winner.{name}": value for name, value in summary.get("winner", {}).items()})
@@ -127,6 +133,32 @@ class Mirror:
         if new:
             self._client.log_batch(self.run_id, tags=[RunTag(*tag) for tag in new.items()])
             self._tags |= new
+
+    def _link_to_base(self) -> None:
+        """To the run that trained the model which this one began from, if that is in this store."""
+        if not (base := lineage.nearest(self._folder)) or not (id := base.summary().get("mlflow_run_id")):
+            return
+        try:
+            run = self._client.get_run(id).info
+        except MlflowException as error:
+            if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                return
+            raise
+        name = re.sub(r"[^\w =.-]", " ", run.run_name)
+        note = f"From the model of [{name}](#/experiments/{run.experiment_id}/runs/{id})."
+        described = {} if "mlflow.note.content" in self._tags else {"mlflow.note.content": note}
+        self._set_tags(described | {"mixtune.base_run": id})
+
+    def _send_inputs(self, summary: dict[str, Any]) -> None:
+        """What was scored and, for a pipeline, the data of all its stages."""
+        stages = [RunFolder(self._folder.path / name) for name in summary.get("pipeline", ())]
+        planned = [stage.plan()["sources"] for stage in stages if stage.plan_file.exists()]
+        datasets = [sources.dataset(*source) for plan in planned for source in plan.items()]
+        for inferences in (summary["inference"], *(stage.summary()["inference"] for stage in stages)):
+            datasets += [sources.scored(name.removesuffix("_before"), x) for name, x in inferences.items()]
+        if datasets:
+            distinct = {(each.dataset.name, each.dataset.digest): each for each in datasets}
+            self._client.log_inputs(self.run_id, list(distinct.values()))
 
     def _send_setup(self) -> None:
         folder = self._folder

@@ -40,12 +40,23 @@ def planned_share(stages: list[dict[str, Any]], source: str, step: int) -> float
 
 def dataset(name: str, source: dict[str, Any]) -> DatasetInput:
     location = redact(str(source.get("location", "")))
+    profile = {"num_rows": source["examples"], "tokens": source["tokens"]}
+    context = "training" if source["weight"] else "eval"
+    return _input(name, location, str(source.get("fingerprint", location)), profile, context)
+
+
+def scored(name: str, inference: dict[str, Any]) -> DatasetInput:
+    """`inference` is an entry of summary.json."""
+    location, profile = redact(str(inference.get("data", ""))), {"num_rows": inference.get("records")}
+    return _input(name, location, f"{location} {profile}", profile, "eval")
+
+
+def _input(name: str, location: str, identity: str, profile: dict[str, Any], context: str) -> DatasetInput:
     dataset = Dataset(
         name=names.shorten(name),
-        digest=text.digest(str(source.get("fingerprint", location))),
+        digest=text.digest(identity),
         source_type="local" if location.startswith("/") else "external",
         source=json.dumps({"uri": location}),
-        profile=json.dumps({"num_rows": source["examples"], "tokens": source["tokens"]}),
+        profile=json.dumps(profile),
     )
-    context = InputTag("mlflow.data.context", "training" if source["weight"] else "eval")
-    return DatasetInput(dataset, [context])
+    return DatasetInput(dataset, [InputTag("mlflow.data.context", context)])

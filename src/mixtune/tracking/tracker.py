@@ -1,4 +1,4 @@
-"""Mirror a run folder to MLflow from the background. A failure here is a notice, never the job's."""
+"""Mirror a run folder to its trackers from the background. A failure here is a notice, never the job's."""
 
 import atexit
 import dataclasses
@@ -17,7 +17,7 @@ from mixtune.launch import forkserver
 from mixtune.runs import stored
 from mixtune.runs.folder import RunFolder
 from mixtune.tracking import limits
-from mixtune.tracking.worker import recorded_status
+from mixtune.tracking.worker import MLFLOW, TENSORBOARD, WANDB, recorded_status
 
 _POLL_SECONDS = 2
 # A request that takes longer has hung. Large files add to it, and sending a model has no such limit.
@@ -113,17 +113,23 @@ class Tracker:
         if self._tracking.kind != "none" and (problem := _unusable(self._tracking)):
             stored.tell(f"nothing is logged to MLflow: {problem} The same command then logs the folder.")
             self._tracking.kind = "none"
+        wanted = {
+            MLFLOW: self._tracking.kind != "none",
+            TENSORBOARD: tracking.tensorboard,
+            WANDB: tracking.wandb,
+        }
+        self._trackers = [name for name, is_wanted in wanted.items() if is_wanted]
         self._folder, self._parent, self._name = folder, parent, run_name
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="tracker", daemon=True)
 
     def __enter__(self) -> Self:
-        if self._tracking.kind != "none":
+        if self._trackers:
             self._thread.start()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._tracking.kind == "none":
+        if not self._trackers:
             return
         self._stop.set()
         self._thread.join()
@@ -131,14 +137,17 @@ class Tracker:
         # A sweep tries again for its jobs when it ends, so they do not wait.
         patience = 0 if interrupted or self._parent else self._tracking.patience
         status = "KILLED" if interrupted else "FAILED" if error else "FINISHED"
-        self._end(status if self._owns_folder else recorded_status(self._folder), patience)
+        for to in self._trackers:
+            self._end(to, status if self._owns_folder else recorded_status(self._folder), patience)
 
     def catch_up(self, patience: float) -> bool:
-        """Log a folder in which nothing runs any more. False if MLflow could not be reached."""
-        return self._tracking.kind == "none" or self._end(recorded_status(self._folder), patience)
+        """Log a folder in which nothing runs any more. False if a tracker could not be reached."""
+        reached = [self._end(to, recorded_status(self._folder), patience) for to in self._trackers]
+        return all(reached)
 
-    def _sync(self, status: str) -> dict[str, Any]:
+    def _sync(self, to: str, status: str) -> dict[str, Any]:
         request = {
+            "to": to,
             "tracking": dataclasses.asdict(self._tracking),
             "folder": str(self._folder.path),
             "parent": self._parent and str(self._parent.path),
@@ -151,28 +160,30 @@ class Tracker:
         return _to_worker.ask(request, None if with_model else _REQUEST_SECONDS + limits.upload_seconds(size))
 
     def _follow(self) -> None:
-        failing = False
+        failing = dict.fromkeys(self._trackers, False)
         while True:
-            error = self._sync("RUNNING").get("error")
-            if error and not failing and not self._stop.is_set():
-                console.notice(f"cannot log to MLflow ({error}). The job goes on, and will try again.")
-            elif failing and not error:
-                console.notice("MLflow has caught up.")
-            failing = bool(error)
+            for to in self._trackers:
+                error = self._sync(to, "RUNNING").get("error")
+                if error and not failing[to] and not self._stop.is_set():
+                    console.notice(f"cannot log to {to} ({error}). The job goes on, and will try again.")
+                elif failing[to] and not error:
+                    console.notice(f"{to} has caught up.")
+                failing[to] = bool(error)
             if self._stop.wait(_POLL_SECONDS):
                 return
 
-    def _end(self, status: str, patience: float) -> bool:
+    def _end(self, to: str, status: str, patience: float) -> bool:
         deadline = time.monotonic() + patience
-        reply = self._sync(status)
+        reply = self._sync(to, status)
         while "error" in reply and not reply.get("permanent") and time.monotonic() < deadline:
             time.sleep(1)
-            reply = self._sync(status)
+            reply = self._sync(to, status)
         if reply.get("run_id") and reply["run_id"] != self._folder.summary().get("mlflow_run_id"):
             self._folder.update_summary(mlflow_run_id=reply["run_id"])
         if "error" in reply:
+            place = f"{to} at {self._tracking.uri}" if to == MLFLOW else to
             console.notice(
-                f"MLflow at {self._tracking.uri} lacks part of this run ({reply['error']}). "
+                f"{place} lacks part of this run ({reply['error']}). "
                 f"{self._folder.path} has all of it, and the same command on that folder sends the rest."
             )
         return "error" not in reply

@@ -1,4 +1,4 @@
-"""The process that talks to MLflow: one JSON request a line in, one JSON reply a line out.
+"""The process that talks to the trackers: one JSON request a line in, one JSON reply a line out.
 
 In a process of its own, MLflow's imports, logging, global state and hangs cannot reach the job.
 """
@@ -7,6 +7,7 @@ import contextlib
 import gc
 import json
 import os
+import pkgutil
 import sys
 from typing import Any
 
@@ -21,6 +22,13 @@ from mixtune.tracking import limits
 
 _STATUS = {"finished": "FINISHED", "failed": "FAILED"}
 _PERMANENT = ("INVALID_PARAMETER_VALUE", "PERMISSION_DENIED", "UNAUTHENTICATED", "ENDPOINT_NOT_FOUND")
+MLFLOW, TENSORBOARD, WANDB = "MLflow", "TensorBoard", "W&B"
+_MIRRORS = {MLFLOW: "mirror:Mirror", TENSORBOARD: "boards:TensorBoard", WANDB: "boards:WeightsAndBiases"}
+Key = tuple[str, str]
+
+
+def _key(request: dict[str, Any]) -> Key:
+    return request["to"], request["folder"]
 
 
 def recorded_status(folder: RunFolder) -> str:
@@ -28,26 +36,30 @@ def recorded_status(folder: RunFolder) -> str:
     return _STATUS.get(folder.summary()["status"], "KILLED")
 
 
-def _answer(request: dict[str, Any], mirrors: dict[str, Any]) -> dict[str, Any]:
-    folder = RunFolder(request["folder"])
-    # Only a mirror that is up to date goes back in. After a failure a new one asks MLflow what it has.
-    mirror = mirrors.pop(request["folder"], None)
-    try:
-        from mixtune.tracking.mirror import Mirror
+def _mirror(request: dict[str, Any], folder: RunFolder) -> Any:
+    kind = pkgutil.resolve_name(f"mixtune.tracking.{_MIRRORS[request['to']]}")
+    parent = request["parent"] and RunFolder(request["parent"])
+    return kind(Tracking(**request["tracking"]), folder, parent, request["name"])
 
+
+def _answer(request: dict[str, Any], mirrors: dict[Key, Any]) -> dict[str, Any]:
+    folder = RunFolder(request["folder"])
+    # Only a mirror that is up to date goes back in. After a failure a new one asks what was received.
+    mirror = mirrors.pop(_key(request), None)
+    try:
         with filelock.FileLock(folder.path / ".tracking.lock"):
-            parent = request["parent"] and RunFolder(request["parent"])
-            mirror = mirror or Mirror(Tracking(**request["tracking"]), folder, parent, request["name"])
+            mirror = mirror or _mirror(request, folder)
             mirror.sync(request["status"])
     except Exception as error:
         return {
             "run_id": mirror and mirror.run_id,
             "error": " ".join(redact(str(error) or repr(error)).split())[:300],
             "permanent": isinstance(error, UserError | ImportError)
+            or request["to"] != MLFLOW  # Their clients have tried again already.
             or getattr(error, "error_code", None) in _PERMANENT,
         }
     if request["status"] == "RUNNING":
-        mirrors[request["folder"]] = mirror
+        mirrors[_key(request)] = mirror
     return {"run_id": mirror.run_id}
 
 
@@ -58,13 +70,13 @@ def main() -> None:
     gc.set_threshold(50_000)  # At the default of 700, a fifth of the time to import MLflow goes to this.
     replies = os.dup(1)
     os.dup2(2, 1)  # MLflow prints links.
-    mirrors: dict[str, Any] = {}
-    running: dict[str, dict[str, Any]] = {}
+    mirrors: dict[Key, Any] = {}
+    running: dict[Key, dict[str, Any]] = {}
     for line in sys.stdin:
         request = json.loads(line)
-        running[request["folder"]] = request
+        running[_key(request)] = request
         if request["status"] != "RUNNING":
-            del running[request["folder"]]
+            del running[_key(request)]
         with contextlib.suppress(BrokenPipeError):
             os.write(replies, json.dumps(_answer(request, mirrors)).encode() + b"\n")
     # The job died without reporting, as under `kill -9`. Its runs must not stay RUNNING for ever.

@@ -18,7 +18,7 @@ from mixtune.data.store.cache import TOKENS_VERSION
 from mixtune.data.tokenizer import Tokenizer, load_tokenizer
 from mixtune.data.tokenizer.description import Description, given_template, source_of
 from mixtune.files import hash_stream
-from mixtune.imports import load_target
+from mixtune.imports import load_target, stored_code
 
 _LARGE = 2**26  # Bytes; a larger file is hashed again only when its size or times change.
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
@@ -86,6 +86,8 @@ def code_identity(target: str, arguments: Any, key: str, cache_dir: str) -> Any:
     roots = [inspect.getmodule(loaded), sys.modules.get(target.replace(":", ".").rpartition(".")[0])]
     hashes: dict[str, str] = {}
     waiting = list(roots)
+    if stored := stored_code(target, key):  # Its name is its hash.
+        roots, waiting = [], [sys.modules.get(name) for name in stored[0]]
     while waiting:
         module = waiting.pop()
         path = getattr(module, "__file__", None)

@@ -1,4 +1,4 @@
-"""Write a causal model as one GGUF file, for llama.cpp and Ollama."""
+"""Write the commonest families as GGUF, with nothing of llama.cpp installed. `tools` has the others."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +11,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from mixtune import console
 from mixtune.data.tokenizer import Tokenizer
-from mixtune.errors import UserError
 from mixtune.export import place
 from mixtune.export.gguf import vocabulary
 from mixtune.models import lazy
@@ -21,20 +20,17 @@ _TYPES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16", "q8_0": "Q8_0"}
 _YARN_KEYS = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
 
 
-def check(architecture: Any, tokenizer: Tokenizer) -> None:
-    """Refuse a model that llama.cpp would run differently. `architecture` is its transformers config."""
+def unwritten(architecture: Any, tokenizer: Tokenizer) -> str | None:
+    """What `write` does not know of this model, if anything. `architecture` is its transformers config."""
     kind = architecture.model_type
-    has_bias = any(getattr(architecture, name, False) for name in ("attention_bias", "mlp_bias"))
     if kind not in _ARCHITECTURES:
-        problem = f"is written for {', '.join(_ARCHITECTURES)}, and this model is {kind}"
-    elif architecture.hidden_act != "silu" or has_bias:
-        problem = f"is not written for a {kind} with other biases or activations than the usual ones"
-    elif not _takes_rope(architecture.rope_parameters, _ARCHITECTURES[kind]):
-        problem = f"is not written for this model's RoPE, {architecture.rope_parameters}"
-    else:
-        vocabulary.rules(tokenizer)
-        return
-    raise UserError(f"export.format=gguf {problem}. {vocabulary.INSTEAD}")
+        return f"a {kind}"
+    has_bias = any(getattr(architecture, name, False) for name in ("attention_bias", "mlp_bias"))
+    if architecture.hidden_act != "silu" or has_bias:
+        return f"a {kind} with other biases or activations than the usual ones"
+    if not _takes_rope(architecture.rope_parameters, _ARCHITECTURES[kind]):
+        return f"this model's RoPE, {architecture.rope_parameters},"
+    return None if vocabulary.rules(tokenizer) else "this tokenizer"
 
 
 def _takes_rope(rope: dict[str, Any], name: str) -> bool:

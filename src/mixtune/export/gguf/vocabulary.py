@@ -6,9 +6,7 @@ from typing import Any
 from gguf import TokenType
 
 from mixtune.data.tokenizer import Tokenizer
-from mixtune.errors import UserError
 
-INSTEAD = "Export with export.format=hf, and try llama.cpp's convert_hf_to_gguf.py on that."
 _SENTENCEPIECE = "default"
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
@@ -36,8 +34,8 @@ def _described(step: dict[str, Any]) -> str | None:
     return "digits" if step["type"] == "Digits" and step["individual_digits"] else None
 
 
-def rules(tokenizer: Tokenizer) -> str:
-    """llama.cpp's name for how this tokenizer splits text."""
+def rules(tokenizer: Tokenizer) -> str | None:
+    """llama.cpp's name for how this tokenizer splits text, if it is known here."""
     definition = json.loads(tokenizer.description.definition or "{}")
     if (model := definition.get("model", {})).get("type") == "BPE":
         pre_tokenizers = _steps(definition["pre_tokenizer"], "pretokenizers")
@@ -49,7 +47,7 @@ def rules(tokenizer: Tokenizer) -> str:
             steps: Any = tuple(map(_described, pre_tokenizers))
             if name := _NAMES.get((steps, model["ignore_merges"])):
                 return name
-    raise UserError(f"export.format=gguf: this tokenizer splits text in a way that is not written. {INSTEAD}")
+    return None
 
 
 def adds_start(tokenizer: Tokenizer) -> bool:

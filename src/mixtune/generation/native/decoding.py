@@ -34,6 +34,8 @@ class Draft:
             return
         if token not in self._settings.stop_ids:
             self.tokens.append(token)
+            if self.prompt.watch:
+                self.prompt.watch(self.tokens)
             if self.matcher:
                 self.matcher.consume_token(token)
         if token in self._settings.stop_ids or self._has_stop_string():

@@ -16,6 +16,7 @@ class Prompt:
     id: int
     tokens: list[int]
     choices: list[list[int]] = field(default_factory=list)  # Replies to score instead of generating one.
+    watch: Any = None  # It is called with the reply's tokens so far, as each is made.
 
     def room(self, max_new_tokens: int) -> int:
         """The positions that its reply may take."""

@@ -80,6 +80,8 @@ def prompts(work: Work[Any], chats: Mapping[int, Chat], vllm: bool) -> Iterator[
         yield from ((position, _messages(chat, vllm) | template) for position, chat in chats.items())
     elif sent_as == "tokens":
         yield from ((prompt.id, {"prompt": prompt.tokens}) for prompt in work.inputs.encode(chats))
+    elif work.local_model is None:  # Rendered prompts, for a GGUF file.
+        yield from ((position, {"prompt": text}) for position, text in chats.items())
     else:
         texts = work.inputs.as_text(work.inputs.encode(chats))
         yield from ((position, {"prompt": text}) for position, text in texts.items())

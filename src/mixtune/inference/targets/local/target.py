@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from mixtune import console, files, generation
-from mixtune.config.training import Adapter, Model
+from mixtune.config.training import Adapter, Model, is_gguf
 from mixtune.errors import JobFailed, UserError
 from mixtune.generation import vllm
 from mixtune.imports import require_extra
 from mixtune.inference import json_schema
 from mixtune.inference.ledger import Result
-from mixtune.inference.targets.local import LocalInference
+from mixtune.inference.targets.local import LocalInference, gguf
 from mixtune.inference.work import Work
 from mixtune.launch import devices
 from mixtune.launch.local import run_ranks
@@ -35,6 +35,8 @@ _NOT_PLAIN_LORA = (
 
 
 def check(inference: LocalInference, model: Model, trains: bool) -> None:
+    if is_gguf(inference.model):
+        gguf.check(inference)
     wanted, per_worker = inference.processes or 1, inference.tensor_parallel
     if wanted * per_worker > 1 and 0 < (gpus := devices.gpu_count()) < wanted * per_worker:
         needs = "one" if per_worker == 1 else f"inference.tensor_parallel={per_worker}"
@@ -91,6 +93,9 @@ def _engine(work: Work[LocalInference]) -> str:
 
 
 def run(work: Work[LocalInference]) -> None:
+    if work.local_model is None:
+        gguf.run(work)
+        return
     per_worker = work.inference.tensor_parallel
     processes = work.inference.processes or max(1, devices.gpu_count() // per_worker)
     processes = min(processes, work.ledger.counts().pending)

@@ -46,7 +46,8 @@ def requests(work: Work[SageMakerInference], prompts: list[Prompt], per_request:
 
 
 def _for_handler(prompts: list[Prompt], settings: dict[str, Any]) -> Iterator[Request]:
-    body = {"format_version": FORMAT_VERSION, "settings": settings, "prompts": list(map(vars, prompts))}
+    sent = [{"id": prompt.id, "tokens": prompt.tokens, "choices": prompt.choices} for prompt in prompts]
+    body = {"format_version": FORMAT_VERSION, "settings": settings, "prompts": sent}
     line = _line(body)
     if len(line) < 1_000_000 or len(prompts) == 1:
         yield Request(line, [(prompt.id, None) for prompt in prompts])

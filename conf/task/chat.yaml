@@ -1,0 +1,2 @@
+# @package _global_
+task: chat  # talk to a model

@@ -1,0 +1,119 @@
+"""`--from DIR`: the arguments that stand for what a folder stored."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mixtune.config import chosen, keys, overrides
+from mixtune.config.compose import CONF
+from mixtune.config.schema import Config
+from mixtune.errors import UserError
+from mixtune.runs import continuing
+from mixtune.runs.folder import RunFolder
+from mixtune.runs.settings import parse_overrides
+
+_ON_A_MODEL = ("infer", "benchmark", "export", "chat")
+# The chosen settings were chosen for these.
+_CHOSEN_FOR = ("mixture", "model", "objective", "adapter")
+
+
+def arguments(path: str, typed: Sequence[str], is_sweep: bool) -> list[str]:
+    """All of the command's, with `typed` as the last overrides."""
+    folder, given = RunFolder(Path(path).expanduser()), parse_overrides(typed)
+    summary = folder.summary()
+    if given.get("task") == "report":
+        place = "report.runs" if "hydra.run.dir" in given else "hydra.run.dir"
+        return overrides.laid_over([overrides.override(place, folder.path)], typed)
+    if given.get("task") in _ON_A_MODEL and summary.get("last_training"):
+        folder = RunFolder(folder.path / summary["last_training"])
+    elif summary.get("kind") in ("sweep", "pipeline"):
+        return _of_command(folder, summary["command"][1:], typed, is_sweep)
+    if not folder.config_file.exists():
+        raise UserError(f"--from: {folder.path} holds no run, as it has no config.yaml.")
+    for group in given.keys() & {"experiment", "pipeline"}:
+        raise UserError(f"--from gives every key, and so cannot take {group}=. Set single keys instead.")
+    is_elsewhere = is_sweep or not _is_here(given.get("hydra.run.dir"), folder)
+    stored = _of_config(_config(folder, given, is_elsewhere))
+    if not is_sweep:
+        stored.append(overrides.override("hydra.run.dir", folder.path))
+    return overrides.laid_over(stored, typed)
+
+
+def _is_here(typed: str | None, folder: RunFolder) -> bool:
+    return typed is None or Path(str(overrides.value_of(typed))).resolve() == folder.path.resolve()
+
+
+def _of_command(folder: RunFolder, words: list[str], typed: Sequence[str], is_sweep: bool) -> list[str]:
+    """A sweep or a pipeline is many configs, so its command stands for it."""
+    was_sweep = "--multirun" in words
+    if was_sweep and parse_overrides(typed).get("task") in ("export", "chat"):
+        raise UserError(f"--from: {folder.path} holds a sweep. Name the folder of one of its jobs.")
+    flags = words[:2] if words[0] == "--config-dir" else []
+    kept = [x for x in words[len(flags) :] if not x.startswith(("-", "hydra.run.dir=", "hydra.sweep.dir="))]
+    if was_sweep or not is_sweep:
+        kept.append(overrides.override("hydra.sweep.dir" if was_sweep else "hydra.run.dir", folder.path))
+    if was_sweep:
+        flags.append("--multirun")
+        typed = [word.replace("hydra.run.dir=", "hydra.sweep.dir=", 1) for word in typed]
+    return [*flags, *overrides.laid_over(kept, typed)]
+
+
+def _config(folder: RunFolder, given: dict[str, str], is_elsewhere: bool) -> Config:
+    config, trained = folder.read_config(), folder.training_config()
+    task = config.task = given.get("task", config.task)
+    if (
+        trained
+        and task in ("run", "train", "plan")
+        and (config.inference.model or config.inference.server_url)
+    ):
+        config.inference = trained.inference  # The other is of a later task=infer.
+    sections = {key.partition(".")[0] for key in given}
+    again = ("inference.", "train.") if sections.intersection(_CHOSEN_FOR) else ("inference.",)
+    choices = folder.plan().get("settings", {}) if folder.plan_file.exists() else {}
+    for entry in keys.entries(config):
+        if entry.key.startswith(again) and choices.get(entry.key, {}).get("value", ()) == entry.value:
+            setattr(entry.owner, entry.field.name, None)
+    if trained and continuing.has_fixed_defaults(trained, folder):
+        config = chosen.with_fixed_defaults(config)
+    if task in _ON_A_MODEL:
+        config.mixture = type(config.mixture)()  # It may lack secrets, which need not be given again.
+        config.train = type(config.train)()
+    if task != "export":
+        config.export = type(config.export)()
+    if trained and task in _ON_A_MODEL:
+        config.inference.model = config.export.model = None
+        if is_elsewhere and "model" not in sections:
+            (config.export if task == "export" else config.inference).model = str(folder.path)
+    if task == "chat":
+        config.inference = type(config.inference).of(model=config.inference.model)
+    return continuing.pinned(config, folder) if is_elsewhere else config
+
+
+def _of_config(config: Config) -> list[str]:
+    values = _stated(config)
+    options = {"task": config.task, "mixture": "none"}
+    options |= {name: section.kind for name, section in vars(config).items() if hasattr(section, "kind")}
+    values = {name: value for name, value in values.items() if name != "task"}
+    groups = overrides.groups([CONF])
+    return [
+        *(f"{group}={option}" for group, option in options.items()),
+        *overrides.from_values(values, groups),
+    ]
+
+
+def _stated(section: keys.Section) -> dict[str, Any]:
+    """The keys that differ from their defaults."""
+    defaults, values = type(section)(), {}
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name)
+        if isinstance(value, keys.Section):
+            value = _stated(value)
+            if value:
+                values[field.name] = value
+        elif field.name == "sources":
+            if value:
+                values[field.name] = {overrides.escaped(name): _stated(x) for name, x in value.items()}
+        elif field.name != "kind" and value != getattr(defaults, field.name):
+            values[field.name] = value
+    return values
