@@ -27,4 +27,6 @@ def redact_values(value: Any) -> Any:
 def seen_line(seen: int, records: int | None) -> str:
     if seen == records:
         return f"training saw all {records:,} records, so the scores say nothing about new ones"
-    return f"training saw {f'{seen:,}' if seen else 'none'} of the {f'{records:,} ' if records else ''}records"
+    return (
+        f"training saw {f'{seen:,}' if seen else 'none'} of the {f'{records:,} ' if records else ''}records"
+    )
