@@ -3,9 +3,11 @@
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
+import threading
 
 import datasets
 import nbclient
@@ -19,10 +21,11 @@ from support import ROOT
 from training_runs import assert_gone, wait_for_step
 
 import mixtune as api
-from mixtune.api import command, given
+from mixtune.api import command, functions, given
 from mixtune.config.compose import compose
 from mixtune.config.sources import Source
 from mixtune.data.examples.records import read_records
+from mixtune.imports import load_target
 
 pytestmark = pytest.mark.slow
 
@@ -195,3 +198,54 @@ def test_the_example_notebook_in_a_real_kernel(tmp_path, tiny_model, monkeypatch
     page = report[-1]["data"]["text/html"]
     assert all(word in page for word in ("before training", "majority class", "0.0002"))
     assert "model-q8_0.gguf" in export[-1]["data"]["text/plain"]
+
+
+CELL = """
+import mixtune
+SUFFIX = {suffix!r}
+class Shout:
+    def __call__(self, record):
+        return {{"prompt": record["prompt"].upper() + SUFFIX}}
+def wordy(completions, **fields):
+    return [len(text) for text in completions]
+given = {{"objective": "grpo", "objective.max_new_tokens": 3, "train.steps": 1, "train.batch_size": 2}}
+given |= {{"model.name": {model!r}, "tracking": "none", "cache_dir": "cache", "inference.max_new_tokens": 2}}
+given |= {{"mixture.sources.asks": {{"transform": Shout, "reward": [wordy]}}, "inference.baseline": False}}
+given |= {{"inference.scoring": lambda output, label: len(SUFFIX)}}
+asks = [{{"prompt": f"ask {{n}}"}} for n in range(8)]
+run = mixtune.run(given, sources={{"asks": asks}}, score=[{{"prompt": "a"}}], folder="out")
+assert run.metrics["predictions/score"] == 3
+"""
+
+
+@pytest.mark.slow
+def test_functions_of_a_notebook_are_the_same_ones_after_a_restart(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}")
+
+    def printed(*cells):
+        notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+        options = {"timeout": 600, "allow_errors": True, "resources": {"metadata": {"path": tmp_path}}}
+        nbclient.NotebookClient(notebook, **options).execute()
+        return [str(cell.outputs) for cell in notebook.cells]
+
+    cell, changed = (CELL.format(model=str(tiny_model), suffix=suffix) for suffix in ("!!!", "???"))
+    assert "Error" not in (first := printed(cell)[0]), first
+    replies = (tmp_path / "out/replies.jsonl").read_text()
+    assert re.search(r"ASK \d!!!", replies) and "wordy" in (tmp_path / "out/config.yaml").read_text()
+    _, same, other = printed("pass", "\n\n" + cell, changed)
+    assert "training is already finished" in same and "Error" not in same, same
+    assert "mixture.sources.asks.transform: was" in other
+
+
+def test_a_stored_function_is_loaded_only_as_it_was_written(tmp_path):
+    target = functions.named({"transform": lambda record: 7}, str(tmp_path))["transform"]
+    assert load_target(target, "key")({}) == 7
+    (file,) = tmp_path.glob("given/*/*")
+    assert file.stat().st_mode & 0o077 == 0
+    (other := tmp_path / file.name).write_bytes(file.read_bytes() + b" ")
+    with pytest.raises(ValueError, match="it was changed"):
+        load_target(f"{other}:lambda", "key")
+    assert functions.named({"reward": json.loads}, "") == {"reward": {"_target_": "json:loads"}}
+    with pytest.raises(ValueError, match="transform: this function cannot be sent"):
+        functions.named({"transform": lambda record, lock=threading.Lock(): 1}, str(tmp_path))  # noqa: B008

@@ -58,8 +58,8 @@ def _stored(function: Any, cache_dir: str, key: str) -> str:
         folder = Path(os.path.expanduser(cache_dir), "given", Hasher.hash(function)).absolute()
     except Exception as error:  # Whatever it uses may refuse in its own way.
         raise UserError(
-            f"{key}: this function cannot be sent to the job's processes ({error}). Have it make such objects "
-            "itself, as in a class's __init__, or put it in a module."
+            f"{key}: this function cannot be sent to the job's processes ({error}). Have it make such "
+            "objects itself, as in a class's __init__, or put it in a module."
         ) from None
     content = cloudpickle.dumps((sorted(modules - {"__main__"}), pickled.getvalue()))
     stored = [x for x in sorted(folder.glob(f"*{STORED_CODE}")) if x.stem == _digest(x.read_bytes())]

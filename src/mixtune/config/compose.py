@@ -34,7 +34,7 @@ PRIMARY = "mixtune"
 
 def _defaults() -> dict[str, Any]:
     """A group has the keys of all of its options, except those on whose default they disagree."""
-    defaults = Config().to_dict() | {"pipeline": {}}
+    defaults: dict[str, Any] = Config().to_dict() | {"pipeline": {}}
     for name, section in vars(Config()).items():
         if isinstance(section, Part):
             options = [dataclasses.asdict(option()) for option in section.options().values()]

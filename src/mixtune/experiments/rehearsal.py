@@ -61,7 +61,7 @@ def check(stage: Stage, pending: Collection[Stage]) -> None:
     """Refuse all that can be known to fail. It reads and tokenizes the data, which the stage then finds."""
     config, later = _stand_in(stage, pending)
     with _scratch() as folder:
-        if config.only_scores and stage.start in pending and not config.inference.server_url:
+        if config.only_scores and stage.start and stage.start in pending and not config.inference.server_url:
             # As for a run, whose model is scored once it is trained.
             config = dataclasses.replace(config, task="run", objective=stage.start.config.objective)
             if stage.config.task == "benchmark":

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -37,7 +36,8 @@ class _Stream:
             self.finish(text)
 
     def finish(self, text: str) -> None:
-        console.stream(text[len(os.path.commonprefix([self.shown, text])) :], self.is_result)
+        same = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(self.shown, text, strict=False))
+        console.stream(text[len(list(same)) :], self.is_result)
         self.shown = text
 
 

@@ -31,7 +31,8 @@ def _cell(values: tuple[float | None, float | None]) -> str:
 
 
 def _scores(folder: RunFolder) -> dict[str, tuple[float | None, float | None]]:
-    summary, before, scores = folder.summary(), folder.before_training(), {}
+    summary, before = folder.summary(), folder.before_training()
+    scores: dict[str, tuple[float | None, float | None]] = {}
     after = summary["metrics"]
     scored = tuple(
         f"{name}/" for name in (*summary["inference"], "benchmark") if not name.endswith("_before")

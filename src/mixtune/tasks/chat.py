@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 from contextlib import ExitStack
+from typing import Any
 
 from mixtune import console
 from mixtune.config.inference import Inference
@@ -83,7 +84,7 @@ def _base(
 
 def _as_trained(chat: Chat, trained: Config) -> Chat:
     """With the system message and the prompt's template that all of the training's sources have."""
-    sources, shared = trained.mixture.trained.values(), {}
+    sources, shared = trained.mixture.trained.values(), dict[str, Any]()
     systems, prompts = {x.system for x in sources}, {x.prompt for x in sources}
     if chat.system is None and not chat.raw and len(systems) == 1 and (system := systems.pop()):
         text, *fields = parse_template(system, "system")

@@ -28,6 +28,11 @@ def run(work: Work[Any]) -> None:
         os.environ[_KEY] = server.key
         os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"]))
         shared = {name: getattr(work.inference, name) for name in Inference.__dataclass_fields__}
-        own = {"url": server.url, "extra_body": llama_cpp.PLAIN_SAMPLING, "concurrency": 4, "retries": 0}
+        own: dict[str, Any] = {
+            "url": server.url,
+            "extra_body": llama_cpp.PLAIN_SAMPLING,
+            "concurrency": 4,
+            "retries": 0,
+        }
         inference = target.ServerInference(**shared | own, timeout=24 * 3600)
         target.run(dataclasses.replace(work, inference=inference, api_key=_KEY))
