@@ -3,8 +3,9 @@
 import pytest
 import torch
 from support import read_jsonl
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from mixtune.generation import classifier
 from mixtune.generation.native.core import Engine, load_model
 from mixtune.models import precision
 
@@ -46,6 +47,18 @@ def test_auto_takes_the_fastest_that_is_harmless(monkeypatch, offset_model, tiny
     assert chosen == "fp16" and "rounding to bf16" in note
     offset.get_output_embeddings().weight.data[:, 0] = 4000  # Past the largest number in fp16.
     assert precision.choose("auto", CPU, offset, IDS)[0] == "fp32"
+
+
+def test_a_new_head_does_not_hide_what_rounding_does_to_the_trunk(monkeypatch, tiny_models, tmp_path):
+    sound, lossy = (AutoModelForSequenceClassification.from_pretrained(tiny_models("gpt_neox")) for _ in "ab")
+    # The norms take this offset away again, but not the digits that it cost.
+    lossy.base_model.layers[0].mlp.dense_4h_to_h.bias.data += 1000
+    lossy.score.weight.data *= 1e-3
+    assert precision.rounding_error(sound, IDS, "bf16") < precision.HARMLESS
+    assert precision.rounding_error(lossy, IDS, "bf16") > precision.HARMLESS
+    lossy.save_pretrained(tmp_path)
+    monkeypatch.setattr("mixtune.generation.native.core.fastest", lambda _: torch.bfloat16)
+    assert classifier.load_model(tmp_path, "auto", "cpu", None).dtype is torch.float32
 
 
 def test_an_overflow_after_a_norm_is_found(tiny_models):

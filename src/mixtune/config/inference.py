@@ -52,7 +52,7 @@ class Inference(Part):
     choices: list[str] | None = key(None, "Pick the likeliest of these answers instead of generating.")
     precision: str = key(
         "auto",
-        "Of the weights; auto is fp32 on a CPU, and bf16 or else fp16 on a GPU.",
+        "Of the weights; auto is fp32 on a CPU and for a small classifier, and else bf16 or fp16.",
         choices=("auto", "fp32", "bf16", "fp16"),
     )
     max_length: int | None = key(None, "Tokens of prompt and output together; else the model's.", minimum=2)

@@ -15,6 +15,7 @@ from mixtune.models.attention import without_cudnn
 from mixtune.models.rope import rope_switch
 
 _TOKENS_ON_CPU, _TOKENS_ON_GPU = 2**12, 2**16
+_SMALL = 500_000_000  # Parameters.
 _MIN_FILL = 0.75  # Of a batch's width, by each of its prompts.
 
 
@@ -23,6 +24,10 @@ def load_model(kind: Any, name: str, precision: str, device: str, adapter: str |
     dtype = core.DTYPES.get(precision) or core.fastest(device)
     dtype = torch.float32 if precision == "auto" and dtype is torch.float16 else dtype
     model = core.from_pretrained(kind, name, dtype, device, adapter, **options)
+    # Some small models are useless in bf16, and one that generates nothing has no logits that would show it.
+    is_small = not model.can_generate() and model.num_parameters() < _SMALL
+    if precision == "auto" and dtype is not torch.float32 and is_small:
+        model = core.from_pretrained(kind, name, torch.float32, device, adapter, **options)
     return core.verified(model, name, adapter, options.get("revision"))
 
 

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # In nats a token. In bf16, SmolLM2 measures 0.0005, GPT-2 0.009 and pythia-70m 1.9.
 HARMLESS = 0.05
+_SPREAD = 3.0
 
 
 def fastest_first(asked: str, device: torch.device) -> list[str]:
@@ -45,6 +46,20 @@ def divergence(exact: torch.Tensor, other: torch.Tensor) -> float:
     return (exact.exp() * (exact - other)).sum(-1).mean().nan_to_num(torch.inf).item()
 
 
+@torch.no_grad()
+def _sensitive_predictions(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    """A classifier's new head gives even odds however wrong its input is, so a random one takes its place.
+
+    That reads what tells each token's state from the others, with logits as spread as a trained head's."""
+    if (own := predictions(model, ids)).ndim > 1:
+        return own
+    reply = {"decoder_input_ids": ids[None]} if model.config.is_encoder_decoder else {}
+    states = model.base_model(input_ids=ids[None], use_cache=False, **reply)[0][0]
+    states = torch.nn.functional.normalize(states - states.mean(0), dim=-1)
+    head = torch.randn(states.shape[1], 256, generator=torch.Generator().manual_seed(0))
+    return (states @ (_SPREAD * head).to(states)).log_softmax(-1)
+
+
 def rounding_error(model: Any, ids: torch.Tensor, precision: str, also: Sequence[Any] = ()) -> float:
     """The KL by which an fp32 model moves when the outputs of its matmuls, norms and `also` are rounded."""
     if precision == "fp32":
@@ -53,14 +68,14 @@ def rounding_error(model: Any, ids: torch.Tensor, precision: str, also: Sequence
     def rounded(module: Any, inputs: Any, output: Any) -> Any:
         return output.to(DTYPES[precision]).float() if torch.is_tensor(output) else output
 
-    exact = predictions(model, ids)
+    exact = _sensitive_predictions(model, ids)
     with ExitStack() as hooks:
         # Rounding in fp32 is as quick on a host that lacks the precision as on one that has it.
         for module in model.modules():
             product = isinstance(module, torch.nn.Linear | Conv1D) or _is_experts(module)
             if product or type(module).__name__.endswith("RMSNorm") or module in also:
                 hooks.enter_context(module.register_forward_hook(rounded))
-        return divergence(exact, predictions(model, ids))
+        return divergence(exact, _sensitive_predictions(model, ids))
 
 
 def choose(asked: str, device: torch.device, model: Any, ids: torch.Tensor) -> tuple[str, list[str]]:
