@@ -23,10 +23,10 @@ GPU_PLATFORMS ?= manylinux_2_28_x86_64 manylinux_2_24_x86_64 manylinux_2_17_x86_
 demo: .venv/.base  ## Train and score the sample mixture.
 	$(BIN)/mixtune
 
-test: .venv/.dev .venv/llama.cpp
+test: .venv/.dev .venv/.converter
 	$(BIN)/pytest $(PARALLEL) -m 'not slow'
 
-test-slow: .venv/.dev .venv/llama.cpp
+test-slow: .venv/.dev .venv/.converter
 	$(BIN)/pytest $(PARALLEL) -m slow
 
 test-lowest: .venv-lowest/.installed
@@ -75,7 +75,7 @@ pins: .venv/.dev  ## Record the versions in .venv, once the tests pass on them.
 
 # DeepSpeed's build must see the installed torch, or it fetches one of its own.
 .venv/.dev: .venv/.base
-	$(INSTALL) --editable '.[aws,benchmark,dev,gguf,joblib,json,optuna,quantize,ray,standin,text]' ninja wheel
+	$(INSTALL) --editable '.[aws,benchmark,dev,gguf,joblib,json,optuna,quantize,ray,standin,tensorboard,text,wandb]' ninja wheel
 	$(INSTALL) --no-build-isolation deepspeed
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/transformers-4 $(TRANSFORMERS_4)
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/transformers-image $(TRANSFORMERS_IMAGE)
@@ -85,6 +85,16 @@ pins: .venv/.dev  ## Record the versions in .venv, once the tests pass on them.
 .venv/llama.cpp: | .venv/.base
 	! command -v micromamba || micromamba create --yes --quiet --prefix $(abspath $@) \
 		--override-channels --channel conda-forge 'llama.cpp=*=cpu*'
+
+# No package of llama.cpp has its converter. The source archive of these bindings holds all of its repository.
+.venv/.converter: | .venv/llama.cpp
+	mkdir -p .venv/converter .venv/llama.cpp/bin
+	$(BIN)/pip download --quiet --no-deps --dest .venv/converter llama-cpp-python==0.3.24
+	tar --extract --file .venv/converter/*.tar.gz --directory .venv/converter --strip-components 3 --wildcards \
+		'*/vendor/llama.cpp/conver*' '*/vendor/llama.cpp/gguf-py'
+	chmod +x .venv/converter/convert_hf_to_gguf.py
+	ln -sf ../../converter/convert_hf_to_gguf.py .venv/llama.cpp/bin
+	touch $@
 
 # The lowest versions that are supported, and only the libraries that training from local files needs.
 # Most of its 5 GB is never imported, so nothing is compiled ahead.

@@ -17,6 +17,7 @@ stages:
       prompt: "{ticket}"
       label: team
     train.epochs: 1
+    train.lr: 3.0e-6  # replies of one word drift at a higher rate
   grpo:
     objective: grpo
     mixture.sources:

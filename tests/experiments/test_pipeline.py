@@ -124,15 +124,16 @@ def test_lineage(done, shared_store, tiny_model):
     assert inputs["dpo"] == {"pairs", "predictions"} and inputs["out"] == inputs["dpo"] | {"chats", "asks"}
 
     with (out / "report.csv").open() as file:
-        lines = [line for line in csv.DictReader(file) if line["metric"] == "predictions/word_f1"]
-    measured = [(name, load(out / name).metrics["predictions/word_f1"]) for name in TRAININGS]
+        lines = [line for line in csv.DictReader(file) if line["metric"] == "eval/reward/asks"]
+    measured = [(name, load(out / name).metrics["eval/reward/asks"]) for name in ["rl"]]
     assert [(line["stage"], float(line["after"])) for line in lines] == measured
+    assert (out / "report.csv").read_text().count('"predictions/accuracy"') == 3
     card = (out / "ship/export/model-fp32/README.md").read_text()
     assert (
         "| 1. `sft` | causal | with LoRA | `chats` |\n| 2. `dpo` | dpo | in full | `pairs` |\n| 3. `rl`"
         in card
     )
-    assert str(done.folder) not in card and str(tiny_model) not in card
+    assert str(done.folder) not in card and str(tiny_model) not in card and "`reward/" not in card
 
 
 @pytest.mark.slow

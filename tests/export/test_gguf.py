@@ -1,11 +1,13 @@
 """GGUF files under the real llama-server, beside stock transformers on the model that they were made of."""
 
 import json
+import re
+import subprocess
 
 import pytest
 import real_templates
 import torch
-from support import CHATML, ROOT, TINY_ARCHITECTURES, make_tiny_model
+from support import CHATML, ROOT, TINY_ARCHITECTURES, absent, make_tiny_model, read_jsonl, write_jsonl
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import (
     AddedToken,
@@ -19,8 +21,11 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from mixtune.config.inference import Inference
 from mixtune.config.training import Model
 from mixtune.data.tokenizer import load_tokenizer
-from mixtune.errors import UserError
+from mixtune.errors import JobFailed, UserError
+from mixtune.export import place
 from mixtune.export.gguf import ollama
+from mixtune.models import llama_cpp
+from mixtune.models.selftest import SelfTest
 
 TEXT = "It's the Licensor's work of 20245 words:\n\n\t(naïve)  日本語 😀 YOU'LL copyright"
 CHAT = [{"role": "user", "content": "Name a work under this license, in 2024."}]
@@ -151,18 +156,111 @@ def test_narrower_weights(export, serve, tmp_path, dtype, limit):
     export(model=tmp_path / "base", format="gguf", dtype=dtype)  # An earlier export may be replaced.
 
 
-@pytest.mark.parametrize(("model", "message"), [("gpt2", "this model is gpt2"), ("bert", "is for causal")])
-def test_other_models_are_refused(export, tiny_models, model, message):
+def test_four_bits_are_measured_as_the_server_runs_them(export, serve, tmp_path, capsys):
+    model, _ = make_model(tmp_path / "base", "smollm")
+    for _ in range(2):  # An earlier export may be replaced.
+        file = export(model=tmp_path / "base", format="gguf", dtype="q4_0") / "model-q4_0.gguf"
+    assert file.stat().st_size < 0.25 * (tmp_path / "base/model.safetensors").stat().st_size
+    ids = torch.tensor(
+        SelfTest.read(str(export(model=tmp_path / "base", dtype="fp32") / "model-fp32")).input_ids
+    )
+    read = AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=str(file), config=model.config)
+    theirs, exact = (each(ids[None]).logits[0].log_softmax(-1) for each in (read, model))
+    kl = torch.nn.functional.kl_div(theirs, exact, log_target=True, reduction="batchmean").item()
+    assert float(re.search(r"within (\S+) nats", capsys.readouterr().out)[1]) == pytest.approx(kl, rel=0.5)
+
+
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
+CONVERTED = {
+    "gemma3_text": {
+        "head_dim": 16,
+        "query_pre_attn_scalar": 16,
+        "sliding_window": 16,
+        "num_hidden_layers": 6,
+    },
+    "qwen3_moe": _EXPERTS | {"head_dim": 16},
+}
+
+
+@pytest.fixture
+def other_family(llama_server, tmp_path):
+    """With a published tokenizer, as the converter knows no other."""
+    if not llama_cpp.find(llama_cpp.CONVERTER):
+        absent(llama_cpp.CONVERTER)
+
+    def make(kind, **own):
+        tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        make_tiny_model(tmp_path / "base", kind, **SIZES | {"vocab_size": len(tokenizer)} | own)
+        tokenizer.save_pretrained(tmp_path / "base")
+        return AutoModelForCausalLM.from_pretrained(tmp_path / "base"), tokenizer
+
+    return make
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", CONVERTED)
+def test_other_families_go_through_the_converter(export, serve, other_family, tmp_path, kind):
+    model, tokenizer = other_family(kind, **CONVERTED[kind])
+    file = export(model=tmp_path / "base", format="gguf", dtype="fp32") / "model-fp32.gguf"
+    with serve(file) as (_, ask):
+        assert distance(ask, model, tokenizer.encode(TEXT)) < 0.02
+    place.check_free(file, tmp_path / "base")
+
+
+@pytest.mark.slow
+def test_what_the_converter_gets_wrong_is_not_written(export, other_family, tmp_path):
+    other_family("llama", hidden_act="sigmoid")  # It takes every Llama for one with SiLU.
+    with pytest.raises(JobFailed, match=r"adds about .* to the loss"):
+        export(model=tmp_path / "base", format="gguf", dtype="fp32")
+    assert not list(tmp_path.glob("elsewhere/export/*"))
+
+
+@pytest.mark.slow
+def test_a_file_is_scored_and_talks_as_its_model_does(mixtune, llama_server, tmp_path):
+    make_model(tmp_path / "base", "smollm")
+    words = ["the work", "any form", "this license"]
+    write_jsonl(
+        tmp_path / "a.jsonl", [{"prompt": f"Name {n}.", "completion": x} for n, x in enumerate(words)]
+    )
+    source = ["mixture=file", "mixture.sources.data.path=a.jsonl", "mixture.sources.data.holdout=0"]
+    scored = ["inference.data.path=a.jsonl", "inference.data.label=completion", "inference.baseline=false"]
+    mixtune(
+        "model.name=base",
+        *source,
+        *scored,
+        "train.steps=80",
+        "train.lr=5e-3",
+        "hydra.run.dir=out",
+        "tracking=none",
+    )
+    mixtune.defaults = ["--from", "out"]
+    mixtune("task=export", "export.format=gguf", "export.dtype=fp32")
+    file = "inference.model=out/export/model-fp32.gguf"
+    assert "training saw all 3 records" in mixtune("task=infer", file, "inference.name=shipped")
+    assert [line["output"] for line in read_jsonl(tmp_path / "out/shipped.jsonl")] == words
+    with mixtune.start("task=chat", file, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert process.communicate("Name 1.\n", timeout=300)[0] == "any form\n"
+    assert "takes no inference.choices" in mixtune("task=infer", file, "inference.choices=[a,b]", ok=False)
+    mixtune(
+        "task=export", "export.format=gguf", "export.dtype=fp16", "export.path=out/export/model-fp32.gguf"
+    )
+    assert "changed" in mixtune("task=infer", file, "inference.name=shipped", ok=False)
+
+
+@pytest.mark.parametrize(("model", "message"), [("gpt2", "for a gpt2 needs"), ("bert", "is for causal")])
+def test_other_models_are_refused(export, tiny_models, monkeypatch, model, message):
+    monkeypatch.setattr(llama_cpp, "find", lambda program: None)
     with pytest.raises(UserError, match=message):
         export(model=tiny_models(model), format="gguf")
 
 
-def test_a_tokenizer_with_other_rules_is_refused(export, tmp_path):
+def test_a_tokenizer_with_other_rules_needs_the_converter(export, tmp_path, monkeypatch):
+    monkeypatch.setattr(llama_cpp, "find", lambda program: None)
     make_model(tmp_path / "base", "smollm")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "base")
     tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
     tokenizer.save_pretrained(tmp_path / "base")
-    with pytest.raises(UserError, match="splits text in a way that is not written"):
+    with pytest.raises(UserError, match="for this tokenizer needs"):
         export(model=tmp_path / "base", format="gguf")
 
 

@@ -85,7 +85,7 @@ def test_in_a_terminal_a_turn_that_is_too_long_is_forgotten(trained):
             os.write(ours, b"z" * 90 + b"\n")
             assert "the model takes 80" in until_prompt()
             os.write(ours, b"work 3\n")
-            assert stock(trained.folder / "out/model", ["Q: work 3"])[0] in until_prompt()
+            assert _plain(stock(trained.folder / "out/model", ["Q: work 3"])[0]) in until_prompt()
             os.write(ours, b"\x04")
             assert process.wait(60) == 0
         finally:

@@ -24,7 +24,6 @@ from mixtune.runs import benchmarks, lineage
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.lineage import Ancestor
 
-_NOT_SCORES = ("loss/", "accuracy/", "reward_")  # These are of one training batch.
 _SETTINGS = (
     *("seed", "train.seq_len", "train.batch_size", "train.lr", "train.schedule", "train.weight_decay"),
     *("optimizer.kind", "sampler.kind"),
@@ -123,11 +122,13 @@ def _training(
     foreign = tuple(
         f"{name}/" for name, model in scored.items() if model not in ours or Path(model).name != "model"
     )
+    # The other metrics are of one training batch.
+    held_out = tuple(f"{name}/" for name in ("eval", config.inference.name, *scored))
     before = run.before_training()
     scores = [
         [_code(name), *(f"{values[name]:.4g}" if name in values else "" for values in (before, after))]
         for name in after
-        if "/" in name and not name.startswith(_NOT_SCORES) and (step or not name.startswith(foreign))
+        if name.startswith(held_out) and (step or not name.startswith(foreign))
     ]
     if scores:
         parts += ["## Scores", _table(["Metric", "Before training", "This model"], scores)]

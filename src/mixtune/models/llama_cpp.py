@@ -50,7 +50,7 @@ def _started(command: Sequence[str], **variables: str) -> Iterator[tuple[subproc
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
-            env=inherited | variables,
+            env=inherited | variables | {"GGML_NO_BACKTRACE": "1"},
             start_new_session=True,
         ) as process,
     ):

@@ -62,12 +62,9 @@ def _of_command(folder: RunFolder, words: list[str], typed: Sequence[str], is_sw
 def _config(folder: RunFolder, given: dict[str, str], is_elsewhere: bool) -> Config:
     config, trained = folder.read_config(), folder.training_config()
     task = config.task = given.get("task", config.task)
-    if (
-        trained
-        and task in ("run", "train", "plan")
-        and (config.inference.model or config.inference.server_url)
-    ):
-        config.inference = trained.inference  # The other is of a later task=infer.
+    is_of_another = config.inference.model or config.inference.server_url  # As a later task=infer may be.
+    if trained and is_of_another and (trained.inference.data.location or task not in _ON_A_MODEL):
+        config.inference = trained.inference
     sections = {key.partition(".")[0] for key in given}
     again = ("inference.", "train.") if sections.intersection(_CHOSEN_FOR) else ("inference.",)
     choices = folder.plan().get("settings", {}) if folder.plan_file.exists() else {}

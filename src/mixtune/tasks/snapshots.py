@@ -59,7 +59,7 @@ def as_model(checkpoint: str, folder: RunFolder, key: str) -> Iterator[tuple[Pat
             f"ask for. If you trust that run, set hydra.run.dir={run.path}."
         )
     with tempfile.TemporaryDirectory(".partial", ".snapshot.", folder.path) as scratch:
-        console.say(f"Reading {checkpoint}")
+        console.notice(f"reading {checkpoint}")
         model = Path(scratch, f"step-{step_of(checkpoint):06d}")
         job = _Job(config, run.path, checkpoint.rstrip("/"), model)
         local.run_ranks(f"{__name__}:_write", job, use_gpus=False)

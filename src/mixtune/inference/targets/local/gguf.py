@@ -27,7 +27,7 @@ def run(work: Work[Any]) -> None:
     with llama_cpp.served(work.inference.model, work.inference.max_length) as server:
         os.environ[_KEY] = server.key
         os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"]))
-        shared = {name: getattr(work.inference, name) for name in Inference.__dataclass_fields__}
+        shared = {field.name: getattr(work.inference, field.name) for field in dataclasses.fields(Inference)}
         own: dict[str, Any] = {
             "url": server.url,
             "extra_body": llama_cpp.PLAIN_SAMPLING,
