@@ -94,6 +94,21 @@ def write_jsonl(path, records):
     return path
 
 
+def read_pipeline(folder, typed, folders):
+    """The config of each stage, by name."""
+    import hydra
+
+    from mixtune.config import compose
+    from mixtune.experiments import stages
+    from mixtune.runs.folder import RunFolder
+
+    cleaned = compose.clean(typed, folders)
+    with compose.initialized(folders):
+        composed = hydra.compose(compose.PRIMARY, cleaned)
+    listed = stages.read(composed, cleaned, folders, lambda name, _: RunFolder(folder / name))
+    return {stage.name: stage.config for stage in listed}
+
+
 class Command:
     """Runs `mixtune` in `folder`. Later overrides win over the ones given here.
 

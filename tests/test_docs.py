@@ -6,7 +6,7 @@ import shlex
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Transformer
-from support import ROOT
+from support import ROOT, read_pipeline
 
 from mixtune.config import compose
 
@@ -44,8 +44,13 @@ def test_command_composes(tmp_path, page, words):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
-    overrides = compose.clean([word for word in words if "=" in word], compose.search_folders(tmp_path))
-    config = compose.compose([one_job(each) for each in overrides], tmp_path)
+    words += ["pipeline=align"] if "outputs/align" in words and "task=chat" not in words else []
+    folders = compose.search_folders(tmp_path)
+    overrides = list(map(one_job, compose.clean([word for word in words if "=" in word], folders)))
+    if "pipeline=align" in words:
+        assert len(read_pipeline(tmp_path, overrides, folders)) == 4
+        return
+    config = compose.compose(overrides, tmp_path)
     assert config.task == next((word[5:] for word in words if word.startswith("task=")), "run")
 
 

@@ -209,7 +209,12 @@ def assert_holds(composed, written):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "group", [each.name for each in sorted(CONF.iterdir()) if each.is_dir() and each.name != "hydra"]
+    "group",
+    [
+        each.name
+        for each in sorted(CONF.iterdir())
+        if each.is_dir() and each.name not in ("hydra", "pipeline")
+    ],
 )
 def test_every_shipped_option_composes(group):
     for option in overrides.options(group, [CONF]):

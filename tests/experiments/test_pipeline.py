@@ -6,21 +6,19 @@ import re
 import shutil
 import time
 
-import hydra
 import pytest
 import torch
 import yaml
 from objective_runs import records
 from reward_runs import prompts
 from safetensors.torch import load_file
-from support import Command, read_jsonl, write_jsonl
+from support import Command, read_jsonl, read_pipeline, write_jsonl
 from training_runs import assert_gone, ranks_of, wait_for_step
 from written_runs import mlflow_runs
 
 from mixtune import load
 from mixtune.config import compose
 from mixtune.errors import UserError
-from mixtune.experiments import stages
 from mixtune.runs.folder import RunFolder
 
 STAGES = """
@@ -244,12 +242,7 @@ def test_a_late_mistake_is_found_before_the_first_stage(done, mistake, message):
 
 
 def read(tmp_path, *typed):
-    folders = compose.search_folders(tmp_path / "conf")
-    cleaned = compose.clean(typed, folders)
-    with compose.initialized(folders):
-        composed = hydra.compose(compose.PRIMARY, cleaned)
-    listed = stages.read(composed, cleaned, folders, lambda name, _: RunFolder(tmp_path / name))
-    return {stage.name: stage.config for stage in listed}
+    return read_pipeline(tmp_path, typed, compose.search_folders(tmp_path / "conf"))
 
 
 def test_overrides_go_to_every_stage_or_to_one(tmp_path):

@@ -44,7 +44,7 @@ def run(
                 elif stage in outdated:
                     console.say(f"It would be run again ({outdated[stage]}).")
             return
-        _set_aside(outdated, folder)
+        _set_aside(outdated, folder, tracking)
     with children.parent_run(tracking, folder, "pipeline", command):
         trainings = [stage.name for stage in listed if stage.trains]
         folder.update_summary(
@@ -145,7 +145,7 @@ def _is_finished(stage: Stage) -> bool:
     return is_scored_alike and has_benchmarks and (folder.model.exists() or not stage.trains)
 
 
-def _set_aside(outdated: dict[Stage, str], folder: RunFolder) -> None:
+def _set_aside(outdated: dict[Stage, str], folder: RunFolder, tracking: Tracking) -> None:
     places = (folder.path / stages.REPLACED / str(number) for number in itertools.count(1))
     aside = next(place for place in places if not place.exists())
     for stage, cause in outdated.items():
@@ -156,6 +156,10 @@ def _set_aside(outdated: dict[Stage, str], folder: RunFolder) -> None:
         with stage.folder.claim():
             aside.mkdir(parents=True, exist_ok=True)
             stage.folder.path.rename(aside / stage.name)
+    for stage in outdated:
+        if (moved := RunFolder(aside / stage.name)).summary().get("mlflow_run_id"):
+            only_mlflow = Tracking(tracking.kind, tracking.uri, tracking.experiment)
+            Tracker(only_mlflow, moved, folder, f"{stage.name} (replaced)").catch_up(0)
 
 
 def run_stage(
