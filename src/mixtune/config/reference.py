@@ -27,7 +27,7 @@ Usage: mixtune [group=option ...] [key=value ...] [flags]
   mixtune ... inference.data.path=test.jsonl               score the result; see --help inference
   mixtune --from DIR task=chat                             talk to a run's model
   mixtune --from DIR task=export export.format=gguf        write it for serving
-  mixtune pipeline=align_sample                            fine-tune, DPO, GRPO and export, in one command
+  mixtune pipeline=align_sample                            fine-tune, align and export, in one command
   mixtune -m sampler=temperature sampler.alpha=0.3,0.5,1   sweep
   mixtune ... hydra.run.dir=DIR                            name the run folder, or continue it
 
