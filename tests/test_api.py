@@ -101,8 +101,8 @@ def test_a_job_whose_caller_is_killed_saves_and_ends(tmp_path, recipe):
 def test_failures_are_ordinary_exceptions(tmp_path, recipe):
     with pytest.raises(ValueError, match=r"Did you mean 'train.lr'"):
         api.run({"train.learning_rate": 1e-4})
-    with pytest.raises(TypeError, match="Name your code as text"):
-        api.run({"mixture.sources.qa.transform": len})
+    with pytest.raises(TypeError, match="arguments are plain values"):
+        api.run({"mixture.sources.qa.transform_args.count": len})
     with pytest.raises(TypeError, match="Give one split"):
         api.run(sources={"qa": datasets.DatasetDict(train=datasets.Dataset.from_list(RECORDS))})
     with pytest.raises(ValueError, match="record 1 cannot be stored, as a set is"):

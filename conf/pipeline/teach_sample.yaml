@@ -3,7 +3,7 @@ stages:
   write:
     task: infer
     inference.model: HuggingFaceTB/SmolLM2-360M-Instruct
-    inference.data: {path: "${mixtune.sample:sums.jsonl}", prompt: "{question}", label: answer}
+    inference.data: &sums {path: "${mixtune.sample:sums.jsonl}", prompt: "{question}", label: answer}
     inference.scoring.last_number: true
     inference.samples: 2
     inference.temperature: 0.7
@@ -12,3 +12,7 @@ stages:
     mixture.sources.replies:
       path: ${stage:write}/predictions.jsonl
       filter.correct: true
+    train.epochs: 2
+    inference.data: *sums  # those that it trained on are scored apart
+    inference.scoring.last_number: true
+    inference.max_new_tokens: 96

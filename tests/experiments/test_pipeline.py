@@ -198,6 +198,8 @@ def test_a_sweep_trains_each_distinct_stage_once(mixtune, tmp_path):
     with (tmp_path / "out/report.csv").open() as file:
         ranks = [(line["rank"], line["pipeline.stages.dpo.objective.beta"]) for line in csv.DictReader(file)]
     assert len(ranks) == 4 and len(set(ranks)) == 2  # Two seeds in each row.
+    assert "no other task than report" in mixtune("--from", "out", "task=infer", ok=False)
+    assert "takes no task=plan" in mixtune(*arguments, "task=plan", ok=False)
     (tmp_path / "out").rename(tmp_path / "moved")
     assert mixtune("--from", "moved").count("finished already") == 8
 
@@ -225,6 +227,19 @@ stages:
     mixtune(*arguments)
     right = sum(line["correct"] for line in read_jsonl(tmp_path / "out/write/predictions.jsonl"))
     assert 0 < right == RunFolder(tmp_path / "out/learn").plan()["sources"]["replies"]["examples"] < 12
+
+
+@pytest.mark.slow
+def test_an_audit_is_repeated_when_its_data_changes(mixtune, tmp_path):
+    training = {"mixture.sources.data.exclude": "${stage:look}/exclude/data.json", "train.steps": 1}
+    write(tmp_path, json.dumps({"stages": {"look": {"task": "audit", "audit.sample": 0}, "sft": training}}))
+    arguments = [*ALIGN[:3], "mixture.sources.data.path=twice.jsonl", "tracking=none", "hydra.run.dir=out"]
+    for copies in (1, 2):
+        texts = [{"text": f"Entry {n}: the sum of {n} and {n} is {2 * n}."} for n in range(9)]
+        write_jsonl(tmp_path / "twice.jsonl", texts + texts[:copies])
+        mixtune(*arguments, "mixture.sources.data.holdout=0")
+        planned = RunFolder(tmp_path / "out/sft").plan()["sources"]["data"]
+        assert (planned["examples"], sum(planned["dropped"].values())) == (9, copies)
 
 
 @pytest.mark.slow
@@ -275,8 +290,12 @@ def test_a_stage_may_branch_and_an_inference_scores_the_export_before_it(tmp_pat
         "d": {"task": "export", "export.format": "gguf"},
         "e": {"task": "infer"},
     }
+    listed |= {"f": {"task": "export", "export.model": "${stage:c}/checkpoints/step-000002"}}
+    listed |= {"g": {"task": "infer"}, "h": {"task": "infer", "model.name": "own/model"}}
     write(tmp_path, yaml.safe_dump({"stages": listed}))
-    by_name = read(tmp_path, "pipeline=align")
+    by_name = read(tmp_path, "pipeline=align", "model.name=first/model")
+    assert by_name["g"].inference.model == str(tmp_path / "f/export/step-000002-bf16")
+    assert (by_name["a"].model.name, by_name["h"].model.name) == ("first/model", "own/model")
     assert by_name["a"].inference.data.prompt == "It costs ${price}"
     assert by_name["c"].model.name == str(tmp_path / "a/model")
     assert by_name["e"].inference.model == str(tmp_path / "d/export/model-bf16.gguf")
@@ -300,6 +319,7 @@ def test_the_shipped_ones_compose(tmp_path, name):
         (STAGES, "chat.compare=true", "no stage has task: chat"),
         ("stages: {a: {train.lrr: 1}}", "seed=0", "stage 'a': unknown key 'train.lrr'"),
         ("stages: {a: {model.name: '${stage:b}'}, b: {}}", "seed=0", "no earlier stage is called 'b'"),
+        ("stages: {a: {task: export}, b: {model.name: '${stage:a}'}}", "seed=0", "a stage that trains"),
         ("stages: {../a: {}}", "seed=0", "cannot be called '../a'"),
         ("stages: {a: {hydra.run.dir: x}}", "seed=0", "no stage can set it"),
         ("stages: {a: dpo}", "seed=0", "must map names to overrides"),

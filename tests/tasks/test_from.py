@@ -84,5 +84,8 @@ def test_a_run_is_repeated_scored_and_exported_without_its_yaml_or_its_folder(mi
         "model"
     ] == str(out / "model")
     assert read_jsonl(there / "scored/predictions.jsonl") == read_jsonl(out / "predictions.jsonl")
+    assert "set export.model" in elsewhere("task=export", "model.name=repeated", ok=False)
+    elsewhere("task=infer", "inference.name=other", "inference.data.label=q")
+    assert compose.compose(repeating.arguments(str(out), [], True)).inference.data.label == "a"
     elsewhere("task=export")
     assert (out / "export/model-bf16/model.safetensors").exists()

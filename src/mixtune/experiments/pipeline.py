@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from omegaconf import DictConfig
 from mixtune import console, tasks
 from mixtune.config.schema import Config
 from mixtune.config.tracking import Tracking
+from mixtune.data.builder.identity import hash_file
 from mixtune.errors import Altered, UserError
 from mixtune.experiments import children, rehearsal, stages
 from mixtune.experiments.stages import Stage, blamed
@@ -105,7 +107,7 @@ def _change(stage: Stage, pending: set[Stage]) -> str | None:
         if lineage.describe(stage.start.folder)["id"] not in ids:
             return f"'{stage.start.name}' has another model"
     if config.task not in tasks.JOBS:
-        return None if folder.summary().get("stage", {}).get("key") == _key(stage) else "its keys changed"
+        return None if folder.summary().get("stage", {}).get("key") == _key(stage) else "its input changed"
     try:
         if not pending.intersection(stage.reads):
             job.check(continuing.as_begun(config, folder), folder)
@@ -120,7 +122,11 @@ def _key(stage: Stage) -> str:
     """For the tasks that do not compare their own configs."""
     config = stage.config
     trainings = [lineage.describe(x.folder)["id"] for x in stage.after if x.folder.training_file.exists()]
-    return digest(config, stage.folder.path.parent, (), trainings)
+    sources = config.mixture.sources.values()
+    paths = [config.inference.data.path, *(path for x in sources for path in (x.path, x.eval_path))]
+    audited = [x for x in paths if x and os.path.isfile(x)] if config.task == "audit" else []
+    hashes = [hash_file(path, config.cache_dir) for path in audited]
+    return digest(config, stage.folder.path.parent, (), trainings + hashes)
 
 
 def digest(config: Config, within: Path, also: Sequence[str], more: Sequence[str] = ()) -> str:
@@ -213,8 +219,6 @@ def run_in_sweep(
             raise UserError(f"task={config.task} cannot be part of a sweep. Run it without --multirun.")
         return RunFolder(parent.path / f"{name}-{digest(config, parent.path, also)}")
 
-    if composed.task != "run":
-        raise UserError(f"task={composed.task} previews one pipeline. Run it without --multirun.")
     listed = stages.read(composed, cleaned, folders, folder_of)
     check(listed, may_replace=False)
     for at, stage in enumerate(listed):

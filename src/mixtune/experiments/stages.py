@@ -15,8 +15,8 @@ from mixtune.config.overrides import OF_A_STAGE, key_of
 from mixtune.config.schema import Config
 from mixtune.config.training import Model
 from mixtune.errors import UserError, suggest
-from mixtune.export import place
 from mixtune.runs.folder import RunFolder
+from mixtune.tasks import export
 
 REPLACED = "replaced"  # The folder for stages that a change has outdated.
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}")
@@ -124,6 +124,10 @@ def _stage(
         if re.match(r"(hydra|pipeline)\b", key):
             raise UserError(f"{key} is the whole pipeline's, and no stage can set it.")
     others = tuple(f"{task}." for task in _OF_ONE_TASK if task != own.get("task"))
+    trainings = [stage for stage in earlier if stage.trains]
+    has_model = bool(own.keys() & {"model", "model.name"})
+    if has_model and (trainings or own.get("task", "run") not in ("run", "train")):
+        others += ("model=", "model.name=", "model.revision=")  # These say where the first training starts.
     everywhere = [override for override in everywhere if not override.startswith(others)]
     arguments = overrides.laid_over(overrides.laid_over(written, everywhere), typed)
     keys = list(map(key_of, arguments))
@@ -134,10 +138,14 @@ def _stage(
     OmegaConf.register_new_resolver("stage", lambda other: _folder(str(other), earlier, reads), replace=True)
     composed = hydra.compose(compose.PRIMARY, [*arguments, "pipeline=none"])
 
-    trainings = [stage for stage in earlier if stage.trains]
-    if own.keys() & {"model", "model.name"}:
+    if has_model:
         named = composed.model.name
         trainings = [x for x in trainings if named in (str(x.folder.path), str(x.folder.model))]
+        if reads and not trainings:
+            raise UserError(
+                "model.name takes a stage that trains, as in ${stage:sft}. To score any other result of a "
+                "stage, name it as inference.model."
+            )
     start = trainings[-1] if trainings else None
     if start:  # Its model/ is not there yet.
         composed.model.name = first_model(start).name
@@ -145,10 +153,10 @@ def _stage(
     config = compose.resolve(composed)
     if start:
         config.model = _following(config.model, start, own)
-    if config.task == "infer" and not config.inference.model and not own.keys() & {"model", "model.name"}:
+    if config.task == "infer" and not config.inference.model and not has_model:
         exports = [x for x in earlier if x.config.task == "export" and x.start is start]
         if exports and not config.inference.server_url:
-            config.inference.model = str(place.path_of(exports[-1].config.export, exports[-1].folder.path))
+            config.inference.model = str(export.path(exports[-1].config, exports[-1].folder))
             reads.append(exports[-1])
     if config.task == "export":
         config.export.model = config.export.model or config.model.name

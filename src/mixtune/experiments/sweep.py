@@ -63,6 +63,8 @@ def _shared_config(master: DictConfig, swept: list[str]) -> Config:
             f"{key} cannot be swept: all jobs of a sweep share it. {advice or 'Give it one value'}."
         )
     config = children.shared_config(master)
+    if master.pipeline.get("stages") and config.task != "run":
+        raise UserError(f"a sweep over a pipeline takes no task={config.task}. Its stages have their own.")
     _check_task(config)
     if config.task in ("plan", "prepare"):
         config.tracking.kind = "none"

@@ -47,8 +47,12 @@ def _is_here(typed: str | None, folder: RunFolder) -> bool:
 def _of_command(folder: RunFolder, words: list[str], typed: Sequence[str], is_sweep: bool) -> list[str]:
     """A sweep or a pipeline is many configs, so its command stands for it."""
     was_sweep = "--multirun" in words
-    if was_sweep and parse_overrides(typed).get("task") in ("export", "chat"):
-        raise UserError(f"--from: {folder.path} holds a sweep. Name the folder of one of its jobs.")
+    given = parse_overrides(typed)
+    if was_sweep and given.get("task") not in (None, parse_overrides(words).get("task", "run")):
+        raise UserError(
+            f"--from: {folder.path} holds a sweep, which takes no other task than report. For "
+            f"task={given['task']}, name the folder of one of its jobs."
+        )
     flags = words[:2] if words[0] == "--config-dir" else []
     kept = [x for x in words[len(flags) :] if not x.startswith(("-", "hydra.run.dir=", "hydra.sweep.dir="))]
     if was_sweep or not is_sweep:
@@ -63,8 +67,9 @@ def _config(folder: RunFolder, given: dict[str, str], is_elsewhere: bool) -> Con
     config, trained = folder.read_config(), folder.training_config()
     task = config.task = given.get("task", config.task)
     is_of_another = config.inference.model or config.inference.server_url  # As a later task=infer may be.
-    if trained and is_of_another and (trained.inference.data.location or task not in _ON_A_MODEL):
-        config.inference = trained.inference
+    if trained and (is_of_another or config.inference.name != trained.inference.name):
+        is_needed = task in _ON_A_MODEL and not trained.inference.data.location
+        config.inference = config.inference if is_needed else trained.inference
     sections = {key.partition(".")[0] for key in given}
     again = ("inference.", "train.") if sections.intersection(_CHOSEN_FOR) else ("inference.",)
     choices = folder.plan().get("settings", {}) if folder.plan_file.exists() else {}
@@ -80,7 +85,10 @@ def _config(folder: RunFolder, given: dict[str, str], is_elsewhere: bool) -> Con
         config.export = type(config.export)()
     if trained and task in _ON_A_MODEL:
         config.inference.model = config.export.model = None
-        if is_elsewhere and "model" not in sections:
+        if given.keys() & {"model", "model.name"}:
+            key = "export.model" if task == "export" else "inference.model"
+            raise UserError(f"under --from, task={task} takes that run's model. For another, set {key}.")
+        if is_elsewhere:
             (config.export if task == "export" else config.inference).model = str(folder.path)
     if task == "chat":
         config.inference = type(config.inference).of(model=config.inference.model)
