@@ -110,7 +110,7 @@ def clean(override: str, folders: Sequence[Path]) -> str:
 
 
 def with_stage_spelled_out(override: str, folders: Sequence[Path]) -> str:
-    """`dpo.train.lr=1` is short for `pipeline.stages.dpo.train.lr=1`."""
+    """`sft.train.lr=1` is short for `pipeline.stages.sft.train.lr=1`."""
     known = {*Config.__dataclass_fields__, *groups(folders), "hydra"}
     first, dot, rest = override.lstrip("+").partition("=")[0].partition(".")
     is_short = dot and first not in known and rest.partition(".")[0] in known and first[:1] != "~"
