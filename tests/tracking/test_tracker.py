@@ -97,7 +97,7 @@ def test_the_run_folder_is_mirrored(tracking, tmp_path):
     expected = {"team": "nlp", "mixtune.backend": "fsdp", "version.mlflow": mlflow.__version__}
     assert expected.items() <= run.data.tags.items()
     assert run.data.tags["mixtune.command"].startswith("mixtune 'a=b c' hydra.run.dir=")
-    assert {used.dataset.name for used in run.inputs.dataset_inputs} == {"web", "maths"}
+    assert {used.dataset.name for used in run.inputs.dataset_inputs} == {"web", "maths", "predictions"}
     for name in ("config.yaml", "plan.json", "metrics.jsonl", "predictions.jsonl"):
         assert artifact(tracking, run, name, tmp_path) == (folder.path / name).read_text()
     table = store.connect(tracking["uri"]).load_table(run.info.experiment_id, "tables/predictions.json")

@@ -106,7 +106,7 @@ def test_a_change_that_would_alter_the_result_is_refused(
 
     before = content()
     output = mixtune(*settings, override, "hydra.run.dir=run", ok=False)
-    assert named in output and f"model.name={run / 'model'}" in output
+    assert named in output and f"model.name={run})" in output
     assert content() == before
 
 
