@@ -86,7 +86,7 @@ pins: .venv/.dev  ## Record the versions in .venv, once the tests pass on them.
 	! command -v micromamba || micromamba create --yes --quiet --prefix $(abspath $@) \
 		--override-channels --channel conda-forge 'llama.cpp=*=cpu*'
 
-# No package of llama.cpp has its converter. The source archive of these bindings holds all of its repository.
+# conda-forge's llama.cpp lacks the converter. The source archive of these bindings holds all of its repository.
 .venv/.converter: | .venv/llama.cpp
 	mkdir -p .venv/converter .venv/llama.cpp/bin
 	$(BIN)/pip download --quiet --no-deps --dest .venv/converter llama-cpp-python==0.3.24

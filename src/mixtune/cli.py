@@ -123,7 +123,7 @@ def _hydra(function: Callable[[DictConfig], Any], folders: Sequence[Path], argv:
 
 
 def _single_run(command: list[str], cleaned: list[str], folders: Sequence[Path]) -> Path | None:
-    has_folder = any(override.lstrip("+").startswith("hydra.run.dir=") for override in cleaned)
+    has_folder = "hydra.run.dir" in map(overrides.key_of, cleaned)
     if outside.rank() is not None and not has_folder:
         raise UserError("under torchrun or Slurm, set hydra.run.dir to a folder that all nodes share.")
     if outside.rank():

@@ -112,7 +112,7 @@ def clean(override: str, folders: Sequence[Path]) -> str:
 def with_stage_spelled_out(override: str, folders: Sequence[Path]) -> str:
     """`sft.train.lr=1` is short for `pipeline.stages.sft.train.lr=1`."""
     known = {*Config.__dataclass_fields__, *groups(folders), "hydra"}
-    first, dot, rest = override.lstrip("+").partition("=")[0].partition(".")
+    first, dot, rest = key_of(override).partition(".")
     is_short = dot and first not in known and rest.partition(".")[0] in known and first[:1] != "~"
     return OF_A_STAGE + override.lstrip("+") if is_short else override
 

@@ -20,13 +20,15 @@ from mixtune.experiments.stages import Stage, blamed
 from mixtune.redaction import public
 from mixtune.report import trail
 from mixtune.runs import continuing, lineage, settings, status, text
-from mixtune.runs.folder import RunFolder
-from mixtune.tasks import job
+from mixtune.runs.folder import REPLACED, RunFolder
+from mixtune.tasks import export, job
 from mixtune.tracking.tracker import Tracker
 
 _SCORING = ("run", "train", "infer", "benchmark")
 # These keep no record of their own, so the pipeline keeps one.
 _RECORDED_HERE = ("export", "audit")
+_KEYED = (*_RECORDED_HERE, "search")  # These do not compare their own configs, so `_key` stands for them.
+_WITH_A_RECORD = (*_SCORING, *_KEYED)
 
 
 def run(
@@ -55,7 +57,7 @@ def run(
             metrics=dict.fromkeys(folder.summary()["metrics"]),
         )
         for stage in listed:
-            if stage.config.task in (*_SCORING, *_RECORDED_HERE, "search"):
+            if stage.config.task in _WITH_A_RECORD:
                 children.register(folder, stage.name, stage.folder)
             with blamed(stage.name):
                 run_stage(stage, listed, folder, tracking, command, stage.name)
@@ -104,7 +106,7 @@ def _change(stage: Stage, pending: set[Stage]) -> str | None:
         return f"it was task={was}"
     if stage.start and folder.training_file.exists():
         ids = [ancestor["id"] for ancestor in lineage.before(folder)]
-        if lineage.describe(stage.start.folder)["id"] not in ids:
+        if lineage.training_id(stage.start.folder) not in ids:
             return f"'{stage.start.name}' has another model"
     if config.task not in tasks.JOBS:
         return None if folder.summary().get("stage", {}).get("key") == _key(stage) else "its input changed"
@@ -119,9 +121,8 @@ def _change(stage: Stage, pending: set[Stage]) -> str | None:
 
 
 def _key(stage: Stage) -> str:
-    """For the tasks that do not compare their own configs."""
     config = stage.config
-    trainings = [lineage.describe(x.folder)["id"] for x in stage.after if x.folder.training_file.exists()]
+    trainings = [lineage.training_id(x.folder) for x in stage.after if x.folder.training_file.exists()]
     sources = config.mixture.sources.values()
     paths = [config.inference.data.path, *(path for x in sources for path in (x.path, x.eval_path))]
     audited = [x for x in paths if x and os.path.isfile(x)] if config.task == "audit" else []
@@ -131,7 +132,7 @@ def _key(stage: Stage) -> str:
 
 def digest(config: Config, within: Path, also: Sequence[str], more: Sequence[str] = ()) -> str:
     """Of all that a stage's result depends on. Its paths count from `within`, which may move."""
-    own = getattr(config, config.task) if config.task in (*_RECORDED_HERE, "search") else None
+    own = getattr(config, config.task) if config.task in _KEYED else None
     if config.task == "export":
         config = Config(model=config.model)
     parts = [children.stated(config, also), own and public(dataclasses.asdict(own)), more]
@@ -140,8 +141,8 @@ def digest(config: Config, within: Path, also: Sequence[str], more: Sequence[str
 
 def _is_finished(stage: Stage) -> bool:
     config, folder = stage.config, stage.folder
-    if config.task in (*_RECORDED_HERE, "search"):
-        has_result = config.task != "export" or tasks.module("export").path(config, folder).exists()
+    if config.task in _KEYED:
+        has_result = config.task != "export" or export.path(config, folder).exists()
         return has_result and folder.holds_run() and folder.summary()["status"] == "finished"
     if config.task not in _SCORING or not folder.holds_run() or not job.is_finished(config, folder):
         return False
@@ -152,7 +153,7 @@ def _is_finished(stage: Stage) -> bool:
 
 
 def _set_aside(outdated: dict[Stage, str], folder: RunFolder, tracking: Tracking) -> None:
-    places = (folder.path / stages.REPLACED / str(number) for number in itertools.count(1))
+    places = (folder.path / REPLACED / str(number) for number in itertools.count(1))
     aside = next(place for place in places if not place.exists())
     for stage, cause in outdated.items():
         console.notice(
@@ -181,7 +182,7 @@ def run_stage(
     children.share_store(config, tracking)
     is_finished = _is_finished(stage)
     folder.path.mkdir(exist_ok=True)
-    if config.task in (*_SCORING, *_RECORDED_HERE, "search"):
+    if config.task in _WITH_A_RECORD:
         about = {"name": stage.name, "after": [other.folder.path.name for other in stage.after]}
         is_last = [stage] == [other for other in listed if other.config.task in _SCORING][-1:]
         # A search would take a summary without its kind for a run's.

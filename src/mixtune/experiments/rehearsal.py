@@ -15,7 +15,7 @@ from mixtune.data.prepare import Tokenized, Versions
 from mixtune.experiments import stages
 from mixtune.experiments.stages import Stage
 from mixtune.runs.folder import RunFolder
-from mixtune.tasks import benchmark, infer, job, prepare, train
+from mixtune.tasks import benchmark, export, infer, job, prepare, train
 
 
 def _stand_in(stage: Stage, pending: Collection[Stage]) -> tuple[Config, list[str]]:
@@ -30,25 +30,22 @@ def _stand_in(stage: Stage, pending: Collection[Stage]) -> tuple[Config, list[st
     model = stages.first_model(stage) if stage.start in pending else config.model
     later = [name for name, source in config.mixture.sources.items() if waits(source)]
     sources = {name: source for name, source in config.mixture.sources.items() if name not in later}
-    inference, export = config.inference, config.export
+    inference, exported = config.inference, config.export
     if waits(inference.model):
         if is_gguf(inference.model):
             inference.implementation("target").check(inference, model, False)
         inference = dataclasses.replace(inference, model=None)
     if waits(inference):
         inference = Inference.of("none")
-    if waits(export):
-        export = dataclasses.replace(export, model=model.name)
-    train_keys = dataclasses.replace(config.train, extend=None) if waits(config.train) else config.train
-    mixture = dataclasses.replace(config.mixture, sources=sources)
-    parts = {
-        "model": model,
-        "mixture": mixture,
-        "inference": inference,
-        "export": export,
-        "train": train_keys,
-    }
-    return dataclasses.replace(config, **parts), later  # type: ignore[arg-type]
+    stand_in = dataclasses.replace(
+        config,
+        model=model,
+        mixture=dataclasses.replace(config.mixture, sources=sources),
+        inference=inference,
+        export=dataclasses.replace(exported, model=model.name) if waits(exported) else exported,
+        train=dataclasses.replace(config.train, extend=None) if waits(config.train) else config.train,
+    )
+    return stand_in, later
 
 
 @contextmanager
@@ -60,21 +57,22 @@ def _scratch() -> Iterator[RunFolder]:
 def check(stage: Stage, pending: Collection[Stage]) -> None:
     """Refuse all that can be known to fail. It reads and tokenizes the data, which the stage then finds."""
     config, later = _stand_in(stage, pending)
+    has_its_records = config.inference.is_on == stage.config.inference.is_on  # Else a stage is to write them.
     with _scratch() as folder:
         if config.only_scores and stage.start and stage.start in pending and not config.inference.server_url:
             # As for a run, whose model is scored once it is trained.
             config = dataclasses.replace(config, task="run", objective=stage.start.config.objective)
             if stage.config.task == "benchmark":
                 benchmark.check(config, folder)
-            elif config.inference.is_on or not stage.config.inference.is_on:
+            elif has_its_records:
                 infer.job(config, folder).check()
         elif config.only_scores:
-            if config.inference.is_on or not stage.config.inference.is_on:
+            if has_its_records:
                 job.check(config, folder)
         elif config.task in (*tasks.JOBS, "search"):
             _check_training(config, later, folder)
         elif config.task == "export":
-            tasks.module("export").rehearse(config)
+            export.rehearse(config)
         elif config.task in ("audit", "chat") and not later:
             tasks.module(config.task).check(config)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from mixtune import console
 from mixtune.config.keys import default
-from mixtune.config.overrides import override
+from mixtune.config.overrides import key_of, override
 from mixtune.config.sampler import Sampler
 from mixtune.config.schema import Config
 from mixtune.config.tasks import Search
@@ -104,5 +104,5 @@ class SearchRuns:
         """The command that would run one child by itself."""
         typed = settings.parse_overrides(self.command)
         dropped = [key for key in typed if key in keys or key.startswith(("search.", "hydra.run.dir"))]
-        kept = [word for word in self.command if word.lstrip("+").partition("=")[0] not in dropped]
+        kept = [word for word in self.command if key_of(word) not in dropped]
         return kept + [override(key, value) for key, value in keys.items()]

@@ -15,10 +15,9 @@ from mixtune.config.overrides import OF_A_STAGE, key_of
 from mixtune.config.schema import Config
 from mixtune.config.training import Model
 from mixtune.errors import UserError, suggest
-from mixtune.runs.folder import RunFolder
+from mixtune.runs.folder import REPLACED, RunFolder
 from mixtune.tasks import export
 
-REPLACED = "replaced"  # The folder for stages that a change has outdated.
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}")
 # These sections are one task's, so what the command sets in them is not for the other stages.
 _OF_ONE_TASK = ("export", "chat", "audit", "search")

@@ -37,7 +37,7 @@ def write(job: ExportJob, error: float) -> str:
     export, model = job.export, load.locate(job.model)
     run = RunFolder(job.run) if job.run else None
     config = run.training_config() if run else None
-    stages = [*lineage.before(run), lineage.describe(run)] if run and config else []
+    stages = lineage.through(run) if run and config else []
     base, licence = _origin(stages[0]["model"] if stages else model.weights)
     tags = ["mixtune", "gguf"] if export.format == "gguf" else ["mixtune"]
     metadata: dict[str, Any] = {"tags": tags, "pipeline_tag": _pipeline(model, export), **licence}

@@ -23,7 +23,7 @@ class ExportJob:
     step: int | None  # The step, if the model is a checkpoint.
 
 
-def path_of(export: Export, folder: Path, step: int | None = None) -> Path:
+def path_of(export: Export, folder: Path, step: int | None) -> Path:
     stem = f"step-{step:06d}" if step else "model"
     name = f"{stem}-{export.dtype}.gguf" if export.format == "gguf" else f"{stem}-{export.dtype}"
     return Path(export.path or folder / "export" / name)

@@ -10,6 +10,7 @@ from typing import Any
 from mixtune import console
 from mixtune.config.sources import parse_template
 from mixtune.config.tasks import Chat
+from mixtune.data.examples.reasoning import CLOSE, OPEN
 from mixtune.errors import JobFailed, UserError
 from mixtune.inference.speakers import Speaker
 
@@ -27,7 +28,7 @@ class _Stream:
     def grow(self, text: str) -> None:
         # Held back: part of a character, what may become a stop string or a tag, and spaces that may go.
         text = text.rstrip("\ufffd")
-        for stop in (*self.stops, "<think>", "</think>"):
+        for stop in (*self.stops, OPEN, CLOSE):
             starts = (
                 at for at in range(max(0, len(text) - len(stop)), len(text)) if stop.startswith(text[at:])
             )

@@ -14,7 +14,7 @@ from mixtune.config.overrides import OF_A_STAGE
 from mixtune.config.schema import Config
 from mixtune.errors import UserError
 from mixtune.runs import settings, stored
-from mixtune.runs.folder import TRAIN, RunFolder
+from mixtune.runs.folder import REPLACED, TRAIN, RunFolder
 
 # outputs/, a sweep or a search, a job; and one to spare for a folder of the user's.
 _MAX_DEPTH = 3
@@ -123,7 +123,7 @@ def find_runs(places: Iterable[str | Path]) -> list[Run]:
 
 
 def _is_replaced(path: Path) -> bool:
-    return path.name == "replaced" and (path.parent / "summary.json").is_file()
+    return path.name == REPLACED and (path.parent / "summary.json").is_file()
 
 
 def _run_folders(path: Path, depth: int) -> Iterator[Path]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mixtune import console, files
 from mixtune.config.training import UNSEEN
 from mixtune.report import writing
-from mixtune.runs import lineage
+from mixtune.runs import benchmarks, lineage
 from mixtune.runs.folder import RunFolder
 
 _HELD_OUT = re.compile(r"eval/(loss|reward|accuracy|reward_accuracy|kl)/.+")
@@ -35,7 +35,7 @@ def _scores(folder: RunFolder) -> dict[str, tuple[float | None, float | None]]:
     scores: dict[str, tuple[float | None, float | None]] = {}
     after = summary["metrics"]
     scored = tuple(
-        f"{name}/" for name in (*summary["inference"], "benchmark") if not name.endswith("_before")
+        f"{name}/" for name in (*summary["inference"], benchmarks.NAME) if not name.endswith("_before")
     )
     for name, value in after.items():
         is_score = name.startswith(scored) and not _NO_SCORE.fullmatch(name.removesuffix(UNSEEN))

@@ -23,6 +23,7 @@ from mixtune.runs import stored
 # an unset key had a fixed default.
 FORMAT_VERSION = 2
 PLAN_VERSION = 1
+REPLACED = "replaced"  # In a pipeline, the folder for stages that a change has outdated.
 TRAIN = "train"  # The name of the training's stage.
 
 # What readers rely on in each file.

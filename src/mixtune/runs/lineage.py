@@ -53,11 +53,15 @@ def run_of(model: str) -> RunFolder | None:
     return None
 
 
-def describe(run: RunFolder) -> Ancestor:
+def training_id(run: RunFolder) -> str:
+    return files.read_json(run.training_file)["id"]
+
+
+def _describe(run: RunFolder) -> Ancestor:
     config = run.training_config()
     assert config
     return Ancestor(
-        id=files.read_json(run.training_file)["id"],
+        id=training_id(run),
         folder=str(run.path),
         stage=run.summary().get("stage", {}).get("name"),
         model=config.model.name,
@@ -68,10 +72,14 @@ def describe(run: RunFolder) -> Ancestor:
     )
 
 
+def through(run: RunFolder, visited: tuple[Path, ...] = ()) -> list[Ancestor]:
+    """The trainings of its model, from the first to its own."""
+    return [*before(run, visited), _describe(run)]
+
+
 def of_model(model: str, visited: tuple[Path, ...] = ()) -> list[Ancestor]:
-    """The first training first."""
     run = run_of(model)
-    return [*before(run, visited), describe(run)] if run and run.path not in visited else []
+    return through(run, visited) if run and run.path not in visited else []
 
 
 def before(folder: RunFolder, visited: tuple[Path, ...] = ()) -> list[Ancestor]:
@@ -113,4 +121,4 @@ def has_moved(folder: RunFolder, model: str) -> bool:
     if not ancestors or was == Path(model) or not (run := run_of(model)):
         return False
     is_same_part = was.parent == Path(ancestors[-1]["folder"]) and run.path / was.name == Path(model)
-    return is_same_part and describe(run)["id"] == ancestors[-1]["id"]
+    return is_same_part and training_id(run) == ancestors[-1]["id"]

@@ -1,6 +1,5 @@
 """`--from DIR`: the arguments that stand for what a folder stored."""
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -108,17 +107,14 @@ def _of_config(config: Config) -> list[str]:
 
 
 def _stated(section: keys.Section) -> dict[str, Any]:
-    """The keys that differ from their defaults."""
-    defaults, values = type(section)(), {}
-    for field in dataclasses.fields(section):
-        value = getattr(section, field.name)
+    """`keys.stated`, all the way down."""
+    values = {}
+    for name, value in keys.stated(section).items():
         if isinstance(value, keys.Section):
-            value = _stated(value)
-            if value:
-                values[field.name] = value
-        elif field.name == "sources":
-            if value:
-                values[field.name] = {overrides.escaped(name): _stated(x) for name, x in value.items()}
-        elif field.name != "kind" and value != getattr(defaults, field.name):
-            values[field.name] = value
+            if inner := _stated(value):
+                values[name] = inner
+        elif name == "sources":
+            values[name] = {overrides.escaped(source): _stated(x) for source, x in value.items()}
+        elif name != "kind":
+            values[name] = value
     return values

@@ -141,7 +141,5 @@ def _search(places: list[Any], config: Config, tokenizer: Tokenizer, prompts: li
 
 def _rendered(prompt: Messages | str, tokenizer: Tokenizer) -> str:
     with suppress(BadRecord):  # Its inference will say what the template has against it.
-        return (
-            prompt if isinstance(prompt, str) else "".join(tokenizer.split(prompt, False, True).examples[-1])
-        )
+        return prompt if isinstance(prompt, str) else tokenizer.render_prompt(prompt)
     return joined(prompt)

@@ -69,7 +69,7 @@ def _base(
     config: Config, model: Model, info: ModelInfo, trainer: RunFolder | None, folder: RunFolder
 ) -> tuple[Model, ModelInfo]:
     if trainer:
-        first = [*lineage.before(trainer), lineage.describe(trainer)][0]
+        first = lineage.through(trainer)[0]
         if first["init"] == "random":
             raise UserError("chat.compare has no base model to show, as this one began from random weights.")
         began = (run := lineage.find(first, trainer)) and run.training_config()

@@ -234,6 +234,10 @@ class Tokenizer:
         except BadRecord as error:
             raise BadRecord(f"a conversation {error}", error.reason) from None
 
+    def render_prompt(self, messages: Messages) -> str:
+        """The text that the chat template puts before a reply."""
+        return "".join(self.split(messages, False, generation_prompt=True).examples[-1])
+
     def encode_prompts(self, prompts: Sequence[Messages | str], control: bool = False) -> list[list[int]]:
         """The ids that training puts before a reply. A string is a prompt that is already rendered."""
         start = self.description.start_ids

@@ -36,7 +36,7 @@ def _gaps(tokenizer: Tokenizer, roles: list[str]) -> list[str] | None:
     marks = [f"Qx{at}xQ" for at in range(len(roles))]
     messages = [{"role": role, "content": mark} for role, mark in zip(roles, marks, strict=True)]
     try:
-        text = "".join(tokenizer.split(messages, False, generation_prompt=True).examples[-1])
+        text = tokenizer.render_prompt(messages)
     except BadRecord:
         return None
     if vocabulary.adds_start(tokenizer):

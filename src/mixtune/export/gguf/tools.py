@@ -40,8 +40,7 @@ def quantize(source: Path, file: Path, dtype: str) -> None:
 def check(file: Path, reference: ExportCheck, tokenizer: Tokenizer) -> float:
     """Refuse a converted file that llama.cpp runs otherwise than the model. Returns the KL between them."""
     with llama_cpp.served(file, 512) as server:
-        rendered = "".join(tokenizer.split(_CHAT, False, generation_prompt=True).examples[-1])
-        ids = server.ask("/tokenize", content=rendered, add_special=False)["tokens"]
+        ids = server.ask("/tokenize", content=tokenizer.render_prompt(_CHAT), add_special=False)["tokens"]
         problem = "splits text into other tokens" if ids != tokenizer.encode_prompts([_CHAT])[0] else None
         if not problem and (error := _divergence(server, reference)) <= precision.HARMLESS:
             return error

@@ -11,11 +11,14 @@ from mixtune.inference.work import Work
 from mixtune.models import llama_cpp
 
 _KEY = "MIXTUNE_LLAMA_CPP_API_KEY"
-_NOT_TAKEN = ("choices", "on_too_long", "precision", "engine", "tensor_parallel", "vllm", "processes")
+_NOT_TAKEN = (
+    *("choices", "on_too_long", "precision", "engine"),
+    *("tensor_parallel", "vllm", "processes", "batch_tokens"),
+)
 
 
 def check(inference: LocalInference) -> None:
-    for name in (*_NOT_TAKEN, "batch_tokens"):
+    for name in _NOT_TAKEN:
         if getattr(inference, name) != getattr(LocalInference(), name):
             raise UserError(f"a GGUF file is run by llama.cpp, which takes no inference.{name}. Remove it.")
     llama_cpp.require(llama_cpp.SERVER, "a GGUF file as inference.model")
