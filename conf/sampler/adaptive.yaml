@@ -1,1 +1,1 @@
-kind: adaptive  # a short pilot chooses the shares, aimed at train.eval_sources
+kind: adaptive  # the run chooses the shares, aimed at train.select_by

@@ -1,2 +1,2 @@
 # @package _global_
-task: search  # find the best mixture from short proxy runs
+task: search  # compare sampler=adaptive with the usual rules

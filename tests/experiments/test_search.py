@@ -56,9 +56,7 @@ def children(path):
     return [Run(RunFolder(file.parent)) for file in path.glob("*/summary.json")]
 
 
-def test_a_search_costs_five_runs_and_its_proxies_repeat_as_the_full_run_does(
-    overrides, trainings, tiny_model, tmp_path
-):
+def test_a_search_trains_each_distinct_mixture_and_writes_the_best(overrides, trainings, tmp_path):
     for name, lines in {"c++": 40, "near": 900, "junk": 900}.items():
         draw, words = random.Random(name), list("0123456789+=#") if name == "junk" else WORDS
         (tmp_path / f"{name}.txt").write_text(
@@ -68,55 +66,33 @@ def test_a_search_costs_five_runs_and_its_proxies_repeat_as_the_full_run_does(
     overrides += ["mixture=none", "report.metric=eval/loss/c++", "mixture.sources.c++.holdout=16"]
     overrides += ["train.steps=36", "train.batch_size=4", "train.packing=false", "train.seq_len=48"]
     path = tmp_path / "search"
-    result = run_search(overrides, path)
+    mixtures = (result := run_search(overrides, path))["mixtures"]
 
-    pilot = next(run.plan["pilot"]["cost"] for run in children(path) if "pilot" in run.plan)
-    assert (
-        4.5 < sum(each["train"]["steps"] for each in trainings) / 36 + pilot == pytest.approx(result["cost"])
-    )
-    assert result["cost"] <= 5
-    assert {(each["train"]["eval_part"], each["train"]["steps"], each["seed"]) for each in trainings} == {
-        ("even", 6, 0),
-        ("odd", 36, 1),
-    }
-    # A pass over the target's 24 rows is six steps in full, and one in a proxy.
-    assert {(each["train"]["steps"], each["train"]["lr"]) for each in trainings} == {(36, 0.01), (6, 0.01414)}
-    assert all(is_of_its_command(run.config, run.command) for run in children(path))
-    names = [trial["name"] for trial in result["trials"]]
-    assert names[:2] == ["adaptive", "uniform"] and "targets only" in names
-    for number, trial in enumerate(result["trials"], 1):
-        (proxy,) = path.glob(f"proxy_{number}-*")
-        in_full = trial["weights"]["c++"] * 36 * 4 / 24
-        assert RunFolder(proxy).plan()["sources"]["c++"]["epochs"] == pytest.approx(in_full, abs=0.7)
-    rules = {
-        trial["name"]: trial["loss"] for trial in result["trials"] if trial["name"] in result["mixtures"]
-    }
-    assert result["best_baseline"] == min(rules.keys() - {"adaptive"}, key=rules.get)
-    mixtures = result["mixtures"]
-    assert mixtures.keys() >= {"searched", "adaptive", "uniform", "proportional", "temperature 0.5"}
-    assert all(bool(each["losses"]) != each.get("estimated", False) for each in mixtures.values())
-    assert mixtures["searched"]["mean"] <= mixtures["adaptive"]["mean"]
-    assert mixtures["searched"]["weights"]["junk"] < 0.02
+    assert mixtures.keys() == {"adaptive", "uniform", "proportional", "temperature 0.5", "targets only"}
+    assert len(trainings) == 5 and all(is_of_its_command(run.config, run.command) for run in children(path))
+    losses = sorted(run.folder.summary()["metrics"]["eval/loss/c++"] for run in children(path))
+    assert [each["mean"] for each in mixtures.values()] == losses and result["winner"] == next(iter(mixtures))
+    assert mixtures["adaptive"]["weights"]["junk"] < 0.02
 
     # The written mixture gives the winner's run again, and a rerun trains nothing.
-    trained = len(trainings)
-    assert run_search(overrides, path) == result and len(trainings) == trained
+    assert run_search(overrides, path) == result and len(trainings) == 5
     again = [word for word in overrides if not word.startswith("mixture")]
-    again += ["task=train", "mixture=best", "seed=1", "train.eval_part=odd"]
-    summary = job.run(compose(again, path), RunFolder(tmp_path / "again"), ["mixtune"])
-    assert summary["metrics"]["eval/loss/c++"] == pytest.approx(mixtures[result["winner"]]["mean"], abs=0.02)
+    summary = job.run(
+        compose([*again, "task=train", "mixture=best"], path), RunFolder(tmp_path / "again"), ["mixtune"]
+    )
+    assert summary["metrics"]["eval/loss/c++"] == pytest.approx(losses[0], abs=0.02)
 
 
-def test_seeds_confirm_every_rule_within_the_sources_caps(overrides, trainings, tmp_path):
+def test_seeds_repeat_every_mixture_within_the_sources_caps(overrides, trainings, tmp_path):
     overrides += [
         "mixture.sources.sums.weight=0",
         "mixture.sources.sums.holdout=0",
         "train.eval_sources=[sums]",
     ]
-    overrides += ["mixture.sources.tickets.max_epochs=0.05", "search.seeds=2", "search.trials=4"]
+    overrides += ["mixture.sources.tickets.max_epochs=0.05", "search.seeds=2"]
     result = run_search([*overrides, "train.steps=4"], tmp_path / "search")
     assert {len(mixture["losses"]) for mixture in result["mixtures"].values()} == {2}
-    full = [run for run in children(tmp_path / "search") if run.config.train.eval_part == "odd"]
+    full = children(tmp_path / "search")
     assert all(run.sources["tickets"]["epochs"] <= 0.05 and not run.realised("sums") for run in full)
 
 
@@ -125,7 +101,7 @@ def test_a_rerun_trains_nothing_and_sends_mlflow_all_that_it_lacks(
 ):
     experiment, path = uuid.uuid4().hex, tmp_path / "search"
     overrides += ["mixture.sources.sums.weight=0", "train.eval_sources=[sums]", "sampler=temperature"]
-    overrides += ["sampler.alpha=0.1", "search.trials=4"]
+    overrides += ["sampler.alpha=0.1"]
     result, count = run_search(overrides, path), len(trainings)
     assert all(
         run.realised("sums") == 0 and is_of_its_command(run.config, run.command) for run in children(path)
@@ -143,25 +119,24 @@ def test_a_rerun_trains_nothing_and_sends_mlflow_all_that_it_lacks(
         run_search([*overrides, "mixture.sources.sums.holdout=20"], path)
 
 
-def test_a_failed_proxy_run_stops_the_search(overrides, trainings, tiny_models, tmp_path, monkeypatch):
-    overrides += [f"search.proxy_model={tiny_models('gpt2')}", "search.proxy_steps=3"]
-    monkeypatch.setattr("mixtune.experiments.refine._shrunk", lambda *_: {"train.lr": 1e30})
-    with pytest.raises(JobFailed, match="'proxy 1' failed"):
-        run_search(overrides, tmp_path / "search")
-    assert [each["model"]["name"] for each in trainings[1:]] == [str(tiny_models("gpt2"))]
+def test_a_failed_run_stops_the_search(overrides, trainings, tmp_path):
+    with pytest.raises(JobFailed, match="'adaptive' failed"):
+        run_search([*overrides, "train.lr=1e30"], tmp_path / "search")
     assert RunFolder(tmp_path / "search").summary()["status"] == "failed"
-    (proxy,) = tmp_path.glob("search/proxy*")
-    assert "finite" in RunFolder(proxy).summary()["error"]
+    (failed,) = tmp_path.glob("search/adaptive*")
+    assert "finite" in RunFolder(failed).summary()["error"]
 
 
 @pytest.mark.parametrize(
     ("wrong", "message"),
     [
         (["mixture.sources.sums.weight=0", "mixture.sources.tickets.weight=0"], "two or more sources"),
-        (["search.method=regmix"], "search.method cannot be 'regmix'"),
-        (["report.metric=loss"], "held-out loss"),
-        (["train.eval_part=odd"], "Unset train.eval_part"),
-        (["mixture.sources.sums.holdout=1"], "Raise mixture.sources.sums.holdout"),
+        (["search.trials=4"], "search.trials"),
+        (["report.metric=loss"], "a measure of the holdouts"),
+        (
+            ["mixture.sources.sums.holdout=0", "train.eval_sources=[sums]"],
+            "Raise mixture.sources.sums.holdout",
+        ),
     ],
 )
 def test_a_search_that_cannot_work_is_refused_before_training(wrong, message, overrides, trainings, tmp_path):
@@ -173,17 +148,14 @@ def test_a_search_that_cannot_work_is_refused_before_training(wrong, message, ov
 @pytest.mark.parametrize(
     ("searched", "winner", "said"),
     [
-        ([2.00, 2.01], "searched", ["beat every baseline", "after 5 of 10 steps"]),
-        ([2.00], "searched", ["leads uniform by 1.0050 in the full runs, and led every rule", "one seed"]),
-        ([3.01], "searched", ["trails uniform by 0.0050", "led every rule in the proxy runs"]),
-        ([3.03], "uniform", ["the searched mixture is behind it by 0.0250"]),
-        ([2.98, 3.01], "searched", ["Nothing clearly beat the baselines"]),
-        ([3.00, 3.01], "uniform", ["Nothing beat the baseline uniform: the searched mixture ties with it"]),
-        ([3.50, 3.51], "uniform", ["Nothing beat the baseline uniform", "never reached"]),
+        ([2.00, 2.01], "adaptive", "leads the best rule, uniform, by 1.0000. That is beyond the noise"),
+        ([2.00], "adaptive", "by 1.0050. That is one seed"),
+        ([2.98, 3.01], "adaptive", "by 0.0100. That is within the noise"),
+        ([3.50, 3.51], "uniform", "trails the best rule, uniform, by 0.5000"),
     ],
 )
 def test_the_verdict_is_plain(searched, winner, said, tmp_path, capsys):
-    losses = {"searched": searched, "uniform": [3.0, 3.01], "proportional": [4.0, 4.01], "other": [5.0, 5.01]}
+    losses = {"adaptive": searched, "uniform": [3.0, 3.01], "proportional": [4.0, 4.01]}
     groups = {name: Group([], {"mixture": name}) for name in losses}
     for name, group in groups.items():
         for seed, loss in enumerate(losses[name]):
@@ -192,11 +164,10 @@ def test_the_verdict_is_plain(searched, winner, said, tmp_path, capsys):
             folder.metrics_file.write_text("".join(json.dumps(point) + "\n" for point in curve))
             folder.update_summary(status="finished", metrics=curve[-1])
             group.runs.append(Run(folder))
-    found = search_result.Found("refine", groups, list(groups)[1:], [], 0.9, 8, leads_in_proxies=True)
-    search_result.write(make_config().mixture, "eval/loss", RunFolder(tmp_path), 10, found)
+    search_result.write(make_config().mixture, "eval/loss", RunFolder(tmp_path), groups)
     result, output = json.loads((tmp_path / "search.json").read_text()), capsys.readouterr().out
-    assert (result["winner"], result["beat_baselines"]) == (winner, searched[0] == 2)
-    assert all(sentence in output for sentence in said), output
+    assert (result["winner"], result["beat_baselines"]) == (winner, "beyond" in said)
+    assert said in " ".join(output.split())
 
 
 def test_the_written_mixture_keeps_text_as_it_was(tmp_path):
@@ -209,14 +180,3 @@ def test_the_written_mixture_keeps_text_as_it_was(tmp_path):
     )
     config.mixture.sources["no"].weight, config.mixture.sources["c++"].weight = 1e-06, 1
     assert compose(["mixture=best"], tmp_path).mixture == config.mixture
-
-
-def test_steps_to_reach_a_loss():
-    curve = {0: 5.0, 10: 3.0, 20: 2.0}
-    assert [search_result.steps_to_reach(curve, loss) for loss in (6, 3, 2.5, 2, 1.9)] == [
-        0,
-        10,
-        15,
-        20,
-        None,
-    ]

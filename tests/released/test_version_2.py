@@ -80,12 +80,8 @@ def test_a_sweep_begun_on_the_fixed_defaults_knows_its_jobs_and_gives_new_ones_t
 def test_a_search_trains_nothing_again_and_opens_in_a_report(release_in_place, name):
     release = release_in_place
     before, jobs = release.read(f"{name}/search.json"), set((release.folder / name).glob("*/summary.json"))
-    if name == "regmix":
-        assert "which was removed" in release(
-            "task=search", f"hydra.run.dir={release.folder / name}", ok=False
-        )
-    else:
-        release.again(name)
+    output = release("task=search", f"hydra.run.dir={release.folder / name}")
+    assert f"The winner, {before['winner']}, is in" in output
     after = release.read(f"{name}/search.json")
     assert (after["winner"], after["trials"]) == (before["winner"], before["trials"])
     assert set((release.folder / name).glob("*/summary.json")) == jobs

@@ -232,8 +232,7 @@ def test_shares_and_passes_are_drawn_by_step_beside_what_the_pilot_found(tmp_pat
     (said,) = (
         text for text in page.texts if text.startswith("<b>: repeats stopped paying after about 1.2 passes")
     )
-    assert "Helped in a trial, with the change in loss: web (-0.250). Hurt in" in said
-    assert said.endswith("junk (+0.500).")
+    assert said.endswith("in a trial on each of these: web (-0.250), junk (+0.500).")
 
 
 def test_runs_are_shown_beside_the_untrained_model_and_the_majority_class(tmp_path, capsys):

@@ -399,7 +399,6 @@ def test_settings_choose_themselves_and_the_plan_counts_sampling(mixtune, tmp_pa
         (["SOURCE.label=n", "SOURCE.reward.classes=[1,2]"], "not among mixture.sources.data.reward.classes"),
         (["SOURCE.label=answer"], "has no field 'answer'"),
         (["SOURCE.label=n", "SOURCE.prompt={prompt}", "SOURCE.response={n}"], "writes the replies"),
-        (["SOURCE.label=n", "sampler=adaptive"], "sampled rewards show only noise"),
         (["SOURCE.label=n", "objective.max_new_tokens=512"], "no room for a prompt"),
         (["SOURCE.label=n", "objective.max_new_tokens=30", "train.seq_len=32"], "every prompt is longer"),
         (["SOURCE.reward.pattern=x", "objective=causal"], "reward does not suit objective=causal"),

@@ -99,7 +99,7 @@ def test_a_preference_run_refuses_to_continue_on_another_base(run, tiny_model, t
 def test_the_adaptive_sampler_steers_every_objective(run, kind):
     aim = ["sampler.kind=adaptive", "train.eval_sources=[first]", "train.steps=30", "train.lr=1e-3"]
     steered = run(kind, *aim, "train.packing=false")
-    assert steered.plan()["pilot"]["targets"]["first"]["effects"].keys() == {"second"}
+    assert steered.plan()["pilot"]["targets"]["first"]["sources"].keys() == {"second"}
     # The pilot has left no trace in the weights.
     assert steered.metrics()[0] == pytest.approx(
         run(kind, "train.packing=false", aim[1], name="plain").metrics()[0], abs=1e-5

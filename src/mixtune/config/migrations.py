@@ -14,6 +14,6 @@ FORMAT_KEYS = {
 
 def migrate_config(stored: dict[str, Any]) -> dict[str, Any]:
     """The values of a config that any release stored, as today's schema takes them."""
-    if isinstance(search := stored.get("search"), dict) and search.get("method") in (None, "regmix"):
-        stored = stored | {"search": {key: value for key, value in search.items() if key != "method"}}
+    if isinstance(search := stored.get("search"), dict):  # Its other keys were those of proxy runs.
+        stored = stored | {"search": {key: value for key, value in search.items() if key == "seeds"}}
     return stored

@@ -71,6 +71,7 @@ class ObjectiveConfig(Part):
     base_rate: ClassVar[float] = 1e-4  # `planning/settings.py` scales it to the model and the batch.
     measures: ClassVar[tuple[str, ...]] = ()  # What is logged for each source beside its loss.
     needs_reference: ClassVar[bool] = False  # Whether its loss needs the initial model's log-probs.
+    compares_neighbours: ClassVar[bool] = False  # Whether those depend on which examples share a batch.
     most_epochs: ClassVar[int | None] = None  # That are chosen, unless they would make too few steps.
 
     @classmethod

@@ -27,6 +27,10 @@ class Sampler(Part):
         """The most epochs over any source, from its key `max_epochs`."""
         return None
 
+    def steers(self, config: Any) -> bool:
+        """Whether its pilot's `steering` revises the shares during the run."""
+        return False
+
     @property
     def runs_own_code(self) -> bool:
         """Whether its shares may change while the config stays the same."""

@@ -58,7 +58,9 @@ class Config(Section):
     chat: Chat = key(Chat(), "Talking to a model.", affects=Affects.NOTHING)
     tracking: Tracking = key(Tracking(), "MLflow, TensorBoard and W&B.", affects=Affects.NOTHING)
     report: Report = key(Report(), "Comparing runs.", affects=Affects.NOTHING)
-    search: Search = key(Search(), "The mixture search.", affects=Affects.NOTHING)
+    search: Search = key(
+        Search(), "The comparison of `sampler=adaptive` with the rules.", affects=Affects.NOTHING
+    )
 
     @property
     def only_scores(self) -> bool:
@@ -74,8 +76,13 @@ class Config(Section):
 
     @property
     def selects_by_scores(self) -> bool:
-        """Whether the step to keep, or to stop at, is chosen on records of `inference.data`."""
-        return self.train.tracks_best_step and self.train.select_by.startswith(f"{self.inference.name}/")
+        """Whether the step to keep or stop at, or the shares, are chosen on records of `inference.data`."""
+        decides = self.train.tracks_best_step or self.sampler.calibrates
+        return decides and self.train.select_by.startswith(f"{self.inference.name}/")
+
+    @property
+    def aims_at_scores(self) -> bool:
+        return self.sampler.calibrates and self.selects_by_scores
 
     @property
     def caches_initial_outputs(self) -> bool:
@@ -112,9 +119,12 @@ class Config(Section):
                 "inference=local, and inference.data.path, .hub or ._target_."
             )
         if train.select_by.startswith(f"{inference.name}/"):
-            if not train.score_every:
+            if not train.score_every and (train.tracks_best_step or not self.sampler.calibrates):
                 raise UserError(f"train.select_by={train.select_by} needs train.score_every, in steps.")
-            if train.select_by == f"{inference.name}/judge" and inference.scoring.judge.rubric:
+            if inference.data.location is None:
+                raise UserError(f"train.select_by={train.select_by} needs records. Set inference.data.path.")
+            is_judged = train.select_by == f"{inference.name}/judge" and inference.scoring.judge.rubric
+            if is_judged and train.score_every:
                 raise UserError("train.select_by cannot be the judge's score, as it runs after the training.")
         elif not train.select_by.startswith("eval/"):
             raise UserError(

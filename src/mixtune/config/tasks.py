@@ -53,12 +53,7 @@ class Report(Section):
 
 @dataclass
 class Search(Section):
-    method: str = key("refine", "How mixtures are proposed.", choices=("refine",))
-    trials: int | None = key(None, "Proxy runs; else what five full runs leave.", minimum=4, maximum=10_000)
-    proxy_steps: int | None = key(None, "Steps of a proxy run; else a sixth of the full run's.", minimum=1)
-    proxy_model: str | None = key(None, "A smaller model with the same vocabulary, for the proxy runs.")
-    seeds: int | None = key(None, "Confirm against every rule, with so many seeds.", minimum=2, maximum=100)
-    concentration: float = key(1.0, "Lower gives bolder variations.", minimum=0.05)
+    seeds: int | None = key(None, "Seeds for each mixture; else one.", minimum=1, maximum=100)
 
 
 @dataclass

@@ -158,7 +158,9 @@ class Train(Section):
     )
     select: str = chosen_key("Which step becomes model/.", "last", choices=("last", "best"), ending=True)
     select_by: str = key(
-        "eval/loss", "What `select=best` and `patience` go by, such as predictions/accuracy.", ending=True
+        "eval/loss",
+        "What `select=best`, `patience` and `sampler=adaptive` go by, such as predictions/accuracy.",
+        ending=True,
     )
     select_goal: str | None = key(
         None, "Which end of it is best; else as the metric's name says.", choices=("min", "max"), ending=True

@@ -84,11 +84,11 @@ def load_batch(schedule: Schedule, rows: Sequence[Rows], step: int) -> Batch:
     return next(_load(schedule, rows, step, step))
 
 
-def iter_batches(schedule: Schedule, rows: Sequence[Rows], first: int = 1) -> Iterator[Batch]:
-    """`load_batch` of every step from `first` to the last, but faster, as it reads several at once."""
-    ahead = 1
-    while first <= schedule.steps:
-        last = min(first + ahead - 1, schedule.steps)
+def iter_batches(schedule: Schedule, rows: Sequence[Rows], first: int = 1, end: int = 0) -> Iterator[Batch]:
+    """`load_batch` of every step from `first` to `end` or the last. It is faster, as it reads ahead."""
+    ahead, end = 1, end or schedule.steps
+    while first <= end:
+        last = min(first + ahead - 1, end)
         largest = 1
         for batch in _load(schedule, rows, first, last):
             largest = max(largest, len(batch.ids))

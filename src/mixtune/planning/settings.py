@@ -102,6 +102,8 @@ def _select(config: Config, sources: Sources, chooses_length: bool) -> Choice:
     train = config.train
     if not chooses_length:
         return Choice("last", "the run's length is yours")
+    if config.aims_at_scores and not train.score_every:
+        return Choice("last", "no other step is scored")
     if train.select_by.startswith("eval/"):
         if train.eval_every == 0:
             return Choice("last", "no other step is evaluated")

@@ -16,20 +16,27 @@ from mixtune.mixing.samplers.staged import Staged
 from mixtune.mixing.schedule import Schedule
 from mixtune.runs.folder import RunFolder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has no steering, and its findings have `effects` and `losses`.
 _SPARE = 1e-9  # The share of a source that is drawn only to make up for another's `max_epochs`.
 Decision = dict[str, Any]
 
 
-def make(mixture: Mixture, planned: Schedule, calibration: Calibration) -> Decision:
+def make(config: Config, planned: Schedule, calibration: Calibration) -> Decision:
     return {
         "format_version": FORMAT_VERSION,
         "steps": planned.steps,
         "batch_size": planned.batch_size,
-        "stages": [vars(stage) for stage in as_config(mixture, calibration.stages)],
+        "stages": [vars(stage) for stage in as_config(config.mixture, calibration.stages)],
         "cost": calibration.cost,
         "targets": calibration.targets,
+        "steering": {"planned": calibration.stages} if config.sampler.steers(config) else None,
     }
+
+
+def revised(decision: Decision, mixture: Mixture, stages: Stages, state: dict[str, Any]) -> Decision:
+    """With the stages that the steering has chosen so far, and those that it expects."""
+    listed = [vars(stage) for stage in as_config(mixture, stages)]
+    return decision | {"stages": listed, "steering": decision["steering"] | state}
 
 
 def listed(stages: Iterable[Mapping[str, Any]]) -> Stages:
@@ -64,11 +71,11 @@ def read(folder: RunFolder) -> Decision | None:
 
 
 def for_plan(decision: Decision) -> dict[str, Any]:
-    return {"pilot": {name: decision[name] for name in ("cost", "targets")}}
+    return {"pilot": {name: decision[name] for name in ("cost", "targets", "steering") if name in decision}}
 
 
 def store(folder: RunFolder, decision: Decision, decided: Schedule) -> None:
-    """On rank 0, before the first step."""
+    """On rank 0, before any step that it decides."""
     batching = "homogeneous" if decided.homogeneous else "mixed"
     replay = {
         "sampler": {"kind": "staged", "batching": batching, "stages": decision["stages"]},

@@ -39,10 +39,21 @@ _SUMMARY = {
     "stage?": {"name": str, "after": [str]},
     "pipeline?": [str],
 }
+_PROBE = {"likeness": _NUMBER, "transfer?": [_NUMBER], "fit?": [_NUMBER]}
 _PLAN = {
     "sources": {"*": dict.fromkeys(("weight", "examples", "tokens", "rows", "epochs"), _NUMBER)},
     "stages": [{"last_step": int, "shares": {"*": _NUMBER}}],
-    "pilot?": {"targets": {"*": {"curve": [[_NUMBER]], "passes?": _NUMBER, "effects": {"*": _NUMBER}}}},
+    "pilot?": {
+        "targets": {
+            "*": {
+                "curve": [[_NUMBER]],
+                "passes?": _NUMBER,
+                "effects?": {"*": _NUMBER},
+                "sources?": {"*": _PROBE},
+                "own?": _PROBE,
+            }
+        }
+    },
 }
 _METRICS = {"step": int, "rows?": {"*": int}}
 _WRITTEN_AGAIN = "remove it and run the folder's command again, which writes it anew"

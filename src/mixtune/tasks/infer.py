@@ -41,14 +41,14 @@ def training(config: Config, folder: RunFolder, checkpoint: str | None = None) -
 
 
 def _chose_the_step(config: Config, folder: RunFolder) -> bool:
-    """Whether half of the records to score are used to select this folder's best step."""
+    """Whether half of the records to score are used to select this folder's best step or its shares."""
     if config.inference.model:
         return False
     trained = config if config.task == "run" else folder.training_config()
     if not trained or (folder.training_file.exists() and continuing.has_fixed_defaults(trained, folder)):
         return False
     by_scores = trained.train.tracks_best_step and not trained.train.select_by.startswith("eval/")
-    return by_scores and trained.inference.data == config.inference.data
+    return (by_scores or trained.aims_at_scores) and trained.inference.data == config.inference.data
 
 
 def choose(config: Config, folder: RunFolder, longest_reply: int) -> Choices:

@@ -14,6 +14,7 @@ from mixtune.data.prepare import Tokenized, Versions
 from mixtune.data.prepared import PreparedSource
 from mixtune.errors import UserError
 from mixtune.launch import devices
+from mixtune.mixing.calibration import Brief
 from mixtune.mixing.schedule import Schedule
 from mixtune.models import locate
 from mixtune.planning import display, record, settings
@@ -83,7 +84,9 @@ def prepare_and_plan(config: Config, folder: RunFolder, parent: RunFolder | None
         schedule = decision.schedule(config, sources, decided)
         sections |= decision.for_plan(decided)
     elif schedule.provisional:
-        config.sampler.implementation("pilot").check(config.train, sources)
+        if not config.aims_at_scores:
+            brief = Brief(config.sampler, config.train, config.objective.examples, schedule, sources)
+            config.sampler.implementation("pilot").check(brief)
         sections["provisional"] = True
     record.write(folder, sources, schedule, notes(config.train, sources, schedule), sections)
     return plan._replace(config=config, choices=choices, schedule=schedule)

@@ -12,7 +12,7 @@ from mixtune.models import families, locate
 from mixtune.runs import continuing, extending
 from mixtune.runs.folder import RunFolder
 from mixtune.runs.metrics import progress_bar
-from mixtune.tasks import infer, interim
+from mixtune.tasks import aiming, infer, interim
 from mixtune.tasks.prepare import Plan
 from mixtune.training.job import TrainingJob
 
@@ -73,6 +73,8 @@ def run(planned: Plan, folder: RunFolder) -> None:
         if config.train.score_every and not is_old:
             own = dataclasses.replace(config, inference=dataclasses.replace(config.inference, model=None))
             job.seen = None if (seen := infer.job(own, folder).seen()) is None else sorted(seen)
+        if schedule.provisional and config.aims_at_scores:
+            job.scored = aiming.scored(config, sources)
         with progress_bar(folder, schedule.steps):
             config.launcher.run_ranks(_RANK_MAIN, job, config.backend.ranks, folder.path)
     selected = folder.selected()

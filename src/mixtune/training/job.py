@@ -21,3 +21,4 @@ class TrainingJob:
     scores_half: bool  # Whether `train.score_every` leaves half of the records for the final score.
     teachers: dict[str, dict[str, Any]]  # As `runs.teachers` found them.
     seen: list[int] | None = None  # Those of the records to score that the sources have too.
+    scored: dict[str, Any] | None = None  # For a pilot that aims at a score, the fields of its `Scored`.

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
@@ -12,7 +13,6 @@ from mixtune import files
 from mixtune.config.training import Train
 from mixtune.errors import Interrupted
 from mixtune.launch import stop
-from mixtune.mixing.batches import Batch
 from mixtune.mixing.rates import learning_rate
 from mixtune.objectives.transforms import TransformFailed
 from mixtune.runs.folder import RunFolder
@@ -20,6 +20,7 @@ from mixtune.runs.metrics import MetricsLog
 from mixtune.runs.replies import RepliesLog
 from mixtune.training import device as devices
 from mixtune.training.best_step import Record
+from mixtune.training.course import Course
 from mixtune.training.evaluate import Evaluator, means
 from mixtune.training.saving import Saver
 from mixtune.training.sizing.shape import GB, Shape
@@ -31,15 +32,16 @@ class Loop:
     train: Train  # With its precision resolved.
     folder: RunFolder
     source_names: list[str]
-    steps: int
+    course: Course
     stepper: Stepper
     evaluator: Evaluator
     saver: Saver
     shape: Shape
 
-    def run(self, done: int, batches: Iterator[Batch]) -> int:
-        """Train on `batches`, which start after step `done`. Returns the last step."""
+    def run(self, done: int) -> int:
+        """Train on the steps after `done`. Returns the last step."""
         evaluator, saver, world = self.evaluator, self.saver, self.stepper.world
+        steps = self.course.schedule.steps
         log = MetricsLog(self.folder.metrics_file, done) if world.is_main else None
         replies = RepliesLog(self.folder.replies_file, done) if world.is_main else None
         evaluator.start(done, log)
@@ -49,10 +51,10 @@ class Loop:
         peak_flops = devices.matmul_rate(world.device, self.train.precision)
         with stop.deferred(), saver.saving():
             started, unsaved = time.perf_counter(), None
-            for split in self.stepper.prefetch(batches):
-                step, lr = split.batch.step, learning_rate(self.train, split.batch.step, self.steps)
+            for split in chain.from_iterable(map(self.stepper.prefetch, self.course.stretches(done))):
+                step, lr = split.batch.step, learning_rate(self.train, split.batch.step, steps)
                 try:
-                    with self._profiled(step == min(done + 3, self.steps)):
+                    with self._profiled(step == min(done + 3, steps)):
                         update = self.stepper.update(split, lr)
                 except TransformFailed as failure:
                     if unsaved:
@@ -60,6 +62,7 @@ class Loop:
                         saver.stop(step - 1, failure)
                     raise
                 record = self._record(update, lr, time.perf_counter() - started, peak_flops)
+                self.course.observe(record)
                 ending: BaseException | None = Interrupted() if update.stop_requested else None
                 ending = evaluator.evaluate_if_due(record, saver.is_due(step), ending)
                 is_last = evaluator.is_last(step) and not ending

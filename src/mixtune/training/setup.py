@@ -19,11 +19,11 @@ from mixtune.export import hf
 from mixtune.imports import hide_deepspeed
 from mixtune.launch import stop
 from mixtune.launch.world import AllRanksFailed, World, join, leave
-from mixtune.mixing.batches import Batch, iter_batches
-from mixtune.mixing.schedule import Schedule
+from mixtune.mixing.batches import Batch
+from mixtune.mixing.calibration import Brief, Scored
 from mixtune.models import lazy, load
 from mixtune.objectives.transforms import Origin, Transform
-from mixtune.runs import continuing, decision, extending
+from mixtune.runs import continuing, extending
 from mixtune.runs.folder import RunFolder
 from mixtune.scoring.groups import Rewarder
 from mixtune.training import device as devices
@@ -32,6 +32,7 @@ from mixtune.training.backends.base import WEIGHT
 from mixtune.training.best_step import BestStep, Record
 from mixtune.training.checkpoints import Checkpoints
 from mixtune.training.checkpoints.space import DiskSpace
+from mixtune.training.course import Course
 from mixtune.training.evaluate import Evaluator, held_out
 from mixtune.training.job import TrainingJob
 from mixtune.training.loop import Loop
@@ -100,10 +101,12 @@ def _train(
     stepper = Stepper(started.policy, transforms, config.seed, checkpoints.wait_until_copied)
 
     # These two need the weights as they were before the first step.
-    if schedule.provisional:
-        schedule = _calibrate(config, folder, stepper, schedule, sources)
-    for notice in stepper.start(_AllBatches(config, schedule, sources, world)):
+    scored = Scored.from_dict(job.scored) if job.scored else None
+    brief = Brief(config.sampler, config.train, config.objective.examples, schedule, sources, scored)
+    course = Course(config, folder, stepper, brief)
+    for notice in stepper.start(_AllBatches(config, course, sources, world)):
         world.notice(notice)
+    checkpoints.keep({"course": course} if course.steering else {})
 
     steps = schedule.steps
     evaluator = Evaluator(backend.train, steps, stepper, sources, best_step)
@@ -120,8 +123,8 @@ def _train(
         space.check(config.train, done, steps)
 
     saver = Saver(config.train, steps, backend, checkpoints, best_step, space)
-    loop = Loop(backend.train, folder, list(sources), steps, stepper, evaluator, saver, started.shape)
-    last = loop.run(done, iter_batches(schedule, [source.train for source in sources.values()], done + 1))
+    loop = Loop(backend.train, folder, list(sources), course, stepper, evaluator, saver, started.shape)
+    last = loop.run(done)
     _export(started, last, best_step, checkpoints, folder, config.cache_dir)
     backend.close()
 
@@ -133,14 +136,14 @@ def _stateful(transforms: list[Transform]) -> dict[str, Transform]:
 class _AllBatches:
     """Every batch of the run, held-out ones first. A transform that reads them gets a progress bar."""
 
-    def __init__(self, config: Config, schedule: Schedule, sources: Sources, world: World) -> None:
-        self._train, self._schedule, self._world = config.train, schedule, world
+    def __init__(self, config: Config, course: Course, sources: Sources, world: World) -> None:
+        self._train, self._course, self._world = config.train, course, world
         self._sources = list(sources.values())
 
     def __iter__(self) -> Iterator[Batch]:
         yield from held_out(self._sources, self._train, self._world.size)
-        batches = iter_batches(self._schedule, [source.train for source in self._sources])
-        steps, hidden = self._schedule.steps, not self._world.is_main
+        batches = self._course.all_batches()
+        steps, hidden = self._course.schedule.steps, not self._world.is_main
         with console.progress("references", steps, "step", iterable=batches, disable=hidden) as bar:
             yield from bar
 
@@ -190,24 +193,6 @@ def _load_extended_run(origin: extending.Origin, folder: RunFolder, evaluator: E
         files.write_text(folder.metrics_file, "".join(lines))
     world.notice(f"going on from step {done} of {other.path}.")
     return done
-
-
-def _calibrate(
-    config: Config, folder: RunFolder, stepper: Stepper, planned: Schedule, sources: Sources
-) -> Schedule:
-    """The schedule that the sampler's pilot chooses."""
-    world = stepper.world
-    # Ray restarts the ranks with the job as it was first sent, when there may be a decision by now.
-    decided = world.from_main(decision.read(folder) if world.is_main else None)
-    if decided is None:
-        world.notice("choosing the shares in a pilot, whose steps are undone afterwards.")
-        pilot = config.sampler.implementation("pilot")
-        calibration = pilot.calibrate(stepper, config.train, planned, sources)
-        decided = world.from_main(decision.make(config.mixture, planned, calibration))
-    schedule = decision.schedule(config, sources, decided)
-    if world.is_main:
-        decision.store(folder, decided, schedule)
-    return schedule
 
 
 def _open_shared(job: TrainingJob, world: World) -> Sources:

@@ -51,10 +51,6 @@ class Stepper:
         self.objective = self.backend.objective
 
     @property
-    def has_token_loss(self) -> bool:
-        return not self.objective.settings.measures
-
-    @property
     def measures(self) -> tuple[str, ...]:
         """What is known of each piece beside its loss."""
         added = (name for transform in self.transforms for name in transform.measures)
@@ -127,6 +123,10 @@ class Stepper:
         """The batch as it was annotated, and each piece's summed loss and measures."""
         batch = self.annotate(batch)
         return batch, self._measured(batch, self.objective.held_out(batch, self.policy.evaluate(batch, what)))
+
+    def plain_losses(self, batch: Batch, what: str) -> np.ndarray:
+        """Each piece's summed loss, with no transform, and so whatever its source's teacher says."""
+        return self.policy.evaluate(batch, what)[:, 0]
 
     def why_spent(self) -> str | None:
         return next(filter(None, (transform.why_spent() for transform in self.transforms)), None)

@@ -58,9 +58,3 @@ class GrpoConfig(SamplingConfig):
                 f"objective={self.kind} needs a source of prompts. Set {where}.label to the field with the "
                 f"right answer, or {where}.reward."
             )
-        if config.sampler.calibrates or config.task == "search":
-            what = "task=search" if config.task == "search" else f"sampler={config.sampler.kind}"
-            raise UserError(
-                f"{what} judges shares by a few steps, in which sampled rewards show only noise. Under "
-                f"objective={self.kind}, give the sources weights, and sweep over those."
-            )

@@ -173,6 +173,7 @@ class Groups(Transform):
         metrics = dict(self._seconds)
         for name, groups in self._tried.items():
             values = measured(groups) | {"equal_groups": sum(not x.teaches for x in groups) / len(groups)}
+            values["groups"] = len(groups)
             if unscored := sum(reward is None for x in groups for reward in x.graded.rewards):
                 values["unscored"] = unscored / sum(len(x.replies) for x in groups)
             metrics |= {f"{measure}/{name}": value for measure, value in values.items()}

@@ -11,6 +11,7 @@ from mixtune.objectives import PreferenceConfig
 class KtoConfig(PreferenceConfig):
     examples = Format.VERDICTS
     needs_reference = True
+    compares_neighbours = True
 
     desirable_weight: float = key(1.0, "A factor on the loss of good replies.", above=0)
     undesirable_weight: float = key(1.0, "A factor on the loss of bad replies.", above=0)

@@ -1,172 +1,108 @@
-"""From what a pilot measured to the stages of the run.
+"""Shares that follow the run: those of rewarded sources, and of the sources in `sampler.keep`."""
 
-Epochs (`passes`) here are weighted by the learning rate: one at half the peak rate counts as half.
-"""
-
-import dataclasses
 import math
-import statistics
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from mixtune.mixing.calibration import Stages
-from mixtune.mixing.caps import share_out
+from mixtune.config.objective import Format
+from mixtune.mixing.calibration import Brief, Calibration, Stages, Trainer
+from mixtune.mixing.samplers.adaptive import aim
+from mixtune.mixing.samplers.adaptive.allocation import shares
+from mixtune.mixing.samplers.adaptive.findings import Estimate, Finding
+from mixtune.mixing.samplers.adaptive.probes import FORWARD
+from mixtune.mixing.samplers.adaptive.rewards import History
 
-_POINTS = 1000  # At which a long run's learning rate is looked up.
-_HELPER_EPOCHS = 2  # The most, while another source that helped has rows left.
-_NOISE = 1.2  # Random letters have about 1.35 times the loss of prose, and shuffled words 1.8.
-_HELPERS_WORTH = 0.05  # Of all helpers together, beside a target's first epoch.
-# If the pilot cannot test a target, it assumes that overfitting starts after three epochs.
-_DEFAULT_EPOCHS = 3.0  # distilgpt2 overfits after 2.3 to 5.5, on reviews, Spanish, chats and sums.
-_HALF_TRUSTED = 400  # Measured on this many tokens, the estimate is often off by a half.
-_BEYOND = 2
-_BISECTION_STEPS = 60
-
-
-@dataclasses.dataclass
-class Finding:
-    """What the pilot learnt of one target."""
-
-    curve: list[tuple[float, float]]  # Its loss after so many epochs; empty if repeats were not tried.
-    passes: float | None  # The epochs before it overfits; None if the run hardly repeats it.
-    effects: dict[str, float]  # The fall of its loss in a trial on each other source.
-    losses: dict[str, float] = dataclasses.field(default_factory=dict)  # Its own and theirs, untrained.
+KEEPING = 0.08  # What the checks of the kept sources cost, beside the run.
+_REVISIONS, _CHECKS = 50, 10
+_MIN_CHECKED, _MAX_CHECKED = 4, 256  # Rows of a source.
+_FIRST_KEPT, _LEAST_KEPT, _MOST_KEPT = 0.2, 0.03, 0.6  # Of all kept sources together.
+_STEP = 1.5  # The most by which a check multiplies or divides a share.
+_FLOOR = 0.1  # Of the rewarded rows go to all alike, so that a source which begins to teach is noticed.
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
-    rows: Mapping[str, int]  # Of the trained sources.
-    steps: int
-    batch_size: int
-    rate: Callable[[int], float]  # A step's learning rate, over the peak.
+class Steering:
+    def __init__(self, trainer: Trainer, brief: Brief, calibration: Calibration) -> None:
+        """Make it while the model has its first weights."""
+        self._trainer, self._planned, schedule = trainer, calibration.stages, brief.schedule
+        self._steps, kept = schedule.steps, brief.sampler.keep
+        follows = brief.form is Format.PROMPTS
+        trained = self._planned[0][1] if follows else {}
+        self._rewarded = [name for name in trained if brief.sources[name].train.are_prompts]
+        self._importance = _importance(self._rewarded, calibration)
+        least = -(-len(self._rewarded) // schedule.batch_size)
+        self.period = max(least, math.ceil(self._steps / (_REVISIONS if follows else _CHECKS)))
+        self._checked_every = self.period * max(1, round(self._steps / _CHECKS / self.period))
+        rows = KEEPING * self._steps * schedule.batch_size / (FORWARD * _CHECKS * max(1, len(kept)))
+        pools = {name: aim.pool(brief, name) for name in kept}
+        # The run reaches these rows last.
+        self._checked = {
+            name: pool.last(min(int(np.clip(rows, _MIN_CHECKED, _MAX_CHECKED)), -(-pool.size // 3)))
+            for name, pool in pools.items()
+        }
+        self._fresh = {name: pool.size - len(self._checked[name]) for name, pool in pools.items()}
+        trainer.start(list(self._checked.values()))
+        self._first = {name: self._losses(name)[0] for name in kept}
+        self.state: dict[str, Any] = {
+            "rewards": {name: vars(History()) for name in self._rewarded},
+            "kept": {name: {"share": _FIRST_KEPT / len(kept), "change": None, "step": 0} for name in kept},
+        }
 
-    def tails(self) -> tuple[np.ndarray, np.ndarray]:
-        """Some numbers of last steps, rising to all, and the weighted rows that those steps train on."""
-        lengths = np.unique(np.linspace(0, self.steps, min(self.steps, _POINTS) + 1).round().astype(np.int64))
-        middles = self.steps - (lengths[:-1] + lengths[1:] - 1) // 2
-        rates = np.array([self.rate(step) for step in middles.tolist()])
-        return lengths[1:], np.cumsum(rates * np.diff(lengths)) * self.batch_size
+    def most_share(self, name: str) -> float:
+        spans = zip([0, *(end for end, _ in self._planned)], self._planned, strict=False)
+        planned = sum((end - start) * each.get(name, 0) for start, (end, each) in spans) / self._steps
+        return 1.0 if name in self._rewarded else planned + _MOST_KEPT * (name in self._checked)
 
-    @property
-    def weighted_rows(self) -> float:
-        return float(self.tails()[1][-1])
+    def observe(self, record: Mapping[str, Any]) -> None:
+        for name, stored in self.state["rewards"].items():
+            if groups := record.get(f"groups/{name}"):
+                history = History(**stored)
+                history.add(
+                    record["step"], groups, record[f"equal_groups/{name}"], record.get(f"reward/{name}")
+                )
+                stored.update(vars(history))
 
+    def revise(self, done: int, drawn: Mapping[str, int]) -> Stages:
+        for name in self._checked if done and not done % self._checked_every else ():
+            if drawn[name] <= self._fresh[name]:  # Rows that were trained on would hide the forgetting.
+                self._check(name, done)
+        kept = {name: each["share"] for name, each in self.state["kept"].items()}
+        revised = []
+        for end, planned in self._planned:
+            free = planned | self._following(sum(planned[name] for name in self._rewarded))
+            weights = {x: free.get(x, 0) * (1 - sum(kept.values())) + kept.get(x, 0) for x in free | kept}
+            revised += [(end, shares(weights))] * (end > done)
+        return revised
 
-def epochs_before_overfitting(curve: list[tuple[float, float]], tokens: int) -> float:
-    """From the loss curve. An estimate from few `tokens` is shrunk towards the default."""
-    trust = tokens / (tokens + _HALF_TRUSTED)
-    return best_passes(curve) ** trust * _DEFAULT_EPOCHS ** (1 - trust) if curve else _DEFAULT_EPOCHS
+    def _following(self, total: float) -> dict[str, float]:
+        if not self._rewarded:
+            return {}
+        histories = [History(**self.state["rewards"][name]) for name in self._rewarded]
+        teaching = np.array([each.teaching / each.groups if each.groups else 1 for each in histories])
+        # While no target teaches, other tasks may lead to it.
+        weights = np.maximum(self._importance, 1 - 4 * (teaching * self._importance).max())
+        weights = weights * [each.promise for each in histories] + 1e-12
+        weights = _FLOOR / len(weights) + (1 - _FLOOR) * weights / weights.sum()
+        return dict(zip(self._rewarded, (total * weights).tolist(), strict=True))
 
+    def _check(self, name: str, step: int) -> None:
+        (sums, counts), kept, number = self._losses(name), self.state["kept"][name], len(self._checked)
+        if change := Estimate.of(sums - self._first[name], counts):
+            # The margin is about three standard errors. It aims half of one below the first loss.
+            factor = _STEP ** float(np.clip(3 * change.mean / (change.margin or 1e-9) + 0.5, -1, 1))
+            share = min(max(kept["share"] * factor, _LEAST_KEPT / number), _MOST_KEPT / number)
+            kept.update(share=share, change=list(change), step=step)
 
-def best_passes(curve: list[tuple[float, float]]) -> float:
-    """Where the loss is lowest, by a parabola in the logarithm of the passes. The curve starts at 0."""
-    at = min(range(1, len(curve)), key=lambda index: curve[index][1])
-    if at == 1:
-        # 0 has no logarithm, so this parabola is in the passes themselves.
-        passes, losses = zip(*curve[:3], strict=True)
-        bend, slope, _ = np.polyfit(passes, losses, 2)
-        return float(np.clip(-slope / (2 * bend), 1, 2)) if bend > 0 else 1.0
-    # If the loss was still falling when the trial ended, the parabola is followed only so far.
-    latest = curve[at + 1][0] if at + 1 < len(curve) else _BEYOND * curve[at][0]
-    passes, losses = zip(*curve[1 : at + 2][-3:], strict=True)
-    if len(passes) < 3:
-        return latest
-    bend, slope, _ = np.polyfit(np.log(passes), losses, 2)
-    return math.exp(min(-slope / (2 * bend), math.log(latest))) if bend > 0 else latest
-
-
-def _mean_effects(findings: Mapping[str, Finding]) -> dict[str, float]:
-    """Of the sources that were tried and are no target, the best first."""
-    tried = [name for name in next(iter(findings.values())).effects if name not in findings]
-    means = {name: statistics.fmean(finding.effects[name] for finding in findings.values()) for name in tried}
-    return dict(sorted(means.items(), key=lambda pair: -pair[1]))
-
-
-def noise(findings: Mapping[str, Finding]) -> list[str]:
-    """The sources that the model predicts far worse than the targets and than the easier of the others.
-
-    A short trial overrates noise, which teaches a little of the format."""
-    losses = {name: loss for finding in findings.values() for name, loss in finding.losses.items()}
-    effects = _mean_effects(findings)
-    if not (losses and effects):
-        return []
-    easy = float(np.quantile([losses[name] for name in effects], 0.25))
-    limit = _NOISE * max(easy, *(losses[name] for name in findings))
-    return [name for name in effects if losses[name] > limit]
-
-
-def helpers(findings: Mapping[str, Finding], run: Run) -> dict[str, float]:
-    """Weights for the sources that are no target: the best by its mean effect, and those close to it."""
-    left_out = noise(findings)
-    effects = {name: mean for name, mean in _mean_effects(findings).items() if name not in left_out}
-    if not effects:
-        return {name: 1.0 for name in run.rows if name not in findings}
-    floor = statistics.median(effects.values())
-    above = {name: (effect - floor) ** 2 for name, effect in effects.items() if effect > floor}
-    return above or {name: 1.0 for name, effect in effects.items() if effect == floor}
-
-
-def amounts(findings: Mapping[str, Finding], run: Run) -> dict[str, float]:
-    """Each source's share of the weighted rows.
-
-    The mean loss is lowest where each target's rows are in proportion to its worth, which is what doubling
-    them would gain. Targets are taken to be of equal worth until repeats wear it down."""
-    filler, total = helpers(findings, run), run.weighted_rows
-    trained = {name: finding.passes for name, finding in findings.items() if name in run.rows}
-    # The helpers stand in for a target that is only evaluated, and else wait until all targets repeat.
-    waiting_worth = _HELPERS_WORTH if all(trained.values()) else 0.0
-    worth = (len(findings) - len(trained) or waiting_worth) if filler else 0
-
-    def given(scale: float) -> dict[str, float]:
-        return {name: _rows_at(scale, run.rows[name], passes) for name, passes in trained.items()}
-
-    low, high = 0.0, total / _HELPERS_WORTH
-    for _ in range(_BISECTION_STEPS):
-        scale = (low + high) / 2
-        low, high = (scale, high) if sum(given(scale).values()) + worth * scale < total else (low, scale)
-    taken = {*filler, *noise(findings)}
-    spare = [name for name, effect in _mean_effects(findings).items() if effect > 0 and name not in taken]
-    return shares(given(scale) | _fill(worth * scale, filler, spare, run))
+    def _losses(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        annotated, terms = self._trainer.measure(self._checked[name], "a check of sampler.keep")
+        return terms[:, 0], self._trainer.count(annotated)
 
 
-def _fill(rows: float, filler: Mapping[str, float], spare: list[str], run: Run) -> dict[str, float]:
-    """Share `rows` among the helpers. What would repeat them too often goes to each of `spare` in turn."""
-    parts = share_out([_HELPER_EPOCHS * run.rows[name] for name in filler], rows, list(filler.values()))
-    given, left = dict(zip(filler, map(float, parts), strict=True)), rows - float(sum(parts))
-    for name in spare:
-        given[name] = min(left, _HELPER_EPOCHS * run.rows[name])
-        left -= given[name]
-    return {name: share * rows for name, share in shares(given).items()}
-
-
-def _rows_at(scale: float, rows: int, passes: float | None) -> float:
-    """The rows that are `scale` times the worth: 1 up to one pass, and falling to 0 at `passes`."""
-    if passes is None or scale <= rows:
-        return scale
-    worth = np.linspace(1, 1e-9, _POINTS)
-    drawn = rows * passes ** (1 - worth)
-    return float(np.interp(-1 / scale, -worth / drawn, drawn))
-
-
-def arrange(amounts: Mapping[str, float], last: Collection[str], run: Run) -> Stages:
-    """Stages that give each source its share of the weighted rows, with the sources `last` at the end."""
-    late = shares({name: amount for name, amount in amounts.items() if name in last})
-    early = shares({name: amount for name, amount in amounts.items() if name not in last})
-    if not (late and early):
-        return [(run.steps, late or early)]
-    lengths, weighted = run.tails()
-    wanted = sum(amounts[name] for name in late) * float(weighted[-1])
-    # A row that is twice in one batch teaches no more than once.
-    most = min(1.0, *(run.rows[name] / run.batch_size / late[name] for name in late))
-    at = min(int(np.searchsorted(weighted * most, wanted)), len(lengths) - 1)
-    part = wanted / float(weighted[at])
-    end = {name: share * part for name, share in late.items()}
-    end |= {name: share * (1 - part) for name, share in early.items()}
-    first = run.steps - int(lengths[at])
-    return [(first, early), (run.steps, end)] if first else [(run.steps, end)]
-
-
-def shares(weights: Mapping[str, float]) -> dict[str, float]:
-    """Without the sources of weight 0."""
-    return {name: weight / sum(weights.values()) for name, weight in weights.items() if weight}
+def _importance(names: list[str], calibration: Calibration) -> np.ndarray:
+    """1 for a target. Where none of them is one, their likeness to the targets."""
+    findings = [Finding.from_dict(values) for values in calibration.targets.values()]
+    if any(name in calibration.targets for name in names):
+        return np.array([float(name in calibration.targets) for name in names])
+    alike = np.array([max(each.sources[name].likeness for each in findings) + 1e-9 for name in names])
+    return alike / alike.max(initial=0)
