@@ -30,7 +30,7 @@ class Course:
         if not config.sampler.calibrates:
             return
         # Ray restarts the ranks with the job as it was first sent, when there may be a decision by now.
-        self._decided = self._world.from_main(decision.read(folder) if self._world.is_main else None) or {}
+        self._decided = self._world.from_main((self._world.is_main and decision.read(folder)) or {})
         pilot = config.sampler.implementation("pilot")
         if not self._decided:
             if brief.form is not Format.PROMPTS:
