@@ -9,6 +9,7 @@ from scipy import stats
 
 from mixtune.config.objective import Format
 from mixtune.config.training import Train
+from mixtune.errors import UserError
 from mixtune.mixing.batches import Batch
 from mixtune.mixing.rates import learning_rate
 from mixtune.mixing.samplers.adaptive import allocation, contrast, overfitting
@@ -109,6 +110,17 @@ def test_a_rule_fills_the_run_with_what_is_unlike_the_target_and_never_with_what
     rows = dict.fromkeys(["unchecked", *WRONG], 900) | {"target": 20}
     amounts = allocation.allocate({"target": finding(3, "unchecked", *WRONG)}, rows, 600, False)
     assert amounts == pytest.approx({"target": 0.1, "unchecked": 0.9}, abs=0.01)
+
+
+def test_what_a_limit_leaves_goes_to_what_may_be_sound_or_the_run_is_refused():
+    def allocated(*others):
+        rows = dict.fromkeys(["target", *others], 900)
+        return allocation.allocate({"target": finding(None, *others)}, rows, 600, False, {"target": 0.25})
+
+    assert allocated("far", *WRONG) == pytest.approx({"target": 0.25, "far": 0.75}, abs=0.01)
+    assert allocated(*WRONG) == pytest.approx({"target": 0.25, "doubtful": 0.75}, abs=0.01)
+    with pytest.raises(UserError, match=r"'inverted', 'swapped' do not fit .* fill only 25% of the run"):
+        allocated("inverted", "swapped")
 
 
 def test_a_target_with_no_source_of_its_own_falls_back_on_what_is_like_it():

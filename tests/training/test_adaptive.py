@@ -134,7 +134,7 @@ def test_fluent_but_wrong_sources_get_nothing_and_their_clean_twin_fills_the_run
     }
     scored = opinions(tmp_path, "scored", 300)["path"]
     own = [f"inference.data.path={scored}", 'inference.data.prompt="{prompt}"', "inference.data.label=label"]
-    own += ["task=run", "inference.baseline=false", "inference.max_new_tokens=4", "train.lr=3e-3"]
+    own += ["task=run", "inference.baseline=false", "inference.max_new_tokens=8", "train.lr=3e-3"]
     own += ["train.steps=240", "train.batch_size=8", "train.packing=false", "train.eval_every=0"]
     folder = train(mixture(**sources), "sampler.kind=adaptive", f"train.select_by={by}", *own)
     shares = {name: source["weight"] for name, source in folder.plan()["sources"].items()}
@@ -163,6 +163,27 @@ def test_a_score_is_aimed_at_by_the_records_that_are_not_reported(train, tmp_pat
     assert (
         asked == [record["prompt"] for record, line in lines if line.get("chose_step")] and len(asked) == 10
     )
+
+
+def test_a_replay_reports_the_half_that_the_run_did(mixtune, settings, tmp_path):
+    scored = opinions(tmp_path, "scored", 20)["path"]
+    own = [f"inference.data.path={scored}", "inference.data.label=label", "inference.max_new_tokens=2"]
+    own += ["task=run", "inference.baseline=false", "train.select_by=predictions/accuracy", "train.steps=4"]
+    mixtune(*settings, *own, "sampler=adaptive", "hydra.run.dir=run")
+    mixtune(*replaying(tmp_path / "run", settings, tmp_path / "conf"), *own, "hydra.run.dir=again")
+    assert read(tmp_path / "again", "summary.json")["inference"]["predictions"]["chose_step"] == 10
+
+
+def test_sources_of_prompts_can_be_kept_and_taught(train, tmp_path):
+    sources = {name: prompts(tmp_path, name, reward=reward("by_ids")) for name in ("new", "old")}
+    sources["taught"] = prompts(tmp_path, "taught", teacher="base")
+    aimed = ["sampler.kind=adaptive", "objective.max_new_tokens=3", "train.steps=10"]
+    plan = train(mixture(**sources), *reward_runs.GRPO, *aimed, "sampler.keep=[old]").plan()
+    assert plan["pilot"]["steering"]["rewards"].keys() == {"new", "old"}
+    assert plan["pilot"]["steering"]["kept"]["old"]["change"]
+    scored = [f"inference.data.path={opinions(tmp_path, 'scored', 20)['path']}", "inference.data.label=label"]
+    scored += [mixture(taught=sources["taught"]), "train.select_by=predictions/accuracy"]
+    assert train(*aimed, *scored, name="scored").plan()["sources"]["taught"]["weight"] == 1
 
 
 def test_a_kept_source_is_not_forgotten_and_gets_no_more_than_that_takes(train, tmp_path):

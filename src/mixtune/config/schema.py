@@ -77,7 +77,8 @@ class Config(Section):
     @property
     def selects_by_scores(self) -> bool:
         """Whether the step to keep or stop at, or the shares, are chosen on records of `inference.data`."""
-        decides = self.train.tracks_best_step or self.sampler.calibrates
+        # With no scoring on the way, the metric only asks for the half that `sampler=adaptive` reports.
+        decides = self.train.tracks_best_step or self.sampler.calibrates or not self.train.score_every
         return decides and self.train.select_by.startswith(f"{self.inference.name}/")
 
     @property
@@ -119,7 +120,8 @@ class Config(Section):
                 "inference=local, and inference.data.path, .hub or ._target_."
             )
         if train.select_by.startswith(f"{inference.name}/"):
-            if not train.score_every and (train.tracks_best_step or not self.sampler.calibrates):
+            needs_none = self.sampler.calibrates or train.select == "last"
+            if not train.score_every and (train.tracks_best_step or not needs_none):
                 raise UserError(f"train.select_by={train.select_by} needs train.score_every, in steps.")
             if inference.data.location is None:
                 raise UserError(f"train.select_by={train.select_by} needs records. Set inference.data.path.")

@@ -78,7 +78,7 @@ def check(config: Config) -> None:
     if not (metric.startswith("eval/") and is_measured and known_goal(metric)):
         raise UserError(
             f"a search goes by a measure of the holdouts, such as eval/loss or eval/loss/<source>, and not "
-            f"by {metric}. To compare by that, sweep: -m sampler=adaptive,unimax,proportional."
+            f"by {metric}. To compare by that, sweep: -m sampler=adaptive,unimax train.select=last."
         )
     if not config.sampler.is_default or config.sampler.runs_own_code:
         console.notice("a search chooses the shares itself; the sampler only sets the length of its runs.")
@@ -87,9 +87,7 @@ def check(config: Config) -> None:
 def _choices(planned: prepare.Plan, command: list[str]) -> dict[str, Choice]:
     """Of rules that come to the same shares, the first."""
     config, sources = _child(planned, (ADAPTIVE, {}), 0, command)[0], planned.sources
-    targets = aim.targets(
-        Brief(config.sampler, config.train, config.objective.examples, planned.schedule, sources)
-    )
+    targets = aim.targets(Brief.of(config, planned.schedule, sources))
     if missing := [name for name in targets if not len(sources[name].holdout)]:
         raise UserError(f"a search compares on a holdout. Raise mixture.sources.{missing[0]}.holdout.")
     rules: dict[str, Choice] = {

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from mixtune.config.objective import Format
+from mixtune.config.sources import Mixture
 from mixtune.config.training import Train
 from mixtune.data.prepared import PreparedSource
 from mixtune.mixing.batches import Batch
@@ -36,9 +37,18 @@ class Brief(NamedTuple):
     sampler: Any
     train: Train
     form: Format
+    mixture: Mixture
     schedule: Schedule
     sources: Mapping[str, PreparedSource]
     scored: Scored | None = None  # If `train.select_by` is a score of those.
+
+    @staticmethod
+    def of(
+        config: Any, schedule: Schedule, sources: Mapping[str, PreparedSource], scored: Scored | None = None
+    ) -> "Brief":
+        return Brief(
+            config.sampler, config.train, config.objective.examples, config.mixture, schedule, sources, scored
+        )
 
 
 class Calibration(NamedTuple):

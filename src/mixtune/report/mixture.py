@@ -43,7 +43,7 @@ def findings(plan: dict[str, Any]) -> list[str]:
         sentences = [_repeats(finding, source["epochs"]) if source else "judged by half of the records."]
         if own := _facts(finding.own):
             sentences.append(f"Its own unseen examples have {' and '.join(own)}.")
-        if round(finding.unrelated, 2):
+        if round(finding.unrelated, 2) and not any(x.is_judged_by_transfer for x in finding.sources.values()):
             sentences.append(f"A transfer of {finding.unrelated:+.2f} counts as none.")
         if effects := target.get("effects"):  # Version 1 of the decision.
             named = [f"{other} ({-effect:+.3f})" for other, effect in effects.items()]
@@ -62,7 +62,7 @@ def findings(plan: dict[str, Any]) -> list[str]:
             f"much better its replies suit their own prompts than others. ± is a {LEVEL:.0%} interval."
         )
     kept = steering.get("kept", {})
-    used = [x for x, source in plan["sources"].items() if source["weight"] and x not in kept]
+    used = [x for x, source in plan["sources"].items() if source["epochs"] and x not in kept]
     if filling := [name for name in used if doubted and all(name in each for each in doubted)]:
         lines.append(f"Too little is known to be sound, so a rule gives rows to {_listed(filling)}.")
     for name, stored in steering.get("rewards", {}).items():
@@ -77,7 +77,7 @@ def _shown(estimate: Estimate) -> str:
 
 
 def _facts(probe: Probe) -> list[str]:
-    measured = {"transfer": probe.transfer, "fit": probe.fit if probe.fit != probe.transfer else None}
+    measured = {"transfer": probe.transfer, "fit": None if probe.is_judged_by_transfer else probe.fit}
     return [f"{what} {_shown(estimate)}" for what, estimate in measured.items() if estimate]
 
 
@@ -99,7 +99,7 @@ def _rewarded(history: History) -> str:
 
 def _kept(name: str, state: dict[str, Any], share: float) -> str:
     if not state["change"]:
-        return f"{name}: it was too small to be checked, and has {share:.1%} of the run."
+        return f"{name}: it or the run was too small for a check, and has {share:.1%} of the run."
     change = Estimate(*state["change"])
     result = (
         "It got worse" if change.low > 0 else "It is kept" if change.high <= 0 else "That may be no change"

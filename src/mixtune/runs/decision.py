@@ -17,7 +17,6 @@ from mixtune.mixing.schedule import Schedule
 from mixtune.runs.folder import RunFolder
 
 FORMAT_VERSION = 2  # Version 1 has no steering, and its findings have `effects` and `losses`.
-_SPARE = 1e-9  # The share of a source that is drawn only to make up for another's `max_epochs`.
 Decision = dict[str, Any]
 
 
@@ -29,6 +28,7 @@ def make(config: Config, planned: Schedule, calibration: Calibration) -> Decisio
         "stages": [vars(stage) for stage in as_config(config.mixture, calibration.stages)],
         "cost": calibration.cost,
         "targets": calibration.targets,
+        "is_scored": config.aims_at_scores,
         "steering": {"planned": calibration.stages} if config.sampler.steers(config) else None,
     }
 
@@ -47,10 +47,9 @@ def listed(stages: Iterable[Mapping[str, Any]]) -> Stages:
 def as_config(mixture: Mixture, stages: Stages) -> list[Stage]:
     """The stages that give these shares once they are multiplied by the mixture's weights."""
     sources = mixture.trained
-    spare = _SPARE if any(source.max_epochs for source in sources.values()) else 0.0
 
     def weights(shares: dict[str, float]) -> dict[str, float]:
-        raw = {name: (shares.get(name) or spare) / (spec.weight or 1) for name, spec in sources.items()}
+        raw = {name: shares.get(name, 0.0) / (spec.weight or 1) for name, spec in sources.items()}
         return {name: float(f"{weight:.4g}") for name, weight in raw.items()}
 
     return [Stage(end / stages[-1][0], weights(shares)) for end, shares in stages]
@@ -77,10 +76,12 @@ def for_plan(decision: Decision) -> dict[str, Any]:
 def store(folder: RunFolder, decision: Decision, decided: Schedule) -> None:
     """On rank 0, before any step that it decides."""
     batching = "homogeneous" if decided.homogeneous else "mixed"
-    replay = {
+    replay: dict[str, Any] = {
         "sampler": {"kind": "staged", "batching": batching, "stages": decision["stages"]},
         "train": {name: decision[name] for name in ("steps", "batch_size")},
     }
+    if decision.get("is_scored"):  # With it, the same half of the records is reported.
+        replay["train"]["select"] = "last"
     header = "# @package _global_\n# The shares that the sampler's pilot chose.\n"
     files.write_text(folder.replay_file, header + yaml.safe_dump(replay, sort_keys=False, allow_unicode=True))
     plan, shares, epochs = folder.plan(), decided.shares, decided.epochs

@@ -54,8 +54,9 @@ def scored(config: Config, sources: dict[str, PreparedSource]) -> dict[str, Any]
             train=dataclasses.replace(config.train, subset=1.0),
         )
         examples = prepare(alone)[_NAME]
-    # In a batch, a row's source decides its head and its teacher.
-    place = heads[0].places[0] if heads else next((at for at, x in enumerate(specs) if not x.teacher), 0)
+    # In a batch, a row's source decides its head and its teacher, who would take the labels' place.
+    places = heads[0].places if heads else [at for at, source in enumerate(specs) if not source.teacher]
+    place, has_replies = (places or [0])[0], has_replies and bool(places)
     return {
         "name": config.train.select_by,
         "examples": examples.to_dict(),

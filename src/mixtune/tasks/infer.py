@@ -48,7 +48,9 @@ def _chose_the_step(config: Config, folder: RunFolder) -> bool:
     if not trained or (folder.training_file.exists() and continuing.has_fixed_defaults(trained, folder)):
         return False
     by_scores = trained.train.tracks_best_step and not trained.train.select_by.startswith("eval/")
-    return (by_scores or trained.aims_at_scores) and trained.inference.data == config.inference.data
+    decided = continuing.decided(folder)  # An earlier release's pilot never aimed at a score.
+    by_scores |= trained.selects_by_scores and (not decided or decided["format_version"] > 1)
+    return by_scores and trained.inference.data == config.inference.data
 
 
 def choose(config: Config, folder: RunFolder, longest_reply: int) -> Choices:

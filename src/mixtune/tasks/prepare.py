@@ -85,7 +85,7 @@ def prepare_and_plan(config: Config, folder: RunFolder, parent: RunFolder | None
         sections |= decision.for_plan(decided)
     elif schedule.provisional:
         if not config.aims_at_scores:
-            brief = Brief(config.sampler, config.train, config.objective.examples, schedule, sources)
+            brief = Brief.of(config, schedule, sources)
             config.sampler.implementation("pilot").check(brief)
         sections["provisional"] = True
     record.write(folder, sources, schedule, notes(config.train, sources, schedule), sections)

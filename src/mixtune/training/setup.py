@@ -102,7 +102,7 @@ def _train(
 
     # These two need the weights as they were before the first step.
     scored = Scored.from_dict(job.scored) if job.scored else None
-    brief = Brief(config.sampler, config.train, config.objective.examples, schedule, sources, scored)
+    brief = Brief.of(config, schedule, sources, scored)
     course = Course(config, folder, stepper, brief)
     for notice in stepper.start(_AllBatches(config, course, sources, world)):
         world.notice(notice)

@@ -159,7 +159,7 @@ class Groups(Transform):
             assert self._origin.generating
             prompts = batch.select(rows)
             names = replies.held_out_names(prompts)
-            sizes = [_EVALUATED // len(self._sources[at].holdout) for at in prompts.sources]
+            sizes = [_EVALUATED // (len(self._sources[at].holdout) or _EVALUATED) for at in prompts.sources]
             asked = replies.asked(prompts, names, np.clip(sizes, 1, self._settings.group_size).tolist())
             with self._origin.generating() as generate:
                 groups = replies.shared_out(policy.world, asked, functools.partial(self._try, generate, 0), 0)

@@ -9,9 +9,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from mixtune.config.training import Train
+from mixtune.errors import UserError
 from mixtune.mixing.calibration import Stages
 from mixtune.mixing.rates import peak_share
-from mixtune.mixing.samplers.adaptive.findings import LIKE, Finding, Verdict
+from mixtune.mixing.samplers import listed
+from mixtune.mixing.samplers.adaptive.findings import FILLER, LIKE, Finding, Verdict
 from mixtune.mixing.samplers.adaptive.overfitting import DEFAULT_EPOCHS
 
 _POINTS = 1000  # At which a long run's learning rate is looked up.
@@ -19,6 +21,7 @@ _FOR_SCORES = 2  # Times the epochs. Overconfidence raises a loss long before it
 _FEW = 128  # Rows.
 _TILTS = (0.65, 2.2)  # On the odds of a source of worth 1. Under a decaying rate they about cancel.
 _UNEQUAL = 0.1
+_SPARE = 1e-9  # The share of a source that is drawn only to make up for another's `max_epochs`.
 _HEDGE = 0.25  # Worths are estimates. By this, one of 0.8 gets 41% of the rows of one of 1, and 0.5 gets 6%.
 _AMOUNTS = np.geomspace(1e-9, 1, 600)  # At which a source's marginal worth is looked up.
 _ROUNDS = 30
@@ -32,9 +35,13 @@ def mean_rate(train: Train, steps: int) -> float:
 
 
 def allocate(
-    findings: Mapping[str, Finding], rows: Mapping[str, int], total: float, by_score: bool
+    findings: Mapping[str, Finding],
+    rows: Mapping[str, int],
+    total: float,
+    by_score: bool,
+    limits: Mapping[str, float] | None = None,
 ) -> dict[str, float]:
-    """Shares of `total` weighted rows, for trained sources of so many `rows`."""
+    """Shares of `total` weighted rows, for trained sources of so many `rows`. Some shares have `limits`."""
     worths = np.array(
         [[_worth(target, finding, name, rows) for name in rows] for target, finding in findings.items()]
     )
@@ -43,15 +50,35 @@ def allocate(
     passes = np.array([(name in findings and findings[name].passes) or usual for name in rows])
     passes *= _FOR_SCORES if by_score else 1
     sizes = np.array(list(rows.values())) / total
-    if sizes @ (passes * worths.any(0)) < 1:  # What is known to be sound would overfit.
+    most = np.array([(limits or {}).get(name, np.inf) for name in rows])
+    if np.minimum(sizes * passes, most)[worths.any(0)].sum() < 1:  # What is known to be sound would overfit.
         guesses = [[each.guess(x) if x in each.sources else 0 for x in rows] for each in findings.values()]
         worths = np.maximum(worths, guesses)
-    if not worths.any():  # Equal shares with a limit on repeats are the safest rule.
-        worths += 1
-    amounts = dict(zip(rows, _best_amounts(worths, sizes, passes).tolist(), strict=True))
+    if most[worths.any(0)].sum() < 1 - 1e-9:  # Equal shares for all that may be sound are the safest rule.
+        worths = np.maximum(worths, [FILLER * (not _is_wrong(name, findings)) for name in rows])
+    if (room := most[worths.any(0)].sum()) < 1 - 1e-9:
+        wrong = [name for name in rows if _is_wrong(name, findings)]
+        raise UserError(
+            f"sampler=adaptive found that the replies of {listed(wrong)} do not fit the target, and "
+            + (
+                f"max_epochs lets the others fill only {room:.0%} of the run. Train for less, or raise that."
+                if room
+                else "there is no other source. Check them with task=audit, or choose another sampler."
+            )
+        )
+    amounts = dict(zip(rows, _best_amounts(worths, sizes, passes, most).tolist(), strict=True))
     trifle = _TRIFLE * max((amount for name, amount in amounts.items() if name not in findings), default=0)
-    return shares(
-        {x: amount for x, amount in amounts.items() if x in findings or amount >= max(trifle, 1e-4)}
+    kept = {x: amount for x, amount in amounts.items() if x in findings or amount >= max(trifle, 1e-4)}
+    spare = {
+        name: _SPARE for name, is_usable in zip(rows, worths.any(0), strict=True) if is_usable and limits
+    }
+    return shares(spare | {name: amount for name, amount in kept.items() if amount})
+
+
+def _is_wrong(name: str, findings: Mapping[str, Finding]) -> bool:
+    verdicts = {each.verdict(name) for each in findings.values() if name in each.sources}
+    return bool(verdicts & {Verdict.CONTRADICTS, Verdict.UNFIT}) and not any(
+        _worth(x, each, name, {x: 1}) for x, each in findings.items()
     )
 
 
@@ -82,12 +109,12 @@ def _worth(target: str, finding: Finding, name: str, rows: Mapping[str, int]) ->
     return finding.guess(name, boldly=not is_helped) if is_own or not is_helped else 0.0
 
 
-def _best_amounts(worths: np.ndarray, sizes: np.ndarray, passes: np.ndarray) -> np.ndarray:
+def _best_amounts(worths: np.ndarray, sizes: np.ndarray, passes: np.ndarray, most: np.ndarray) -> np.ndarray:
     """Each source's share of the weighted rows. `worths` is by target and source, and `sizes` are shares too.
 
     A target's loss falls with the logarithm of its useful rows. A row has its source's worth in the first
     epoch, which falls to 0 at `passes`, and does harm after that. The best rows of all sources are taken."""
-    epochs, widths = _AMOUNTS / sizes[:, None], np.diff(_AMOUNTS, prepend=0)
+    epochs, widths = _AMOUNTS / sizes[:, None], np.diff(np.minimum(_AMOUNTS, most[:, None]), prepend=0)
     fresh = 1 - np.log(epochs.clip(1)) / np.log(passes.clip(1.1))[:, None]
     hedged = fresh.clip(0) * _AMOUNTS**-_HEDGE
     useful = np.ones(len(worths))
@@ -95,8 +122,8 @@ def _best_amounts(worths: np.ndarray, sizes: np.ndarray, passes: np.ndarray) -> 
         demand = (worths / useful[:, None]).sum(0)[:, None]
         values = np.where(demand > 0, demand * hedged + np.sqrt(demand) * fresh.clip(max=0), -np.inf)
         order = np.argsort(-values, axis=None, kind="stable")
-        filled = np.cumsum(widths[order % len(widths)])
-        taken = (values >= values.flat[order[np.searchsorted(filled, 1 - 1e-9)]]) * widths
+        filled = np.cumsum(widths.flat[order])
+        taken = (values >= values.flat[order[np.searchsorted(filled, 1 - 1e-6)]]) * widths
         useful = np.sqrt(useful * (worths @ (taken * hedged).sum(1)).clip(1e-12))
     return taken.sum(1)
 

@@ -60,6 +60,11 @@ class Probe:
     transfer: Estimate | None = None  # The fall of its loss.
     fit: Estimate | None = None  # By how much more its replies are expected under their own prompts.
 
+    @property
+    def is_judged_by_transfer(self) -> bool:
+        """As where it has no replies to exchange."""
+        return self.fit is not None and self.fit == self.transfer
+
 
 @dataclasses.dataclass
 class Finding:
@@ -103,7 +108,7 @@ class Finding:
             return Verdict.UNTRIED
         if fit.high < 0:
             return Verdict.CONTRADICTS
-        clear = min(self.reference, _CLEAR)
+        clear = min(self._reference_for(name), _CLEAR)
         if fit.low > 0 and fit.mean > clear / 3:
             return Verdict.HELPS if self.closeness(name) > _RELATED else Verdict.SOUND
         return Verdict.UNFIT if fit.high < clear / 2 else Verdict.UNDECIDED
@@ -114,7 +119,7 @@ class Finding:
         A wrong source that is like the target does the most harm, so a like one must at least seem right."""
         if self.verdict(name) not in (Verdict.UNDECIDED, Verdict.UNTRIED):
             return 0.0
-        probe, least = self.sources[name], min(self.reference, _CLEAR) / 3
+        probe, least = self.sources[name], min(self._reference_for(name), _CLEAR) / 3
         if (fit := probe.fit) and fit.mean <= 0:
             return 0.0
         if boldly or (fit and fit.mean > max(0.6 * fit.margin, least)):
@@ -128,12 +133,15 @@ class Finding:
     def _worth_if_sound(self, name: str) -> float:
         """Wrong replies among right ones lower a fit. It counts by as much as it clearly differs."""
         fit, own, ratio = self.sources[name].fit, self.own.fit, 1.0
-        if fit and own and self.reference:
+        if fit and own and self._reference_for(name):
             gap, doubt = fit.mean - own.mean, math.hypot(fit.margin, own.margin) / 3
             ratio += math.copysign(max(0.0, abs(gap) - doubt), gap) / own.mean
         # Longer replies have a higher fit too, so it is a merit only in a source just like the target.
         most = _BETTER if self.sources[name].likeness > _SAME else 1.0
         return max(FILLER, self.closeness(name) ** 2 * math.sqrt(min(max(ratio, 0.0), most)))
+
+    def _reference_for(self, name: str) -> float:
+        return self.reference * (self.sources[name].is_judged_by_transfer == self.own.is_judged_by_transfer)
 
     @property
     def reference(self) -> float:

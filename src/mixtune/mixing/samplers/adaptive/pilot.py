@@ -9,6 +9,7 @@ import math
 
 from mixtune.config.objective import Format
 from mixtune.mixing.calibration import Brief, Calibration, Trainer
+from mixtune.mixing.samplers import as_typed
 from mixtune.mixing.samplers.adaptive import aim, allocation
 from mixtune.mixing.samplers.adaptive.findings import Finding, Probe
 from mixtune.mixing.samplers.adaptive.likeness import likeness, prompt_tokens
@@ -61,9 +62,20 @@ def calibrate(trainer: Trainer, brief: Brief) -> Calibration:
                 left -= (
                     min((findings[name].passes or math.inf) * trained[name], part) if name in trained else 0
                 )
-        amounts = allocation.allocate(findings, trained, total, aim.is_by_score(brief))
+        amounts = allocation.allocate(findings, trained, total, aim.is_by_score(brief), _limits(brief))
         stages = allocation.stages(amounts, findings, schedule.steps)
         for name in findings.keys() & trained.keys():
             findings[name].planned = amounts.get(name, 0) * total / trained[name]
     found = {name: dataclasses.asdict(finding) for name, finding in findings.items()}
     return Calibration(stages, meter.spent / rows, found)
+
+
+def _limits(brief: Brief) -> dict[str, float]:
+    """The most share that a source's `max_epochs` allows, in whole draws."""
+    schedule, limits = brief.schedule, {}
+    draw = schedule.batch_size if schedule.homogeneous else 1
+    for name, source in brief.mixture.trained.items():
+        if source.max_epochs:
+            rows = as_typed(source.max_epochs) * brief.sources[name].rows // draw * draw
+            limits[name] = rows / (schedule.steps * schedule.batch_size)
+    return limits

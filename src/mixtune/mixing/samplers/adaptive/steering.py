@@ -29,7 +29,7 @@ class Steering:
         self._steps, kept = schedule.steps, brief.sampler.keep
         follows = brief.form is Format.PROMPTS
         trained = self._planned[0][1] if follows else {}
-        self._rewarded = [name for name in trained if brief.sources[name].train.are_prompts]
+        self._rewarded = [name for name in trained if brief.mixture.sources[name].is_rewarded]
         self._importance = _importance(self._rewarded, calibration)
         least = -(-len(self._rewarded) // schedule.batch_size)
         self.period = max(least, math.ceil(self._steps / (_REVISIONS if follows else _CHECKS)))
