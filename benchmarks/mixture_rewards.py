@@ -27,8 +27,9 @@ SHARED += ["train.eval_every=0", "train.checkpoint_every=0", "train.batch_size=8
 METHODS = {
     "uniform": ["sampler=temperature", "sampler.alpha=0", f"train.steps={STEPS}"],
     "uniform, 70%": ["sampler=temperature", "sampler.alpha=0", f"train.steps={STEPS * 7 // 10}"],
-    "by hand, 70%": [*staged((1.0, {"easy": 1, "requests": 1})), f"train.steps={STEPS * 7 // 10}"],
+    "the learnable two, 70%": [*staged((1.0, {"easy": 1, "requests": 1})), f"train.steps={STEPS * 7 // 10}"],
     f"{ADAPTIVE}, 70%": ["sampler=adaptive", f"train.steps={STEPS * 7 // 10}"],
+    ADAPTIVE: ["sampler=adaptive", f"train.steps={STEPS}"],
 }
 
 

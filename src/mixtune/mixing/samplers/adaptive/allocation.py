@@ -70,7 +70,7 @@ def allocate(
     trifle = _TRIFLE * max((amount for name, amount in amounts.items() if name not in findings), default=0)
     kept = {x: amount for x, amount in amounts.items() if x in findings or amount >= max(trifle, 1e-4)}
     spare = {
-        name: _SPARE for name, is_usable in zip(rows, worths.any(0), strict=True) if is_usable and limits
+        name: _SPARE for name, is_usable in zip(rows, worths.max(0), strict=True) if is_usable and limits
     }
     return shares(spare | {name: amount for name, amount in kept.items() if amount})
 
