@@ -6,6 +6,9 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 TRANSFORMERS_4 := transformers==4.51.3 'tokenizers<0.22' 'huggingface-hub<1'
 # And the handler for SageMaker runs under the version of AWS's image.
 TRANSFORMERS_IMAGE := transformers==5.5.3 'tokenizers<0.23' 'huggingface-hub<2' httpx httpcore
+# AWS's own programs inside a training job and an inference container, and what they import.
+SAGEMAKER_TOOLKITS := sagemaker-training==5.1.4 sagemaker-huggingface-inference-toolkit==2.6.0 sagemaker-inference \
+	multi-model-server retrying gevent zope.event zope.interface inotify_simple paramiko bcrypt pynacl invoke
 
 # These run on the lowest versions too.
 CORE_TESTS := $(addprefix tests/training/test_,objective.py loop.py model_kinds.py fused.py precision.py) \
@@ -57,7 +60,7 @@ ui: .venv/.base  ## Open http://127.0.0.1:5000 once it is up.
 		$(BIN)/mlflow ui --workers 1 --backend-store-uri sqlite:///outputs/mlflow.db
 
 bench: .venv/.dev  ## About three hours on 2 cores.
-	for area in training objectives rewards teachers audit tokenization mixing inference startup contention memory large; do $(BIN)/python benchmarks/$$area.py || exit; done
+	for area in training objectives rewards teachers audit tokenization mixing inference startup contention memory shared_rows large; do $(BIN)/python benchmarks/$$area.py || exit; done
 
 docs: .venv/.base
 	$(BIN)/python docs/write_config.py > docs/config.md
@@ -79,6 +82,7 @@ pins: .venv/.dev  ## Record the versions in .venv, once the tests pass on them.
 	$(INSTALL) --no-build-isolation deepspeed
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/transformers-4 $(TRANSFORMERS_4)
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/transformers-image $(TRANSFORMERS_IMAGE)
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/sagemaker-toolkits $(SAGEMAKER_TOOLKITS)
 	touch $@
 
 # The tests of GGUF files need llama-server, here or on the PATH, and are skipped without it.

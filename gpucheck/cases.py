@@ -1,5 +1,6 @@
 """The cases. A new one is a function under `@case()`, whose docstring's first line goes into the report."""
 
+import shutil
 from collections.abc import Callable
 from typing import Any
 
@@ -121,6 +122,25 @@ def fsdp_one(bench: Bench) -> None:
 def fsdp_all(bench: Bench) -> None:
     """FSDP on all GPUs."""
     check_training(bench, _qwen(bench), backend="fsdp", ranks=bench.all_ranks())
+
+
+@case()
+def shared_rows(bench: Bench) -> None:
+    """Two GPUs that share each row, with a sliding window and one key head: 2 layers of Gemma-3-270M."""
+    bench.all_ranks()
+    cut = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    model = bench.architecture("Gemma-3-270M", **cut)
+    check_training(bench, model, "backend.context_parallel=2", backend="fsdp", ranks=2)
+
+
+@case(alone=True, seconds=240)
+def slurm(bench: Bench) -> None:
+    """FSDP in a job of this machine's Slurm, on one GPU of its default partition."""
+    if not shutil.which("sbatch") or not bench.gpus:
+        raise Skipped("it needs sbatch and a GPU")
+    check_training(
+        bench, _qwen(bench), "launcher=slurm", "launcher.gpus=1", "launcher.time=4", backend="fsdp"
+    )
 
 
 @case()

@@ -16,6 +16,7 @@ from omegaconf import DictConfig
 from mixtune import console
 from mixtune.config import advice, compose, overrides, reference
 from mixtune.errors import UserError, explain
+from mixtune.experiments import submitting
 from mixtune.launch import forkserver, outside, stop
 from mixtune.launch.forkserver import library_defaults
 
@@ -141,6 +142,8 @@ def _single_run(command: list[str], cleaned: list[str], folders: Sequence[Path])
         ((composed, path),) = jobs
         try:
             command = command if has_folder else [*command, f"hydra.run.dir={path}"]
+            if elsewhere := submitting.submitted(composed, command, path, has_folder):
+                return elsewhere
             if composed.pipeline.get("stages"):
                 _pipeline(composed, path, command, cleaned, folders)
             else:

@@ -210,7 +210,7 @@ def test_throttling_and_lost_answers_cost_no_second_job(scoring, aws, settings, 
 
 
 def test_losing_sight_of_a_job_leaves_it_to_attach_to(scoring, aws, settings, no_back_off, monkeypatch):
-    monkeypatch.setattr(attempt, "_FAILED_POLLS", 2)
+    monkeypatch.setattr("mixtune.launch.aws._FAILED_POLLS", 2)
     aws.before_call = fail_first({"DescribeTransformJob": 1000})
     with pytest.raises(JobFailed, match="may still be running"):
         scoring(**settings)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -41,14 +42,17 @@ print(json.dumps([transformers.__version__, known, answers]))
 """
 
 
+def write_code(folder):
+    work = SimpleNamespace(inference=SimpleNamespace(container="handler"))
+    for name, content in archive._code(work).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
 def test_it_gives_the_trained_models_outputs_or_stops(train, published, tmp_path):
     if not INSTALL.is_dir():
         absent(INSTALL)
-    for name, content in archive._code(
-        SimpleNamespace(inference=SimpleNamespace(container="handler"))
-    ).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_bytes(content)
+    write_code(tmp_path)
     models = {
         name: train(f"model.name={published(name)}", "train.steps=1", name=name).model
         for name in READ + MISREAD
@@ -67,6 +71,37 @@ def test_it_gives_the_trained_models_outputs_or_stops(train, published, tmp_path
         with torch.no_grad():
             logits = stock_model(models[name])(input_ids=torch.tensor([PROMPT + tokens])).logits
         assert logits[0, -4:-1].argmax(-1).tolist() == tokens, name
+
+
+THROUGH_TOOLKIT = f"""
+import json, sys
+sys.modules["kernels"] = None
+import transformers.file_utils
+transformers.file_utils.is_tf_available = lambda: False  # The last published toolkit predates transformers 5.
+from mms.context import Context, RequestProcessor
+from mms.metrics.metrics_store import MetricsStore
+from sagemaker_huggingface_inference_toolkit.handler_service import HuggingFaceHandlerService
+context = Context("model", sys.argv[1], {{}}, 1, None, "1")
+context.request_processor = [RequestProcessor({{"Content-Type": "application/json"}})]
+context.metrics = MetricsStore({{0: "request"}}, "model")
+prompts = [{{"id": at, "tokens": {PROMPT}[at:]}} for at in range(2)]
+request = {{"format_version": 1, "settings": {{"max_new_tokens": 3}}, "prompts": prompts}}
+print(*HuggingFaceHandlerService().handle([{{"body": json.dumps(request).encode()}}], context))
+"""
+
+
+def test_awss_inference_toolkit_finds_and_calls_it(tiny_model, tmp_path):
+    if not (toolkits := Path(sys.prefix, "sagemaker-toolkits")).is_dir():
+        absent(toolkits)
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    write_code(model)
+    env = os.environ | {"PYTHONPATH": f"{INSTALL}:{toolkits}", "SAGEMAKER_PROGRAM": "inference.py"}
+    printed = subprocess.check_output([sys.executable, "-c", THROUGH_TOOLKIT, model], env=env)
+    replies = json.loads(printed.splitlines()[-1])["replies"]
+    assert [reply["id"] for reply in replies] == [0, 1]
+    for reply in replies:
+        prompt = torch.tensor([PROMPT[reply["id"] :]])
+        assert reply["tokens"] == stock_model(model).generate(prompt, max_new_tokens=3)[0, -3:].tolist()
 
 
 @pytest.mark.parametrize("layout", MISREAD)

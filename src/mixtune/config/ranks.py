@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from mixtune.config.keys import Affects, key
+from mixtune.config.objective import ModelClass
 from mixtune.config.parts import Part
 from mixtune.errors import UserError
 
@@ -79,6 +80,10 @@ class BackendConfig(Part):
         return self.processes
 
     @property
+    def ranks_per_row(self) -> int:
+        return 1
+
+    @property
     def description(self) -> str:
         return self.kind
 
@@ -87,6 +92,12 @@ class BackendConfig(Part):
         """Why it cannot pack a model with recurrent layers, if it cannot."""
         return None
 
+    @classmethod
+    def on_ignored(cls, where: str, kind: str, name: str) -> None:
+        if name == "context_parallel":
+            raise UserError(f"{where}.{name} needs backend=fsdp, and not {kind}.")
+        super().on_ignored(where, kind, name)
+
     def memory_savings(self, processes: int) -> dict[str, Any]:
         """Overrides that would save memory and leave the result alone, the cheapest first."""
         return {}
@@ -94,6 +105,32 @@ class BackendConfig(Part):
     def offloading(self) -> dict[str, Any]:
         """The overrides that would move the optimizer's state to the host; none if it is there."""
         return {"backend": "fsdp", "backend.offload": True}
+
+
+def context_parallel_key() -> Any:
+    return key(1, "Ranks that share each row, under FSDP, for rows too long for one device.", minimum=1)
+
+
+def check_shared_rows(ranks: int, config: Any) -> None:
+    if ranks == 1 or config.only_scores:
+        return
+    if config.objective.model is not ModelClass.DECODER:
+        raise UserError(
+            f"backend.context_parallel is for causal models, not objective={config.objective.kind}."
+        )
+    if (config.backend.processes or ranks) % ranks:
+        raise UserError(f"backend.context_parallel={ranks} does not divide backend.processes.")
+
+
+class Parcel(NamedTuple):
+    """What a job needs on a machine that shares no disk with this one."""
+
+    folder: Path
+    inputs: list[Path]
+    python_path: list[str]  # Where the user's modules are.
+    requirements: list[str]  # Of the installed ones that the config names.
+    identity: str  # Of all that bears on its result.
+    command: str  # That attaches to it.
 
 
 @dataclass
@@ -108,6 +145,31 @@ class Launcher(Part):
     def cluster(self) -> str | None:
         """The address of the Ray cluster that it uses."""
         return None
+
+    @property
+    def planned_ranks(self) -> int | None:
+        """How many it would start by itself, if this machine's GPUs do not tell."""
+        return None
+
+    @property
+    def takes_commands(self) -> bool:
+        """Whether a command is to be given to `submit`, and not run here."""
+        return False
+
+    def submit(self, command: list[str], folder: Path, is_named: bool) -> Path:
+        """Have `command` run elsewhere, in `folder` unless it finds its job. Returns the job's folder."""
+        raise NotImplementedError
+
+    @property
+    def takes_jobs(self) -> bool:
+        """Whether each job is to be given to `run_job`, on a machine that shares no disk with this one."""
+        return False
+
+    def run_job(self, target: str, job: Any, parcel: Parcel) -> bool:
+        """Call `target` with `job` there, and bring the run folder back.
+
+        Returns False after a dry run."""
+        raise NotImplementedError
 
     def run_ranks(self, target: str, job: Any, processes: int | None, scratch: Path) -> Any:
         """Call `target` ("module:function") with `job` on every rank, and return rank 0's result.

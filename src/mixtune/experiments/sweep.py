@@ -16,7 +16,7 @@ from mixtune.config import compose
 from mixtune.config.overrides import override, public_value, unescaped
 from mixtune.config.schema import Config
 from mixtune.errors import JobFailed, UserError, suggest
-from mixtune.experiments import children
+from mixtune.experiments import children, submitting
 from mixtune.launch import stop
 from mixtune.runs import settings
 from mixtune.runs.folder import RunFolder
@@ -39,7 +39,13 @@ def run(overrides: Sequence[str], config_dir: str | Path | None = None) -> Path:
         pinned.append(override("hydra.sweep.dir", folder.path))
         optimises = not master.hydra.sweeper._target_.endswith(".BasicSweeper")
         job = _Job(folder.path, shared, swept, program, optimises, folders)
-        with children.parent_run(shared.tracking, folder, "sweep", [*program, "--multirun", *pinned]):
+        command, is_named = (
+            [*program, "--multirun", *pinned],
+            "hydra.sweep.dir" in settings.parse_overrides(overrides),
+        )
+        if elsewhere := submitting.submitted(master, command, folder.path, is_named, swept):
+            return elsewhere
+        with children.parent_run(shared.tracking, folder, "sweep", command):
             try:
                 engine.multirun(compose.PRIMARY, job, pinned + _hydra_overrides(master, shared, overrides))
             except ValueError:

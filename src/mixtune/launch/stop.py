@@ -17,8 +17,8 @@ def _handle(number: int, frame: object) -> None:
         raise Interrupted(signal.Signals(number).name)
 
 
-def install() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
+def install(*further: int) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, *further):
         signal.signal(number, _handle)
 
 

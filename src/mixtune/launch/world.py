@@ -14,7 +14,7 @@ from mixtune.errors import JobFailed, UserError
 from mixtune.launch import local, outside
 
 T = TypeVar("T")
-_TIMEOUT = timedelta(seconds=local.COLLECTIVE_SECONDS)
+TIMEOUT = timedelta(seconds=local.COLLECTIVE_SECONDS)
 
 
 class AllRanksFailed(JobFailed):
@@ -35,6 +35,10 @@ class World:
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    def in_groups(self, size: int) -> "World":
+        """Each `size` neighbours as one rank. It serves to deal out rows, and not for collectives."""
+        return World(self.rank // size, self.size // size, self.device)
 
     def notice(self, text: str) -> None:
         if self.is_main:
@@ -57,7 +61,7 @@ class World:
 
     def side_group(self) -> Any:
         """A collective: a group in which another thread of each rank can talk. None for one rank."""
-        return dist.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 else None
+        return dist.new_group(backend="gloo", timeout=TIMEOUT) if self.size > 1 else None
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         """Rank 0's `tensor`, on this rank's device."""
@@ -83,9 +87,9 @@ def join(needs_group: bool) -> World:
     if owns_group:
         file = os.environ.get(local.RENDEZVOUS)
         store = dist.FileStore(file, size) if file else dist.PrefixStore("group", outside.store())
-        store.set_timeout(_TIMEOUT)
+        store.set_timeout(TIMEOUT)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
     return World(rank, size, device, owns_group)
 
 

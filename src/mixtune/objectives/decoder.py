@@ -1,12 +1,13 @@
 """Shared by the objectives of causal (decoder-only) models."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from mixtune.launch.world import World
-from mixtune.models import attention, mixers, trials, wrappers
+from mixtune.models import attention, mixers, shared_rows, trials, wrappers
 from mixtune.models.head import ChunkedHead, Goal, LogitRule
 from mixtune.models.packing import PackedLayout
 from mixtune.models.rope import rope_switch
@@ -27,11 +28,14 @@ def teacher_offsets(batch: MicroBatch) -> Any:
     return batch.per_target.get("teacher_offset", 0.0)
 
 
-def inputs_of(batch: MicroBatch, paths: FastPaths) -> dict[str, Any]:
+def inputs_of(batch: MicroBatch, paths: FastPaths, sharers: Any = None) -> dict[str, Any]:
+    """`sharers` is the group of ranks that have the other stretches, if `batch` is one."""
     inputs = {"input_ids": batch.input_ids, "use_cache": False}
     if paths.packed:
         device = batch.input_ids.device
-        layout = PackedLayout(device, batch.lengths, batch.prefix_lengths, batch.context, paths.varlen)
+        layout: Any = PackedLayout(device, batch.lengths, batch.prefix_lengths, batch.context, paths.varlen)
+        if batch.cut:
+            layout = shared_rows.SharedLayout(layout, batch.cut[1], batch.input_ids.shape[1], sharers)
         inputs |= {"position_ids": batch.position_ids, "packed_layout": layout}
     return inputs
 
@@ -78,6 +82,13 @@ class DecoderObjective(Objective):
             self.head = ChunkedHead(head, rule, self.compute_dtype, self.compiler)
             head.forward = functools.partial(self.head_function, self.head)
 
+    def own_part(self, batch: MicroBatch) -> tuple[MicroBatch, Callable[[torch.Tensor], torch.Tensor]]:
+        """What this rank runs of `batch`, and a collective from values at its targets to those at all."""
+        if (group := self.sharers) is None:
+            return batch, lambda values: values
+        own, places = batch.stretch(group.rank(), group.size())
+        return own, lambda values: shared_rows.joined(values, places, len(batch.targets), group)
+
     def goal(self, batch: MicroBatch, temperatures: torch.Tensor | None = None) -> Goal:
         """The next tokens, or for a source with a teacher its distributions; see `teaching`."""
         columns, heat = batch.per_target, None if temperatures is None else temperatures[:, None]
@@ -89,15 +100,18 @@ class DecoderObjective(Objective):
     def states(self, batch: MicroBatch, **options: Any) -> tuple[torch.Tensor, Any]:
         """[targets, _], what the head takes, or without a chunked head the logits; and all of the outputs."""
         model = self.model.base_model if self.paths.chunked_head else self.model
-        outputs = model(**inputs_of(batch, self.paths) | options)
+        outputs = model(**inputs_of(batch, self.paths, self.sharers) | options)
         return predicting(outputs[0] if self.paths.chunked_head else outputs.logits, batch), outputs
 
-    def token_logprobs(self, batch: MicroBatch, temperatures: torch.Tensor | None = None) -> torch.Tensor:
-        """[targets], minus each one's loss. The `head_function` must be `position_losses`."""
+    def token_logprobs(self, batch: MicroBatch, temperatures: str | None = None) -> torch.Tensor:
+        """[targets], minus each one's loss. The `head_function` must be `position_losses`.
+
+        `temperatures` names a column."""
+        batch, joined = self.own_part(batch)
         with self.autocast(batch):
-            states, goal = self.states(batch)[0], self.goal(batch, temperatures)
+            states, goal = self.states(batch)[0], self.goal(batch, batch.per_target.get(temperatures or ""))
             head = self.model.get_output_embeddings() if self.paths.chunked_head else token_losses
-            return -(head(states, goal) + teacher_offsets(batch))
+            return joined(-(head(states, goal) + teacher_offsets(batch)))
 
     def describe(self, precision: str) -> list[str]:
         kernel = "variable-length FlashAttention" if self.paths.varlen else "attention per example"

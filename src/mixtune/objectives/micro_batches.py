@@ -37,6 +37,7 @@ class MicroBatch:
     per_piece: dict[str, torch.Tensor] = field(default_factory=dict)  # The batch's columns, at its pieces
     per_target: dict[str, torch.Tensor] = field(default_factory=dict)  # and at its targets.
     wants_logprobs: bool = False  # The terms are then the targets' log-probabilities, and no loss.
+    cut: tuple[int, int] | None = None  # Of a `stretch`: where it starts, and the whole's tokens.
 
     @property
     def examples(self) -> int:
@@ -49,6 +50,26 @@ class MicroBatch:
     def with_one_target(self) -> "MicroBatch":
         names = ("predictors", "targets", "owners")
         return dataclasses.replace(self, **{name: getattr(self, name)[:1] for name in names})
+
+    def stretch(self, index: int, count: int) -> tuple["MicroBatch", torch.Tensor]:
+        """One of `count` equal parts of a packed sequence, and which of the targets it predicts.
+
+        The targets were found before the cut, so none is lost at an edge. Its pieces are the whole's."""
+        tokens = self.input_ids.shape[1]
+        length = -(-tokens // count)
+        start = index * length
+        at = torch.arange(start, start + length, device=self.input_ids.device).clamp(max=tokens - 1)
+        places = torch.nonzero(self.predictors // length == index)[:, 0]
+        own = dataclasses.replace(
+            self,
+            input_ids=self.input_ids[:, at],
+            position_ids=self.position_ids[:, at],
+            predictors=self.predictors[places] - start,
+            targets=self.targets[places],
+            per_target={name: column[places] for name, column in self.per_target.items()},
+            cut=(start, tokens),
+        )
+        return own, places
 
     def _map(self, function: Callable[[torch.Tensor], Any]) -> "MicroBatch":
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}

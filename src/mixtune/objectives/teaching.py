@@ -196,7 +196,7 @@ class Teaching(Transform):
 
     def _lessons(self, batch: Batch, policy: Policy) -> np.ndarray:
         """Run the live teachers on the rows that this rank will train on. Returns their tokens' numbers."""
-        world, numbers, lessons = policy.world, np.zeros(len(batch.ids), np.int64), list[Lesson]()
+        world, numbers, lessons = policy.splitter.world, np.zeros(len(batch.ids), np.int64), list[Lesson]()
         own = rank_rows(batch, world.size)[world.rank]
         present = {self._live[at].name: self._live[at] for at in np.unique(batch.sources) if at in self._live}
         for name, teacher in present.items():

@@ -18,10 +18,12 @@ from mixtune.training.sizing.memory import LIBRARIES
 from mixtune.training.sizing.shape import GB
 
 
-def budget_for(model: Blueprint, train: Train, backend: BackendConfig, local_gpus: int) -> Budget:
+def budget_for(
+    model: Blueprint, train: Train, backend: BackendConfig, local_gpus: int, launched: int | None = None
+) -> Budget:
     """On the GPU that `backend.device` names, or else on this machine's kind of device."""
     # This machine's GPUs say nothing of how many the named one comes with.
-    processes = backend.ranks or (1 if backend.device else max(1, local_gpus))
+    processes = backend.ranks or launched or max(backend.ranks_per_row, 0 if backend.device else local_gpus)
     if backend.device:
         device = Device.named(ranks.find_gpu(backend.device))
     else:
@@ -73,7 +75,7 @@ def _notes(budget: Budget, choice: Choice) -> list[str]:
         notes.append("this model's loss is taken from full logits.")
     if device.is_gpu and choice.precision == "bf16" != device.fastest:
         notes.append(f"warning: {device.name} has no bf16 arithmetic. Use train.precision=auto or fp16.")
-    if budget.train.batch_size < budget.processes:
+    if budget.train.batch_size * budget.backend.ranks_per_row < budget.processes:
         notes.append(f"warning: train.batch_size={budget.train.batch_size} leaves some ranks without a row.")
     return notes
 

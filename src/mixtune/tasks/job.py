@@ -12,7 +12,7 @@ from mixtune.inference.entries import read_through
 from mixtune.report import results
 from mixtune.runs import base, benchmarks, continuing, status
 from mixtune.runs.folder import TRAIN, RunFolder
-from mixtune.tasks import benchmark, infer, preload, prepare, snapshots, train
+from mixtune.tasks import benchmark, infer, preload, prepare, remote, snapshots, train
 from mixtune.tracking.tracker import Tracker, tracking_uri
 
 
@@ -24,6 +24,8 @@ def run(
     run_name: str | None = None,
 ) -> dict[str, Any]:
     """Run or continue `config.task` in `folder`, and return its summary. `command` would continue it."""
+    if remote.is_wanted(config, folder):
+        return _run_elsewhere(config, folder, command, Tracker(config.tracking, folder, parent, run_name))
     if config.inference.baseline and config.task == "run" and (reason := infer.why_no_baseline(config)):
         console.notice(f"inference.baseline is skipped, as {reason}.")
         config = dataclasses.replace(config, inference=dataclasses.replace(config.inference, baseline=False))
@@ -58,6 +60,21 @@ def run(
                 with status.stage(folder, benchmarks.NAME):
                     benchmark.run(scored, folder, checkpoint)
     results.show(folder, recorded.inference, tracking_uri(recorded.tracking))
+    return folder.summary()
+
+
+def _run_elsewhere(config: Config, folder: RunFolder, command: list[str], tracker: Tracker) -> dict[str, Any]:
+    config.launcher.check_environment()
+    with folder.claim():
+        begun = continuing.as_begun(config, folder)
+        if folder.summary().get("remote") == remote.identity(config) and is_finished(begun, folder):
+            console.say(f"{folder.path} is finished, so no machine is started.")
+            notice_changed_data(begun, folder)
+            tracker.catch_up(config.tracking.patience)
+        else:
+            with infer.readable(begun, folder) as (scored, _):
+                check(scored, folder)  # Before a machine is paid for.
+            remote.run(config, folder, command, tracker)
     return folder.summary()
 
 

@@ -129,7 +129,9 @@ def _preview(plan: Plan, folder: RunFolder) -> None:
     model.beside = Beside.of(config, sources, plan.teachers)
     if config.train.kernels == "stock":  # The others all keep the same tensors.
         model.paths = dataclasses.replace(model.paths, kernels="stock")
-    budget = resources.budget_for(model, config.train, config.backend, devices.gpu_count())
+    budget = resources.budget_for(
+        model, config.train, config.backend, devices.gpu_count(), config.launcher.planned_ranks
+    )
     taught = [
         name
         for name, x in config.mixture.trained.items()

@@ -6,7 +6,7 @@ their gradients. No weight has changed by then, so the batch can start over.
 """
 
 import gc
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -33,6 +33,11 @@ class Accumulator:
     def __init__(self, backend: Backend, splitter: Splitter) -> None:
         self.backend, self.splitter, self.world = backend, splitter, backend.world
         self.training_passes = 0
+
+    @property
+    def splitter_apart(self) -> Splitter:
+        """Gives each rank rows of its own."""
+        return replace(self.splitter, world=self.world)
 
     def split(self, batch: Batch) -> SplitBatch:
         splitter = self.splitter  # Read once, as the loader's thread calls this.
@@ -81,7 +86,7 @@ class Accumulator:
         rows = len(split.batch.lengths) + 2
         sums = torch.zeros(rows, columns, dtype=torch.float64, device=self.world.device)
         for micro, terms in zip(split.micro_batches, losses, strict=False):
-            if not micro.idle:
+            if not micro.idle and not self.world.rank % self.backend.settings.ranks_per_row:
                 owners = micro.owners.to(sums.device, non_blocking=True)
                 sums.index_add_(0, owners, terms.double().view(-1, columns))
         sums[-2], sums[-1] = float(stop.requested.is_set()), float(failed is not None)

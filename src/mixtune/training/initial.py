@@ -42,7 +42,8 @@ class InitialModel:
         """A collective. [tokens], with 0 where a token is not supervised."""
         world, places = self._policy.world, {"place": np.arange(len(batch.ids))}
         logprobs = torch.zeros(len(batch.ids), device=world.device)
-        micro_batches = self._policy.splitter.split(
+        # Ranks that share rows do not here, where no activation is kept.
+        micro_batches = self._policy.splitter_apart.split(
             dataclasses.replace(batch, per_token=batch.per_token | places)
         )
         with self.lent() as model:

@@ -14,7 +14,7 @@ from mixtune.config.training import Train
 from mixtune.data.prepared import PreparedSource
 from mixtune.data.tokenizer import Tokenizer, load_tokenizer
 from mixtune.launch.world import World
-from mixtune.models import allocator, classifier, hub_kernels, load, lora, quantize, trials
+from mixtune.models import allocator, classifier, hub_kernels, load, lora, quantize, shared_rows, trials
 from mixtune.models import precision as precisions
 from mixtune.objectives import base as objectives
 from mixtune.objectives import reference
@@ -75,6 +75,8 @@ def start(
     live = LiveModel(model) if samples or config.train.score_every else None
     first = LiveModel(model) if beside.lends_initial else None
     blueprint = Blueprint(spec, shape, paths, embeddings, config.optimizer.kind, beside=beside)
+    blueprint.unshareable = shared_rows.why_not(model, paths.packed)
+    blueprint.check_shared_rows(config.backend.ranks_per_row, world.size)
     choice = _choose_backend(blueprint, config.train, config.backend, precision, world)
     train = dataclasses.replace(config.train, precision=precision)
     if train.compile:
@@ -97,7 +99,9 @@ def start(
             estimated_memory_gb=choice.memory.total / GB,
         )
         console.say(_describe(backend, optimizer, choice.micro_batch_tokens, choice.reason))
-    splitter = objective.splitter(world, choice.micro_batch_tokens, train.micro_batch_size)
+    splitter = objective.splitter(
+        world.in_groups(settings.ranks_per_row), choice.micro_batch_tokens, train.micro_batch_size
+    )
     about = [fingerprint, spec.adapter.kind, precision, world.device.type]
     if spec.model.quantize:
         about.append(spec.model.quantize)
@@ -183,6 +187,8 @@ def _describe(backend: backends.Backend, optimizer: optim.Recipe, tokens: int, r
     train, world = backend.train, backend.world
     taken = [train.precision, f"up to {tokens:,} tokens a micro-batch"]
     taken += [*backend.objective.describe(train.precision), optimizer.name]
+    if (sharers := backend.settings.ranks_per_row) > 1:
+        taken.append(f"{sharers} ranks to a row")
     if train.compile:
         taken.append("compiled layers")
     why = f", because {reason}" if reason else ""

@@ -55,6 +55,7 @@ class CausalObjective(DecoderObjective):
         return self.routing.metrics() if self.routing else {}
 
     def summed_loss(self, batch: MicroBatch, upstream: float) -> tuple[torch.Tensor, torch.Tensor]:
+        batch, joined = self.own_part(batch)
         with self.autocast(batch):
             states, outputs = self.states(batch, **{"output_router_logits": True} if self.routing else {})
             if self.paths.chunked_head:
@@ -62,10 +63,10 @@ class CausalObjective(DecoderObjective):
             else:
                 losses = token_losses(states, self.goal(batch))
                 total = losses.sum()
-        losses = losses + teacher_offsets(batch)
+        losses = joined(losses.detach() + teacher_offsets(batch))
         if self.routing:
             total = total + self.routing.add(outputs.router_logits, batch)
-        return total, (-losses if batch.wants_logprobs else losses).detach()
+        return total, (-losses if batch.wants_logprobs else losses)
 
 
 create = CausalObjective

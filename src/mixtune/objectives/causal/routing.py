@@ -37,9 +37,11 @@ class Routing:
     def add(self, logits: Sequence[Tensor], batch: MicroBatch) -> Tensor | float:
         """Count a micro-batch, from each router's logits. Returns its part of the loss that `aim` set."""
         # A shared prefix counts for each example that has it, and padding for none.
-        counts = logits[0].new_zeros(batch.input_ids.numel(), dtype=torch.float32)
+        length = batch.input_ids.numel()
+        start, tokens = batch.cut or (0, length)
+        counts = logits[0].new_zeros(max(tokens, start + length), dtype=torch.float32)
         counts.index_add_(0, batch.context, counts.new_full(batch.context.shape, not batch.idle))
-        taken, probs = [], []
+        counts, taken, probs = counts[start : start + length], [], []
         with torch.set_grad_enabled(torch.is_grad_enabled() and self._gradients is not None):
             for routed in logits:
                 probabilities = routed.reshape(len(counts), -1).softmax(-1, dtype=torch.float32)

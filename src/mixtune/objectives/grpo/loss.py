@@ -94,7 +94,7 @@ class GrpoObjective(DecoderObjective):
 
     def summed_loss(self, batch: MicroBatch, upstream: float) -> tuple[torch.Tensor, torch.Tensor]:
         settings, columns = self.settings, batch.per_target
-        logprobs = self.token_logprobs(batch, None if settings.temperature == 1 else columns["temperature"])
+        logprobs = self.token_logprobs(batch, None if settings.temperature == 1 else "temperature")
         if batch.wants_logprobs:
             return logprobs.sum(), logprobs.detach()
         is_reply, advantages = columns["is_reply"], columns["advantage"]

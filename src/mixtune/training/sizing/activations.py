@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from mixtune.data.tokenizer import Tokenizer
-from mixtune.models import attention, load, lora
+from mixtune.errors import UserError
+from mixtune.models import attention, load, lora, shared_rows
 from mixtune.models.head import plain_layer
 from mixtune.models.precision import DTYPES
 from mixtune.models.trials import FastPaths, takes_our_attention
@@ -31,6 +32,7 @@ class Conditions(NamedTuple):
     fused: bool  # Whether the layers get mixtune's kernels.
     cast_weights: bool  # Whether the layers see their trained weights in `precision`, as under FSDP.
     most_rows: int
+    tokens: int  # Of a row, on one rank.
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Blueprint:
     optimizer: str = "adamw"
     tried: bool = True  # Whether start-up trials on the weights found `paths`. If not, they are predicted.
     beside: Beside = field(default_factory=Beside)
+    unshareable: str | None = None  # Why ranks cannot share one of its rows.
     _usages: dict[Conditions, Usage] = field(default_factory=dict)
 
     @staticmethod
@@ -70,7 +73,18 @@ class Blueprint:
         if tokenizer:
             embeddings = load.embeddings_of(base, spec, tokenizer)
         model = _on_meta(spec, embeddings) if spec.adapter.kind == "lora" else base
-        return Blueprint(spec, Shape.of(model), _predicted_paths(model), embeddings, optimizer, tried=False)
+        paths = _predicted_paths(model)
+        why = shared_rows.why_not(model, paths.packed)
+        return Blueprint(spec, Shape.of(model), paths, embeddings, optimizer, False, unshareable=why)
+
+    def check_shared_rows(self, ranks: int, processes: int) -> None:
+        if ranks == 1:
+            return
+        key, heads = f"backend.context_parallel={ranks}", self.shape.heads
+        if why := self.unshareable or (heads < ranks and f"it has only {heads} attention heads"):
+            raise UserError(f"{key} cannot serve {self.spec.model.name}, as {why}.")
+        if processes % ranks:
+            raise UserError(f"{key} does not divide the {processes} process(es). Set backend.processes.")
 
     def having(self, **changes: Any) -> "Blueprint":
         """With other fields of its `spec`."""
@@ -103,7 +117,7 @@ class Blueprint:
             paths = dataclasses.replace(paths, varlen=paths.packed and conditions.has_flash_attention)
         objective = self._objective(conditions, paths)
         try:
-            low, high = tracing.trace(objective, self.spec.seq_len, rough.rows, conditions.on_gpu)
+            low, high = tracing.trace(objective, conditions.tokens, rough.rows, conditions.on_gpu)
         except Exception as error:  # A model's code may need its tensors' values in any way.
             if paths.packed and not self.tried and isinstance(error, attention.Unsupported | TypeError):
                 # The trials would meet this too.
@@ -129,7 +143,7 @@ class Blueprint:
         return objectives.find(self.spec.objective)(model, paths, dtype, setup=setup)
 
     def _formula(self, conditions: Conditions, rows: int) -> Peaks:
-        shape, seq_len, width = self.shape, self.spec.seq_len, DTYPES[conditions.precision].itemsize
+        shape, seq_len, width = self.shape, conditions.tokens, DTYPES[conditions.precision].itemsize
         tokens = rows * seq_len
         inner = max(shape.active / shape.layers / shape.hidden - 3 * shape.hidden, 0) / 3  # The MLP's width.
         layer = tokens * (16 * shape.hidden + width * (10 * shape.hidden + 4 * inner))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mixtune.config import ranks
+from mixtune.config.objective import ModelClass
 from mixtune.config.training import Adapter
 from mixtune.errors import UserError
 from mixtune.training.sizing.budget import Budget, Device
@@ -35,6 +36,7 @@ def advise(budget: Budget, other_devices: bool = False) -> list[Advice]:
         return [advice]
     ways = [
         search.first(_offloading(budget), "the same result, but slower"),
+        search.first(_shared_rows(budget), "the same result, with ranks that share each row"),
         search.first(_more_processes(budget), "the same result, on more devices"),
         search.first(_larger_gpus(budget) if other_devices else [], "the same result, on larger GPUs"),
         search.first(_fewer_processes(budget), "the same result, with fewer ranks to share the memory"),
@@ -128,10 +130,22 @@ def _offloading(budget: Budget) -> Iterator[Overrides]:
 
 def _more_processes(budget: Budget) -> Iterator[Overrides]:
     backend = {"backend": "auto"} if budget.backend.ranks != budget.backend.processes else {}
-    most = min(_MAX_PROCESSES, budget.train.batch_size) if budget.device.is_gpu else 0  # Each needs a row.
-    count = budget.processes
+    most = min(_MAX_PROCESSES, budget.train.batch_size * budget.backend.ranks_per_row) * budget.device.is_gpu
+    count = budget.processes  # Each needs a row, or a part of one.
     while (count := 2 * count) <= most:
         yield {**backend, "backend.processes": count}
+
+
+def _shared_rows(budget: Budget) -> Iterator[Overrides]:
+    if budget.model.unshareable or budget.model.spec.objective.model is not ModelClass.DECODER:
+        return
+    backend = {} if hasattr(budget.backend, "context_parallel") else {"backend": "fsdp"}
+    count = budget.backend.ranks_per_row
+    while (count := 2 * count) <= budget.model.shape.heads:
+        if not budget.processes % count:
+            yield {**backend, "backend.context_parallel": count}
+        elif budget.device.is_gpu and count > budget.processes:
+            yield {**backend, "backend.context_parallel": count, "backend.processes": count}
 
 
 def _fewer_processes(budget: Budget) -> Iterator[Overrides]:

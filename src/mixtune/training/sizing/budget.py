@@ -70,6 +70,7 @@ class Budget:
     device: Device
 
     def choose(self) -> Choice:
+        self.model.check_shared_rows(self.backend.ranks_per_row, self.processes)
         kind, reason = self._kind()
         rows = self._min_rows
         while rows < self._max_rows and self._fits(kind, rows + 1):
@@ -102,11 +103,19 @@ class Budget:
         on_gpu, checkpointing = self.device.is_gpu, self.train.activation_checkpointing
         flash = self.device.has_bf16 and self.precision != "fp32"  # Both came with Ampere.
         fused = self.train.kernels != "stock"
-        return self.model.usage(Conditions(on_gpu, flash, self.precision, checkpointing, fused, cast, rows))
+        conditions = Conditions(
+            on_gpu, flash, self.precision, checkpointing, fused, cast, rows, self._stretch
+        )
+        return self.model.usage(conditions)
+
+    @property
+    def _stretch(self) -> int:
+        """The tokens of a row that one rank runs."""
+        return math.ceil(self.train.seq_len / self.backend.ranks_per_row)
 
     @property
     def _rows_per_rank(self) -> int:
-        return math.ceil(self.train.batch_size / self.processes) * self._replies
+        return math.ceil(self.train.batch_size * self.backend.ranks_per_row / self.processes) * self._replies
 
     @property
     def _replies(self) -> int:
@@ -115,7 +124,7 @@ class Budget:
     @property
     def _enough_rows(self) -> int:
         tokens = _MAX_GPU_TOKENS if self.device.is_gpu else _MAX_CPU_TOKENS
-        return math.ceil(tokens / self.train.seq_len)
+        return math.ceil(tokens / self._stretch)
 
     @property
     def _min_rows(self) -> int:
@@ -130,7 +139,7 @@ class Budget:
         # Unpacked examples are padded to a common length, so a step's rows may not go into one micro-batch.
         accumulates = rows < self._rows_per_rank or not usage.paths.packed
         layout, objective, beside = self.layout(kind), self.model.spec.objective, self.model.beside
-        memory = layout.memory(usage, rows, self.train.seq_len, accumulates)
+        memory = layout.memory(usage, rows, self._stretch, accumulates, self.train.activation_checkpointing)
         cache = self._cache(layout.width) if objective.reply_tokens else None
         if cache and isinstance(objective, SamplingConfig) and objective.engine == "vllm":
             share = objective.vllm.get("gpu_memory_utilization", vllm.SHARE_IN_TRAINING)
@@ -156,6 +165,8 @@ class Budget:
     def _kind(self) -> tuple[str, str]:
         if self.backend.kind != "auto":
             return self.backend.kind, ""
+        if self.backend.ranks_per_row > 1:
+            return "fsdp", "ranks share each row"
         if self.processes == 1:
             return "single", "there is one device"
         needed = self._memory("ddp", self._min_rows).total

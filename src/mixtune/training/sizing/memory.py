@@ -51,11 +51,17 @@ class Layout:
     loading: int
     quantize: str | None
 
-    def memory(self, usage: Usage, rows: int, seq_len: int, accumulates: bool) -> Memory:
+    def memory(self, usage: Usage, rows: int, seq_len: int, accumulates: bool, recomputes: bool) -> Memory:
         """At the peak of a step. It `accumulates` if it has more than one micro-batch of `rows`."""
         state, traced = self._state(accumulates), usage.at(rows)
         loss = self._chunked_loss(rows * seq_len) if usage.paths.chunked_head else 0
         traced = traced._replace(forward=traced.forward + loss)
+        if self.backend.ranks_per_row > 1:
+            shape = self.shape
+            # Each layer keeps attention's output once more, and one has its exchange under way.
+            exchanged = rows * seq_len * shape.heads * shape.head_size * self.width
+            exchanged *= 3 + (1 if recomputes else shape.layers)
+            traced = Peaks(*(peak + exchanged for peak in traced))
         working = Peaks(*(used + added for used, added in zip(traced, state.buffers, strict=True)))
         gradients = Peaks(*[state.gradients] * 4)
         if state.frees_gradients and not accumulates:

@@ -1,24 +1,12 @@
-"""The requests that we send to SageMaker, and AWS's limits on them, which botocore does not check."""
+"""The requests that we send to SageMaker, and AWS's limits on them."""
 
-import functools
-import re
-from collections.abc import Iterator
 from typing import Any
 
-import boto3
-import botocore.config
-import botocore.session
-
 from mixtune.config.training import Model
-from mixtune.errors import UserError, suggest
+from mixtune.errors import UserError
 from mixtune.inference.targets.sagemaker import SageMakerInference
+from mixtune.launch import aws
 
-_ACCOUNT = "763104351884"
-_REGIONS_OF_ACCOUNT = (
-    *("us-east-1", "us-east-2", "us-west-1", "us-west-2", "ca-central-1", "sa-east-1"),
-    *("eu-west-1", "eu-west-2", "eu-west-3", "eu-central-1", "eu-north-1"),
-    *("ap-northeast-1", "ap-northeast-2", "ap-south-1", "ap-southeast-1", "ap-southeast-2"),
-)
 IMAGE_TRANSFORMERS = "5.5.3"  # With another, check image_models.txt again.
 _HANDLER = f"huggingface-pytorch-inference:2.6.0-transformers{IMAGE_TRANSFORMERS}"
 # By container, and by whether the instance has a GPU. The newest that sagemaker-core 2.27 lists.
@@ -41,43 +29,6 @@ _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 # MaxPayloadInMB times MaxConcurrentTransforms.
 _MEGABYTES_IN_FLIGHT = 100
 _STOCK_CONCURRENCY = 64
-_KEY_OF_FIELD = {
-    "InstanceType": "instance_type",
-    "TransformAmiVersion": "ami_version",
-    "InvocationsTimeoutInSeconds": "timeout",
-    "Environment": "environment",
-    "Image": "image",
-    "ExecutionRoleArn": "role",
-    "ModelDataUrl": "s3_uri",
-    "S3Uri": "s3_uri",
-    "S3OutputPath": "s3_uri",
-}
-
-
-@functools.cache
-def client(service: str, region: str, endpoint_url: str | None) -> Any:
-    # The standard mode backs off on throttling and on server errors.
-    retries = botocore.config.Config(retries={"mode": "standard", "max_attempts": 8})
-    return boto3.Session(region_name=region).client(service, endpoint_url=endpoint_url, config=retries)
-
-
-def split_uri(uri: str) -> tuple[str, str]:
-    """The bucket and the key."""
-    bucket, _, key = uri.removeprefix("s3://").partition("/")
-    return bucket, key
-
-
-def location(inference: SageMakerInference) -> tuple[str, str]:
-    """The bucket, and the start of every key."""
-    bucket, prefix = split_uri(inference.s3_uri or "")
-    return bucket, f"{prefix.strip('/')}/".lstrip("/")
-
-
-def region(inference: SageMakerInference) -> str:
-    name = inference.region or boto3.Session().region_name
-    if not name:
-        raise UserError("inference=sagemaker needs a region. Set inference.region, or AWS_DEFAULT_REGION.")
-    return name
 
 
 def _gpus(instance_type: str) -> int:
@@ -99,16 +50,16 @@ def largest_payload(inference: SageMakerInference) -> int:
 
 
 def _image(inference: SageMakerInference) -> str:
-    where = region(inference)
+    where = aws.region(inference, "inference")
     if inference.image:
         return inference.image
     tag = _IMAGES.get((inference.container, _gpus(inference.instance_type) > 0))
-    if tag is None or where not in _REGIONS_OF_ACCOUNT:
+    if not (image := aws.image(tag, where)):
         raise UserError(
             f"mixtune knows no image for container={inference.container} on {inference.instance_type} in "
             f"{where}. Set inference.image to one from AWS's list of Deep Learning Containers."
         )
-    return f"{_ACCOUNT}.dkr.ecr.{where}.amazonaws.com/{tag}"
+    return image
 
 
 def _environment(inference: SageMakerInference, trust_remote_code: bool) -> dict[str, str]:
@@ -190,14 +141,9 @@ def create_transform_job(
     }
 
 
-@functools.cache
-def _service() -> Any:
-    return botocore.session.get_session().get_service_model("sagemaker")
-
-
 def violations(operation: str, request: dict[str, Any]) -> list[str]:
     """What AWS would refuse, by the limits in botocore's model of the service."""
-    problems = list(_violations(_service().operation_model(operation).input_shape, request, operation))
+    problems = aws.violations(operation, request, "inference")
     in_flight = request.get("MaxConcurrentTransforms", 1) * max(1, request.get("MaxPayloadInMB", 6))
     if in_flight > _MEGABYTES_IN_FLIGHT:
         problems.append(
@@ -205,26 +151,3 @@ def violations(operation: str, request: dict[str, Any]) -> list[str]:
             f"at most {_MEGABYTES_IN_FLIGHT}."
         )
     return problems
-
-
-def _violations(shape: Any, value: Any, field: str) -> Iterator[str]:
-    if shape.type_name == "structure":
-        for name, item in value.items():
-            if name in shape.members:
-                yield from _violations(shape.members[name], item, name)
-            else:
-                yield f"this botocore does not know the field {name}. Upgrade boto3."
-        return
-    where = f"inference.{_KEY_OF_FIELD[field]}: {field}" if field in _KEY_OF_FIELD else field
-    limits = shape.metadata
-    size, what = (value, "is") if isinstance(value, int) else (len(value), "has length")
-    if not limits.get("min", size) <= size <= limits.get("max", size):
-        yield f"{where} {what} {size}, outside AWS's range of {limits.get('min', 0)} to {limits.get('max')}."
-    elif value not in limits.get("enum", [value]):
-        yield f"{where} cannot be {value!r} in Batch Transform. {suggest(value, limits['enum'])}"
-    elif "pattern" in limits and not re.fullmatch(limits["pattern"], value):
-        yield f"{where} {value!r} does not match AWS's pattern {limits['pattern']}"
-    elif shape.type_name == "map":
-        for name, item in value.items():
-            yield from _violations(shape.key, name, field)
-            yield from _violations(shape.value, item, field)

@@ -9,13 +9,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from botocore.exceptions import ClientError
-
 from mixtune import console
 from mixtune.imports import hide_deepspeed
 from mixtune.inference.targets.local import target as local
-from mixtune.inference.targets.sagemaker import SageMakerInference, api
+from mixtune.inference.targets.sagemaker import SageMakerInference
 from mixtune.inference.work import Work
+from mixtune.launch import aws
 from mixtune.launch.local import run_ranks
 from mixtune.models import locate
 
@@ -54,7 +53,7 @@ def uri(work: Work[SageMakerInference]) -> str:
     digest = hashlib.sha256(json.dumps([work.info.identity, merged_in, work.model.tokenizer.name]).encode())
     for name, content in _code(work).items():
         digest.update(name.encode() + content)
-    bucket, prefix = api.location(work.inference)
+    bucket, prefix = aws.location(work.inference)
     return f"s3://{bucket}/{prefix}models/{digest.hexdigest()[:32]}.tar.gz"
 
 
@@ -116,14 +115,9 @@ def _readable(info: tarfile.TarInfo) -> tarfile.TarInfo:
 
 
 def upload(work: Work[SageMakerInference], s3: Any) -> None:
-    bucket, key = api.split_uri(uri(work))
-    try:
-        s3.head_object(Bucket=bucket, Key=key)
+    bucket, key = aws.split_uri(uri(work))
+    if aws.exists(s3, bucket, key):
         return
-    except ClientError as error:
-        # S3 says 403 for a missing key to those who may not list it. A real denial shows in the upload.
-        if error.response["Error"]["Code"] not in ("404", "403"):
-            raise
     # In the run folder, as the system's temporary folder is often small.
     with tempfile.TemporaryDirectory(".partial", ".archive.", work.ledger.path.parents[1]) as scratch:
         path = Path(scratch) / "model.tar.gz"

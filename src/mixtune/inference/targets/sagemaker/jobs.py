@@ -6,16 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import boto3
-from boto3.exceptions import S3UploadFailedError
-
 from mixtune import console
 from mixtune.config.training import Model
 from mixtune.errors import JobFailed, UserError
 from mixtune.inference.ledger import PENDING
 from mixtune.inference.targets.sagemaker import SageMakerInference, api, archive, containers
-from mixtune.inference.targets.sagemaker.attempt import AWS_ERRORS, Attempt, new_state
+from mixtune.inference.targets.sagemaker.attempt import Attempt, new_state
 from mixtune.inference.work import Work
+from mixtune.launch import aws
 from mixtune.models.locate import ModelInfo
 
 _RETRIES = 2
@@ -32,7 +30,7 @@ def run(work: Work[SageMakerInference]) -> None:
     if inference.dry_run:
         _dry_run(work)
         return
-    check_account(inference)
+    aws.check_account(inference, "inference")
     retries = _RETRIES if inference.retries is None else inference.retries
     try:
         jobs = _attach(work)
@@ -43,7 +41,7 @@ def run(work: Work[SageMakerInference]) -> None:
                 if _submit(work, attempt, jobs):
                     _finish(work, attempt)
             jobs += 1
-    except (*AWS_ERRORS, S3UploadFailedError) as error:
+    except aws.ERRORS as error:
         raise JobFailed(f"a call to AWS failed: {error}") from None
 
 
@@ -173,20 +171,4 @@ def check_image(inference: SageMakerInference, model: Model, info: ModelInfo) ->
             f"inference=sagemaker: the handler's image has transformers {api.IMAGE_TRANSFORMERS}, which "
             f"cannot read a {info.model_type} model as later versions save it. Set inference.container=vllm, "
             "or inference.image to an image with a later transformers."
-        )
-
-
-def check_account(inference: SageMakerInference) -> None:
-    region = api.region(inference)
-    bucket, _ = api.location(inference)
-    try:
-        if boto3.Session().get_credentials() is None:
-            raise UserError("there are no AWS credentials. Set AWS_PROFILE, or the AWS_* key variables.")
-        answer = api.client("s3", region, inference.endpoint_url).head_bucket(Bucket=bucket)
-    except AWS_ERRORS as error:
-        raise UserError(f"inference.s3_uri: cannot use the bucket {bucket} ({error}).") from None
-    if answer.get("BucketRegion", region) != region:
-        raise UserError(
-            f"inference.s3_uri: the bucket {bucket} is in {answer['BucketRegion']}, and SageMaker in "
-            f"{region} reads only its own region. Change the bucket or inference.region."
         )

@@ -10,13 +10,14 @@ from mixtune.models import locate
 def check(inference: SageMakerInference, model: Model, trains: bool) -> None:
     require_extra("aws", "inference=sagemaker")
     from mixtune.inference.targets.sagemaker import jobs
+    from mixtune.launch import aws
 
     jobs.check_requests(inference, model)
     if trains:  # Not only after hours of training.
         if not inference.model:
             jobs.check_image(inference, model, locate.locate(model.name, model.revision, "model.name"))
         if not inference.dry_run:
-            jobs.check_account(inference)
+            aws.check_account(inference, "inference")
 
 
 def run(work: Work[SageMakerInference]) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mixtune.config.keys import key
-from mixtune.config.ranks import BackendConfig
+from mixtune.config.ranks import BackendConfig, check_shared_rows, context_parallel_key
 from mixtune.errors import UserError
 from mixtune.training.backends import offload_key
 
@@ -15,6 +15,14 @@ class FsdpConfig(BackendConfig):
 
     offload: bool = offload_key()
     shard_size: int | None = key(None, "Hybrid sharding: shard within groups of this many ranks.", minimum=1)
+    context_parallel: int = context_parallel_key()
+
+    @property
+    def ranks_per_row(self) -> int:
+        return self.context_parallel
+
+    def check_config(self, config: Any) -> None:
+        check_shared_rows(self.context_parallel, config)
 
     def check(self, where: str) -> None:
         super().check(where)

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from mixtune.errors import UserError
+from mixtune.launch.world import TIMEOUT
 from mixtune.models import lazy, load, quantize
 from mixtune.objectives.micro_batches import MicroBatch
 from mixtune.training import shards
@@ -43,6 +44,9 @@ class FSDP(Single):
         sizes = {"replicas": world.size // group} if group < world.size else {}
         sizes["shards"] = group
         mesh = init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        if (sharers := self.settings.context_parallel) > 1:
+            # A group of its own, as its exchanges run while FSDP gathers the next layer.
+            objective.sharers = dist.new_subgroups(sharers, timeout=TIMEOUT)[0]
         self.shard_group = mesh.get_group("shards")
         # A tensor that is detached keeps its values when its parameter is given others.
         initial = {name: value.detach() for name, value in objective.named_parameters()}
@@ -123,6 +127,9 @@ class FSDP(Single):
         kept = self.keeps_weights
         self._keep(False, False)
         return kept
+
+    def why_no_retry(self, error: torch.OutOfMemoryError) -> str | None:
+        return "the ranks that share its row wait for it" if self.objective.sharers else None
 
     def catch_up(self, failed: int, count: int, training: bool) -> None:
         replay.reset(self.module, self.world.device)

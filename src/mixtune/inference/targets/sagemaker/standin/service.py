@@ -20,7 +20,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
-from mixtune.inference.targets.sagemaker.api import split_uri, violations
+from mixtune.inference.targets.sagemaker.api import violations
+from mixtune.launch.aws import split_uri
 
 BUCKET = "mixtune"
 ROLE = "arn:aws:iam::123456789012:role/standin"

@@ -1,0 +1,1 @@
+kind: sagemaker  # run each job as a SageMaker training job, and bring its folder back

@@ -1,0 +1,1 @@
+kind: slurm  # submit the command as a Slurm job, and follow it
