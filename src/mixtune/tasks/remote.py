@@ -55,8 +55,8 @@ def is_wanted(config: Config, folder: RunFolder) -> bool:
         return True
     if (folder.path / STATE).exists():
         raise UserError(
-            f"a SageMaker job has {folder.path}. Fetch its result first, with its own command. If that job is "
-            f"gone, remove {STATE} there."
+            f"a SageMaker job has {folder.path}. Fetch its result first, with its own command. If that job "
+            f"is gone, remove {STATE} there."
         )
     return False
 
