@@ -11,7 +11,6 @@ from mixtune.config.keys import default
 from mixtune.config.overrides import key_of, override
 from mixtune.config.sampler import Sampler
 from mixtune.config.schema import Config
-from mixtune.config.sources import Stage
 from mixtune.config.tasks import Search
 from mixtune.config.training import known_goal
 from mixtune.errors import JobFailed, UserError
@@ -97,7 +96,7 @@ def _choices(planned: prepare.Plan, command: list[str]) -> dict[str, Choice]:
         "unimax": ("unimax", {}),
     }
     if only := {name: 1.0 for name in config.mixture.trained if name in targets}:
-        rules["targets only"] = "staged", {"stages": [Stage(1.0, only)]}
+        rules["targets only"] = "staged", {"stages": [{"until": 1.0, "weights": only}]}
     distinct: dict[str, str] = {}
     for name, choice in rules.items():
         own = _child(planned, choice, 0, command)[0]
@@ -118,6 +117,8 @@ def _child(planned: prepare.Plan, choice: Choice, seed: int, command: list[str])
     config.sampler = Sampler.of(kind, batching=own.batching, **settings)
     # Every mixture gets the same number of steps, whatever `train.epochs` would mean for it.
     train: dict[str, Any] = {"steps": planned.schedule.steps, "until": None, "select_by": _metric(config)}
+    if config.train.eval_part == "all" and any(source.evaluates_all for source in planned.sources.values()):
+        train["eval_part"] = "odd"  # The pilot needs rows that are not reported.
     config.train = dataclasses.replace(config.train, **train)
     keys: dict[str, Any] = {"sampler": kind, "task": "train", "seed": seed}
     keys |= {f"train.{key}": value for key, value in train.items()}
