@@ -188,6 +188,7 @@ def test_an_option_ignores_keys_with_a_notice(capsys):
 
 
 NEEDS = {
+    "launcher=sagemaker": ["launcher.s3_uri=s3://bucket/a", "launcher.role=arn:aws:iam::123456789012:role/r"],
     "mixture=file": FILE,
     "sampler=staged": ["sampler.stages=[{until: 1, weights: {sums: 1, logbook: 1, tickets: 1}}]"],
     "inference=server": ["inference.url=http://127.0.0.1:1/v1"],

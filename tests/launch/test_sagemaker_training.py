@@ -104,8 +104,15 @@ def test_a_spot_job_that_is_stopped_ends_as_an_unbroken_run(
 
 
 def test_a_stage_knows_its_ancestor_and_says_why_it_failed_there(mixtune, service, tmp_path):
-    command = [*write_mixture(tmp_path), *SETTINGS[1:], "train.steps=3", "pipeline=two", "hydra.run.dir=run"]
-    stages = {"first": {"task": "train"}, "second": {"task": "train", "train.lr": 1e30}}
+    command = [
+        *write_mixture(tmp_path),
+        *SETTINGS[1:],
+        "train.steps=3",
+        "pipeline=two",
+        "hydra.run.dir=run",
+        "second.train.lr=1e30",
+    ]
+    stages = {"first": {"task": "train"}, "second": {"task": "train"}}
     (tmp_path / "conf/pipeline").mkdir()
     (tmp_path / "conf/pipeline/two.yaml").write_text(json.dumps({"stages": stages}))
     assert "is not finite" in mixtune(*command, *(f"second.{x}" for x in service.launcher), ok=False)

@@ -4,6 +4,7 @@ import json
 import shlex
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -73,6 +74,7 @@ def test_a_run_that_meets_its_limit_twice_and_is_preempted_ends_as_an_unbroken_o
                 call(slurm, "sbatch", "-p", "urgent", "-N", "2", "-o", "/dev/null", "--wrap", "true")
             wait_until(lambda turn=turn: f"Restarts={turn}" in call(slurm, "scontrol", "show", "job", job))
             wait_until(lambda: call(slurm, "squeue", "-h", "-j", job, "-o", "%T") == "PENDING")
+            time.sleep(3)  # Slurm refuses a start within the second of the requeue.
             done = steps(run)
             call(slurm, "scontrol", "update", f"job={job}", "TimeLimit=60", "StartTime=now")
             wait_until(lambda done=done: steps(run) > done + 1 or second.poll() is not None)

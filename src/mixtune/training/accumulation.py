@@ -86,7 +86,9 @@ class Accumulator:
         rows = len(split.batch.lengths) + 2
         sums = torch.zeros(rows, columns, dtype=torch.float64, device=self.world.device)
         for micro, terms in zip(split.micro_batches, losses, strict=False):
-            if not micro.idle and not self.world.rank % self.backend.settings.ranks_per_row:
+            if not micro.idle and not (
+                objective.sharers and objective.sharers.rank()
+            ):  # They all have these.
                 owners = micro.owners.to(sums.device, non_blocking=True)
                 sums.index_add_(0, owners, terms.double().view(-1, columns))
         sums[-2], sums[-1] = float(stop.requested.is_set()), float(failed is not None)

@@ -34,10 +34,13 @@ def advise(budget: Budget, other_devices: bool = False) -> list[Advice]:
     search = _Search(budget)
     if advice := search.first([{}], "the same result"):
         return [advice]
+    more = search.first(_more_processes(budget), "the same result, on more devices")
     ways = [
         search.first(_offloading(budget), "the same result, but slower"),
-        search.first(_shared_rows(budget), "the same result, with ranks that share each row"),
-        search.first(_more_processes(budget), "the same result, on more devices"),
+        search.first(
+            _shared_rows(budget, may_add=not more), "the same result, with ranks that share each row"
+        ),
+        more,
         search.first(_larger_gpus(budget) if other_devices else [], "the same result, on larger GPUs"),
         search.first(_fewer_processes(budget), "the same result, with fewer ranks to share the memory"),
         search.first(_lower_precision(budget), "rounds the matrix products"),
@@ -136,7 +139,8 @@ def _more_processes(budget: Budget) -> Iterator[Overrides]:
         yield {**backend, "backend.processes": count}
 
 
-def _shared_rows(budget: Budget) -> Iterator[Overrides]:
+def _shared_rows(budget: Budget, may_add: bool) -> Iterator[Overrides]:
+    """On the same devices, unless it `may_add` some."""
     if budget.model.unshareable or budget.model.spec.objective.model is not ModelClass.DECODER:
         return
     backend = {} if hasattr(budget.backend, "context_parallel") else {"backend": "fsdp"}
@@ -144,7 +148,7 @@ def _shared_rows(budget: Budget) -> Iterator[Overrides]:
     while (count := 2 * count) <= budget.model.shape.heads:
         if not budget.processes % count:
             yield {**backend, "backend.context_parallel": count}
-        elif budget.device.is_gpu and count > budget.processes:
+        elif may_add and budget.device.is_gpu and count > budget.processes:
             yield {**backend, "backend.context_parallel": count, "backend.processes": count}
 
 
