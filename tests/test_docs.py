@@ -37,7 +37,8 @@ def one_job(override):
 @pytest.mark.parametrize(("page", "words"), list(commands()))
 def test_command_composes(tmp_path, page, words):
     # The page's own YAML files, or else stand-ins for the files that its commands name.
-    files = dict.fromkeys(["mixture/mine.yaml", "mixture/best.yaml"], "sources: {plays: {path: a.txt}}")
+    sources = "sources: {plays: {path: a.txt}, maths: {path: b.txt}, chat: {path: c.txt}}"
+    files = dict.fromkeys(["mixture/mine.yaml", "mixture/best.yaml"], sources)
     for block in blocks(page, "yaml"):
         if named := re.match(r"# \w+/(\w+/\w+\.yaml)", block):
             files[named[1]] = block

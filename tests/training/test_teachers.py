@@ -233,7 +233,7 @@ def test_under_the_adaptive_sampler(train, teacher, tmp_path):
     folder = train(
         mixture(**sources), "sampler.kind=adaptive", "objective.max_new_tokens=4", "train.steps=40"
     )
-    assert folder.plan()["pilot"]["targets"]["asks"]["sources"]["kept"]["fit"]
+    assert folder.plan()["pilot"]["targets"]["asks"]["sources"]["kept"]["transfer"]
     assert folder.metrics()[0]["eval/kl"] > folder.metrics()[-1]["eval/kl"]
 
 
