@@ -107,19 +107,32 @@ class BackendConfig(Part):
         return {"backend": "fsdp", "backend.offload": True}
 
 
-def context_parallel_key() -> Any:
-    return key(1, "Ranks that share each row, under FSDP, for rows too long for one device.", minimum=1)
+@dataclass
+class SharesRows(BackendConfig):
+    """A backend under which several ranks can run one row."""
+
+    context_parallel: int = key(
+        1, "Ranks that share each row, under FSDP, for rows too long for one device.", minimum=1
+    )
+
+    @property
+    def ranks_per_row(self) -> int:
+        return self.context_parallel
+
+    def check_config(self, config: Any) -> None:
+        if (ranks := self.context_parallel) == 1 or config.only_scores:
+            return
+        if config.objective.model is not ModelClass.DECODER:
+            raise UserError(
+                f"backend.context_parallel is for causal models, not objective={config.objective.kind}."
+            )
+        if (self.processes or ranks) % ranks:
+            raise UserError(f"backend.context_parallel={ranks} does not divide backend.processes.")
 
 
-def check_shared_rows(ranks: int, config: Any) -> None:
-    if ranks == 1 or config.only_scores:
-        return
-    if config.objective.model is not ModelClass.DECODER:
-        raise UserError(
-            f"backend.context_parallel is for causal models, not objective={config.objective.kind}."
-        )
-    if (config.backend.processes or ranks) % ranks:
-        raise UserError(f"backend.context_parallel={ranks} does not divide backend.processes.")
+def job_key(default: Any, help: str, **rules: Any) -> Any:
+    """Of a launcher that submits a job. It says where that runs, and not what it gives."""
+    return key(default, help, affects=Affects.SPEED, **rules)
 
 
 class Parcel(NamedTuple):

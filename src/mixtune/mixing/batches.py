@@ -73,6 +73,12 @@ class Batch:
             step,
         )
 
+    def apart(self) -> "Batch":
+        """With a row for each piece."""
+        return dataclasses.replace(
+            self, pieces_per_row=np.ones_like(self.lengths), sources=self.piece_sources
+        )
+
     def with_columns(self, **per_piece: np.ndarray) -> "Batch":
         return dataclasses.replace(self, per_piece=self.per_piece | per_piece)
 

@@ -130,14 +130,7 @@ class Teaching(Transform):
             pieces = np.flatnonzero(np.isin(batch.piece_sources, places))
             new = dict(zip(teacher_cache.keys_of(batch, pieces), pieces.tolist(), strict=True))
             if new := {key: at for key, at in new.items() if key not in stored and key not in keys}:
-                apart = Batch(
-                    batch.ids,
-                    batch.supervised,
-                    batch.lengths,
-                    np.ones_like(batch.lengths),
-                    batch.piece_sources,
-                )
-                waiting.append(apart.select(list(new.values())))
+                waiting.append(batch.apart().select(list(new.values())))
                 keys, tokens = keys | new.keys(), tokens + len(waiting[-1].ids)
             if tokens >= _TOKENS_PER_RANK * ranks:
                 yield join(waiting)

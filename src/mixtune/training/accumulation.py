@@ -85,10 +85,9 @@ class Accumulator:
         columns = 1 if split.wants_logprobs else 1 + len(objective.settings.measures)
         rows = len(split.batch.lengths) + 2
         sums = torch.zeros(rows, columns, dtype=torch.float64, device=self.world.device)
+        is_counted = not (objective.sharers and objective.sharers.rank())  # They all have the same terms.
         for micro, terms in zip(split.micro_batches, losses, strict=False):
-            if not micro.idle and not (
-                objective.sharers and objective.sharers.rank()
-            ):  # They all have these.
+            if not micro.idle and is_counted:
                 owners = micro.owners.to(sums.device, non_blocking=True)
                 sums.index_add_(0, owners, terms.double().view(-1, columns))
         sums[-2], sums[-1] = float(stop.requested.is_set()), float(failed is not None)

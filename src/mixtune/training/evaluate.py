@@ -11,6 +11,7 @@ from mixtune.data.prepared import PreparedSource
 from mixtune.errors import Interrupted
 from mixtune.launch.world import AllRanksFailed
 from mixtune.mixing.batches import Batch, gather
+from mixtune.mixing.noise import standard_error
 from mixtune.objectives.transforms import TransformFailed
 from mixtune.runs.metrics import MetricsLog
 from mixtune.training.best_step import BestStep, Record
@@ -43,15 +44,6 @@ def means(
         }
         for measure, column in zip(["loss", *measures], sums.T.tolist(), strict=True)
     }
-
-
-def standard_error(losses: np.ndarray, counts: np.ndarray) -> float | None:
-    """The standard error of `losses.sum() / counts.sum()`, over examples, as tokens are not independent."""
-    losses, counts = losses[counts > 0], counts[counts > 0]
-    if (examples := len(counts)) < 2:
-        return None
-    gaps = losses - counts * losses.sum() / counts.sum()
-    return math.sqrt(examples / (examples - 1) * float(gaps @ gaps)) / float(counts.sum())
 
 
 def evaluate(

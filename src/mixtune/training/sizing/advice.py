@@ -143,7 +143,7 @@ def _shared_rows(budget: Budget, may_add: bool) -> Iterator[Overrides]:
     """On the same devices, unless it `may_add` some."""
     if budget.model.unshareable or budget.model.spec.objective.model is not ModelClass.DECODER:
         return
-    backend = {} if hasattr(budget.backend, "context_parallel") else {"backend": "fsdp"}
+    backend = {} if isinstance(budget.backend, ranks.SharesRows) else {"backend": "fsdp"}
     count = budget.backend.ranks_per_row
     while (count := 2 * count) <= budget.model.shape.heads:
         if not budget.processes % count:

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mixtune.config.aws import Account
-from mixtune.config.keys import Affects, key
-from mixtune.config.ranks import Launcher, Parcel
+from mixtune.config.ranks import Launcher, Parcel, job_key
 from mixtune.errors import UserError
 from mixtune.imports import require_extra
 
@@ -19,23 +18,23 @@ INSIDE = "MIXTUNE_IN_SAGEMAKER_JOB"
 STATE = "sagemaker.json"  # In the run folder, on the user's side, while a job has that.
 
 
-def _key(default: Any, help: str, **rules: Any) -> Any:
-    return key(default, help, affects=Affects.SPEED, **rules)
-
-
 @dataclass
 class SageMakerLauncher(Account, Launcher):
-    instance_type: str = _key("ml.g5.xlarge", "The machine.")
-    instance_count: int = _key(1, "Only 1 is served.", minimum=1)
-    spot: bool = _key(False, "Use a spot instance, which may be stopped and started again.")
-    max_hours: float = _key(24.0, "The longest that it may run. A spot job may wait as long again.", above=0)
-    volume_gb: int = _key(200, "The instance's disk, unless it has one of its own.", minimum=1)
-    image: str | None = _key(None, "The image's URI; else AWS's own for PyTorch.")
-    include: list[str] = _key([], "Further files and folders that your code reads.", path=True)
-    requirements: list[str] = _key([], "Further packages to install there, as pip reads them.")
-    variables: list[str] = _key([], "Environment variables that the job gets from here, such as HF_TOKEN.")
-    request: dict[str, Any] = _key({}, "Further fields of CreateTrainingJob, such as `VpcConfig` or `Tags`.")
-    dry_run: bool = _key(False, "Print the script or the request, and send nothing.")
+    instance_type: str = job_key("ml.g5.xlarge", "The machine.")
+    instance_count: int = job_key(1, "Only 1 is served.", minimum=1)
+    spot: bool = job_key(False, "Use a spot instance, which may be stopped and started again.")
+    max_hours: float = job_key(
+        24.0, "The longest that it may run. A spot job may wait as long again.", above=0
+    )
+    volume_gb: int = job_key(200, "The instance's disk, unless it has one of its own.", minimum=1)
+    image: str | None = job_key(None, "The image's URI; else AWS's own for PyTorch.")
+    include: list[str] = job_key([], "Further files and folders that your code reads.", path=True)
+    requirements: list[str] = job_key([], "Further packages to install there, as pip reads them.")
+    variables: list[str] = job_key([], "Environment variables that the job gets from here, such as HF_TOKEN.")
+    request: dict[str, Any] = job_key(
+        {}, "Further fields of CreateTrainingJob, such as `VpcConfig` or `Tags`."
+    )
+    dry_run: bool = job_key(False, "Print the script or the request, and send nothing.")
 
     def check(self, where: str) -> None:
         self.check_account_keys(where)

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mixtune.config.keys import Affects, key
-from mixtune.config.ranks import Launcher
+from mixtune.config.ranks import Launcher, job_key
 from mixtune.errors import UserError
 
 INSIDE = "MIXTUNE_IN_SLURM_JOB"
@@ -29,22 +28,20 @@ _OURS = (
 )
 
 
-def _key(default: Any, help: str, **rules: Any) -> Any:
-    return key(default, help, affects=Affects.SPEED, **rules)
-
-
 @dataclass
 class SlurmLauncher(Launcher):
-    nodes: int = _key(1, "Machines.", minimum=1)
-    gpus: int | None = _key(None, "GPUs of each; else it asks for none.", minimum=1)
-    cpus: int | None = _key(None, "CPUs of each; else 8 for each GPU, or the partition's default.", minimum=1)
-    time: str | None = _key(None, "The limit of one turn, as sbatch reads it, such as 4:00:00.")
-    partition: str | None = _key(None, "The partition; else the default one.")
-    account: str | None = _key(None, "The account that pays.")
-    sbatch: dict[str, str] = _key({}, "Further options of sbatch, such as `{mem: 200G, exclusive: true}`.")
-    save_seconds: int = _key(180, "How long before the limit it saves.", minimum=1, maximum=65535)
-    max_requeues: int = _key(50, "The most turns after the first.", minimum=0)
-    dry_run: bool = _key(False, "Print the script or the request, and send nothing.")
+    nodes: int = job_key(1, "Machines.", minimum=1)
+    gpus: int | None = job_key(None, "GPUs of each; else it asks for none.", minimum=1)
+    cpus: int | None = job_key(
+        None, "CPUs of each; else 8 for each GPU, or the partition's default.", minimum=1
+    )
+    time: str | None = job_key(None, "The limit of one turn, as sbatch reads it, such as 4:00:00.")
+    partition: str | None = job_key(None, "The partition; else the default one.")
+    account: str | None = job_key(None, "The account that pays.")
+    sbatch: dict[str, str] = job_key({}, "Further options of sbatch, such as `{mem: 200G, exclusive: true}`.")
+    save_seconds: int = job_key(180, "How long before the limit it saves.", minimum=1, maximum=65535)
+    max_requeues: int = job_key(50, "The most turns after the first.", minimum=0)
+    dry_run: bool = job_key(False, "Print the script or the request, and send nothing.")
 
     def check(self, where: str) -> None:
         for name, value in {

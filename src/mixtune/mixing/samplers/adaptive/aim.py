@@ -46,9 +46,9 @@ def pool(brief: Brief, name: str) -> Pool:
     scored = brief.scored if brief.scored and brief.scored.name == name else None
     source = scored.examples if scored else brief.sources[name]
     place = scored.place if scored else brief.schedule.names.index(name)
-    rows, places = source.train, np.arange(source.rows)
+    rows, places = source.train, range(source.rows)
     if source.evaluates_all:
-        rows, places = source.holdout, np.arange(brief.train.eval_part == "even", len(source.holdout), 2)
+        rows, places = source.holdout, range(brief.train.eval_part == "even", len(source.holdout), 2)
         if brief.train.eval_part == "all" or not len(places):
             raise UserError(
                 f"sampler=adaptive steers by examples that it does not report, and all of '{name}' is "
@@ -57,7 +57,8 @@ def pool(brief: Brief, name: str) -> Pool:
     order = Order([name], [len(places)], brief.schedule.seed)
 
     def read(draws: np.ndarray) -> Batch:
-        batch = gather([rows], draws * 0, places[order.rows(draws * 0, draws)] if len(draws) else draws)
+        indices = places.start + places.step * order.rows(draws * 0, draws) if len(draws) else draws
+        batch = gather([rows], draws * 0, indices)
         if scored and brief.form.has_preferences:
             batch = batch.with_columns(tag=np.full(len(batch.lengths), SUPERVISED))
         return dataclasses.replace(batch, sources=batch.sources + place)

@@ -4,8 +4,6 @@ Both versions have the same format, style and words. So the difference of their 
 replies fit their prompts: it is about 0 for swapped replies, and negative for inverted labels.
 """
 
-import dataclasses
-
 import numpy as np
 
 from mixtune.config.objective import Format
@@ -22,7 +20,7 @@ def exchanged(batch: Batch, form: Format, seq_len: int) -> tuple[Batch, Batch] |
     if form is Format.CLASSES:
         tags = batch.per_piece["tag"]
         pieces = _paired(np.arange(len(tags)), tags.tolist())
-        own = apart(batch).select(pieces)
+        own = batch.apart().select(pieces)
         return (own, own.with_columns(tag=tags[_partners(pieces)])) if len(pieces) else None
     if form not in (Format.CHATS, Format.EXCHANGES):
         return None
@@ -45,11 +43,6 @@ def exchanged(batch: Batch, form: Format, seq_len: int) -> tuple[Batch, Batch] |
         return Batch(batch.ids[at], batch.supervised[at] & is_reply, cuts[prompts] + kept, ones, sources)
 
     return under(pieces), under(_partners(pieces))
-
-
-def apart(batch: Batch) -> Batch:
-    """With a row for each piece."""
-    return dataclasses.replace(batch, pieces_per_row=np.ones_like(batch.lengths), sources=batch.piece_sources)
 
 
 def _paired(order: np.ndarray, replies: list[bytes] | list[int]) -> np.ndarray:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mixtune.mixing.noise import standard_error
+
 LEVEL = 0.99  # Of every interval. A pilot makes many tests, and a harmful source must not pass one by luck.
 FILLER = 0.02  # The worth of a sound source that is nothing like the target.
 LIKE, _SAME = 0.5, 0.9  # Likenesses.
@@ -28,10 +30,9 @@ class Estimate(NamedTuple):
 
         counts = np.broadcast_to(counts, sums.shape)
         sums, counts = sums[counts > 0], counts[counts > 0]
-        if (examples := len(sums)) < 3:
+        if (examples := len(sums)) < 3 or (error := standard_error(sums, counts)) is None:
             return None
-        gaps = sums - counts * (mean := float(sums.sum() / counts.sum()))
-        error = math.sqrt(examples / (examples - 1) * float(gaps @ gaps)) / float(counts.sum())
+        mean = float(sums.sum() / counts.sum())
         return Estimate(mean, error * float(stdtrit(examples - 1, (1 + LEVEL) / 2)))
 
     @property

@@ -4,25 +4,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from mixtune.config.keys import key
-from mixtune.config.ranks import BackendConfig, check_shared_rows, context_parallel_key
+from mixtune.config.ranks import SharesRows
 from mixtune.errors import UserError
 from mixtune.training.backends import offload_key
 
 
 @dataclass
-class FsdpConfig(BackendConfig):
+class FsdpConfig(SharesRows):
     is_sharded = True
 
     offload: bool = offload_key()
     shard_size: int | None = key(None, "Hybrid sharding: shard within groups of this many ranks.", minimum=1)
-    context_parallel: int = context_parallel_key()
-
-    @property
-    def ranks_per_row(self) -> int:
-        return self.context_parallel
-
-    def check_config(self, config: Any) -> None:
-        check_shared_rows(self.context_parallel, config)
 
     def check(self, where: str) -> None:
         super().check(where)
