@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import multiprocessing
 import os
 import time
 from pathlib import Path
@@ -50,6 +51,15 @@ def logged(prompts, completion_ids, trainer_state, file, function="by_ids", **co
 
 async def slowly(completion_ids, **_):
     await asyncio.sleep(0.3)
+    return by_ids(completion_ids)
+
+
+def with_a_time_limit(completion_ids, **_):
+    """As one that runs a reply's code does, it ends a process that takes too long."""
+    (process := multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))).start()
+    process.join(0.05)
+    process.terminate()
+    process.join()
     return by_ids(completion_ids)
 
 

@@ -1,5 +1,7 @@
 import errno
+import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
@@ -7,7 +9,7 @@ import time
 import pytest
 
 from mixtune.errors import JobFailed, UserError
-from mixtune.launch import devices, local, outside
+from mixtune.launch import devices, local, outside, stop
 
 
 def act(payload):
@@ -24,6 +26,21 @@ def act(payload):
     if payload == "deny":
         raise PermissionError(errno.EACCES, "the cause")
     raise {"refuse": UserError, "crash": KeyError}[payload]("the cause")
+
+
+def end_forks(deferring):
+    """What a pool does to its workers: to one that is at work, and to some that have only just started."""
+    statuses = set()
+    with stop.deferred(deferring):
+        for patience in [0.2] + [0] * 20:
+            (process := multiprocessing.get_context("fork").Process(target=time.sleep, args=(2,))).start()
+            process.join(patience)
+            process.terminate()
+            process.join()
+            statuses.add(process.exitcode)
+    with stop.deferred():
+        signal.raise_signal(signal.SIGTERM)
+    return [sorted(statuses), stop.requested.is_set()]
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +65,11 @@ def test_returns_rank_0s_result_from_a_fresh_process():
 def test_one_ranks_failure_ends_all(payload, kind, message):
     with pytest.raises(kind, match=message):
         local.run_ranks("test_local:act", payload, 2, use_gpus=False)
+
+
+@pytest.mark.parametrize("deferring", [False, True])
+def test_sigterm_ends_a_ranks_forks_and_only_asks_the_rank_to_stop(deferring):
+    assert local.run_ranks("test_local:end_forks", deferring, use_gpus=False) == [[-signal.SIGTERM], True]
 
 
 def test_jobs_side_by_side_never_share_a_gpu(tmp_path, monkeypatch, capsys):

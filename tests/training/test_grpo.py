@@ -315,6 +315,12 @@ def test_a_reward_that_fails_in_an_evaluation_loses_no_work(train, tmp_path):
     assert_same_curve(train(*run).path, train(*run, name="whole").path, 1e-6)
 
 
+def test_a_reward_can_end_a_process_that_it_forked(train, tmp_path):
+    source = prompts(tmp_path, reward=reward("with_a_time_limit"))
+    folder = train(*GRPO, mixture(asks=source), "train.steps=1", "objective.reward_timeout=30")
+    assert folder.metrics()[1]["reward_seconds"] < 30
+
+
 def test_trls_functions_get_what_trl_gives_them(train, tmp_path, logged):
     source, calls = logged
     needed("trl")

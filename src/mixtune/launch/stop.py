@@ -1,5 +1,7 @@
 """Ctrl-C and SIGTERM: normally an exception, but a request that a loop can honour at a safe point."""
 
+import functools
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -20,6 +22,25 @@ def _handle(number: int, frame: object) -> None:
 def install(*further: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, *further):
         signal.signal(number, _handle)
+    _let_forks_end()
+
+
+@functools.cache
+def _let_forks_end() -> None:
+    """A library's pool, or a user's code, ends its forks with SIGTERM and then waits for them. With `_handle`
+    they would defer it, or miss it as they begin to wait for a lock."""
+    # Python drops a signal that reaches a fork before it runs, so that one is held back.
+    block, unblock = (
+        functools.partial(signal.pthread_sigmask, how, [signal.SIGTERM])
+        for how in (signal.SIG_BLOCK, signal.SIG_UNBLOCK)
+    )
+
+    def in_fork() -> None:
+        if signal.getsignal(signal.SIGTERM) is _handle:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=in_fork)
 
 
 @contextmanager

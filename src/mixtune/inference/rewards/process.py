@@ -4,7 +4,6 @@ There they have the main thread, which math-verify's timeouts need. One that han
 named, and cannot touch the training's state."""
 
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -21,6 +20,7 @@ from mixtune.data.form import DETAILS
 from mixtune.errors import JobFailed, explain
 from mixtune.inference.rewards.sources import SourceReward
 from mixtune.inference.rewards.terms import Working
+from mixtune.launch import stop
 from mixtune.launch.orphans import end_with
 from mixtune.scoring.groups import Graded, Group
 
@@ -91,10 +91,10 @@ class RewardProcess:
 
 
 def serve(descriptor: int, parent: int) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # The rank gets them too, and finishes its step.
-        signal.signal(number, lambda *_: None)
-    end_with(parent)
-    with Connection(descriptor) as pipe, suppress(EOFError, ConnectionError):
+    # The rank gets the signals too, and finishes its step.
+    with stop.deferred(), Connection(descriptor) as pipe, suppress(EOFError, ConnectionError):
+        stop.install()
+        end_with(parent)
         try:
             _answer(pipe, *pipe.recv())
         except (EOFError, ConnectionError):
