@@ -22,13 +22,13 @@ def _handle(number: int, frame: object) -> None:
 def install(*further: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, *further):
         signal.signal(number, _handle)
-    _let_forks_end()
+    let_forks_end()
 
 
 @functools.cache
-def _let_forks_end() -> None:
-    """A library's pool, or a user's code, ends its forks with SIGTERM and then waits for them. With `_handle`
-    they would defer it, or miss it as they begin to wait for a lock."""
+def let_forks_end() -> None:
+    """A library's pool, or a user's code, ends its forks with SIGTERM and then waits for them. With an
+    inherited handler they would defer it, or miss it as they begin to wait for a lock."""
     # Python drops a signal that reaches a fork before it runs, so that one is held back.
     block, unblock = (
         functools.partial(signal.pthread_sigmask, how, [signal.SIGTERM])
@@ -36,8 +36,7 @@ def _let_forks_end() -> None:
     )
 
     def in_fork() -> None:
-        if signal.getsignal(signal.SIGTERM) is _handle:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         unblock()
 
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=in_fork)

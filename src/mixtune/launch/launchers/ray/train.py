@@ -155,6 +155,7 @@ def _work(config: dict[str, Any]) -> None:
     if rank == 0:
         threading.Thread(target=relay_stop, daemon=True).start()
         config["outcomes"].put((rank, {"kind": "started"}))
+    stop.let_forks_end()  # Ray has a handler of its own.
     logging.getLogger().setLevel(logging.WARNING)  # Ray Train lowers it, and each download would be logged.
     out, err = (_Relay(config["outcomes"], rank, stream) for stream in ("stdout", "stderr"))
     with redirect_stdout(out), redirect_stderr(err):
