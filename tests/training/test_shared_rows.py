@@ -48,8 +48,15 @@ def assert_as_one_process(mixtune, command, ranks, sharers):
         ("mistral", UNEVEN, 4, 4, ["train.micro_batch_size=2"]),
         ("llama", TINY_ARCHITECTURES["llama"], 4, 2, ["adapter=lora", "train.batch_size=1"]),
         ("gpt_oss", OSS, 2, 2, ["objective.router_loss=0.1"]),
+        (
+            "llama",
+            TINY_ARCHITECTURES["llama"] | {"hidden_size": 64},
+            2,
+            2,
+            ["adapter=lora", "model.quantize=nf4"],
+        ),
     ],
-    ids=["two", "four", "two-pairs-one-idle", "experts-and-sinks"],
+    ids=["two", "four", "two-pairs-one-idle", "experts-and-sinks", "qlora"],
 )
 def test_ranks_that_share_rows_give_one_processs_losses(
     mixtune, settings, tmp_path, architecture, sizes, ranks, sharers, own
