@@ -1,9 +1,10 @@
 """All that mixtune prints. Results go to stdout; notices and progress go to stderr."""
 
+import codecs
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TextIO
 
 from mixtune.redaction import redact
@@ -38,6 +39,12 @@ def stream(text: str, is_result: bool = True) -> None:
     to = sys.stdout if is_result else sys.stderr
     to.write(encodable(_plain(text), to))
     to.flush()
+
+
+def relay() -> Callable[[bytes], None]:
+    """A function that prints the log of a mixtune elsewhere, piece by piece. Its bars may redraw."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    return lambda piece: print(encodable(decoder.decode(piece), sys.stdout), end="", flush=True)
 
 
 def notice(text: str) -> None:

@@ -33,6 +33,10 @@ class JobFailed(RuntimeError):
     """The input was acceptable but the job was not done: a non-finite loss, a dead rank, pending ids."""
 
 
+class LostSight(JobFailed):
+    """A job on a machine that is paid for may still be running. The same command attaches to it."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM stopped the job. It can be continued."""
 

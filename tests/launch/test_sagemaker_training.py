@@ -18,7 +18,8 @@ from mixtune.errors import UserError
 pytestmark = pytest.mark.slow
 needed("moto")
 
-from training_service import TrainingService  # noqa: E402
+from botocore.exceptions import EndpointConnectionError  # noqa: E402
+from training_service import Refused, TrainingService  # noqa: E402
 
 from mixtune.launch import aws  # noqa: E402
 from mixtune.launch.launchers.sagemaker import container  # noqa: E402
@@ -40,6 +41,7 @@ def service(tmp_path, tmp_path_factory, monkeypatch):
         started.launcher = [word.replace("inference", "launcher") for word in started.overrides()]
         started.launcher.append("launcher.poll_seconds=0.5")
         yield started
+        aws.delete(started.s3, "mixtune", keys_of(started, ""))  # moto has one S3 for the whole process.
 
 
 def keys_of(service, prefix):
@@ -144,6 +146,57 @@ def test_a_half_uploaded_state_is_never_used(service, tmp_path, monkeypatch, upl
         container._save(store, tmp_path / "run", tmp_path, listing, None)
     store.download(store.index()["files"], tmp_path / "again")
     assert [file.read_text() for file in (tmp_path / "again").rglob("*") if file.is_file()] == ["1"] * 4
+
+
+def test_the_last_copy_outlasts_an_outage_and_sends_only_what_changed(service, tmp_path, monkeypatch):
+    (run := tmp_path / "run").mkdir()
+    contents = {"predictions.jsonl": "kept", "metrics.jsonl": "1", "ledger.sqlite": "open"}
+    for name, text in contents.items():
+        (run / name).write_text(text)
+    store, held, failures = Mirror(service.s3, "mixtune", "last"), set(), [1, 2]
+    listing, hold, put = (
+        container._save(store, run, tmp_path, {}, None),
+        container._hold,
+        service.s3.put_object,
+    )
+    assert listing.keys() == {"predictions.jsonl", "metrics.jsonl"}
+
+    def flaky(**request):
+        if request["Key"].endswith("index.json") and failures and failures.pop():
+            raise EndpointConnectionError(endpoint_url=service.url)
+        return put(**request)
+
+    monkeypatch.setattr(service.s3, "put_object", flaky)
+    monkeypatch.setattr(container, "_hold", lambda path, to: (held.add(path.name), hold(path, to)))
+    (run / "metrics.jsonl").write_text("12")
+    container._save_last(store, run, tmp_path, listing, {"kind": "done"})
+    store.download((index := store.index())["files"], again := tmp_path / "again")
+    assert {file.name: file.read_text() for file in again.iterdir()} == contents | {"metrics.jsonl": "12"}
+    assert index["outcome"] == {"kind": "done"} and not failures
+    assert held == {"metrics.jsonl", "ledger.sqlite"}
+
+
+@pytest.mark.parametrize("denied", ["CreateTrainingJob", "DescribeTrainingJob"])
+def test_a_sweep_goes_past_a_refused_job_but_not_a_lost_one(mixtune, service, tmp_path, monkeypatch, denied):
+    def call(operation, request):
+        if operation == denied:
+            raise Refused("AccessDeniedException", "not authorized")
+        return TrainingService.call(service, operation, request)
+
+    monkeypatch.setattr(service, "call", call)
+    monkeypatch.setattr(service, "_train", lambda job: None)
+    command = ["-m", *write_mixture(tmp_path), *SETTINGS, *service.launcher, "launcher.poll_seconds=0.01"]
+    command += ["seed=0,1", "hydra.sweep.dir=sweep"]
+    output, states = (
+        mixtune(*command, env=dict(os.environ), ok=False),
+        tmp_path.glob("sweep/*/sagemaker.json"),
+    )
+    if denied == "CreateTrainingJob":
+        assert "2 of 2 jobs failed" in output and not list(states) and not keys_of(service, "try/jobs/")
+    else:
+        assert "To stop it: aws sagemaker" in output and "To continue this sweep" in output
+        assert "Attaching to the SageMaker job" in mixtune(*command, env=dict(os.environ), ok=False)
+        assert len(service.jobs) == len(list(states)) == 1
 
 
 def test_a_dry_run_shows_the_request_and_the_files(mixtune, service, tmp_path):

@@ -18,7 +18,7 @@ from mixtune.config.keys import Affects
 from mixtune.config.overrides import override, public_command
 from mixtune.config.schema import Config
 from mixtune.config.tracking import Tracking
-from mixtune.errors import JobFailed, UserError, explain
+from mixtune.errors import Interrupted, JobFailed, LostSight, UserError, explain
 from mixtune.redaction import redact
 from mixtune.runs import text
 from mixtune.runs.folder import RunFolder
@@ -158,9 +158,13 @@ def refuse_child(parent: RunFolder, name: str, command: list[str], error: UserEr
 
 @contextmanager
 def recording(folder: RunFolder, name: str, command: list[str]) -> Iterator[None]:
-    """A failure within is recorded in the job's folder, and not raised."""
+    """A failure within is recorded in the job's folder, and not raised. A lost job ends the command."""
     try:
         yield
+    except LostSight as error:
+        _record_failure(folder, name, command, error)
+        console.notice("no further job is started while that one is out of sight.")
+        raise Interrupted from None  # Hydra goes on to the next job after any Exception.
     except Exception as error:
         _record_failure(folder, name, command, error)
 

@@ -15,7 +15,7 @@ from boto3.exceptions import Boto3Error
 from botocore.exceptions import BotoCoreError, ClientError
 
 from mixtune.config.aws import Account
-from mixtune.errors import JobFailed, UserError, suggest
+from mixtune.errors import LostSight, UserError, suggest
 
 T = TypeVar("T")
 
@@ -121,7 +121,7 @@ def polled(name: str, look: Callable[[], T], seconds: float) -> Iterator[T]:
             seen = look()
         except ERRORS as error:
             if (failures := failures + 1) == _FAILED_POLLS:
-                raise JobFailed(
+                raise LostSight(
                     f"lost sight of the job {name}, which may still be running: {error}\n"
                     "Running the command again attaches to it."
                 ) from None

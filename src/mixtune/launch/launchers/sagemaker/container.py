@@ -68,11 +68,7 @@ def main(state: dict[str, Any]) -> None:
     copying.join(5)
     killed = {"kind": "failed", "message": f"the job's process ended with status {child.returncode}."}
     outcome = json.loads((scratch / "outcome").read_bytes()) if (scratch / "outcome").exists() else killed
-    for tries in range(1, _LAST_TRIES + 1):  # This copy has the model.
-        with suppress(*aws.ERRORS) if tries < _LAST_TRIES else nullcontext():
-            _save(store, folder, scratch, listing, outcome)
-            break
-        time.sleep(2**tries)
+    _save_last(store, folder, scratch, listing, outcome)
     sys.exit(None if outcome["kind"] == "done" else outcome["message"] or "interrupted")
 
 
@@ -98,19 +94,31 @@ def _copy(output: BinaryIO, log: Path) -> None:
 def _save(store: Mirror, folder: Path, scratch: Path, before: Listing, outcome: Any) -> Listing:
     """Links keep what the run removes during the upload."""
     with tempfile.TemporaryDirectory(dir=scratch) as held:
-        paths, busy = dict[str, Path](), Listing()
+        paths, kept = dict[str, Path](), Listing()
         # These first: whatever is listed after them is at least as new, as a continued run needs.
         for root in (folder / "checkpoints", folder / "model", folder):
             for path in mirror.walk(root):
                 name = str(path.relative_to(folder))
-                if ".sqlite" in path.name and not outcome:  # It cannot be copied while it is written.
-                    busy |= {name: before[name]} if name in before else {}
-                elif root != folder or not name.startswith(("checkpoints/", "model/")):
+                if root == folder and name.startswith(("checkpoints/", "model/")):
+                    continue
+                is_busy = ".sqlite" in path.name and not outcome  # It cannot be copied while it is written.
+                if is_busy or before.get(name) == mirror.stamp(path):
+                    kept |= {name: before[name]} if name in before else {}
+                else:
                     paths[name] = Path(held, str(len(paths)))
                     _hold(path, paths[name])
-        listing = store.upload(paths, before) | busy
+        listing = store.upload(paths, before) | kept
     store.commit(listing, before, outcome)
     return listing
+
+
+def _save_last(store: Mirror, folder: Path, scratch: Path, before: Listing, outcome: Any) -> None:
+    """This copy has the model, and no round follows it."""
+    for tries in range(1, _LAST_TRIES + 1):
+        with suppress(*aws.ERRORS) if tries < _LAST_TRIES else nullcontext():
+            _save(store, folder, scratch, before, outcome)
+            return
+        time.sleep(2**tries)
 
 
 def _hold(path: Path, held: Path) -> None:

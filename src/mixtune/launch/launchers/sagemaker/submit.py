@@ -1,9 +1,7 @@
 """Start a training job or attach to it, follow it, and bring its run folder back."""
 
-import codecs
 import json
 import os
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,7 @@ from botocore.exceptions import ClientError
 
 from mixtune import console, files
 from mixtune.config.ranks import Parcel
-from mixtune.errors import JobFailed, UserError
+from mixtune.errors import JobFailed, LostSight, UserError
 from mixtune.launch import aws, jobs
 from mixtune.launch.launchers.sagemaker import STATE, SageMakerLauncher, container, mirror, request
 from mixtune.launch.launchers.sagemaker.mirror import Mirror
@@ -46,7 +44,7 @@ def run(launcher: SageMakerLauncher, target: str, job: Any, parcel: Parcel) -> b
             training.start(launcher, creation, {"target": target, "payload": jobs.encode(job)})
         training.finish(launcher.poll_seconds)
     except aws.ERRORS as error:
-        raise JobFailed(f"a call to AWS failed: {error}") from None
+        raise (LostSight if stored.exists() else JobFailed)(f"a call to AWS failed: {error}") from None
     finally:
         if stored.exists():
             console.notice(training.whereabouts())
@@ -138,7 +136,7 @@ class _Job:
     def _follow(self, seconds: float) -> tuple[dict[str, Any], dict[str, Any]]:
         """Print its log until it ends. Returns its description and its last index."""
         store, status, shown = self._store, None, self._state["sent"].get(mirror.LOG, [0])[0]
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        show = console.relay()
         # In this order, so that the last index is read after the job's end.
         for job, index in aws.polled(self.name, lambda: (self._describe(), store.index()), seconds):
             if status != (status := job.get("SecondaryStatus")):
@@ -147,8 +145,7 @@ class _Job:
                 with suppress(*aws.ERRORS):  # A newer one may have taken its place.
                     key = store.key(mirror.LOG, facts)
                     new = store.s3.get_object(Bucket=store.bucket, Key=key, Range=f"bytes={shown}-")["Body"]
-                    sys.stdout.write(console.encodable(decoder.decode(new.read()), sys.stdout))
-                    sys.stdout.flush()
+                    show(new.read())
                     shown = facts[0]
             if job["TrainingJobStatus"] in aws.ENDED:
                 break

@@ -1,6 +1,5 @@
 """Submit a command, or find its job, and follow that. Slurm's own queue is the only record."""
 
-import codecs
 import hashlib
 import json
 import math
@@ -72,7 +71,7 @@ def _size(path: Path) -> int:
 def _follow(job: str, folder: Path, shown: int, command: list[str] | None) -> Path:
     """Print the log from its last `shown` bytes on, and end as the job's command did."""
     log, outcome = folder / script.LOG, folder / batch.OUTCOME
-    read, decoder = max(0, _size(log) - shown), codecs.getincrementaldecoder("utf-8")("replace")
+    read, show = max(0, _size(log) - shown), console.relay()
     state, asked, failed_polls = "?", -math.inf, 0
     again = shlex.join(public_command(command)) if command else "the same command"
     try:
@@ -92,8 +91,7 @@ def _follow(job: str, folder: Path, shown: int, command: list[str] | None) -> Pa
                 continue
             with suppress(FileNotFoundError), log.open("rb") as file:
                 file.seek(read)
-                sys.stdout.write(console.encodable(decoder.decode(file.read()), sys.stdout))
-                sys.stdout.flush()
+                show(file.read())
                 read = file.tell()
             # A shared file system may show the outcome a little late.
             if result.get("job") == job or (not state and time.monotonic() > asked + _POLL_SECONDS):
