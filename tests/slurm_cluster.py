@@ -6,9 +6,9 @@ import os
 import shutil
 import socket
 import subprocess
-import time
 
 from support import absent
+from written_runs import wait_until
 
 _CONFIG = """
 ClusterName=tests
@@ -75,10 +75,3 @@ def cluster(folder):
 
 def call(env, *words):
     return subprocess.run(words, env=env, capture_output=True, text=True).stdout.strip()
-
-
-def wait_until(is_so, seconds=180):
-    deadline = time.monotonic() + seconds
-    while not is_so():
-        assert time.monotonic() < deadline
-        time.sleep(0.3)

@@ -7,10 +7,9 @@ import signal
 
 import pytest
 import slow_optimizer
-from slurm_cluster import wait_until
 from support import needed
 from training_runs import SETTINGS, assert_same_curve, write_mixture
-from written_runs import mlflow_runs
+from written_runs import mlflow_runs, wait_until
 
 from mixtune.config.compose import compose
 from mixtune.errors import UserError
@@ -29,19 +28,12 @@ SECRET = "hf_0123456789abcdefghijklmnopqrstuvwx"
 
 
 @pytest.fixture
-def service(tmp_path, tmp_path_factory, monkeypatch):
-    keys = {
-        "AWS_ACCESS_KEY_ID": "testing",
-        "AWS_SECRET_ACCESS_KEY": "testing",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
-    for name, value in keys.items():
-        monkeypatch.setenv(name, value)
+def service(tmp_path, tmp_path_factory):
     with TrainingService(tmp_path, tmp_path_factory.mktemp("machines")) as started:
         started.launcher = [word.replace("inference", "launcher") for word in started.overrides()]
         started.launcher.append("launcher.poll_seconds=0.5")
         yield started
-        aws.delete(started.s3, "mixtune", keys_of(started, ""))  # moto has one S3 for the whole process.
+        aws.delete_under(started.s3, "mixtune", "")  # moto has one S3 for the whole process.
 
 
 def keys_of(service, prefix):

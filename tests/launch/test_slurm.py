@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 import slurm_cluster
-from slurm_cluster import call, wait_until
+from slurm_cluster import call
 from training_runs import SETTINGS, assert_same_curve, write_mixture
-from written_runs import mlflow_runs
+from written_runs import mlflow_runs, wait_until
 
 from mixtune.config.compose import compose
 from mixtune.errors import UserError

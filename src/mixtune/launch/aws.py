@@ -155,6 +155,10 @@ def delete(s3: Any, bucket: str, keys: Iterable[str]) -> None:
             raise ClientError({"Error": answer["Errors"][0]}, "DeleteObjects")
 
 
+def delete_under(s3: Any, bucket: str, prefix: str) -> None:
+    delete(s3, bucket, (item["Key"] for item in objects(s3, bucket, prefix)))
+
+
 @functools.cache
 def _service() -> Any:
     return botocore.session.get_session().get_service_model("sagemaker")

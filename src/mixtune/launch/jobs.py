@@ -4,9 +4,11 @@ A job is a dataclass, whose annotations say how to rebuild it.
 """
 
 import dataclasses
+import json
 import pkgutil
 import time
 import typing
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,6 +16,7 @@ from mixtune.config import keys
 from mixtune.errors import Interrupted, JobFailed, UserError, explain, is_expected
 
 Outcome = dict[str, Any]
+FILE = "job.json"
 
 
 def encode(job: Any) -> Any:
@@ -56,6 +59,15 @@ def capture(target: str, payload: Any) -> Outcome:
         return of_error(error)
 
 
+def store(folder: Path, target: str, job: Any) -> None:
+    (folder / FILE).write_text(json.dumps({"target": target, "payload": encode(job)}))
+
+
+def capture_stored(folder: Path) -> Outcome:
+    stored = json.loads((folder / FILE).read_bytes())
+    return capture(stored["target"], stored["payload"])
+
+
 def of_error(error: BaseException) -> Outcome:
     if isinstance(error, UserError):
         kind = "refused"
@@ -64,6 +76,13 @@ def of_error(error: BaseException) -> Outcome:
     else:
         kind = "failed" if is_expected(error) else "crashed"
     return {"kind": kind, "message": explain(error), "time": time.time()}
+
+
+def raise_first_failure(outcomes: Mapping[int, Outcome]) -> None:
+    """Of these ranks, if any failed. It breaks the others' collectives, so their failures say less."""
+    if failed := [rank for rank, outcome in outcomes.items() if outcome["kind"] != "done"]:
+        first = min(failed, key=lambda rank: outcomes[rank]["time"])
+        raise_failure(outcomes[first], first)
 
 
 def raise_failure(outcome: Outcome, rank: int) -> NoReturn:

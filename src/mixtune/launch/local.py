@@ -43,7 +43,7 @@ def run_ranks(target: str, job: Any, processes: int = 1, use_gpus: bool = True, 
         raise UserError(f"{processes} processes need a GPU each, and {len(gpus)} are visible here.")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mixtune-")))
-        (folder / "job.json").write_text(json.dumps({"target": target, "payload": jobs.encode(job)}))
+        jobs.store(folder, target, job)
         environment = _environment(folder, processes)
         if gpus:
             claimed = stack.enter_context(devices.claim_gpus(gpus, processes * gpus_each))
@@ -120,8 +120,5 @@ def _wait(children: Sequence[Child], folder: Path) -> Any:
                 if ended[rank]["kind"] not in ("done", "interrupted"):
                     # One failure breaks the other ranks' collectives. Wait a moment to find the first.
                     deadline = min(deadline, time.monotonic() + 1)
-    failures = {rank: result for rank, result in ended.items() if result["kind"] != "done"}
-    if failures:
-        first = min(failures, key=lambda rank: failures[rank]["time"])
-        jobs.raise_failure(failures[first], first)
+    jobs.raise_first_failure(ended)
     return ended[0]["value"]

@@ -30,7 +30,6 @@ def main(folder: str, threads: int | None, lifeline: int) -> None:
         # On busy CPUs, gloo's socket thread pre-empts the holder of a lock and then spins on that lock.
         with suppress(AttributeError, OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    job = json.loads(Path(folder, "job.json").read_bytes())
-    result = jobs.capture(job["target"], job["payload"])
+    result = jobs.capture_stored(Path(folder))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     Path(folder, f"{rank}.json").write_text(json.dumps(result))

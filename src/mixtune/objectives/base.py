@@ -54,9 +54,8 @@ class Objective(torch.nn.Module, ABC):
         self.model, self.paths, self.compute_dtype, self.setup = model, paths, dtype, setup or Setup()
         self.settings: Any = self.setup.settings  # The subclass that its folder declares.
         self.compiler = Compiler(console.notice) if paths.kernels == "compiled" else None
-        self.sharers: Any = (
-            None  # The group of ranks that run each micro-batch together, if a backend has one.
-        )
+        # The group of ranks that run each micro-batch together, if a backend has one.
+        self.sharers: Any = None
         self.fused: list[str] = []
         self.notes: list[str] = []  # For the start of the run.
         if paths.kernels != "stock":

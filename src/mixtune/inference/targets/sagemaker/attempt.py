@@ -125,8 +125,7 @@ class Attempt:
             console.notice(f"the job's files stay in {uri}")
         else:
             try:
-                keys = [item["Key"] for item in aws.objects(self.s3, self._bucket, f"{self._prefix}/")]
-                aws.delete(self.s3, self._bucket, keys)
+                aws.delete_under(self.s3, self._bucket, f"{self._prefix}/")
             except aws.ERRORS as error:
                 console.notice(f"{uri} was left behind: {error}")
         self._work.ledger.forget(PENDING, _SENT)

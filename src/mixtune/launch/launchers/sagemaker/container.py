@@ -24,14 +24,13 @@ from mixtune.launch.forkserver import library_defaults
 from mixtune.launch.launchers.sagemaker import INSIDE, mirror
 from mixtune.launch.launchers.sagemaker.mirror import Listing, Mirror
 
-JOB = "job.json"
 _CACHES = ("huggingface", "mixtune")
 _LAST_TRIES = 6
 
 
 def main(state: dict[str, Any]) -> None:
     store = Mirror.of(state)
-    sent = json.load(store.s3.get_object(Bucket=store.bucket, Key=f"{state['prefix']}/{JOB}")["Body"])
+    sent = json.load(store.s3.get_object(Bucket=store.bucket, Key=f"{state['prefix']}/{jobs.FILE}")["Body"])
     # /tmp is on the instance's large disk, and the image's own folders are not.
     scratch, folder = Path(tempfile.mkdtemp(prefix="mixtune-")), Path(sent["folder"])
     listing, caches = store.index()["files"], [Path.home() / ".cache" / name for name in _CACHES]
@@ -40,7 +39,7 @@ def main(state: dict[str, Any]) -> None:
         (scratch / "root" / path.relative_to("/")).mkdir(parents=True, exist_ok=True)
     _link(scratch / "root", Path("/"))
     store.download(listing, folder)
-    (scratch / JOB).write_text(json.dumps(sent))
+    (scratch / jobs.FILE).write_text(json.dumps(sent))
     code = os.pathsep.join(
         [str(Path(console.__file__).parents[1]), *sent["python_path"], os.environ.get("PYTHONPATH", "")]
     )
@@ -107,7 +106,7 @@ def _save(store: Mirror, folder: Path, scratch: Path, before: Listing, outcome: 
                 else:
                     paths[name] = Path(held, str(len(paths)))
                     _hold(path, paths[name])
-        listing = store.upload(paths, before) | kept
+        listing = store.upload(paths) | kept
     store.commit(listing, before, outcome)
     return listing
 
@@ -131,6 +130,5 @@ def _hold(path: Path, held: Path) -> None:
 
 if __name__ == "__main__":
     stop.install()
-    given = json.loads(Path(sys.argv[1], JOB).read_bytes())
-    result = jobs.capture(given["target"], given["payload"])
+    result = jobs.capture_stored(Path(sys.argv[1]))
     Path(sys.argv[1], "outcome").write_text(json.dumps(result))

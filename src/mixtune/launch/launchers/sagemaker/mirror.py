@@ -52,15 +52,12 @@ class Mirror:
         """A changed file gets a new one, so nothing that an index lists is ever overwritten."""
         return f"{self.prefix}/{hashlib.sha256(json.dumps([name, facts]).encode()).hexdigest()[:32]}"
 
-    def upload(self, paths: Mapping[str, Path], known: Listing | None = None) -> Listing:
-        """Without what is `known` to be there, it asks for each."""
+    def upload(self, paths: Mapping[str, Path], may_be_there: bool = False) -> Listing:
         listing = {name: stamp(path) for name, path in paths.items()}
 
         def send(name: str) -> None:
             key = self.key(name, listing[name])
-            if not (
-                aws.exists(self.s3, self.bucket, key) if known is None else known.get(name) == listing[name]
-            ):
+            if not (may_be_there and aws.exists(self.s3, self.bucket, key)):
                 self.s3.upload_file(str(paths[name]), self.bucket, key)
 
         with ThreadPoolExecutor(_AT_ONCE) as pool:

@@ -12,7 +12,7 @@ from mixtune import console, files
 from mixtune.config.ranks import Parcel
 from mixtune.errors import JobFailed, LostSight, UserError
 from mixtune.launch import aws, jobs
-from mixtune.launch.launchers.sagemaker import STATE, SageMakerLauncher, container, mirror, request
+from mixtune.launch.launchers.sagemaker import STATE, SageMakerLauncher, mirror, request
 from mixtune.launch.launchers.sagemaker.mirror import Mirror
 
 
@@ -70,12 +70,8 @@ class _Job:
     def __init__(self, state: dict[str, Any], parcel: Parcel) -> None:
         self._state = state = dict(state, format_version=state.get("format_version", mirror.FORMAT_VERSION))
         files.check_version(state, mirror.FORMAT_VERSION, parcel.folder / STATE)
-        self._parcel, self._folder, self.name, self._store = (
-            parcel,
-            parcel.folder,
-            state["name"],
-            Mirror.of(state),
-        )
+        self._parcel, self._folder = parcel, parcel.folder
+        self.name, self._store = state["name"], Mirror.of(state)
         self._sagemaker = aws.client("sagemaker", state["region"], state["endpoint_url"])
 
     def _describe(self) -> dict[str, Any]:
@@ -104,7 +100,7 @@ class _Job:
         inputs, own = _inputs(parcel), _own(parcel.folder)
         console.say(f"Sending {_amount(inputs | own)} to {launcher.s3_uri}, unless they are there.")
         shared = Mirror.of(state, f"{aws.location(launcher)[1]}inputs")
-        sent = call | {"inputs": shared.upload(inputs), "inputs_prefix": shared.prefix}
+        sent = call | {"inputs": shared.upload(inputs, may_be_there=True), "inputs_prefix": shared.prefix}
         sent |= {"folder": str(parcel.folder), "cwd": os.getcwd(), "python_path": parcel.python_path}
         sent |= {
             "seconds": launcher.poll_seconds,
@@ -112,13 +108,13 @@ class _Job:
         }
         bodies = {
             request.CODE: request.code(state, parcel.requirements),
-            container.JOB: json.dumps(sent).encode(),
+            jobs.FILE: json.dumps(sent).encode(),
         }
         self._note(
             identity=parcel.identity, command=parcel.command, sent={x: mirror.stamp(own[x]) for x in own}
         )
         try:
-            store.commit(store.upload(own, {}), {})
+            store.commit(store.upload(own), {})
             for name, body in bodies.items():
                 store.s3.put_object(Bucket=store.bucket, Key=f"{state['prefix']}/{name}", Body=body)
             aws.create(self._sagemaker.create_training_job, creation)
@@ -174,9 +170,7 @@ class _Job:
         """The inputs stay, for the next job."""
         store, prefix = self._store, f"{self._state['prefix']}/"
         try:
-            aws.delete(
-                store.s3, store.bucket, [x["Key"] for x in aws.objects(store.s3, store.bucket, prefix)]
-            )
+            aws.delete_under(store.s3, store.bucket, prefix)
         except aws.ERRORS as error:
             console.notice(f"s3://{store.bucket}/{prefix} was left behind, and has the job's config: {error}")
         (self._folder / STATE).unlink(missing_ok=True)

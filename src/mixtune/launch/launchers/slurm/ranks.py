@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from mixtune import console
+from mixtune import console, files
 from mixtune.errors import JobFailed, UserError
 from mixtune.launch import devices, jobs, outside, stop
 from mixtune.launch.forkserver import library_defaults
@@ -38,7 +38,7 @@ def run_ranks(target: str, job: Any, processes: int, nodes: int, scratch: Path) 
     step += ["--whole", "--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL", "--input=none"]
     # Only its owner can read this folder, as the job has the config unmasked.
     with tempfile.TemporaryDirectory(".partial", ".ranks.", scratch, ignore_cleanup_errors=True) as folder:
-        Path(folder, "job.json").write_text(json.dumps({"target": target, "payload": jobs.encode(job)}))
+        jobs.store(Path(folder), target, job)
         with subprocess.Popen(
             ["srun", *step, sys.executable, "-P", "-m", __name__, folder], env=environment
         ) as srun:
@@ -52,9 +52,7 @@ def run_ranks(target: str, job: Any, processes: int, nodes: int, scratch: Path) 
         outcomes = {
             int(file.stem): json.loads(file.read_bytes()) for file in Path(folder).glob("[0-9]*.json")
         }
-    if failed := [rank for rank, outcome in outcomes.items() if outcome["kind"] != "done"]:
-        first = min(failed, key=lambda rank: outcomes[rank]["time"])
-        jobs.raise_failure(outcomes[first], first)
+    jobs.raise_first_failure(outcomes)
     if srun.returncode or 0 not in outcomes:
         raise JobFailed(
             f"a rank was killed, and srun ended with status {srun.returncode}. Memory may have run out."
@@ -65,11 +63,10 @@ def run_ranks(target: str, job: Any, processes: int, nodes: int, scratch: Path) 
 def main(folder: str) -> int:
     stop.install(signal.SIGUSR1)
     os.environ["MASTER_ADDR"] = os.environ["SLURM_LAUNCH_NODE_IPADDR"]  # A node's name need not resolve.
-    rank, job = outside.rank(), json.loads(Path(folder, "job.json").read_bytes())
-    outcome = jobs.capture(job["target"], job["payload"])
+    rank = outside.rank()  # Before the job, as it also sets RANK from Slurm's variables.
+    outcome = jobs.capture_stored(Path(folder))
     with stop.deferred():
-        Path(folder, f".{rank}").write_text(json.dumps(outcome))
-        Path(folder, f".{rank}").rename(Path(folder, f"{rank}.json"))
+        files.write_text(Path(folder, f"{rank}.json"), json.dumps(outcome))
     return outcome["kind"] not in ("done", "interrupted")
 
 

@@ -38,7 +38,8 @@ def submit(launcher: SlurmLauncher, command: list[str], folder: Path, is_named: 
         job, its_name, its_folder = [*line.split(" ", 2), "", ""][:3]
         if its_name == name and (its_folder == str(folder) or not is_named):
             console.say(f"Attaching to the Slurm job {job}, in {its_folder}.")
-            return _follow(job, Path(its_folder), _SHOWN_AGAIN, command if is_named else None)
+            start = max(0, _size(Path(its_folder, script.LOG)) - _SHOWN_AGAIN)
+            return _follow(job, Path(its_folder), start, command if is_named else None)
         if its_name.startswith(_PREFIX) and its_folder == str(folder):
             raise UserError(
                 f"the Slurm job {job} works in {folder}, with another command. Wait, or: scancel {job}"
@@ -50,7 +51,7 @@ def submit(launcher: SlurmLauncher, command: list[str], folder: Path, is_named: 
     written = _size(folder / script.LOG)
     job = _call("sbatch", "--parsable", *options, script=text).strip().partition(";")[0]
     console.say(f"Submitted the Slurm job {job}. Leaving does not cancel it.")
-    return _follow(job, folder, _size(folder / script.LOG) - written, command)
+    return _follow(job, folder, written, command)
 
 
 def _call(*words: str, script: str = "") -> str:
@@ -68,10 +69,10 @@ def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-def _follow(job: str, folder: Path, shown: int, command: list[str] | None) -> Path:
-    """Print the log from its last `shown` bytes on, and end as the job's command did."""
+def _follow(job: str, folder: Path, read: int, command: list[str] | None) -> Path:
+    """Print the log from the byte `read` on, and end as the job's command did."""
     log, outcome = folder / script.LOG, folder / batch.OUTCOME
-    read, show = max(0, _size(log) - shown), console.relay()
+    show = console.relay()
     state, asked, failed_polls = "?", -math.inf, 0
     again = shlex.join(public_command(command)) if command else "the same command"
     try:
