@@ -1,5 +1,7 @@
 import functools
+import gc
 import os
+import runpy
 import signal
 
 import checkpoint_layouts
@@ -7,7 +9,7 @@ import forked
 import llama_cpp
 import pytest
 from objective_runs import TINY_READERS, make_tiny_reader
-from support import SHARED, TINY_ARCHITECTURES, Command, absent, make_tiny_model
+from support import ROOT, SHARED, TINY_ARCHITECTURES, Command, absent, make_tiny_model
 
 from mixtune.launch.forkserver import library_defaults
 
@@ -25,6 +27,9 @@ os.environ.update(
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.update(library_defaults() | dict(os.environ))
+_STARTUP = ROOT / "tests/startup"
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_STARTUP)]))
+runpy.run_path(_STARTUP / "sitecustomize.py")
 forked.remember_environment()
 # A background job starts with SIGINT ignored, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -34,6 +39,11 @@ def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left alone with one at the end."""
     slowest = ("test_launchers.py", "test_backends.py", "test_sweep.py", "test_gpucheck.py", "test_search.py")
     items.sort(key=lambda item: item.path.name not in slowest)
+
+
+def pytest_collection_finish():
+    """The libraries are loaded now, and no later collection of garbage need walk them."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
