@@ -38,6 +38,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left alone with one at the end."""
     slowest = ("test_launchers.py", "test_backends.py", "test_sweep.py", "test_gpucheck.py", "test_search.py")
+    slowest += ("test_slurm.py",)  # It often waits, and early in CI the tests of vLLM use that time.
     items.sort(key=lambda item: item.path.name not in slowest)
 
 
