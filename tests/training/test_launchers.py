@@ -55,7 +55,7 @@ def test_ray_recovers_from_a_killed_worker_and_stops_on_a_signal(
             ((output, status),) = finish([process])
     assert status == 130 and "continuing after step" in output, output
     assert_gone(family)
-    mixtune(*command)  # Ray is slow to start, and its workers have continued once already.
+    mixtune(*command, "launcher=ray")
     assert_trained_on_two(run, reference(*LONG))
 
 
