@@ -39,7 +39,7 @@ def main() -> int:
         if arguments.list:
             print("\n".join(f"{case.name:<16}{case.summary}" for case in chosen))
             return 0
-        facts = processes.call("gpucheck.machine:describe") | {"wheels": wheels}
+        facts = processes.call("gpucheck.machine:describe") | {"wheels": wheels, "named": arguments.cases}
         toy = arguments.size == "toy" if arguments.size else not facts["gpus"]
         if not facts["gpus"] and not arguments.size and machine.has_driver():
             parser.error("this machine has a GPU driver, but torch sees no GPU. For the CPU, add --size toy.")

@@ -26,6 +26,7 @@ class Bench:
         self.folder, self.run = folder, folder / "run"
         self.gpus: list[dict[str, Any]] = facts["gpus"]
         self.versions: dict[str, str] = facts["versions"]
+        self.named: list[str] = facts["named"]
         self.toy = facts["size"] == "toy"
         self.device = "cuda" if self.gpus else "cpu"
         self.precision = "bf16" if all(gpu["bf16"] for gpu in self.gpus) else "fp16"

@@ -1,6 +1,5 @@
 """The cases. A new one is a function under `@case()`, whose docstring's first line goes into the report."""
 
-import shutil
 from collections.abc import Callable
 from typing import Any
 
@@ -136,11 +135,10 @@ def shared_rows(bench: Bench) -> None:
 @case(alone=True, seconds=240)
 def slurm(bench: Bench) -> None:
     """FSDP in a job of this machine's Slurm, on one GPU of its default partition."""
-    if not shutil.which("sbatch") or not bench.gpus:
-        raise Skipped("it needs sbatch and a GPU")
-    check_training(
-        bench, _qwen(bench), "launcher=slurm", "launcher.gpus=1", "launcher.time=4", backend="fsdp"
-    )
+    if "slurm" not in bench.named:
+        raise Skipped("it submits a job, so it runs only when named")
+    job = ["launcher=slurm", "launcher.time=4", "launcher.save_seconds=1", "launcher.max_requeues=0"]
+    check_training(bench, _qwen(bench), *job, *["launcher.gpus=1"] * bool(bench.gpus), backend="fsdp")
 
 
 @case()

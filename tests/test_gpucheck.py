@@ -33,6 +33,7 @@ def test_every_case_passes(tmp_path):
     report = (tmp_path / "report.md").read_text()
     assert status == 0 and {case["status"] for case in cases.values()} <= {"passed", "skipped"}, report
     assert all(case["comparisons"] or case["speeds"] for case in cases.values() if case["status"] == "passed")
+    assert "only when named" in cases["slurm"]["reason"]
     assert "chunked loss" in cases["bf16"]["fast_paths"][0]
     assert any("continuing after step" in notice for notice in cases["resume"]["notices"])
     for name in ("speed_full", "speed_lora"):
